@@ -1,0 +1,43 @@
+"""Score lab-procedure videos against checklists, and fine-tune video models on that score.
+
+The names in `__all__`, and `labinstruct.sim.SimJudge`, are the Python interface. Every other
+module is internal.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from labinstruct.benchmark.folder import load_tasks
+    from labinstruct.benchmark.task import Task
+    from labinstruct.errors import InputError
+    from labinstruct.reward.checklist_reward import ChecklistReward, Rewards
+    from labinstruct.reward.judges.api import ApiJudge
+    from labinstruct.reward.judges.local import LocalJudge
+
+__all__ = [
+    "ApiJudge",
+    "ChecklistReward",
+    "InputError",
+    "LocalJudge",
+    "Rewards",
+    "Task",
+    "load_tasks",
+]
+
+# Imported on first use, so that `labinstruct --help` stays quick.
+_HOMES = {
+    "ApiJudge": "reward.judges.api",
+    "ChecklistReward": "reward.checklist_reward",
+    "InputError": "errors",
+    "LocalJudge": "reward.judges.local",
+    "Rewards": "reward.checklist_reward",
+    "Task": "benchmark.task",
+    "load_tasks": "benchmark.folder",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

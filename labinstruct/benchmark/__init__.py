@@ -1,0 +1,1 @@
+"""Tasks and checklists, and the data folders that hold them."""

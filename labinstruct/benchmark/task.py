@@ -1,0 +1,70 @@
+"""A task: a photo, an instruction, and the checklist that a video of it must pass."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any
+
+from PIL import Image, ImageOps
+from pydantic import AliasChoices, Field
+
+from labinstruct.errors import InputError
+from labinstruct.schema import Record, Word
+
+
+class Level(Word):
+    L1 = "L1"
+    L2 = "L2"
+
+
+class Dimension(Word):
+    SCENE_CONSISTENCY = "Scene Consistency"
+    OBJECT_CONSISTENCY = "Object Consistency"
+    ACTION_FIDELITY = "Action Fidelity"
+    STATE_CORRECTNESS = "State Correctness"
+    PHYSICAL_PLAUSIBILITY = "Physical Plausibility"
+    VISUAL_SAFETY = "Visual Safety"
+
+
+class Importance(Word):
+    CRITICAL = "critical"
+    STANDARD = "standard"
+    SUPPLEMENTARY = "supplementary"
+
+
+ItemId = Annotated[str, Field(min_length=1, validation_alias=AliasChoices("qa_id", "id"))]
+
+
+class Item(Record):
+    """One positively worded question: `yes` is always the good answer."""
+
+    qa_id: ItemId
+    dimension: Dimension
+    importance: Importance
+    question: str = Field(min_length=1)
+
+
+def refuse_repeats(qa_ids: Iterable[str]) -> None:
+    if repeated := [qa_id for qa_id, n in Counter(map(str.casefold, qa_ids)).items() if n > 1]:
+        raise ValueError(f"qa_id {', '.join(repeated)} is repeated. Each may appear once.")
+
+
+@dataclass(frozen=True)
+class Task:
+    id: str
+    level: Level
+    instruction: str
+    checklist: tuple[Item, ...]
+    first_frame: Path
+    """Where the photo belongs. The official release comes without it."""
+    spec: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    """The spec file as written, with the keys that we don't use."""
+
+    def photo(self) -> Image.Image:
+        """The first frame, upright and in RGB."""
+        try:
+            with Image.open(self.first_frame) as image:
+                return ImageOps.exif_transpose(image).convert("RGB")
+        except (OSError, Image.DecompressionBombError) as error:
+            raise InputError(f"{self.first_frame} is not a readable picture ({error}).") from None

@@ -1,0 +1,85 @@
+"""Read users' files with clear errors; write ours whole or not at all."""
+
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+import tomllib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from labinstruct.errors import InputError
+
+MAX_DOCUMENT_BYTES = 16 * 2**20
+
+
+def read_json(path: Path) -> Any:
+    return _read(path, "JSON", json.loads)
+
+
+def read_toml(path: Path) -> Any:
+    return _read(path, "UTF-8 TOML", lambda data: tomllib.loads(data.decode("utf-8-sig")))
+
+
+def _read(path: Path, kind: str, parse: Callable[[bytes], Any]) -> Any:
+    if not path.is_file():
+        raise InputError(f"{path}: no such file.")
+    if path.stat().st_size > MAX_DOCUMENT_BYTES:
+        raise InputError(f"{path} is over the limit of {MAX_DOCUMENT_BYTES >> 20} MB.")
+    try:
+        return parse(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid {kind} ({error}). Repair or replace it.") from None
+
+
+def check_format(path: Path, found: int, known: int) -> None:
+    if found > known:
+        raise InputError(
+            f"{path} has format {found}, and this release reads up to {known}. Upgrade labinstruct."
+        )
+
+
+def require_writable(folder: Path) -> None:
+    """Find out before the costly work that its result would have nowhere to go."""
+    folder.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=folder).close()
+
+
+@contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """Yield a temporary name for a file or a new folder, and rename it to `path` on success."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    stage = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        yield stage
+        stage.replace(path)
+    finally:
+        if stage.is_dir():
+            shutil.rmtree(stage)
+        stage.unlink(missing_ok=True)
+
+
+def write_bytes(path: Path, data: bytes) -> None:
+    with staged(path) as stage:
+        stage.write_bytes(data)
+
+
+def write_text(path: Path, text: str) -> None:
+    # JSON lets a judge send half of a surrogate pair, which UTF-8 cannot hold.
+    write_bytes(path, text.encode(errors="replace"))
+
+
+def write_json(path: Path, document: Any) -> None:
+    write_text(path, json.dumps(document, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def digest(*parts: str | bytes) -> str:
+    """A short fingerprint of contents, for telling whether a stored result still applies."""
+    whole = hashlib.sha256()
+    for part in parts:
+        data = part.encode(errors="replace") if isinstance(part, str) else part
+        whole.update(hashlib.sha256(data).digest())
+    return whole.hexdigest()[:16]

@@ -1,0 +1,70 @@
+"""The evaluator as a reward function, for any trainer."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from labinstruct.benchmark.task import Task
+from labinstruct.errors import InputError
+from labinstruct.reward.evaluator import Evaluator
+from labinstruct.reward.judges import Judge
+from labinstruct.reward.scoring import FIGURES, reward, score
+from labinstruct.reward.verdicts import Failure
+from labinstruct.video.sampling import as_video
+
+
+@dataclass(frozen=True)
+class Rewards:
+    """One entry per video, in the order given. A video that was not judged has NaN, never 0."""
+
+    rewards: NDArray[np.float64]
+    scores: dict[str, NDArray[np.float64]]
+    """The paper's nine figures by name, from 0 to 1."""
+    failures: dict[int, str]
+    """Why a video was not judged, by its position."""
+
+
+class ChecklistReward:
+    """Turns tasks and videos into the paper's Overall, from 0 to 1.
+
+    With `dense` above 0, videos whose Overall is 0 get from -dense to 0 instead, by how much of
+    their checklist they pass.
+    """
+
+    def __init__(self, judge: Judge, *, dense: float = 0.0, concurrency: int = 4) -> None:
+        if not 0 <= dense <= 1:
+            raise InputError(f"dense is {dense}. Set it from 0 (off) to 1.")
+        self._judge = judge
+        self._dense = dense
+        self._concurrency = concurrency
+
+    def __call__(
+        self, tasks: Sequence[Task], videos: Sequence[Any], *, fps: float | None = None
+    ) -> Rewards:
+        """Judge each video against its task.
+
+        A video is a path, a `decord.VideoReader`, or frames in memory: an array, a tensor or a
+        list of PIL images. Frames in memory need `fps`.
+        """
+        if len(tasks) != len(videos):
+            raise InputError(
+                f"There are {len(tasks)} tasks and {len(videos)} videos. Pass a task for each."
+            )
+        checked = [as_video(video, fps) for video in videos]  # before any is paid for
+        with Evaluator(self._judge, self._concurrency) as evaluator:
+            pending = list(map(evaluator.submit, tasks, checked))
+            outcomes = [future.result() for future in pending]
+
+        judged = [None if isinstance(outcome, Failure) else outcome for outcome in outcomes]
+        scores = [score(answers) if answers else None for answers in judged]
+        return Rewards(
+            rewards=np.array([reward(a, self._dense) if a else math.nan for a in judged]),
+            scores={
+                f: np.array([getattr(s, f) if s else math.nan for s in scores]) for f in FIGURES
+            },
+            failures={i: o.reason for i, o in enumerate(outcomes) if isinstance(o, Failure)},
+        )

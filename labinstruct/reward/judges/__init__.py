@@ -1,0 +1,32 @@
+"""What every judge is: frames and a checklist in, a verdict for each item out."""
+
+from typing import Protocol
+
+from labinstruct.benchmark.task import Task
+from labinstruct.reward.verdicts import Answer
+from labinstruct.schema import Record
+from labinstruct.video.sampling import Frames
+
+
+class Identity(Record):
+    """All that makes one judge's verdicts differ from another's. It is saved with each of them."""
+
+    model: str
+    prompt: str = ""
+    """A fingerprint of the wording."""
+    options: dict[str, str | float] = {}  # noqa: RUF012 - pydantic copies defaults
+    caveat: str = ""
+    """Shown under every table of this judge's scores."""
+
+    def __str__(self) -> str:
+        details = {"prompt": self.prompt, **self.options}
+        listed = ", ".join(f"{name} {value}" for name, value in details.items() if value != "")
+        return f"{self.model} ({listed})" if listed else self.model
+
+
+class Judge(Protocol):
+    @property
+    def identity(self) -> Identity: ...
+
+    def answer(self, task: Task, frames: Frames) -> list[Answer]:
+        """Answer every item in order, or raise JudgeError. Called from several threads."""

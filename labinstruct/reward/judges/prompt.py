@@ -1,0 +1,48 @@
+"""What the judges are told. Any change here changes their identity."""
+
+import json
+
+from labinstruct.benchmark.task import Task
+from labinstruct.video.sampling import Frames
+
+ROLE = (
+    "You inspect videos of laboratory work. A video may look convincing and still show the "
+    "procedure wrongly, so you report what the frames show and assume nothing."
+)
+
+RULES = """\
+The {count} images above are the frames of one video, in order, {fps:g} to a second.
+
+How to decide:
+- "yes" needs visible evidence. That a question describes something, or that it would normally \
+happen, is no evidence.
+- "no" means that the frames show otherwise, or that the event plainly never takes place. That \
+includes a question about order when one of its events is absent.
+- "unjudgeable" means that the deciding detail is hidden, out of frame or too blurred, or that \
+you are less than half sure.
+- Take each question alone. A fault counts against the question that asks about it and no other.
+- Compare objects and scene with the first frame. Moving hands, shadows and a moment behind \
+something else are not changes.
+- Awkward movement is not impossible movement. Fail physics only for what could not happen.
+"""
+
+WHOLE_CHECKLIST = """
+Checklist:
+{checklist}
+
+Reply with one JSON object and nothing else. Give exactly one result for each qa_id:
+{{"qa_results": [{{"qa_id": "<its id>", "rationale": "<what you saw, in one sentence>", \
+"verdict": "<yes, no or unjudgeable>", "confidence": <0 to 1>}}]}}"""
+
+ONE_QUESTION = "Question: {question}\nAnswer with one word: yes, no or unjudgeable."
+
+
+def rules(frames: Frames) -> str:
+    return RULES.format(count=len(frames.jpegs), fps=frames.fps)
+
+
+def whole_checklist(task: Task) -> str:
+    """The judge is never shown the instruction, the spec or the photo."""
+    items = [item.model_dump(mode="json") for item in task.checklist]
+    checklist = {"task_id": task.id, "task_level": task.level, "qa_items": items}
+    return WHOLE_CHECKLIST.format(checklist=json.dumps(checklist, indent=2, ensure_ascii=False))

@@ -1,0 +1,79 @@
+"""Ask a transformers vision-language model many one-word questions about the same pictures."""
+
+import copy
+from collections.abc import Sequence
+
+import torch
+from PIL import Image
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+from labinstruct.errors import InputError
+from labinstruct.reward.verdicts import JudgeError
+
+QUESTION_SLOT = "<<question>>"
+
+
+class VisionLanguageModel:
+    def __init__(self, name: str, device: str | None) -> None:
+        device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+        try:
+            self._processor = AutoProcessor.from_pretrained(name)
+            self._model = AutoModelForImageTextToText.from_pretrained(
+                name, dtype=torch.float32 if device == "cpu" else "auto", device_map=device
+            ).eval()
+        except (OSError, ValueError, RuntimeError) as error:
+            raise InputError(f"The local judge {name} cannot be loaded: {error}") from None
+        # SmolVLM would cut each frame into 17 tiles, and a video would overflow its context.
+        if hasattr(self._processor.image_processor, "do_image_splitting"):
+            self._processor.image_processor.do_image_splitting = False
+
+    @torch.inference_mode()
+    def choose(
+        self,
+        images: Sequence[Image.Image],
+        preamble: str,
+        questions: Sequence[str],
+        words: Sequence[str],
+    ) -> list[list[float]]:
+        """For each question, how the probability of the first word divides among `words`.
+
+        The pictures are encoded once; each question goes on from their keys and values.
+        """
+        opening, closing = self._chat(len(images), preamble).split(QUESTION_SLOT)
+        shared = self._processor(
+            text=opening, images=[list(images)], add_special_tokens=False, return_tensors="pt"
+        ).to(self._model.device, self._model.dtype)
+        endings = [self._tokens(question + closing) for question in questions]
+        self._check_length(shared["input_ids"].shape[1] + max(map(len, endings)))
+        cache = self._model(**shared, use_cache=True, logits_to_keep=1).cache
+
+        beginnings = [self._first_tokens(word) for word in words]
+        odds = []
+        for ending in endings:
+            ids = torch.tensor([ending], device=self._model.device)
+            output = self._model(input_ids=ids, cache=copy.deepcopy(cache), logits_to_keep=1)
+            logits = output.logits[0, -1].float()
+            shares = torch.stack([logits[tokens].logsumexp(0) for tokens in beginnings]).softmax(0)
+            if not shares.isfinite().all():
+                raise JudgeError("the model's probabilities are not finite")
+            odds.append(shares.tolist())
+        return odds
+
+    def _chat(self, pictures: int, preamble: str) -> str:
+        text = {"type": "text", "text": preamble + QUESTION_SLOT}
+        message = {"role": "user", "content": [*[{"type": "image"}] * pictures, text]}
+        return str(self._processor.apply_chat_template([message], add_generation_prompt=True))
+
+    def _tokens(self, text: str) -> list[int]:
+        return list(self._processor.tokenizer.encode(text, add_special_tokens=False))
+
+    def _first_tokens(self, word: str) -> list[int]:
+        spellings = (space + form for space in ("", " ") for form in (word, word.capitalize()))
+        firsts = {self._tokens(spelling)[0] for spelling in spellings}
+        # A space that is a token of its own would begin every word alike.
+        return sorted(t for t in firsts if self._processor.tokenizer.decode([t]).strip())
+
+    def _check_length(self, tokens: int) -> None:
+        limit = self._model.config.get_text_config().max_position_embeddings
+        if tokens > limit:
+            raise JudgeError(f"the video takes {tokens} tokens, and the model reads {limit}")

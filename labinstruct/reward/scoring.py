@@ -1,0 +1,71 @@
+"""The paper's score of one video, and the reward that is built on it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+
+from labinstruct.benchmark.task import Dimension, Importance
+from labinstruct.reward.verdicts import Answer, Verdict
+
+WEIGHTS = {Importance.CRITICAL: 1.0, Importance.STANDARD: 0.5, Importance.SUPPLEMENTARY: 0.25}
+CORE_DIMENSIONS = (
+    Dimension.OBJECT_CONSISTENCY,
+    Dimension.ACTION_FIDELITY,
+    Dimension.STATE_CORRECTNESS,
+    Dimension.PHYSICAL_PLAUSIBILITY,
+)
+
+
+@dataclass(frozen=True)
+class Score:
+    """The nine figures, each from 0 to 1."""
+
+    object_consistency: float
+    action_fidelity: float
+    state_correctness: float
+    physical_plausibility: float
+    core: float
+    completion: float
+    scene_gate: float
+    safety_gate: float
+    overall: float
+
+
+FIGURES = tuple(figure.name for figure in fields(Score))
+
+
+def score(answers: Sequence[Answer]) -> Score:
+    objects, action, state, physics = (_dimension(answers, each) for each in CORE_DIMENSIONS)
+    core = (objects * action * state * physics) ** (1 / 4)
+    critical_misses = sum(a.item.importance is Importance.CRITICAL for a in missed(answers))
+    completion = max(0.0, 1 - critical_misses / 2)
+    scene = _gate(answers, Dimension.SCENE_CONSISTENCY)
+    safety = _gate(answers, Dimension.VISUAL_SAFETY)
+    overall = core * completion * scene * safety
+    return Score(objects, action, state, physics, core, completion, scene, safety, overall)
+
+
+def reward(answers: Sequence[Answer], dense: float = 0.0) -> float:
+    """Overall; or, where that is 0, minus `dense` times the missed share of the checklist.
+
+    The term goes below 0 because Overall can be as small as one likes: no bonus is safe.
+    """
+    return score(answers).overall or 0.0 - dense * _weight(missed(answers)) / _weight(answers)
+
+
+def missed(answers: Sequence[Answer]) -> list[Answer]:
+    """An unjudgeable item counts as missed."""
+    return [answer for answer in answers if answer.verdict is not Verdict.YES]
+
+
+def _dimension(answers: Sequence[Answer], dimension: Dimension) -> float:
+    return 1 / (1 + _weight([a for a in missed(answers) if a.item.dimension is dimension]))
+
+
+def _gate(answers: Sequence[Answer], dimension: Dimension) -> float:
+    """Only a `no` closes a gate."""
+    return float(all(a.verdict is not Verdict.NO for a in answers if a.item.dimension is dimension))
+
+
+def _weight(answers: Sequence[Answer]) -> float:
+    return math.fsum(WEIGHTS[answer.item.importance] for answer in answers)

@@ -1,0 +1,93 @@
+"""What a judge says about a video, or why it said nothing."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import ValidatorFunctionWrapHandler, field_validator
+
+from labinstruct.benchmark.task import Item, ItemId, refuse_repeats
+from labinstruct.schema import Record, Word, fold
+
+MAX_REASON_LENGTH = 500
+
+
+class Verdict(Word):
+    YES = "yes"
+    NO = "no"
+    UNJUDGEABLE = "unjudgeable"
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A verdict beside the checklist's own item, which alone gives dimension and importance."""
+
+    item: Item
+    verdict: Verdict
+    confidence: float | None = None
+    rationale: str = ""
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A video without verdicts. It has no score, not even 0."""
+
+    reason: str
+
+    @classmethod
+    def of(cls, error: object) -> "Failure":
+        """One printable line, since a server's words end up in terminals and logs."""
+        line = "".join(char if char.isprintable() else " " for char in str(error))
+        return cls(line[:MAX_REASON_LENGTH])
+
+
+class JudgeError(Exception):
+    """The judge gave no usable answer for this video."""
+
+
+class Result(Record):
+    """One entry of `qa_results`."""
+
+    qa_id: ItemId
+    verdict: Verdict
+    confidence: float | None = None
+    rationale: str | None = None
+    question: str | None = None
+
+    @field_validator("verdict", mode="before")
+    @classmethod
+    def _official_pages_spelling(cls, word: Any) -> Any:
+        return Verdict.UNJUDGEABLE if fold(str(word)) == "unjudgable" else word
+
+    @field_validator("confidence", "rationale", "question", mode="wrap")
+    @classmethod
+    def _remarks_never_void_a_verdict(cls, value: Any, parse: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return parse(value)
+        except ValueError:
+            return None
+
+
+class Reply(Record):
+    """The official reply shape, as a judge sends it and as a verdict file holds it."""
+
+    qa_results: list[Result]
+
+    @field_validator("qa_results")
+    @classmethod
+    def _ids_are_unique(cls, results: list[Result]) -> list[Result]:
+        refuse_repeats(result.qa_id for result in results)
+        return results
+
+    def answers(self, checklist: Sequence[Item]) -> list[Answer]:
+        """Match results to items by id, in any order."""
+        results = {result.qa_id.casefold(): result for result in self.qa_results}
+        items = {item.qa_id.casefold(): item for item in checklist}
+        if missing := [item.qa_id for key, item in items.items() if key not in results]:
+            raise JudgeError(f"no verdict for {', '.join(missing)}")
+        if extra := [result.qa_id for key, result in results.items() if key not in items]:
+            raise JudgeError(f"a verdict for {', '.join(extra)}, which the checklist lacks")
+        return [
+            Answer(item, result.verdict, result.confidence, result.rationale or "")
+            for item, result in ((item, results[key]) for key, item in items.items())
+        ]

@@ -1,0 +1,128 @@
+"""Validate what people type: forgive letter case and spacing, name everything else."""
+
+import difflib
+import re
+import reprlib
+from collections.abc import Iterator, Mapping
+from enum import StrEnum
+from typing import Any, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic.fields import FieldInfo
+from pydantic_core import ErrorDetails
+
+from labinstruct.errors import InputError
+
+MAX_PROBLEMS_SHOWN = 10
+
+
+def fold(name: str) -> str:
+    """`Action Fidelity`, `action_fidelity` and ` ACTION-FIDELITY` are one name."""
+    return re.sub(r"[\s_-]+", "_", name.strip()).casefold()
+
+
+class Word(StrEnum):
+    """One of a fixed set of words, in any letter case or spacing."""
+
+    @classmethod
+    def _missing_(cls, value: object) -> Self | None:
+        return next((word for word in cls if fold(word) == fold(str(value))), None)
+
+
+class Record(BaseModel):
+    """A document that others also write to, so keys that we don't know are no error."""
+
+    model_config = ConfigDict(frozen=True, str_strip_whitespace=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keys_in_any_case(cls, document: Any) -> Any:
+        return respelt(cls, document) if isinstance(document, dict) else document
+
+
+class Settings(Record):
+    """A table of settings, in which an unknown key is a typing mistake."""
+
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+
+
+def respelt(model: type[BaseModel], document: dict[str, Any]) -> dict[str, Any]:
+    """The document with its keys spelt as the model's fields are."""
+    fields = {fold(name): name for name in model.model_fields}
+    clean: dict[str, Any] = {}
+    for key, value in document.items():
+        name = fields.get(fold(key), fold(key))
+        if name in clean and name in model.model_fields:
+            raise ValueError(f"{name} is given twice, in different spellings. Remove one.")
+        clean[name] = value
+    return clean
+
+
+M = TypeVar("M", bound=BaseModel)
+
+
+def validate(model: type[M], document: Any, source: object) -> M:
+    """Build `model`, or raise an error that names the source and each wrong field."""
+    try:
+        return model.model_validate(document)
+    except ValidationError as error:
+        problems = [_describe(model, each) for each in error.errors()[:MAX_PROBLEMS_SHOWN]]
+        raise InputError("\n".join(f"{source}: {problem}" for problem in problems)) from None
+
+
+def table_of(field: FieldInfo) -> type[BaseModel] | None:
+    """The model of a field that is a table of its own."""
+    kind = field.annotation
+    return kind if isinstance(kind, type) and issubclass(kind, BaseModel) else None
+
+
+def dotted_keys(model: type[BaseModel]) -> Iterator[str]:
+    for name, field in model.model_fields.items():
+        yield name
+        if table := table_of(field):
+            yield from (f"{name}.{key}" for key in dotted_keys(table))
+
+
+def flatten(tables: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Tables within tables, by dotted key."""
+    flat: dict[str, Any] = {}
+    for key, value in tables.items():
+        dotted = prefix + key
+        flat |= flatten(value, f"{dotted}.") if isinstance(value, dict) else {dotted: value}
+    return flat
+
+
+def nest(values: Mapping[str, Any], source: object) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for dotted, value in values.items():
+        *tables, key = dotted.split(".")
+        table = nested
+        for name in tables:
+            if not isinstance(table := table.setdefault(name, {}), dict):
+                raise InputError(f"{source}: {name} should be a table, such as [{name}].")
+        table[key] = value
+    return nested
+
+
+def _describe(model: type[BaseModel], problem: ErrorDetails) -> str:
+    key = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in problem["loc"]).lstrip(".")
+    match problem["type"]:
+        case "extra_forbidden":
+            return f"unknown key {key}. Did you mean {_nearest_key(model, key)}?"
+        case "missing":
+            return f"{key} is missing. Add it."
+        case "value_error":
+            reason = str(problem["ctx"]["error"])
+            return reason if reason.startswith(key) else f"{key}: {reason}"
+        case "model_type":
+            return f"{key or 'the content'} should be a table of keys and values."
+    return f"{key} is {reprlib.repr(problem['input'])}. {problem['msg']}."
+
+
+def _nearest_key(model: type[BaseModel], wrong: str) -> str:
+    def likeness(key: str) -> float:
+        # The last part counts double, which finds a right name in the wrong table.
+        last = difflib.SequenceMatcher(None, wrong.split(".")[-1], key.split(".")[-1]).ratio()
+        return 2 * last + difflib.SequenceMatcher(None, wrong, key).ratio()
+
+    return max(dotted_keys(model), key=likeness)

@@ -1,0 +1,99 @@
+"""A video in memory, and the one encoding that every generated video goes through."""
+
+import io
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any, Self
+
+import av
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from labinstruct.errors import InputError
+
+MAX_FPS = 1000
+# H.264 keeps colour at half resolution, which would smear the detail of a smaller video.
+MIN_ENCODED_SIDE = 64
+# Decoders overshoot 0..1 a little; a video in -1..1 or 0..255 is far outside.
+FLOAT_SLACK = 0.05
+
+
+@dataclass(frozen=True)
+class Clip:
+    pixels: NDArray[np.uint8]
+    """RGB, [frames, height, width, 3]."""
+    fps: float
+
+    @classmethod
+    def of(cls, frames: Any, fps: float | None) -> Self:
+        """From an array, a tensor, or a list of either or of PIL images."""
+        if fps is None or not 0 < fps <= MAX_FPS:
+            raise InputError(
+                f"fps is {fps}, but the frames that a judge sees depend on it. "
+                f"Pass the video's frame rate, above 0 and at most {MAX_FPS}."
+            )
+        return cls(_as_bytes(_channels_last(_as_array(frames))), float(fps))
+
+    def to_mp4(self) -> bytes:
+        """H.264 at CRF 18. The same pixels give the same bytes."""
+        pixels = _encodable(self.pixels)
+        file = io.BytesIO()
+        with av.open(file, "w", format="mp4") as container:
+            rate = Fraction(self.fps).limit_denominator(1001)
+            stream = container.add_stream("libx264", rate, {"crf": "18", "preset": "veryfast"})
+            stream.height, stream.width = pixels.shape[1:3]
+            stream.pix_fmt = "yuv420p"
+            stream.codec_context.thread_count = 1  # x264's output depends on its thread count
+            for picture in pixels:
+                frame = av.VideoFrame.from_ndarray(picture, format="rgb24")
+                container.mux(stream.encode(frame))
+            container.mux(stream.encode())
+        return file.getvalue()
+
+
+def _as_array(frames: Any) -> NDArray[Any]:
+    if isinstance(frames, Image.Image):
+        return np.asarray(frames.convert("RGB"))
+    if isinstance(frames, list | tuple):
+        pictures = [_as_array(frame) for frame in frames]
+        if len({picture.shape for picture in pictures}) != 1:
+            raise InputError("A list of frames needs at least one frame, and all of one size.")
+        return np.stack(pictures)
+    if hasattr(frames, "detach"):  # a tensor; numpy has no bfloat16
+        tensor = frames.detach().cpu()
+        frames = tensor.float() if tensor.is_floating_point() else tensor
+    return np.asarray(frames)
+
+
+def _channels_last(array: NDArray[Any]) -> NDArray[Any]:
+    if array.ndim == 4 and array.size:
+        if array.shape[3] == 3:
+            return array
+        if (array.shape[0] == 3) != (array.shape[1] == 3):
+            return np.moveaxis(array, array.shape.index(3), 3)
+    raise InputError(
+        f"A video of shape {array.shape} has no single colour axis. Pass [frames, height, "
+        "width, 3], [frames, 3, height, width] or [3, frames, height, width]."
+    )
+
+
+def _as_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
+    if array.dtype == np.uint8:
+        return array
+    low, high = array.min(), array.max()
+    if array.dtype.kind != "f" or not -FLOAT_SLACK <= low <= high <= 1 + FLOAT_SLACK:
+        raise InputError(
+            f"A video has {array.dtype} values from {low:g} to {high:g}. Pass uint8, or floats "
+            "from 0 to 1; for floats from -1 to 1, pass (video + 1) / 2."
+        )
+    return np.rint(array.clip(0, 1) * 255).astype(np.uint8)
+
+
+def _encodable(pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """Enlarge a tiny video by a whole factor, and pad odd sides, which H.264 refuses."""
+    if (factor := -(-MIN_ENCODED_SIDE // min(pixels.shape[1:3]))) > 1:
+        pixels = pixels.repeat(factor, axis=1).repeat(factor, axis=2)
+    _, height, width, _ = pixels.shape
+    padded = np.pad(pixels, ((0, 0), (0, height % 2), (0, width % 2), (0, 0)), mode="edge")
+    return np.ascontiguousarray(padded)
