@@ -1,0 +1,1 @@
+"""Benchmark runs: generate, judge, score and report."""

@@ -1,0 +1,66 @@
+"""Judge a folder of videos into a folder of verdicts."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from labinstruct.benchmark.task import Task
+from labinstruct.errors import InputError
+from labinstruct.eval.generating import video_path
+from labinstruct.models.generation import Shot
+from labinstruct.progress import track
+from labinstruct.reward.evaluator import Evaluator
+from labinstruct.reward.judges import Identity
+from labinstruct.reward.verdict_files import VerdictFile
+from labinstruct.reward.verdicts import Failure
+from labinstruct.video.clip import Clip
+
+VIDEO_SUFFIXES = (".mp4", ".mov", ".mkv", ".webm")
+
+
+def verdict_file(folder: Path, task: Task) -> VerdictFile:
+    return VerdictFile(folder / f"{task.id}.json", task)
+
+
+def find_video(folder: Path, task: Task) -> Path:
+    """`<task>/video.mp4` as models' outputs lie, or `<task>.mp4` as reference clips do."""
+    candidates = (
+        folder / f"{stem}{spelling}"
+        for stem in (f"{task.id}/video", task.id)
+        for suffix in VIDEO_SUFFIXES
+        for spelling in (suffix, suffix.upper())
+    )
+    return next((path for path in candidates if path.is_file()), video_path(folder, task))
+
+
+def refuse_other_judges(judge: Identity, tasks: Sequence[Task], verdicts: Path) -> None:
+    for task in tasks:
+        file = verdict_file(verdicts, task)
+        if (stored := file.read()) and stored.identity != judge:
+            raise InputError(
+                f"{file.path} was judged by {stored.identity}, not by {judge}. "
+                "Give each judge its own --out."
+            )
+
+
+def try_out(evaluator: Evaluator, shots: Sequence[tuple[Task, Shot]]) -> None:
+    """Show the judge a still as long as the longest video ahead: servers limit images."""
+    task, shot = max(shots, key=lambda each: each[1].frames / each[1].fps)
+    still = np.asarray(shot.fit(task.photo()))
+    clip = Clip(np.broadcast_to(still, (shot.frames, *still.shape)), shot.fps)
+    if isinstance(outcome := evaluator.submit(task, clip).result(), Failure):
+        raise InputError(
+            f"The judge {evaluator.judge.identity.model} did not answer a trial video: "
+            f"{outcome.reason.rstrip('.')}. Nothing was generated. Check the judge's settings."
+        )
+
+
+def judge_videos(evaluator: Evaluator, tasks: Iterable[Task], videos: Path, verdicts: Path) -> None:
+    """Each task is handed over as it comes, so that judging overlaps generation."""
+    pending = [
+        evaluator.submit(task, find_video(videos, task), verdict_file(verdicts, task).path)
+        for task in tasks
+    ]
+    for future in track(pending, "Judging"):
+        future.result()

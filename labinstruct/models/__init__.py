@@ -1,0 +1,1 @@
+"""Image-to-video models: the stock pipelines, and what training needs of them."""

@@ -1,0 +1,106 @@
+"""Generation settings, and what they come to for one task."""
+
+import math
+from typing import Any, Protocol, Self
+
+from PIL import Image, ImageOps
+from pydantic import Field, model_validator
+
+from labinstruct.benchmark.task import Level, Task
+from labinstruct.schema import Settings, validate
+from labinstruct.video.clip import MAX_FPS, Clip
+
+PAPER_AREA = 832 * 480
+MAX_SIDE = 4096
+MAX_FRAMES = 2001
+
+
+class FrameCounts(Settings):
+    L1: int | None = Field(None, ge=1, le=MAX_FRAMES)
+    """Frames in a Level 1 video."""
+    L2: int | None = Field(None, ge=1, le=MAX_FRAMES)
+    """Frames in a Level 2 video."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_number_for_both(cls, value: Any) -> Any:
+        return dict.fromkeys(Level, value) if isinstance(value, int | str) else value
+
+    @staticmethod
+    def spelt_out(dotted: dict[str, Any]) -> dict[str, Any]:
+        """Turn `frames` into `frames.l1` and `frames.l2`, so that each can be replaced alone."""
+        both = [key for key in dotted if key.split(".")[-1] == "frames"]
+        levels = {f"{key}.{level.lower()}": dotted[key] for key in both for level in Level}
+        return levels | {key.lower(): value for key, value in dotted.items() if key not in both}
+
+
+class Generation(Settings):
+    """What is unset comes from the model's generation.toml, or else from the paper."""
+
+    height: int | None = Field(None, ge=1, le=MAX_SIDE)
+    """With width. Without them, videos have the photo's shape and the area of 832 x 480."""
+    width: int | None = Field(None, ge=1, le=MAX_SIDE)
+    """With height."""
+    frames: FrameCounts = FrameCounts()
+    """Frames in a video of either level."""
+    fps: float | None = Field(None, gt=0, le=MAX_FPS)
+    """The rate at which the model's frames play."""
+    steps: int | None = Field(None, ge=1, le=1000)
+    """Denoising steps."""
+    guidance: float | None = Field(None, ge=0)
+    """Classifier-free guidance; 1 is none."""
+    shift: float | None = Field(None, gt=0)
+    """The shift of the noise schedule."""
+    negative_prompt: str | None = None
+    """What guidance steers away from."""
+    text_tokens: int | None = Field(None, ge=1, le=4096)
+    """The length to which instructions are cut or padded."""
+
+    def over(self, defaults: "Generation") -> Self:
+        """These settings, with the gaps filled from `defaults`."""
+        under, own = (each.model_dump(exclude_none=True) for each in (defaults, self))
+        merged = under | own | {"frames": under["frames"] | own["frames"]}
+        return validate(type(self), merged, "With the model's defaults")
+
+    def of_videos(self) -> dict[str, Any]:
+        """The keys of this class, without those that a subclass adds."""
+        return self.model_dump(include=set(Generation.model_fields), exclude_none=True)
+
+
+class Shot(Settings):
+    """Complete settings for one task's video."""
+
+    height: int
+    width: int
+    frames: int
+    fps: float
+    steps: int
+    guidance: float
+    shift: float | None = None
+    negative_prompt: str = ""
+    text_tokens: int = 512
+
+    @classmethod
+    def of(cls, task: Task, settings: Generation, side_multiple: int) -> Self:
+        chosen = settings.of_videos()
+        chosen["frames"] = chosen["frames"][task.level]
+        if settings.height is None:
+            size = task.photo().size
+            scale = math.sqrt(PAPER_AREA / math.prod(size)) / side_multiple
+            # The margin keeps 832 x 480 itself from being rounded down.
+            sides = (max(1, int(side * scale + 1e-6)) * side_multiple for side in size)
+            chosen["width"], chosen["height"] = sides
+        return cls(**chosen)
+
+    def fit(self, photo: Image.Image) -> Image.Image:
+        """Crop about the centre; the pipeline itself would stretch."""
+        return ImageOps.fit(photo, (self.width, self.height), Image.Resampling.LANCZOS)
+
+
+class Generator(Protocol):
+    """All that evaluation knows of a model."""
+
+    def provenance(self, task: Task) -> dict[str, Any]:
+        """All that decides this task's video, but the seed. Loads no weights."""
+
+    def generate(self, task: Task, seed: int) -> Clip: ...

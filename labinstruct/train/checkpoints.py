@@ -1,0 +1,71 @@
+"""Save and restore training. Noise derives from the step, so no random state is needed."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
+
+from labinstruct.errors import InputError
+from labinstruct.files import check_format, staged
+from labinstruct.models.lora import Lora
+from labinstruct.train.run_folder import RunFolder
+
+FORMAT = 1
+# diffusers passes over files with "optimizer" in their name when it looks for an adapter.
+STATE = "optimizer_and_weights.safetensors"
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    folder: RunFolder
+    lora: Lora
+    optimizer: torch.optim.Optimizer
+
+    def save_round(self, round_: int, step: int) -> None:
+        with staged(self.folder.checkpoint(round_)) as stage:
+            self.lora.save(stage)
+            self._save_state(stage / STATE, step)
+
+    def save_latest(self, step: int) -> None:
+        """One file holds it all, because a file can be replaced in one move and a folder can't."""
+        with staged(self.folder.latest / STATE) as stage:
+            self._save_state(stage, step)
+
+    def restore(self) -> int:
+        """Load the furthest saved state, and return its step: 0 if there is none."""
+        places = [*sorted(self.folder.latest.parent.glob("round-*"))[-1:], self.folder.latest]
+        saved = [(_step_of(file), file) for place in places if (file := place / STATE).exists()]
+        if not saved:
+            return 0
+        step, file = max(saved)
+        tensors = load_file(file)
+        moments = {}
+        for index, (name, weight) in enumerate(self.lora.weights.items()):
+            weight.data.copy_(tensors[f"weight/{name}"])
+            kinds = [k for k in ("step", "exp_avg", "exp_avg_sq") if f"{k}/{name}" in tensors]
+            moments[index] = {kind: tensors[f"{kind}/{name}"] for kind in kinds}
+        state = {index: moment for index, moment in moments.items() if moment}
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
+        return step
+
+    def _save_state(self, file: Path, step: int) -> None:
+        tensors = {
+            f"{kind}/{name}": tensor.detach().cpu().contiguous()
+            for name, weight in self.lora.weights.items()
+            for kind, tensor in {"weight": weight, **self.optimizer.state.get(weight, {})}.items()
+        }
+        save_file(tensors, file, metadata={"format_version": str(FORMAT), "step": str(step)})
+
+
+def _step_of(file: Path) -> int:
+    try:
+        with safe_open(file, "pt") as saved:
+            header = saved.metadata()
+    except (OSError, SafetensorError) as error:
+        raise InputError(
+            f"{file} cannot be read ({error}). Remove its folder to resume from an earlier one."
+        ) from None
+    check_format(file, int(header["format_version"]), FORMAT)
+    return int(header["step"])

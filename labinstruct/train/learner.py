@@ -1,0 +1,73 @@
+"""Turn a step's groups and advantages into updates of the adapter."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+
+import torch
+
+from labinstruct.errors import RunStopped
+from labinstruct.models.lora import Lora
+from labinstruct.train.objective import Objective
+from labinstruct.train.ranks import Ranks
+from labinstruct.train.recipe import TrainSettings
+from labinstruct.train.rollout import Group, GroupResult
+
+Measurement = tuple[str, float]
+
+
+class Learner:
+    def __init__(
+        self, lora: Lora, objective: Objective, settings: TrainSettings, ranks: Ranks
+    ) -> None:
+        self._weights = list(lora.weights.values())
+        self._objective, self._settings, self._ranks = objective, settings, ranks
+        self.optimizer = torch.optim.AdamW(
+            self._weights, settings.learning_rate, weight_decay=settings.weight_decay, foreach=True
+        )
+
+    def learn(self, own: Sequence[Group], results: Sequence[GroupResult]) -> dict[str, float]:
+        """`own` are this rank's groups, `results` everyone's. Groups that tie are left out."""
+        groups = {group.slot: group for group in own}
+        useful = [result for result in results if result.has_signal]
+        updates = min(self._settings.updates_per_step, len(useful))
+        measured: list[Measurement] = []
+        for update in range(updates):
+            part = useful[update::updates]
+            videos = sum(len(result.rewards) for result in part)
+            self.optimizer.zero_grad()
+            for result in part:
+                if group := groups.get(result.slot):
+                    measured += self._backward(group, result, videos, fresh=update == 0)
+            measured.append(("grad_norm", self._apply()))
+
+        by_name = defaultdict(list)
+        for name, value in self._ranks.gather(measured):
+            by_name[name].append(value)
+        return {"updates": updates} | {name: fmean(values) for name, values in by_name.items()}
+
+    def _backward(
+        self, group: Group, result: GroupResult, videos: int, fresh: bool
+    ) -> Iterator[Measurement]:
+        for batch in group.batches:
+            # Unjudged videos stay in the pass, because GPU kernels round by batch shape.
+            known = [result.advantages[member] for member in batch.members]
+            judged = [index for index, advantage in enumerate(known) if advantage is not None]
+            if not judged:
+                continue
+            advantages = torch.tensor([a or 0.0 for a in known], device=self._ranks.device)
+            for loss in self._objective.losses(group.flow, batch.record, advantages, fresh):
+                self._ranks.backward(loss.values[judged].sum() / videos)
+                for name, values in loss.metrics.items():
+                    yield from ((name, value) for value in values[judged].tolist())
+
+    def _apply(self) -> float:
+        self._ranks.sum_gradients(self._weights)
+        norm = torch.nn.utils.clip_grad_norm_(self._weights, self._settings.max_grad_norm)
+        if not norm.isfinite():
+            raise RunStopped(
+                "The gradient is not finite, and was not applied. Try model.dtype = 'float32' "
+                "or a lower train.learning_rate."
+            )
+        self.optimizer.step()
+        return norm.item()

@@ -1,0 +1,94 @@
+"""Everything about a run that can be checked before a model is loaded."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from labinstruct.benchmark.folder import load_tasks, require_inputs, some, spread
+from labinstruct.benchmark.task import Task
+from labinstruct.errors import InputError
+from labinstruct.eval.evaluation import Evaluation, settings_caveats
+from labinstruct.files import digest
+from labinstruct.models.adapter_files import adapter_fingerprint, rank_and_alpha
+from labinstruct.models.catalogue import Model
+from labinstruct.models.generation import Shot
+from labinstruct.train.recipe import LoraSettings, Recipe
+from labinstruct.train.run_folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Plan:
+    recipe: Recipe
+    """With the model's defaults filled in."""
+    folder: RunFolder
+    model: Model
+    training_tasks: list[Task]
+    held_out: dict[str, list[Task]]
+    """dev and test."""
+    caveats: list[str]
+    inputs: dict[str, str]
+
+    @classmethod
+    def of(cls, recipe: Recipe, out: Path) -> Self:
+        data = recipe.data
+        splits = {name: load_tasks(getattr(data, name)) for name in ("train", "dev", "test")}
+        if not (training := [task for task in splits["train"] if data.level in (None, task.level)]):
+            raise InputError(f"data.level is {data.level}, but {data.train} has no such task.")
+        held_out = {name: spread(splits[name], recipe.eval.limit) for name in ("dev", "test")}
+        used = {"train": training, **held_out}
+        for tasks in used.values():
+            require_inputs(tasks)
+
+        model = Model.find(recipe.model.path)
+        completed = {
+            "rollout": model.complete(recipe.rollout, "rollout."),
+            "eval": model.complete(recipe.eval, "eval."),
+        }
+        recipe = recipe.model_copy(update=completed)
+
+        inputs = {f"the tasks in data.{name}": _fingerprint(splits[name]) for name in splits}
+        if recipe.lora.init:
+            _check_start(Path(recipe.lora.init), recipe.lora)
+            inputs["the adapter in lora.init"] = adapter_fingerprint(Path(recipe.lora.init))
+        folder = RunFolder(out.resolve())
+        folder.check(recipe, inputs)
+        caveats = settings_caveats(recipe.eval, model.defaults) + _overlaps(training, held_out)
+        return cls(recipe, folder, model, training, held_out, caveats, inputs)
+
+    def evaluation(self, round_: int, split: str) -> Evaluation:
+        return Evaluation(self.folder.evaluation(round_, split), self.held_out[split], self.caveats)
+
+    def shots(self) -> list[tuple[Task, Shot]]:
+        """One of each length that the run will make."""
+        held_out = [task for tasks in self.held_out.values() for task in tasks]
+        rollouts = self.model.shot_per_level(self.training_tasks, self.recipe.rollout)
+        return rollouts + self.model.shot_per_level(held_out, self.recipe.eval)
+
+
+def _check_start(folder: Path, lora: LoraSettings) -> None:
+    rank, alpha = rank_and_alpha(folder)
+    if (rank, alpha) != (lora.rank, lora.alpha):
+        raise InputError(
+            f"lora.init names an adapter of rank {rank} and alpha {alpha:g}. "
+            f"Set lora.rank = {rank} and lora.alpha = {alpha:g}."
+        )
+
+
+def _overlaps(training: Sequence[Task], held_out: dict[str, list[Task]]) -> list[str]:
+    trained = {task.id for task in training}
+    shared = {name: [t.id for t in tasks if t.id in trained] for name, tasks in held_out.items()}
+    return [
+        f"Not held out: {name} shares task ids with train ({some(ids, 3)})."
+        for name, ids in shared.items()
+        if ids
+    ]
+
+
+def _fingerprint(tasks: Sequence[Task]) -> str:
+    def of_one(task: Task) -> str:
+        photo = task.first_frame.read_bytes() if task.first_frame.is_file() else b""
+        items = (item.model_dump_json() for item in task.checklist)
+        return digest(task.id, task.level, task.instruction, photo, *items)
+
+    return digest(*map(of_one, tasks))

@@ -1,0 +1,150 @@
+"""A recipe: every setting of a training run."""
+
+from typing import Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from labinstruct.benchmark.task import Level
+from labinstruct.models.generation import Generation
+from labinstruct.reward.judges.settings import JudgeSettings
+from labinstruct.schema import Settings
+
+FORMAT = 1
+
+
+class ModelSettings(Settings):
+    path: str = Field(min_length=1)
+    """A diffusers pipeline: a folder or a Hub id."""
+    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    """Of the frozen weights; auto is bfloat16 on a GPU. Adapters and the VAE are float32."""
+    gradient_checkpointing: bool = False
+    """Saves memory by computing each block twice."""
+
+
+class LoraSettings(Settings):
+    rank: int = Field(32, ge=1, le=1024)
+    """Of the adapter on attention and feed-forward layers."""
+    alpha: float = Field(64, gt=0)
+    """The adapter's output is scaled by alpha / rank."""
+    init: str | None = None
+    """A checkpoint's or an export's folder to start from."""
+
+
+class DataSettings(Settings):
+    train: str = Field(min_length=1)
+    """The data folder to learn from."""
+    dev: str = Field(min_length=1)
+    """The data folder that chooses the round to export."""
+    test: str = Field(min_length=1)
+    """The held-out data folder. It is reported and chooses nothing."""
+    level: Level | None = None
+    """Train on L1 or L2 alone. Evaluation still covers both."""
+
+
+class RewardSettings(Settings):
+    dense: float = Field(0, ge=0, le=1)
+    """Videos whose Overall is 0 get from -dense to 0, by how much of the checklist they pass."""
+    max_failure_share: float = Field(0.25, ge=0, lt=1)
+    """The run stops when the judge fails on more than this share of a step or an evaluation."""
+    shuffle: bool = False
+    """A control: deal each group's rewards to its videos at random. It should gain nothing."""
+
+
+class RolloutSettings(Generation):
+    tasks_per_step: int = Field(8, ge=1, le=4096)
+    """Groups in a step, over all processes."""
+    group_size: int = Field(8, le=1024)
+    """Videos of one task that are compared with each other."""
+    batch_size: int = Field(1, ge=1)
+    """Videos in one pass through the model."""
+    window_start: int = Field(0, ge=0)
+    """The first denoising step that gets noise and is trained, from 0."""
+    window_size: int = Field(2, ge=1)
+    """How many steps do."""
+    noise_level: float = Field(0.7, gt=0, le=2)
+    """How much noise they get (eta)."""
+    keep_groups: int | None = Field(None, ge=0)
+    """How many groups of each step stay on disk with their verdicts. By default all."""
+
+    @field_validator("group_size")
+    @classmethod
+    def _a_group_needs_a_comparison(cls, size: int) -> int:
+        if size < 2:
+            raise ValueError(
+                f"rollout.group_size is {size}, but a video is rewarded for beating others of "
+                "its group. Set it to 2 or more."
+            )
+        return size
+
+    @model_validator(mode="after")
+    def _window_lies_within_the_steps(self) -> Self:
+        needed = max(2, self.window.stop)
+        if self.steps is not None and self.steps < needed:
+            raise ValueError(
+                f"rollout.steps is {self.steps}, but rollout.window_start and rollout.window_size "
+                f"need at least {needed}. Add steps, or shorten the window."
+            )
+        return self
+
+    @property
+    def window(self) -> range:
+        return range(self.window_start, self.window_start + self.window_size)
+
+
+class GrpoSettings(Settings):
+    clip: float = Field(1e-4, gt=0)
+    """How far the ratio may leave 1. It is a mean over latents, hence far below PPO's 0.2."""
+    kl: float = Field(0.01, ge=0)
+    """The weight of the KL to the model with its adapter off. 0 skips that pass."""
+    ratio_tolerance: float = Field(1e-5, gt=0)
+    """The run stops if the ratio is further than this from 1 before a step's first update."""
+
+
+class TrainSettings(Settings):
+    rounds: int = Field(10, ge=1, le=9999)
+    """Each ends with a checkpoint and an evaluation."""
+    steps_per_round: int = Field(20, ge=1)
+    """A step is: roll out, judge, update."""
+    updates_per_step: int = Field(2, ge=1)
+    """A step's groups are divided among this many optimiser updates."""
+    learning_rate: float = Field(1e-4, gt=0)
+    """AdamW's, constant."""
+    weight_decay: float = Field(1e-4, ge=0)
+    """AdamW's."""
+    max_grad_norm: float = Field(1, gt=0)
+    """Longer gradients are scaled down to this."""
+
+
+class EvalSettings(Generation):
+    limit: int | None = Field(None, ge=1)
+    """Score only this many tasks each of dev and test, from both levels."""
+    seed: int = 0
+    """Of the evaluation noise, which is the same in every round and in `labinstruct eval`."""
+
+
+class WandbSettings(Settings):
+    project: str = Field("labinstruct", pattern=r"^[^/\\#?%:]{1,128}$")
+    """The W&B project."""
+    entity: str | None = None
+    """The W&B team."""
+    name: str | None = None
+    """By default the name of the run's folder."""
+    mode: Literal["auto", "offline", "disabled"] = "auto"
+    """auto is online where there is a login, and offline otherwise."""
+
+
+class Recipe(Settings):
+    format: int = Field(FORMAT, ge=1)
+    """The version of the recipe format."""
+    seed: int = 0
+    """Of the adapter's start, the order of tasks and the rollouts' noise."""
+    model: ModelSettings
+    data: DataSettings
+    judge: JudgeSettings
+    lora: LoraSettings = LoraSettings()
+    reward: RewardSettings = RewardSettings()
+    rollout: RolloutSettings = RolloutSettings()
+    grpo: GrpoSettings = GrpoSettings()
+    train: TrainSettings = TrainSettings()
+    eval: EvalSettings = EvalSettings()
+    wandb: WandbSettings = WandbSettings()

@@ -1,0 +1,54 @@
+"""Read a recipe from TOML and flags, and write it back as resolved."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from labinstruct.errors import InputError
+from labinstruct.files import check_format, read_toml, write_text
+from labinstruct.models.generation import FrameCounts
+from labinstruct.schema import flatten, fold, nest, validate
+from labinstruct.train.recipe import FORMAT, Recipe
+
+PATHS = ("data.train", "data.dev", "data.test", "lora.init")
+FOLDERS_OR_NAMES = ("model.path", "judge.model")
+
+
+def load_recipe(path: Path, flags: Mapping[str, Any]) -> Recipe:
+    """`flags` go by dotted key. Their paths start here; the file's start at the file."""
+    values = _folded(flatten(read_toml(path)), path)
+    if isinstance(version := values.get("format"), int):
+        check_format(path, version, FORMAT)
+    changes = _folded(flags, "the flags")
+    values = _anchored(values, path.parent, changes) | _anchored(changes, Path(), values)
+    source = f"{path} with its flags" if flags else path
+    return validate(Recipe, nest(values, source), source)
+
+
+def save_recipe(path: Path, recipe: Recipe) -> None:
+    write_text(path, tomli_w.dumps(recipe.model_dump(mode="json", exclude_none=True)))
+
+
+def _folded(values: Mapping[str, Any], source: object) -> dict[str, Any]:
+    """One spelling for each key, so that a flag always replaces the file's value."""
+    folded: dict[str, Any] = {}
+    for key, value in values.items():
+        if (name := fold(key)) in folded:
+            raise InputError(f"{source}: {name} is given twice. Remove one.")
+        folded[name] = value
+    return FrameCounts.spelt_out(folded)
+
+
+def _anchored(values: dict[str, Any], start: Path, others: dict[str, Any]) -> dict[str, Any]:
+    """With absolute paths. A hosted judge's name is never one, whatever folders there are."""
+    hosted = "judge.base_url" in values | others
+    anchored = dict(values)
+    for key in (*PATHS, *FOLDERS_OR_NAMES):
+        if isinstance(value := values.get(key), str) and value.strip():
+            path = (start / Path(value.strip()).expanduser()).resolve()
+            is_name = key == "judge.model" and (hosted or value.strip() == "sim")
+            if key in PATHS or (path.is_dir() and not is_name):
+                anchored[key] = str(path)
+    return anchored

@@ -1,0 +1,113 @@
+"""A run's folder: where things lie in it, and whether a recipe may go on in it."""
+
+import secrets
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from labinstruct.errors import InputError
+from labinstruct.files import check_format, read_json, write_json
+from labinstruct.schema import Record, flatten, validate
+from labinstruct.train.recipe import Recipe
+from labinstruct.train.recipe_file import save_recipe
+
+FORMAT = 1
+# Keys, or their beginnings, that change no result.
+FREE = (
+    "train.rounds",
+    "wandb.",
+    "judge.base_url",
+    "judge.timeout",
+    "judge.retries",
+    "judge.concurrency",
+    "judge.device",
+    "model.gradient_checkpointing",
+    "reward.max_failure_share",
+    "rollout.keep_groups",
+    "grpo.ratio_tolerance",
+)
+# These leave the base model's evaluation valid, which may have taken hours.
+FREE_UNTIL_FIRST_STEP = ("rollout.", "grpo.", "train.", "reward.", "data.level")
+
+
+class RunRecord(Record):
+    """run.json"""
+
+    format: int = FORMAT
+    id: str
+    recipe: Recipe
+    inputs: dict[str, str]
+    """Fingerprints of what the recipe only names: tasks, judge, starting adapter."""
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def latest(self) -> Path:
+        return self.path / "checkpoints" / "latest"
+
+    def checkpoint(self, round_: int) -> Path:
+        return self.path / "checkpoints" / f"round-{round_:04}"
+
+    def evaluation(self, round_: int, split: str) -> Path:
+        return self.path / "eval" / f"round-{round_:04}" / split
+
+    def rollouts(self, round_: int, step: int) -> Path:
+        return self.path / "rollouts" / f"round-{round_:04}" / f"step-{step:05}"
+
+    def record(self) -> RunRecord | None:
+        if not (file := self.path / "run.json").exists():
+            return None
+        document = read_json(file)
+        if isinstance(document, dict) and isinstance(document.get("format"), int):
+            check_format(file, document["format"], FORMAT)
+        return validate(RunRecord, document, file)
+
+    def check(self, recipe: Recipe, inputs: dict[str, str]) -> None:
+        """Refuse to mix two experiments in one set of curves."""
+        if (earlier := self.record()) is None:
+            ours = (self.path / "recipe.toml", self.metrics, self.report, self.latest.parent)
+            if taken := [path.name for path in ours if path.exists()]:
+                raise InputError(
+                    f"{self.path} is not a run, but holds {', '.join(taken)}. Choose another --out."
+                )
+            return
+        free = FREE if self.latest.exists() else FREE + FREE_UNTIL_FIRST_STEP
+        old, new = _by_key(earlier.recipe), _by_key(recipe)
+        changes = [
+            f"{key} was {old[key]!r} and is now {new[key]!r}"
+            for key in new
+            if old[key] != new[key] and not key.startswith(free)
+        ] or [f"{what} changed" for what in inputs if inputs[what] != earlier.inputs.get(what)]
+        if changes:
+            raise InputError(
+                f"{self.path} holds another run: {'; '.join(changes)}. "
+                "Undo that to resume, or choose another --out."
+            )
+        if self.checkpoint(recipe.train.rounds + 1).exists():
+            raise InputError(
+                f"train.rounds is {recipe.train.rounds}, but {self.path} is past that. "
+                f"Resume with --train.rounds {earlier.recipe.train.rounds} or more."
+            )
+
+    def claim(self, recipe: Recipe, inputs: dict[str, str]) -> RunRecord:
+        earlier = self.record()
+        run_id = earlier.id if earlier else secrets.token_hex(6)
+        record = RunRecord(id=run_id, recipe=recipe, inputs=inputs)
+        write_json(self.path / "run.json", record.model_dump(mode="json"))
+        save_recipe(self.path / "recipe.toml", recipe)
+        return record
+
+
+def _by_key(recipe: Recipe) -> dict[str, Any]:
+    return flatten(recipe.model_dump(mode="json"))

@@ -1,0 +1,124 @@
+"""The training loop."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from time import perf_counter
+
+from labinstruct.errors import RunStopped
+from labinstruct.eval.judging import judge_videos
+from labinstruct.models.adapter_files import adapter_fingerprint
+from labinstruct.models.family import Family
+from labinstruct.models.stock import StockGenerator
+from labinstruct.reward.evaluator import Evaluator
+from labinstruct.train.checkpoints import Checkpoints
+from labinstruct.train.journal import Journal
+from labinstruct.train.learner import Learner
+from labinstruct.train.metrics import evaluation_metrics, rollout_metrics
+from labinstruct.train.plan import Plan
+from labinstruct.train.ranks import Ranks
+from labinstruct.train.rollout import Rollouts, tasks_of_step
+
+
+@dataclass(frozen=True)
+class Trainer:
+    plan: Plan
+    ranks: Ranks
+    family: Family
+    evaluator: Evaluator
+    rollouts: Rollouts
+    learner: Learner
+    checkpoints: Checkpoints
+    journal: Journal | None
+    """On the main process."""
+
+    def run(self, steps_taken: int, fully_judged: set[int]) -> None:
+        """Round 0 has no steps: it is the evaluation of the model as it came."""
+        settings = self.plan.recipe.train
+        for round_ in range(settings.rounds + 1):
+            last_step = round_ * settings.steps_per_round
+            while steps_taken < last_step:
+                steps_taken += 1
+                self._step(round_, steps_taken)
+
+            weights_are_this_rounds = steps_taken == last_step
+            if weights_are_this_rounds and round_:
+                self._save_round(round_, last_step)
+            if round_ not in fully_judged:
+                self._evaluate(round_, last_step, can_generate=weights_are_this_rounds)
+            if self.journal and weights_are_this_rounds:
+                self.journal.report(round_)
+
+    def _step(self, round_: int, step: int) -> None:
+        recipe = self.plan.recipe
+        count = recipe.rollout.tasks_per_step
+        tasks = tasks_of_step(self.plan.training_tasks, count, recipe.seed, step)
+        started = perf_counter()
+
+        own_slots = self.ranks.share(range(count))
+        groups = [self.rollouts.roll_out(round_, step, slot, tasks[slot]) for slot in own_slots]
+        rolled_out = perf_counter()
+
+        results = self.ranks.gather([self.rollouts.result(group) for group in groups])
+        results.sort(key=lambda result: result.slot)
+        videos = count * recipe.rollout.group_size
+        self._stop_if_too_many([why for r in results for why in r.failures], videos, f"step {step}")
+        judged = perf_counter()
+
+        learned = self.learner.learn(groups, results)
+        updated = perf_counter()
+
+        if self.journal:
+            self.journal.step(
+                {"round": round_, "step": step, "train/rollouts": step * videos}
+                | rollout_metrics(results)
+                | {f"train/{name}": value for name, value in learned.items()}
+                | {"time/rollout": rolled_out - started, "time/judge": judged - rolled_out}
+                | {"time/update": updated - judged}
+            )
+            self.checkpoints.save_latest(step)
+        self.rollouts.prune(groups)
+
+    def _save_round(self, round_: int, step: int) -> None:
+        if self.ranks.is_main and not self.plan.folder.checkpoint(round_).exists():
+            self.checkpoints.save_round(round_, step)
+        self.ranks.wait()
+
+    def _evaluate(self, round_: int, step: int, can_generate: bool) -> None:
+        """For a round that training has left behind, only ask again about unjudged videos."""
+        started = perf_counter()
+        evaluations = {split: self.plan.evaluation(round_, split) for split in self.plan.held_out}
+        for whole in evaluations.values():
+            own = replace(whole, tasks=self.ranks.share(whole.tasks))
+            if can_generate:
+                own.run(self._generator(round_), self.evaluator, self.plan.recipe.eval.seed)
+            else:
+                unjudged = own.scoreboard().unjudged
+                tasks = [task for task in own.tasks if task.id in unjudged]
+                judge_videos(self.evaluator, tasks, own.videos, own.verdicts)
+        self.ranks.wait()
+
+        boards = {split: evaluation.scoreboard() for split, evaluation in evaluations.items()}
+        for split, board in boards.items() if can_generate else ():
+            reasons = list(board.unjudged.values())
+            self._stop_if_too_many(reasons, len(board.tasks), f"round {round_}'s {split} set")
+        if self.journal:
+            for split, board in boards.items():
+                evaluations[split].save(board)
+            row = {"round": round_, "step": step} | evaluation_metrics(boards)
+            self.journal.evaluation(row | {"time/evaluation": perf_counter() - started}, boards)
+
+    def _generator(self, round_: int) -> StockGenerator:
+        recipe = self.plan.recipe
+        adapter = self.plan.folder.checkpoint(round_) if round_ else recipe.lora.init
+        name = adapter_fingerprint(Path(adapter)) if adapter else None
+        return StockGenerator(self.plan.model, recipe.eval, name, lambda: self.family)
+
+    def _stop_if_too_many(self, failures: Sequence[str], videos: int, where: str) -> None:
+        limit = self.plan.recipe.reward.max_failure_share
+        if len(failures) / videos > limit:
+            raise RunStopped(
+                f"The judge failed on {len(failures)} of {videos} videos in {where}, which is "
+                f"over reward.max_failure_share ({limit:g}). The first reason: {failures[0]}. "
+                "Mend the judge and run the same command again."
+            )
