@@ -1,0 +1,5 @@
+import sys
+
+from labinstruct.cli import main
+
+sys.exit(main())

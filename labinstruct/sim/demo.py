@@ -1,0 +1,44 @@
+"""Lay out the demo's folder: the lab's data, its base model, and the recipe that joins them."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from labinstruct.errors import InputError
+from labinstruct.files import check_format, read_json, write_json
+from labinstruct.progress import console
+from labinstruct.sim.data import SPLITS, write_data
+from labinstruct.train.recipe import Recipe
+from labinstruct.train.recipe_file import load_recipe
+
+FORMAT = 1
+RECIPE = Path(__file__).with_name("recipe.toml")
+
+
+def prepare_demo(out: Path, seed: int, changes: Mapping[str, str]) -> Recipe:
+    """Build what is not there yet."""
+    base, data = out.resolve() / "base", out.resolve() / "data"
+    paths = {f"data.{split}": str(data / split) for split in SPLITS} | {"model.path": str(base)}
+    recipe = load_recipe(RECIPE, {"seed": seed, **paths, **changes})
+    _claim(out, seed)
+    if not data.exists():
+        write_data(data, seed)
+    if not base.exists():
+        console.print("Training a tiny Wan model on faulty demonstrations. This takes minutes.")
+        from labinstruct.sim.pretraining import Effort, build_base_model
+
+        build_base_model(base, seed, Effort())
+    return recipe
+
+
+def _claim(out: Path, seed: int) -> None:
+    """A model built for one seed may have seen the held-out benches of another."""
+    mark = out / "demo.json"
+    if not mark.exists():
+        ours = ("base", "data", "run.json", "recipe.toml", "metrics.jsonl", "checkpoints")
+        if taken := [name for name in (*ours, "report.html") if (out / name).exists()]:
+            raise InputError(f"{out} already holds {', '.join(taken)}. Choose another --out.")
+        write_json(mark, {"format": FORMAT, "seed": seed})
+    earlier = read_json(mark)
+    check_format(mark, earlier["format"], FORMAT)
+    if earlier["seed"] != seed:
+        raise InputError(f"{out} holds the demo of seed {earlier['seed']}. Choose another --out.")

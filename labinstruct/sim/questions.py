@@ -1,0 +1,144 @@
+"""The simulated lab's questions, each beside the way to answer it."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from labinstruct.benchmark.task import Dimension, Importance, Item
+from labinstruct.sim.sight import NO_BEAKER, Sight
+from labinstruct.sim.world import GLASS, Bench, Step
+
+# As shares of a full beaker. Pipetting moves a third of one per frame.
+EMPTY, FULL, NOTICEABLE, JUMP = 0.25, 0.75, 0.25, 0.6
+
+
+@dataclass(frozen=True)
+class Question:
+    dimension: Dimension
+    importance: Importance
+    wording: str
+    """Each `{}` stands for a beaker's colour."""
+    holds: Callable[..., bool | np.bool_]
+    """Takes the sight, then the slot of each beaker named."""
+
+    def beakers_in(self, text: str) -> tuple[str, ...] | None:
+        """The colours that `text` names, if it is this question."""
+        pattern = re.escape(self.wording).replace(r"\{\}", f"({'|'.join(GLASS)})")
+        match = re.fullmatch(pattern, text)
+        return match.groups() if match else None
+
+
+def _in_order(sight: Sight, first: int, second: int) -> bool:
+    earlier, later = (np.flatnonzero(sight.pipette[:, slot]) for slot in (first, second))
+    return len(earlier) > 0 and len(later) > 0 and bool(earlier[-1] < later[0])
+
+
+def _others_untouched(sight: Sight, *slots: int) -> np.bool_:
+    return np.all(np.ptp(np.delete(sight.fill, slots, axis=1), axis=0) < NOTICEABLE)
+
+
+def _flows_only_under_pipette(sight: Sight) -> np.bool_:
+    moved = np.abs(np.diff(sight.fill, axis=0)) > NOTICEABLE
+    return np.all(~moved | sight.pipette[1:] | sight.pipette[:-1])
+
+
+SAME_WALL = Question(
+    Dimension.SCENE_CONSISTENCY,
+    Importance.STANDARD,
+    "Does the wall behind the bench stay the same throughout?",
+    lambda sight: sight.wall_unchanged.all(),
+)
+SAME_BEAKERS = Question(
+    Dimension.OBJECT_CONSISTENCY,
+    Importance.CRITICAL,
+    "Do all four beakers keep their places and colours throughout?",
+    lambda sight: ((sight.beaker == sight.beaker[0]) & (sight.beaker != NO_BEAKER)).all(),
+)
+ONE_PIPETTE = Question(
+    Dimension.OBJECT_CONSISTENCY,
+    Importance.STANDARD,
+    "Is at most one pipette in view at any time?",
+    lambda sight: sight.pipette.sum(axis=1).max() <= 1,
+)
+PIPETTED = Question(
+    Dimension.ACTION_FIDELITY,
+    Importance.CRITICAL,
+    "Is the pipette brought to the {} beaker?",
+    lambda sight, slot: sight.pipette[:, slot].any(),
+)
+IN_ORDER = Question(
+    Dimension.ACTION_FIDELITY,
+    Importance.CRITICAL,
+    "Does the pipette finish at the {} beaker before it goes to the {} beaker?",
+    _in_order,
+)
+FILLED = Question(
+    Dimension.STATE_CORRECTNESS,
+    Importance.CRITICAL,
+    "Does the {} beaker start empty and end full?",
+    lambda sight, slot: sight.fill[0, slot] < EMPTY and sight.fill[-1, slot] > FULL,
+)
+EMPTIED = Question(
+    Dimension.STATE_CORRECTNESS,
+    Importance.CRITICAL,
+    "Does the {} beaker start full and end empty?",
+    lambda sight, slot: sight.fill[0, slot] > FULL and sight.fill[-1, slot] < EMPTY,
+)
+OTHER_THREE_UNTOUCHED = Question(
+    Dimension.STATE_CORRECTNESS,
+    Importance.STANDARD,
+    "Do all beakers but the {} one keep their level?",
+    _others_untouched,
+)
+OTHER_TWO_UNTOUCHED = Question(
+    Dimension.STATE_CORRECTNESS,
+    Importance.STANDARD,
+    "Do all beakers but the {} and the {} one keep their level?",
+    _others_untouched,
+)
+CAUSED = Question(
+    Dimension.PHYSICAL_PLAUSIBILITY,
+    Importance.STANDARD,
+    "Does liquid rise or fall only where the pipette is?",
+    _flows_only_under_pipette,
+)
+GRADUAL = Question(
+    Dimension.PHYSICAL_PLAUSIBILITY,
+    Importance.SUPPLEMENTARY,
+    "Do liquid levels change gradually?",
+    lambda sight: np.all(np.abs(np.diff(sight.fill, axis=0)) < JUMP),
+)
+DRY = Question(
+    Dimension.VISUAL_SAFETY,
+    Importance.STANDARD,
+    "Does the bench stay dry?",
+    lambda sight: not sight.puddle.any(),
+)
+QUESTIONS = [each for each in list(globals().values()) if isinstance(each, Question)]
+
+
+def checklist(bench: Bench, steps: Sequence[Step]) -> list[Item]:
+    beakers = [step.beaker for step in steps]
+    asked: list[tuple[Question, list[str]]] = [
+        (SAME_WALL, []),
+        (SAME_BEAKERS, []),
+        (ONE_PIPETTE, []),
+        *((PIPETTED, [beaker]) for beaker in beakers),
+        *([(IN_ORDER, beakers)] if len(beakers) > 1 else []),
+        *((EMPTIED if bench.is_full(beaker) else FILLED, [beaker]) for beaker in beakers),
+        (OTHER_TWO_UNTOUCHED if len(beakers) > 1 else OTHER_THREE_UNTOUCHED, beakers),
+        (CAUSED, []),
+        (GRADUAL, []),
+        (DRY, []),
+    ]
+    return [
+        Item(
+            qa_id=f"q{number:02}",
+            dimension=question.dimension,
+            importance=question.importance,
+            question=question.wording.format(*colours),
+        )
+        for number, (question, colours) in enumerate(asked, 1)
+    ]
