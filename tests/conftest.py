@@ -1,0 +1,76 @@
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from labinstruct.cli import main
+from tests.support.data import write_tasks
+from tests.support.server import JudgeServer
+
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", OMP_NUM_THREADS="1")
+os.environ.pop("OPENAI_API_KEY", None)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+OFFICIAL = Path(__file__).parents[2] / "shared" / "data" / "official"
+
+
+@dataclass
+class Result:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*arguments):
+        capsys.readouterr()
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            status = stop.code
+        return Result(status, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def official():
+    if not OFFICIAL.is_dir():
+        pytest.skip("the official sample tasks are not beside the checkout")
+    return OFFICIAL
+
+
+@pytest.fixture
+def data(tmp_path):
+    """Tasks `t1_L1`, `t2_L2` and `t3_L2`."""
+    return write_tasks(tmp_path / "data", "t", ["L1", "L2", "L2"])
+
+
+@pytest.fixture
+def server():
+    with JudgeServer() as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def tiny_wan(tmp_path_factory):
+    """The folder of a tiny real pipeline, by variant."""
+    from tests.support.pipelines import save_tiny_wan
+
+    root = tmp_path_factory.mktemp("models")
+
+    def folder(variant="plain"):
+        if not (root / variant).exists():
+            save_tiny_wan(root / variant, variant)
+        return root / variant
+
+    return folder

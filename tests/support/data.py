@@ -1,0 +1,69 @@
+import json
+
+import numpy as np
+from PIL import Image
+
+from labinstruct.video.clip import Clip
+
+ITEMS = [
+    ("Scene Consistency", "standard"),
+    ("Object Consistency", "supplementary"),
+    ("Action Fidelity", "critical"),
+    ("Action Fidelity", "critical"),
+    ("State Correctness", "standard"),
+    ("Physical Plausibility", "standard"),
+    ("Visual Safety", "standard"),
+]
+IDS = [f"q{number:02}" for number in range(1, len(ITEMS) + 1)]
+
+
+def write_json(path, document):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(document, indent=1), encoding="utf-8")
+
+
+def edit_json(path, change):
+    document = json.loads(path.read_bytes())
+    change(document)
+    write_json(path, document)
+
+
+def write_tasks(folder, prefix, levels):
+    (folder / "first_frames").mkdir(parents=True)
+    for number, level in enumerate(levels, 1):
+        task = f"{prefix}{number}_{level}"
+        spec = {"task_id": task, "split": level, "prompt_for_gen": "fill the red beaker"}
+        write_json(folder / "specs" / f"{task}_spec.json", spec)
+        items = [
+            {"qa_id": id_, "dimension": kind, "importance": weight, "question": f"Is {id_} met?"}
+            for id_, (kind, weight) in zip(IDS, ITEMS, strict=True)
+        ]
+        write_json(folder / "checklists" / f"{task}_qa.json", {"items": items})
+        pixels = np.random.default_rng([number, *prefix.encode()]).integers(0, 256, (32, 32, 3))
+        Image.fromarray(pixels.astype(np.uint8)).save(folder / "first_frames" / f"{task}.jpg")
+    return folder
+
+
+def reply(ids=IDS, **verdicts):
+    """Every verdict is `yes` unless given."""
+    return {"qa_results": [{"qa_id": id_, "verdict": verdicts.get(id_, "yes")} for id_ in ids]}
+
+
+def numbered_frames(count, height=64, width=96):
+    """Each frame shows its number in binary stripes, above a mark that shows which way is up."""
+    frames = np.zeros((count, height, width, 3), np.uint8)
+    for bit, stripe in enumerate(np.array_split(np.arange(width), 12)):
+        frames[:, : height // 2, stripe] = 255 * (np.arange(count) >> bit & 1)[:, None, None, None]
+    frames[:, height // 2 :, : width // 3] = (200, 60, 30)
+    return frames
+
+
+def frame_number(image):
+    top = np.asarray(image.convert("L"))[: image.height // 2]
+    return sum(int(s.mean() > 128) << bit for bit, s in enumerate(np.array_split(top, 12, axis=1)))
+
+
+def write_video(path, frames=16, fps=16):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(Clip(numbered_frames(frames), fps).to_mp4())
+    return path
