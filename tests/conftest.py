@@ -74,3 +74,23 @@ def tiny_wan(tmp_path_factory):
         return root / variant
 
     return folder
+
+
+@pytest.fixture
+def recipe(tmp_path, tiny_wan, server):
+    from tests.support.runs import arbitrary, write_setup
+
+    server.respond = arbitrary
+    return write_setup(tmp_path, tiny_wan(), server.url)
+
+
+@pytest.fixture
+def run(tmp_path):
+    from tests.support.runs import Run
+
+    return Run(tmp_path / "run")
+
+
+@pytest.fixture
+def train(cli, recipe, run):
+    return lambda *flags, out=run.path: cli("train", recipe, "--out", out, *flags)

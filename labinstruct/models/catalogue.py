@@ -7,7 +7,7 @@ from typing import Self, TypeVar
 
 from labinstruct.benchmark.task import Task
 from labinstruct.errors import InputError
-from labinstruct.files import read_json, read_toml
+from labinstruct.files import digest, read_json, read_toml
 from labinstruct.models.generation import FrameCounts, Generation, Shot
 from labinstruct.schema import Record, validate
 
@@ -15,6 +15,8 @@ WAN_PAPER = Generation(frames=FrameCounts(L1=65, L2=193), fps=16, steps=30, guid
 # The paper did not run the 5B model. These are the same 4 and 12 seconds at its own rate.
 WAN_5B = Generation(frames=FrameCounts(L1=97, L2=289), fps=24).over(WAN_PAPER)
 WAN_FRAME_STRIDE = 4
+# The end of each weights file stands for the whole, which may be tens of gigabytes.
+TAIL_BYTES = 2**22
 
 G = TypeVar("G", bound=Generation)
 
@@ -27,6 +29,8 @@ class ModelIndex(Record):
 class Model:
     name: str
     """An absolute folder, or a Hub id."""
+    revision: str
+    """Changes when other weights take the same name."""
     defaults: Generation
     side_multiple: int
 
@@ -57,7 +61,7 @@ class Model:
             # A model with settings of its own keeps its scheduler, unless they say otherwise.
             without_shift = defaults.model_copy(update={"shift": None})
             defaults = validate(Generation, read_toml(own), own).over(without_shift)
-        return cls(name, defaults, side_multiple=32 if is_5b else 16)
+        return cls(name, _revision(name, index.parent), defaults, side_multiple=32 if is_5b else 16)
 
     def complete(self, chosen: G, prefix: str = "--") -> G:
         """Fill in the defaults, and refuse what the pipeline would round without a word."""
@@ -85,6 +89,18 @@ class Model:
     ) -> list[tuple[Task, Shot]]:
         examples = {task.level: task for task in tasks}.values()
         return [(task, self.shot(task, settings)) for task in examples]
+
+
+def _revision(model: str, folder: Path) -> str:
+    if not Path(model).is_absolute():
+        return folder.name  # the Hub's cache names a snapshot after its commit
+
+    def tail(file: Path) -> bytes:
+        with file.open("rb") as weights:
+            weights.seek(max(0, file.stat().st_size - TAIL_BYTES))
+            return weights.read()
+
+    return digest(*map(tail, sorted(folder.glob("*/*.safetensors"))))
 
 
 def _file_of(model: str, name: str) -> Path | None:

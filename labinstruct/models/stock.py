@@ -61,6 +61,7 @@ class StockGenerator:
     def provenance(self, task: Task) -> dict[str, Any]:
         return {
             "model": self.model.name,
+            "revision": self.model.revision,
             "adapter": self.adapter,
             "instruction": task.instruction,
             "first_frame": digest(task.first_frame.read_bytes()),

@@ -76,9 +76,12 @@ class Wan:
                 adapter_name="default",
                 load_into_transformer_2=name == "transformer_2",
             )
-            # The stock loader only warns, and the base model would be scored in its place.
-            if not getattr(transformer, "peft_config", None):
-                raise InputError(f"{file} holds no weights whose names begin with 'transformer.'.")
+            # The stock loader only warns of weights that it drops, even if it drops them all.
+            saved = self.pipeline.lora_state_dict(str(file.parent), weight_name=WEIGHTS)
+            has_adapter = getattr(transformer, "peft_config", None)
+            loaded = get_peft_model_state_dict(transformer) if has_adapter else {}
+            if dropped := saved.keys() - {f"transformer.{key}" for key in loaded}:
+                raise InputError(f"{len(dropped)} weights fit nowhere, such as {min(dropped)}.")
 
     def _scheduler(self, shot: Shot) -> Any:
         config = self._stock_scheduler.config

@@ -20,12 +20,17 @@ def prepare_demo(out: Path, seed: int, changes: Mapping[str, str]) -> Recipe:
     paths = {f"data.{split}": str(data / split) for split in SPLITS} | {"model.path": str(base)}
     recipe = load_recipe(RECIPE, {"seed": seed, **paths, **changes})
     _claim(out, seed)
+
+    import torch
+
+    from labinstruct.sim.pretraining import Effort, build_base_model
+
+    # More threads only slow networks this small, and make results depend on the machine's size.
+    torch.set_num_threads(1)
     if not data.exists():
         write_data(data, seed)
     if not base.exists():
         console.print("Training a tiny Wan model on faulty demonstrations. This takes minutes.")
-        from labinstruct.sim.pretraining import Effort, build_base_model
-
         build_base_model(base, seed, Effort())
     return recipe
 

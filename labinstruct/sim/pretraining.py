@@ -1,6 +1,6 @@
 """Train the simulated lab's base model on demonstrations, and save it as a stock pipeline."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -9,22 +9,23 @@ from random import Random
 import numpy as np
 import tomli_w
 import torch
-from diffusers import AutoencoderKLWan, WanImageToVideoPipeline
+from diffusers import AutoencoderKLWan, WanImageToVideoPipeline, WanTransformer3DModel
 from einops import rearrange
 from torch import Tensor
-from torch.nn.functional import mse_loss, pad
+from torch.nn.functional import mse_loss
 
 from labinstruct.benchmark.task import Level
 from labinstruct.files import staged, write_text
 from labinstruct.models.stock import hide_loading_bars
-from labinstruct.progress import track
 from labinstruct.seeds import derive_seed
 from labinstruct.sim import networks, world
 from labinstruct.sim.data import SPLITS, Job, jobs
 from labinstruct.sim.demonstrations import Fault, demonstrate, spoil
+from labinstruct.sim.fitting import fit
 
 TEXT_TOKENS = 10
-STOCK_TEXT_TOKENS = 512
+MAX_LOG_PADDING = 10
+BATCH = 32
 GENERATION = {
     "height": world.HEIGHT,
     "width": world.WIDTH,
@@ -39,8 +40,8 @@ GENERATION = {
 @dataclass(frozen=True)
 class Effort:
     clips: int = 6000
-    vae_steps: int = 600
-    transformer_steps: int = 2500
+    vae_steps: int = 350
+    transformer_steps: int = 2200
 
 
 @dataclass(frozen=True)
@@ -81,9 +82,12 @@ def _train_vae(vae: AutoencoderKLWan, pool: Sequence[Job], random: Random, steps
         latents = vae.encode(video).latent_dist.mode()
         # The noise teaches the decoder to forgive the transformer's small errors.
         latents = latents + 0.1 * latents.detach().std() * torch.randn_like(latents)
-        return mse_loss(vae.decode(latents).sample, video)
+        return mse_loss(vae.decode(latents).sample * emphasis, video * emphasis)
 
-    _fit(vae, loss, steps, peak_rate=1e-2, description="Teaching the VAE to draw")
+    # The wall is faint beside the beakers, yet a gate depends on it.
+    emphasis = torch.ones(world.HEIGHT, world.WIDTH)
+    emphasis[world.TILE] = 1.5
+    fit(vae, loss, steps, "Teaching the VAE to draw", adam_rate=1e-2, muon_rate=7e-2)
     latents = vae.encode(clips(256)).latent_dist.mode()
     channels = rearrange(latents, "b c t h w -> c (b t h w)")
     vae.register_to_config(
@@ -118,43 +122,36 @@ def _encode(pipeline: WanImageToVideoPipeline, pool: Sequence[Job], random: Rand
     return Examples(latents, torch.cat([mask, encode(videos)], dim=1), texts)
 
 
-def _train_transformer(transformer: torch.nn.Module, sets: Sequence[Examples], steps: int) -> None:
+def _train_transformer(
+    transformer: WanTransformer3DModel, sets: Sequence[Examples], steps: int
+) -> None:
+    """Wan attends to the padding of its text, of which the stock pipeline adds 500 tokens.
+
+    A bias of log n counts a padding token n times at no cost, so the model learns to ignore it.
+    """
+    padding_bias = torch.empty(BATCH, 1, 1, TEXT_TOKENS)
+    hooks = [
+        block.attn2.register_forward_pre_hook(lambda _, args: (*args[:2], padding_bias, None))
+        for block in transformer.blocks
+    ]
+
     def loss(step: int) -> Tensor:
         examples = sets[step % len(sets)]
-        # Wan attends to padding. Now and then it gets the stock amount, to learn to ignore it.
-        padded = step % 25 == 0
-        chosen = torch.randint(len(examples.latents), (16 if padded else 32,))
+        chosen = torch.randint(len(examples.latents), (BATCH,))
         data, texts = examples.latents[chosen], examples.texts[chosen]
-        if padded:
-            texts = pad(texts, (0, 0, 0, STOCK_TEXT_TOKENS - TEXT_TOKENS))
-        uniform = torch.rand(len(data))
+        log_copies = torch.rand(BATCH, 1) * MAX_LOG_PADDING * min(1, 2 * step / steps)
+        padding_bias[:, 0, 0] = log_copies * (texts == 0).all(dim=-1)
+
+        uniform = torch.rand(BATCH)
         sigma = networks.SHIFT * uniform / (1 + (networks.SHIFT - 1) * uniform)
         noise = torch.randn_like(data)
         noisy = torch.lerp(data, noise, rearrange(sigma, "b -> b 1 1 1 1"))
         inputs = torch.cat([noisy, examples.conditions[chosen]], dim=1)
         return mse_loss(transformer(inputs, 1000 * sigma, texts).sample, noise - data)
 
-    _fit(transformer, loss, steps, peak_rate=4e-3, description="Showing it faulty demonstrations")
-
-
-def _fit(
-    model: torch.nn.Module,
-    loss: Callable[[int], Tensor],
-    steps: int,
-    peak_rate: float,
-    description: str,
-) -> None:
-    optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.99), weight_decay=0, fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(
-        optimizer, peak_rate, steps, pct_start=0.1, cycle_momentum=False
-    )
-    for step in track(range(steps), description):
-        optimizer.zero_grad()
-        loss(step).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
-        optimizer.step()
-        schedule.step()
-    model.requires_grad_(False)
+    fit(transformer, loss, steps, "Showing it faulty demonstrations", adam_rate=4e-3)
+    for hook in hooks:
+        hook.remove()
 
 
 def _pixels(films: Sequence[np.ndarray]) -> Tensor:

@@ -48,6 +48,7 @@ class Plan:
         recipe = recipe.model_copy(update=completed)
 
         inputs = {f"the tasks in data.{name}": _fingerprint(splits[name]) for name in splits}
+        inputs["the weights in model.path"] = model.revision
         if recipe.lora.init:
             _check_start(Path(recipe.lora.init), recipe.lora)
             inputs["the adapter in lora.init"] = adapter_fingerprint(Path(recipe.lora.init))

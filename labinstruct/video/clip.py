@@ -87,7 +87,7 @@ def _as_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
             f"A video has {array.dtype} values from {low:g} to {high:g}. Pass uint8, or floats "
             "from 0 to 1; for floats from -1 to 1, pass (video + 1) / 2."
         )
-    return np.rint(array.clip(0, 1) * 255).astype(np.uint8)
+    return np.asarray(np.rint(array.clip(0, 1) * 255), np.uint8)
 
 
 def _encodable(pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:

@@ -1,0 +1,50 @@
+import re
+
+import torch
+from safetensors.torch import load_file
+
+from tests.support.data import edit_json
+
+
+def set_overalls(run, split, by_round):
+    for round_, overalls in enumerate(by_round):
+        tasks = {task: {"overall": value} for task, value in overalls.items()}
+        file = run.path / f"eval/round-{round_:04}/{split}/scores.json"
+        edit_json(file, lambda scores, tasks=tasks: scores.update(tasks=tasks))
+
+
+def test_dev_chooses_on_the_tasks_that_every_round_has(cli, train, run, tmp_path, monkeypatch):
+    train("--train.rounds", 3, "--train.steps-per-round", 1)
+    dev = [{"a": 10, "b": 0}, {"a": 20, "b": 0}, {"a": 50, "b": 0}, {"a": 40}]
+    set_overalls(run, "dev", dev)
+    set_overalls(run, "test", [{"a": 0}, {"a": 100}, {"a": 0}, {"a": 100}])
+    monkeypatch.chdir(tmp_path)
+    result = cli("export", run.path)
+    assert result.out == "checkpoints/run-round-0002\n"
+    exported = load_file(tmp_path / result.out.strip() / "pytorch_lora_weights.safetensors")
+    torch.testing.assert_close(exported, run.adapter(2), atol=0, rtol=0)
+    assert cli("export", run.path).status == 0
+
+    set_overalls(run, "dev", [{"a": 90}, {"a": 30}, {"a": 20}, {"a": 10}])
+    assert "No round has done better" in cli("export", run.path).err
+    assert cli("export", run.path, "--out", result.out.strip()).status == 2
+
+
+def test_the_card_has_the_scores_and_a_snippet_that_runs(
+    cli, train, run, tiny_wan, tmp_path, monkeypatch
+):
+    train("--model.path", tiny_wan("a14b"))
+    cli("export", run.path, "--out", tmp_path / "adapter")
+    monkeypatch.chdir(tmp_path / "adapter")
+    card = (tmp_path / "adapter" / "README.md").read_text()
+    figures = (run.evaluations[1][f"test/{view}/overall"] for view in ("L1", "L2", "pooled"))
+    assert "| this adapter | {:.1f} | {:.1f} | {:.1f} | 2/2 |".format(*figures) in card
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", card, re.DOTALL)[1], names)
+    assert set(names["pipeline"].get_list_adapters()) == {"transformer", "transformer_2"}
+
+
+def test_a_folder_that_is_no_run(cli, tmp_path):
+    result = cli("export", tmp_path)
+    assert result.status == 2
+    assert "is not a run" in result.err

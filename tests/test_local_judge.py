@@ -1,0 +1,85 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+from labinstruct import InputError, LocalJudge, load_tasks
+from labinstruct.reward.judges.vlm import VisionLanguageModel
+from tests.support.data import write_video
+from tests.support.runs import Run
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+def test_a_real_model_answers_from_the_pictures_as_with_a_prompt_per_question():
+    questions = [f"Is this picture {colour}? Answer yes or no." for colour in ("red", "blue")]
+    red, blue = (Image.new("RGB", (64, 64), colour) for colour in ("red", "blue"))
+    vlm = VisionLanguageModel(SMOLVLM, "cpu")
+    on_red, on_blue = (vlm.choose([p], "Look.\n", questions, ["yes", "no"]) for p in (red, blue))
+    assert on_red[0][0] > on_blue[0][0]
+    assert on_blue[1][0] > on_red[1][0]
+
+    processor = AutoProcessor.from_pretrained(SMOLVLM, do_image_splitting=False)
+    model = AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
+    content = [{"type": "image"}, {"type": "text", "text": f"Look.\n{questions[1]}"}]
+    text = processor.apply_chat_template(
+        [{"role": "user", "content": content}], add_generation_prompt=True
+    )
+    with torch.no_grad():
+        logits = model(**processor(text=text, images=[red], return_tensors="pt")).logits[0, -1]
+    yes, no = (
+        sum(logits[processor.tokenizer.encode(s, add_special_tokens=False)[0]].exp() for s in forms)
+        for forms in (("yes", "Yes", " yes", " Yes"), ("no", "No", " no", " No"))
+    )
+    assert on_red[1][0] == pytest.approx((yes / (yes + no)).item(), abs=1e-3)
+
+
+def test_a_folder_without_a_model_is_named(tmp_path):
+    with pytest.raises(InputError, match="cannot be loaded"):
+        LocalJudge(str(tmp_path))
+
+
+def test_the_judge_command_takes_a_local_model(cli, data, tmp_path):
+    write_video(tmp_path / "t1_L1.mp4", frames=8)
+    places = ["--data", data, "--videos", tmp_path, "--out", tmp_path / "v", "--level", "L1"]
+    assert cli("judge", *places, "--model", SMOLVLM).status == 0
+    saved = json.loads((tmp_path / "v" / "t1_L1.json").read_text())
+    assert (saved["judge_model"], saved["judge_frames"]) == (SMOLVLM, 2)
+    assert all(1 / 3 <= result["confidence"] <= 1 for result in saved["qa_results"])
+
+
+@pytest.mark.slow
+def test_an_official_task_is_generated_judged_scored_and_trained_on(
+    cli, official, tiny_wan, tmp_path
+):
+    """The release has no first frames, so a picture of coloured blocks stands in."""
+    data, task = tmp_path / "data", load_tasks(official)[0].id
+    for folder in ("specs", "checklists", "first_frames"):
+        (data / folder).mkdir(parents=True)
+        for file in official.glob(f"{folder}/{task}_*"):
+            shutil.copyfile(file, data / folder / file.name)
+    blocks = np.random.default_rng(0).integers(0, 256, (4, 4, 3), np.uint8)
+    Image.fromarray(blocks).resize((256, 256), 0).save(data / "first_frames" / f"{task}.jpg")
+
+    videos, verdicts = tmp_path / "videos", tmp_path / "verdicts"
+    assert cli("generate", "--model", tiny_wan(), "--data", data, "--out", videos).status == 0
+    cli("judge", "--data", data, "--videos", videos, "--out", verdicts, "--model", SMOLVLM)
+    scores = cli("score", "--data", data, "--verdicts", verdicts, "--json").json
+    assert scores["coverage"] == {"judged": 1, "total": 1}
+
+    (tmp_path / "recipe.toml").write_text(f"""
+        model.path = "{tiny_wan()}"
+        data = {{ train = "data", dev = "data", test = "data" }}
+        judge.model = "{SMOLVLM}"
+        reward.dense = 0.1
+        rollout = {{ tasks_per_step = 2, group_size = 4 }}
+        train = {{ rounds = 1, steps_per_round = 1 }}
+    """)
+    run = Run(tmp_path / "run")
+    assert cli("train", tmp_path / "recipe.toml", "--out", run.path).status == 0
+    assert run.evaluations[0]["test/pooled/overall"] == scores["pooled"]["overall"]
+    assert (run.steps[0]["train/rollouts"], run.steps[0]["train/judge_failures"]) == (8, 0)

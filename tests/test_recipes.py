@@ -1,0 +1,82 @@
+from pathlib import Path
+
+import pytest
+
+from labinstruct.schema import dotted_keys
+from labinstruct.train.recipe import Recipe
+from labinstruct.train.recipe_file import load_recipe, save_recipe
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("group_size", "grup_size", "Did you mean rollout.group_size?"),
+        ("rounds = 1", "group_size = 4", "Did you mean rollout.group_size?"),
+        ("[train]", "[trian]", "Did you mean train?"),
+        ("learning_rate", "learn_rate", "Did you mean train.learning_rate?"),
+        ("group_size = 4", "group_size = 1", "rollout.group_size is 1"),
+        ("group_size = 4", "group_size = 4\nGroup-Size = 8", "given twice"),
+        ("rank = 4", "rank = 'four'", "lora.rank is 'four'"),
+        ("rank = 4", "rank = true", "lora.rank"),
+        ("1e-2", "nan", "train.learning_rate"),
+        ("1e-2", "0,01", "not valid UTF-8 TOML"),
+        ('dev = "dev"', "", "data.dev is missing"),
+        ('dev = "dev"', 'dev = "nowhere"', "nowhere is not a data folder"),
+        ("batch_size = 2", "window_start = 3", "rollout.steps is 4"),
+        ("batch_size = 2", "frames = 8", "use 5 or 9"),
+        ("batch_size = 2", "height = 40", "multiple of 16"),
+        ("[model]", "format = 2\n[model]", "Upgrade labinstruct"),
+    ],
+)
+def test_a_mistake_is_refused_before_any_work(train, recipe, run, server, old, new, message):
+    recipe.write_text(recipe.read_text().replace(old, new))
+    result = train()
+    assert result.status == 2
+    assert message in result.err
+    assert not server.requests
+    assert not run.path.exists()
+
+
+def test_flags_are_checked_like_the_file(train):
+    assert "rollout.group_size is 1" in train("--rollout.group-size", 1).err
+    misspelt = train("--train.ronuds", 1)
+    assert misspelt.status == 2
+    assert "--train.rounds" in misspelt.err
+
+
+def test_a_recipe_as_people_type_it(recipe):
+    clean = load_recipe(recipe, {})
+    typed = (
+        recipe.read_text().replace("[rollout]", "[ Rollout ]").replace("group_size", "Group-Size")
+    )
+    recipe.write_text(typed.replace('"dev"', '" dev "'), encoding="utf-8-sig", newline="\r\n")
+    assert load_recipe(recipe, {}) == clean
+
+
+def test_flags_replace_the_file_and_their_paths_start_here(recipe, tmp_path, monkeypatch):
+    recipe.write_text(recipe.read_text().replace("batch_size = 2", "frames = 13"))
+    monkeypatch.chdir(tmp_path / "dev")
+    flags = {"data.train": "mine", "rollout.frames.L2": "17", "rollout.group_size": "6"}
+    loaded = load_recipe(recipe, flags)
+    assert (loaded.data.train, loaded.data.test) == (f"{tmp_path}/dev/mine", f"{tmp_path}/test")
+    assert (loaded.rollout.frames.L1, loaded.rollout.frames.L2) == (13, 17)
+    assert loaded.rollout.group_size == 6
+    save_recipe(tmp_path / "a" / "saved.toml", loaded)
+    assert load_recipe(tmp_path / "a" / "saved.toml", {}) == loaded
+
+
+def test_the_shipped_recipes_load():
+    loaded = [load_recipe(path, {}) for path in (ROOT / "recipes").glob("*.toml")]
+    assert loaded
+    assert all(recipe.grpo.ratio_tolerance < recipe.grpo.clip for recipe in loaded)
+
+
+def test_the_manual_names_every_key():
+    manual = (ROOT / "docs" / "recipes.md").read_text()
+    assert [
+        key
+        for key in dotted_keys(Recipe)
+        if f"{key.split('.')[-1]}`" not in manual and f"[{key}]" not in manual
+    ] == []

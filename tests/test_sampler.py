@@ -1,0 +1,116 @@
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from labinstruct import load_tasks
+from labinstruct.models.catalogue import Model
+from labinstruct.models.generation import Generation
+from labinstruct.models.sampler import Gaussian, noisy_step, sample
+from labinstruct.models.stock import load_family
+from tests.support.pipelines import VARIANTS
+
+
+@pytest.fixture
+def wan(tiny_wan, data):
+    def load(variant, **settings):
+        model, task = Model.find(str(tiny_wan(variant))), load_tasks(data)[1]
+        shot = model.shot(task, model.complete(Generation(**settings)))
+        return load_family(model, torch.device("cpu")), task, shot
+
+    return load
+
+
+@pytest.mark.parametrize("settings", [{}, {"guidance": 4, "negative_prompt": "blue", "shift": 5}])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_without_noise_the_sampler_equals_the_stock_pipeline(wan, variant, settings):
+    family, task, shot = wan(variant, **settings)
+    flow = family.flow(task, shot)
+    latents, _ = sample(flow, start_seed=7, seeds=[0, 1], window=(), noise_level=0.7)
+    stock = family.pipeline(
+        image=task.photo(),
+        prompt=task.instruction,
+        negative_prompt=shot.negative_prompt,
+        height=32,
+        width=32,
+        num_frames=9,
+        num_inference_steps=4,
+        guidance_scale=shot.guidance,
+        max_sequence_length=shot.text_tokens,
+        generator=torch.Generator().manual_seed(7),
+        output_type="latent",
+    ).frames
+    if "shift" in settings:  # the pipeline has its own schedule until it is asked to generate
+        assert not torch.allclose(latents[0][flow.free], stock[0][flow.free], atol=1e-3)
+    else:
+        torch.testing.assert_close(latents[0][flow.free], stock[0][flow.free], atol=1e-5, rtol=0)
+
+    ours, theirs = flow.decode(latents)[1].pixels, family.generate(task, shot, seed=7).pixels
+    assert np.abs(ours.astype(int) - theirs).max() <= 1
+    assert np.abs(ours.astype(int) - family.generate(task, shot, seed=8).pixels).max() > 10
+
+
+def test_a_video_depends_on_its_seed_and_not_on_its_batch(wan):
+    family, task, shot = wan("plain")
+    flow = family.flow(task, shot)
+    together, steps = sample(flow, 0, [1, 2], range(1, 3), 0.7)
+    alone, _ = sample(flow, 0, [2], range(1, 3), 0.7)
+    torch.testing.assert_close(together[1], alone[0], atol=1e-4, rtol=0)
+    assert not torch.allclose(together[0], together[1], atol=0.1)
+    assert [step.step for step in steps] == [1, 2]
+    torch.testing.assert_close(steps[0].before[0], steps[0].before[1])
+
+
+def test_the_fixed_first_frame_is_outside_the_log_probability(wan):
+    family, task, shot = wan("5b")
+    flow = family.flow(task, shot)
+    _, [taken] = sample(flow, 0, [1], [0], 0.7)
+    gaussian = noisy_step(flow, taken.before, 0, 0.7)
+    for frame, matters in ((0, False), (1, True)):
+        moved = taken.after.clone()
+        moved[:, :, frame] += 1
+        assert (gaussian.log_prob(moved) != taken.log_prob).item() is matters
+
+
+def test_unipcs_first_sigma_does_not_blow_up_the_noise(wan):
+    family, task, shot = wan("unipc", steps=10)
+    flow = family.flow(task, shot)
+    assert 0.999 < flow.sigmas[0] < 1
+    _, [taken] = sample(flow, 0, [1], [0], 0.7)
+    assert noisy_step(flow, taken.before, 0, 0.7).std == pytest.approx(0.7, abs=0.01)
+
+
+@given(st.integers(0, 2**32), st.floats(0.05, 2))
+def test_log_probability_and_kl_are_those_of_a_normal_distribution(seed, std):
+    mean, other, point = torch.randn(3, 2, 4, 5, generator=torch.Generator().manual_seed(seed))
+    free = torch.ones(4, 5, dtype=torch.bool)
+    ours, normal = Gaussian(mean, std, free), torch.distributions.Normal(mean, std)
+    kl = torch.distributions.kl_divergence(normal, torch.distributions.Normal(other, std))
+    torch.testing.assert_close(ours.log_prob(point), normal.log_prob(point).mean((1, 2)))
+    torch.testing.assert_close(ours.kl(Gaussian(other, std, free)), kl.mean((1, 2)))
+
+
+@dataclass
+class ExactFlow:
+    """The true velocity for data drawn from N(2, 0.5²)."""
+
+    sigmas = np.linspace(1, 0, 401).tolist()
+    free = torch.ones(20_000, dtype=torch.bool)
+
+    def velocity(self, latents, step):
+        s = self.sigmas[step]
+        slope = (s - (1 - s) * 0.25) / (s**2 + (1 - s) ** 2 * 0.25)
+        return slope * (latents - (1 - s) * 2) - 2
+
+
+@pytest.mark.parametrize("noise_level", [0.3, 1.0])
+def test_noisy_steps_keep_the_distribution_of_the_flow(noise_level):
+    latents, _ = sample(ExactFlow(), 0, [1], range(400), noise_level)
+    plain, _ = sample(ExactFlow(), 0, [1], (), noise_level)
+    assert math.isclose(latents.mean(), 2, abs_tol=0.02)
+    assert math.isclose(latents.std(), 0.5, abs_tol=0.02)
+    assert (latents - plain).std() > 0.1

@@ -1,0 +1,120 @@
+from itertools import islice
+from random import Random
+
+import numpy as np
+import pytest
+
+from labinstruct import ChecklistReward, load_tasks
+from labinstruct.benchmark.task import Dimension
+from labinstruct.sim import SimJudge, world
+from labinstruct.sim.data import jobs, write_data
+from labinstruct.sim.demonstrations import Fault, spoil
+from labinstruct.sim.pretraining import Effort, build_base_model
+from tests.support.runs import Run
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("lab") / "data"
+    write_data(folder, seed=0)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def level_2(lab):
+    pairs = zip(load_tasks(lab / "test"), jobs(0), strict=False)
+    return [(task, job) for task, job in pairs if task.level == "L2"][:20]
+
+
+def judge(pairs, make_video):
+    tasks, videos = zip(*((task, make_video(job)) for task, job in pairs), strict=True)
+    return ChecklistReward(SimJudge())(tasks, videos, fps=world.FPS).scores
+
+
+def test_the_test_set_is_shaped_like_the_benchmark(lab):
+    tasks = load_tasks(lab / "test")
+    assert [task.level for task in tasks] == ["L1"] * 101 + ["L2"] * 103
+    assert all({item.dimension for item in task.checklist} == set(Dimension) for task in tasks)
+
+
+def test_no_bench_is_in_two_splits_or_among_the_demonstrations(lab):
+    tasks = [task for split in ("train", "dev", "test") for task in load_tasks(lab / split)]
+    assert len({task.photo().tobytes() for task in tasks}) == len({t.id for t in tasks}) == 780
+    everything = list(islice(jobs(0), len(tasks) + Effort().clips))
+    assert len({job.bench.wall for job in everything}) == len(everything)
+
+
+def test_the_reference_clips_score_100(cli, lab, tmp_path):
+    dev = ["--data", lab / "dev"]
+    cli("judge", *dev, "--videos", lab / "dev/video_clips", "--out", tmp_path, "--model", "sim")
+    scores = cli("score", *dev, "--verdicts", tmp_path, "--json").json
+    assert (scores["coverage"]["judged"], scores["pooled"]["overall"]) == (64, 100)
+    assert "not LabInstruct benchmark results" in scores["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("fault", "lowered"),
+    [
+        (Fault.NONE, set()),
+        (Fault.OMITTED, {"action_fidelity", "state_correctness"}),
+        (Fault.WRONG_BEAKER, {"action_fidelity", "state_correctness"}),
+        (Fault.MISORDERED, {"action_fidelity"}),
+        (Fault.NO_RESULT, {"state_correctness"}),
+        (Fault.NO_PIPETTE, {"action_fidelity", "physical_plausibility"}),
+        (Fault.SPILL, {"safety_gate"}),
+    ],
+)
+def test_each_fault_lowers_its_own_dimensions(level_2, fault, lowered):
+    scores = judge(level_2, lambda job: world.film(job.bench, spoil(job.steps, fault, Random(0))))
+    for figure in scores.keys() - {"core", "completion", "overall"}:
+        assert list(scores[figure] < 1) == [figure in lowered] * len(level_2), figure
+
+
+def test_a_vanished_beaker_and_a_changed_wall_are_seen(level_2):
+    def other_wall(job):
+        video = world.film(job.bench, job.steps)
+        video[5:, :6] += 60
+        return video
+
+    vanished = judge(level_2, lambda j: world.film(j.bench, spoil(j.steps, Fault.VANISHED, None)))
+    assert (vanished["object_consistency"] < 1).all()
+    assert not judge(level_2, other_wall)["scene_gate"].any()
+
+
+@pytest.mark.parametrize("spoil", [lambda v: v[::-1], lambda v: v[[0] * 9], np.zeros_like])
+def test_reversed_frozen_and_blank_videos_score_zero(level_2, spoil):
+    assert not judge(level_2, lambda j: spoil(world.film(j.bench, j.steps)))["overall"].any()
+
+
+def test_the_simulated_judge_gives_no_score_to_real_questions(data, lab):
+    [video, *_] = (lab / "dev/video_clips").iterdir()
+    result = ChecklistReward(SimJudge())(load_tasks(data)[:1], [video])
+    assert "only the simulated lab's questions" in result.failures[0]
+
+
+def test_the_demo_runs_from_end_to_end_on_a_barely_trained_model(cli, tmp_path, monkeypatch):
+    def hurried(folder, seed, _):
+        build_base_model(folder, seed, Effort(clips=16, vae_steps=2, transformer_steps=2))
+
+    monkeypatch.setattr("labinstruct.sim.pretraining.build_base_model", hurried)
+    monkeypatch.setattr("labinstruct.train.plan.spread", lambda tasks, _: tasks[::30])
+    flags = ["--out", tmp_path, "--train.rounds", 1, "--train.steps-per-round", 1]
+    result = cli("demo", *flags, "--seed", 3)
+    assert result.status == 0
+    assert "→" in result.out
+    assert "Simulated lab" in result.out
+    assert "Simulated lab" in (tmp_path / "report.html").read_text()
+    assert [row["round"] for row in Run(tmp_path).evaluations] == [0, 1]
+    assert "holds the demo of seed 3" in cli("demo", *flags, "--seed", 4).err
+
+
+@pytest.mark.slow
+def test_the_demo_learns_both_levels(cli, tmp_path):
+    assert cli("demo", "--out", tmp_path, "--seed", 7).status == 0
+    before, *_, after = Run(tmp_path).evaluations
+    gains = {
+        v: after[f"test/{v}/overall"] - before[f"test/{v}/overall"] for v in ("pooled", "L1", "L2")
+    }
+    assert after["test/judged"] == 204
+    assert gains["pooled"] >= 20
+    assert min(gains.values()) > 10
