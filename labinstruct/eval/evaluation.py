@@ -9,7 +9,8 @@ from labinstruct.eval.generating import generate_videos
 from labinstruct.eval.judging import judge_videos
 from labinstruct.eval.scoreboard import Scoreboard
 from labinstruct.files import write_json
-from labinstruct.models.generation import Generation, Generator
+from labinstruct.models.generation import Generation
+from labinstruct.models.generator import Generator
 from labinstruct.reward.evaluator import Evaluator
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from labinstruct.benchmark.task import Task
 from labinstruct.errors import InputError
 from labinstruct.files import check_format, read_json, require_writable, write_bytes, write_json
-from labinstruct.models.generation import Generator
+from labinstruct.models.generator import Generator
 from labinstruct.progress import track
 from labinstruct.seeds import derive_seed
 

@@ -1,14 +1,14 @@
 """Generation settings, and what they come to for one task."""
 
 import math
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 from PIL import Image, ImageOps
 from pydantic import Field, model_validator
 
 from labinstruct.benchmark.task import Level, Task
 from labinstruct.schema import Settings, validate
-from labinstruct.video.clip import MAX_FPS, Clip
+from labinstruct.video.clip import MAX_FPS
 
 PAPER_AREA = 832 * 480
 MAX_SIDE = 4096
@@ -95,12 +95,3 @@ class Shot(Settings):
     def fit(self, photo: Image.Image) -> Image.Image:
         """Crop about the centre; the pipeline itself would stretch."""
         return ImageOps.fit(photo, (self.width, self.height), Image.Resampling.LANCZOS)
-
-
-class Generator(Protocol):
-    """All that evaluation knows of a model."""
-
-    def provenance(self, task: Task) -> dict[str, Any]:
-        """All that decides this task's video, but the seed. Loads no weights."""
-
-    def generate(self, task: Task, seed: int) -> Clip: ...
