@@ -1,5 +1,10 @@
 """The errors that users are meant to read."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+MAX_PROBLEMS_SHOWN = 20
+
 
 class InputError(ValueError):
     """A file, flag or argument is wrong. The message names it and says what to do."""
@@ -7,3 +12,23 @@ class InputError(ValueError):
 
 class RunStopped(RuntimeError):
     """Going on would give wrong numbers or waste compute. What was saved is intact."""
+
+
+class Problems:
+    """Gathers bad input, so that all of it is reported at once."""
+
+    def __init__(self) -> None:
+        self.messages: list[str] = []
+
+    @contextmanager
+    def collect(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            self.messages += str(error).splitlines()
+
+    def raise_if_any(self) -> None:
+        if self.messages:
+            rest = len(self.messages) - MAX_PROBLEMS_SHOWN
+            more = [f"There are {rest} more problems."] * (rest > 0)
+            raise InputError("\n".join(self.messages[:MAX_PROBLEMS_SHOWN] + more))

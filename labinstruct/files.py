@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-import os
+import secrets
 import shutil
 import tempfile
 import tomllib
@@ -22,6 +22,11 @@ def read_json(path: Path) -> Any:
 
 def read_toml(path: Path) -> Any:
     return _read(path, "UTF-8 TOML", lambda data: tomllib.loads(data.decode("utf-8-sig")))
+
+
+def read_text(path: Path) -> str:
+    """With `\\n` for every kind of line break."""
+    return str(_read(path, "UTF-8 text", lambda _: path.read_text("utf-8-sig")))
 
 
 def _read(path: Path, kind: str, parse: Callable[[bytes], Any]) -> Any:
@@ -52,7 +57,7 @@ def require_writable(folder: Path) -> None:
 def staged(path: Path) -> Iterator[Path]:
     """Yield a temporary name for a file or a new folder, and rename it to `path` on success."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    stage = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    stage = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
         yield stage
         stage.replace(path)

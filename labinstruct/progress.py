@@ -11,6 +11,11 @@ T = TypeVar("T")
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
+def printable(text: str) -> str:
+    """One line, with no character that a terminal would obey."""
+    return "".join(char if char.isprintable() else " " for char in text)
+
+
 def track(items: Iterable[T], description: str, total: int | None = None) -> Iterable[T]:
     """Show a bar on a terminal, and nothing in a log file."""
     return rich.progress.track(

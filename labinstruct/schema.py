@@ -5,6 +5,7 @@ import re
 import reprlib
 from collections.abc import Iterator, Mapping
 from enum import StrEnum
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from pydantic import (
@@ -19,8 +20,9 @@ from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from labinstruct.errors import InputError
+from labinstruct.files import check_format, read_json
 
-MAX_PROBLEMS_SHOWN = 10
+MAX_PROBLEMS_PER_FILE = 50
 
 
 def fold(name: str) -> str:
@@ -81,8 +83,16 @@ def validate(model: type[M], document: Any, source: object) -> M:
     try:
         return model.model_validate(document)
     except ValidationError as error:
-        problems = [_describe(model, each) for each in error.errors()[:MAX_PROBLEMS_SHOWN]]
+        problems = [_describe(model, each) for each in error.errors()[:MAX_PROBLEMS_PER_FILE]]
         raise InputError("\n".join(f"{source}: {problem}" for problem in problems)) from None
+
+
+def read_record(model: type[M], path: Path, known_format: int) -> M:
+    """A JSON file of ours. One from a later release is refused before its content is."""
+    document = read_json(path)
+    if isinstance(document, dict) and isinstance(document.get("format"), int):
+        check_format(path, document["format"], known_format)
+    return validate(model, document, path)
 
 
 def table_of(field: FieldInfo) -> type[BaseModel] | None:

@@ -1,37 +1,15 @@
 import json
+import signal
+import subprocess
+import sys
+import threading
 
 import pytest
 
-from tests.support.data import IDS, edit_json, frame_number, reply, write_video
-from tests.support.server import JudgeServer, completion, error
+from tests.support.data import IDS, TASKS, edit_json, frame_number, judged, reply, write_video
+from tests.support.server import DROP, JudgeServer, completion, error
 
-TASKS = ["t1_L1", "t2_L2", "t3_L2"]
 KEY = "sk-test-0123456789"
-
-
-@pytest.fixture
-def videos(tmp_path):
-    for task in TASKS:
-        write_video(tmp_path / "videos" / task / "video.mp4")
-    return tmp_path / "videos"
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "verdicts"
-
-
-@pytest.fixture
-def judge(cli, data, videos, out, server):
-    def run(*flags, model="vlm", url=server.url):
-        places = ["--data", data, "--videos", videos, "--out", out]
-        return cli("judge", *places, "--model", model, "--base-url", url, *flags)
-
-    return run
-
-
-def judged(out):
-    return sorted(path.stem for path in out.glob("*.json"))
 
 
 def test_one_request_per_video_with_frames_and_questions_alone(judge, server):
@@ -70,6 +48,7 @@ def test_verdicts_are_saved_in_the_official_shape(judge, server, out):
 @pytest.mark.parametrize(
     "fault",
     [
+        DROP,
         error(500),
         error(429),
         error(400, "At most 2 images"),
@@ -87,7 +66,7 @@ def test_verdicts_are_saved_in_the_official_shape(judge, server, out):
 def test_a_failure_costs_that_task_alone_and_a_rerun_picks_it_up(judge, server, out, fault):
     healthy = server.respond
     server.respond = lambda request: fault if request.task == "t2_L2" else healthy(request)
-    result = judge()
+    result = judge("--retries", 2)
     assert result.status == 1
     assert "Unjudged: t2_L2" in result.err
     assert judged(out) == ["t1_L1", "t3_L2"]
@@ -97,10 +76,10 @@ def test_a_failure_costs_that_task_alone_and_a_rerun_picks_it_up(judge, server, 
     server.requests.clear()
     assert judge().status == 0
     assert [request.task for request in server.requests] == ["t2_L2"]
-    assert sorted(path.name for path in out.iterdir()) == [f"{task}.json" for task in TASKS]
+    assert sorted(path.name for path in out.glob("[!.]*")) == [f"{task}.json" for task in TASKS]
 
 
-@pytest.mark.parametrize("fault", [error(503), completion("{")])
+@pytest.mark.parametrize("fault", [DROP, error(429), error(503), completion(""), completion("{")])
 def test_a_passing_fault_is_asked_again(judge, server, fault):
     server.respond = lambda _: fault if len(server.requests) == 1 else completion(reply())
     assert judge("--level", "L1").status == 0
@@ -114,12 +93,100 @@ def test_a_server_that_is_gone(judge, out):
     assert judged(out) == []
 
 
-def test_a_wrong_key_stops_at_once(judge, server):
-    server.respond = lambda _: error(401)
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        (error(401), "OPENAI_API_KEY"),
+        ((400, [{"error": {"details": [{"reason": "API_KEY_INVALID"}]}}]), "OPENAI_API_KEY"),
+        (error(429, type="insufficient_quota"), "quota"),
+        (error(429, code="project_spend_limit_exceeded"), "quota"),
+    ],
+)
+def test_a_wrong_key_or_an_empty_quota_stops_at_once(judge, server, fault, reason):
+    server.respond = lambda _: fault
     result = judge("--concurrency", "1")
     assert result.status == 2
-    assert "OPENAI_API_KEY" in result.err
+    assert reason in result.err
     assert len(server.requests) == 1
+
+
+def test_a_servers_own_words_are_the_reason(judge, server):
+    server.respond = lambda _: (400, {"detail": "At most 2 images"})
+    assert "At most 2 images" in judge("--level", "L1").err
+
+
+def test_a_time_out_is_asked_again(judge, server):
+    second = threading.Event()
+
+    def respond(_):
+        if len(server.requests) == 1:
+            second.wait(30)
+            return DROP
+        second.set()
+        return completion(reply())
+
+    server.respond = respond
+    assert judge("--level", "L1", "--timeout", 0.3).status == 0
+    assert len(server.requests) >= 2
+
+
+@pytest.mark.parametrize("headers", [{"x-should-retry": "false"}, {"Retry-After": "3600"}])
+def test_a_server_that_asks_for_no_retry_gets_none(judge, server, headers):
+    server.respond, server.headers = lambda _: error(429), headers
+    assert judge("--level", "L1").status == 1
+    assert len(server.requests) == 1
+
+
+def test_unusable_replies_are_paid_for_three_times_at_most(judge, server):
+    server.respond = lambda _: completion("{")
+    assert judge("--level", "L1", "--retries", 10).status == 1
+    assert len(server.requests) == 3
+
+
+def test_ctrl_c_keeps_the_answer_in_flight_and_asks_no_more(data, videos, out, server):
+    asked, interrupted = threading.Event(), threading.Event()
+
+    def respond(_):
+        asked.set()
+        interrupted.wait(60)
+        return completion(reply())
+
+    server.respond = respond
+    places = ["--data", data, "--videos", videos, "--out", out, "--concurrency", "1"]
+    command = ["-m", "labinstruct", "judge", *places, "--model", "vlm", "--base-url", server.url]
+    with subprocess.Popen(
+        [sys.executable, *command],
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        assert asked.wait(60)
+        process.send_signal(signal.SIGINT)
+        assert "in flight" in process.stderr.readline()
+        interrupted.set()
+        assert process.wait(60) == 130
+    assert judged(out) == [request.task for request in server.requests]
+    assert len(server.requests) == 1
+
+
+def test_a_prompt_file_is_filled_in_as_the_official_script_does(judge, server, tmp_path):
+    lines = ["You judge.", "", "{{TASK_ID}} is {{TASK_LEVEL}}.", "{{QA_CHECKLIST_JSON}}", "End"]
+    (tmp_path / "rules.txt").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
+    assert judge("--level", "L1", "--prompt-file", tmp_path / "rules.txt").status == 0
+    [request] = server.requests
+    assert request.body["messages"][0] == {"role": "system", "content": "You judge."}
+    first, *checklist, last = request.text.split("\n")
+    assert (first, last) == ("t1_L1 is L1.", "End")
+    assert list(json.loads("".join(checklist))) == ["task_id", "task_level", "qa_items"]
+    assert "its own --out" in judge().err
+
+
+@pytest.mark.parametrize("text", ["One paragraph", "A\n\n{{QA_CHECKLIST_JSON}} {{SPEC_JSON}}"])
+def test_a_wrong_prompt_file_is_named(judge, server, tmp_path, text):
+    (tmp_path / "rules.txt").write_text(text)
+    result = judge("--prompt-file", tmp_path / "rules.txt")
+    assert (result.status, server.requests) == (2, [])
+    assert "rules.txt" in result.err
 
 
 @pytest.mark.parametrize("status", [200, 400, 401])
@@ -130,7 +197,9 @@ def test_the_key_reaches_the_server_and_nothing_else(judge, server, out, monkeyp
     server.respond = lambda _: completion(echo) if status == 200 else error(status, f"bad {KEY}")
     result = judge()
     assert server.requests[0].authorization == f"Bearer {KEY}"
-    assert KEY not in result.out + result.err + "".join(p.read_text() for p in out.iterdir())
+    assert KEY not in result.out + result.err + "".join(
+        p.read_text() for p in out.rglob("*") if p.is_file()
+    )
 
 
 @pytest.mark.parametrize("form", ["{}?key=secret", "127.0.0.1", "http://me:secret@127.0.0.1/v1"])

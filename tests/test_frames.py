@@ -1,8 +1,8 @@
 """Our frames against the ffmpeg program's."""
 
 import os
-import shutil
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -11,16 +11,10 @@ from PIL import Image
 from labinstruct.video.clip import Clip
 from labinstruct.video.sampling import as_video, sample
 from tests.support.data import frame_number, numbered_frames, write_video
+from tests.support.ffmpeg import ffmpeg, needs_ffmpeg
 
-needs_ffmpeg = pytest.mark.skipif(
-    not shutil.which("ffmpeg") and not os.environ.get("CI"), reason="needs the ffmpeg program"
-)
 H264 = ["-c:v", "libx264", "-pix_fmt", "yuv420p"]
 SILENCE = ["-f", "lavfi", "-t", "4", "-i", "anullsrc"]
-
-
-def ffmpeg(*arguments, stdin=None):
-    subprocess.run(["ffmpeg", "-v", "error", *map(str, arguments)], input=stdin, check=True)
 
 
 def encode(path, rate, count, options):
@@ -168,3 +162,19 @@ def test_two_videos_frames_are_never_mixed(cli, tmp_path):
     statuses = [cli("frames", v, "--out", tmp_path / "out").status for v in (long, long, short)]
     assert statuses == [0, 0, 2]
     assert len(pictures(tmp_path / "out")) == 8
+
+
+def test_the_same_pixels_give_the_same_bytes_whatever_lies_in_memory():
+    """glibc fills new memory with the complement of MALLOC_PERTURB_."""
+    script = (
+        "import sys, numpy; from labinstruct.video.clip import Clip;"
+        "pixels = numpy.random.default_rng(0).integers(0, 256, (5, 64, 64, 3), 'uint8');"
+        "sys.stdout.buffer.write(Clip(pixels, 8).to_mp4())"
+    )
+    encoded = {
+        subprocess.check_output(
+            [sys.executable, "-c", script], env=os.environ | {"MALLOC_PERTURB_": filling}
+        )
+        for filling in ("1", "64", "255")
+    }
+    assert len(encoded) == 1

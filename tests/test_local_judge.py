@@ -1,5 +1,12 @@
 import json
+import os
 import shutil
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -50,6 +57,43 @@ def test_the_judge_command_takes_a_local_model(cli, data, tmp_path):
     saved = json.loads((tmp_path / "v" / "t1_L1.json").read_text())
     assert (saved["judge_model"], saved["judge_frames"]) == (SMOLVLM, 2)
     assert all(1 / 3 <= result["confidence"] <= 1 for result in saved["qa_results"])
+
+
+@pytest.fixture
+def served_model(tmp_path):
+    """SmolVLM behind `transformers serve`, with one tile per frame to keep it quick."""
+    folder = tmp_path / "SmolVLM"
+    AutoProcessor.from_pretrained(SMOLVLM, do_image_splitting=False).save_pretrained(folder)
+    AutoModelForImageTextToText.from_pretrained(SMOLVLM).save_pretrained(folder)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    where = ["--host", "127.0.0.1", "--port", str(port), "--device", "cpu", "--dtype", "float32"]
+    command = [Path(sys.executable).with_name("transformers"), "serve", folder, *where]
+    with subprocess.Popen(command, env=os.environ | {"HF_HUB_OFFLINE": "1"}) as process:
+        try:
+            while process.poll() is None:
+                with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+                    break
+                time.sleep(0.5)
+            yield ["--model", folder, "--base-url", f"http://127.0.0.1:{port}/v1"]
+        finally:
+            process.kill()
+
+
+def test_a_real_server_takes_the_request_and_its_models_prose_is_no_score(
+    cli, data, served_model, tmp_path
+):
+    """A model this small cannot write the reply, and the server ignores `response_format`."""
+    write_video(tmp_path / "t1_L1.mp4", frames=8)
+    places = ["--data", data, "--videos", tmp_path, "--out", tmp_path / "v", "--level", "L1"]
+    judge = ["judge", *places, *served_model, "--retries", 0, "--temperature", 0, "--json"]
+    result = cli(*judge, "--max-completion-tokens", 16)
+    assert result.status == 1
+    assert result.json["unjudged"]["t1_L1"].startswith("the reply")
+    usage = result.json["usage"]
+    assert (usage["requests"], usage["estimated_requests"]) == (1, 0)
+    assert usage["input_tokens"] > 500
+    assert usage["output_tokens"] > 0
 
 
 @pytest.mark.slow

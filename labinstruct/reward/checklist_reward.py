@@ -1,8 +1,11 @@
 """The evaluator as a reward function, for any trainer."""
 
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +13,7 @@ from numpy.typing import NDArray
 
 from labinstruct.benchmark.task import Task
 from labinstruct.errors import InputError
+from labinstruct.files import require_writable
 from labinstruct.reward.evaluator import Evaluator
 from labinstruct.reward.judges import Judge
 from labinstruct.reward.scoring import FIGURES, reward, score
@@ -32,15 +36,29 @@ class ChecklistReward:
     """Turns tasks and videos into the paper's Overall, from 0 to 1.
 
     With `dense` above 0, videos whose Overall is 0 get from -dense to 0 instead, by how much of
-    their checklist they pass.
+    their checklist they pass. With `votes`, each verdict is the majority of that many answers.
+    With `cache`, a folder, no answer is asked for twice.
     """
 
-    def __init__(self, judge: Judge, *, dense: float = 0.0, concurrency: int = 4) -> None:
+    def __init__(
+        self,
+        judge: Judge,
+        *,
+        dense: float = 0.0,
+        concurrency: int = 4,
+        votes: int = 1,
+        cache: str | os.PathLike[str] | None = None,
+    ) -> None:
         if not 0 <= dense <= 1:
             raise InputError(f"dense is {dense}. Set it from 0 (off) to 1.")
-        self._judge = judge
+        if votes < 1:
+            raise InputError(f"votes is {votes}. Set it to 1 or more.")
+        if cache:
+            require_writable(Path(cache))
         self._dense = dense
-        self._concurrency = concurrency
+        self._evaluator = partial(
+            Evaluator, judge, concurrency, votes, Path(cache) if cache else None
+        )
 
     def __call__(
         self, tasks: Sequence[Task], videos: Sequence[Any], *, fps: float | None = None
@@ -55,7 +73,7 @@ class ChecklistReward:
                 f"There are {len(tasks)} tasks and {len(videos)} videos. Pass a task for each."
             )
         checked = [as_video(video, fps) for video in videos]  # before any is paid for
-        with Evaluator(self._judge, self._concurrency) as evaluator:
+        with self._evaluator() as evaluator:
             pending = list(map(evaluator.submit, tasks, checked))
             outcomes = [future.result() for future in pending]
 

@@ -37,8 +37,7 @@ FIGURES = tuple(figure.name for figure in fields(Score))
 def score(answers: Sequence[Answer]) -> Score:
     objects, action, state, physics = (_dimension(answers, each) for each in CORE_DIMENSIONS)
     core = (objects * action * state * physics) ** (1 / 4)
-    critical_misses = sum(a.item.importance is Importance.CRITICAL for a in missed(answers))
-    completion = max(0.0, 1 - critical_misses / 2)
+    completion = max(0.0, 1 - sum(map(is_critical_miss, answers)) / 2)
     scene = _gate(answers, Dimension.SCENE_CONSISTENCY)
     safety = _gate(answers, Dimension.VISUAL_SAFETY)
     overall = core * completion * scene * safety
@@ -58,13 +57,21 @@ def missed(answers: Sequence[Answer]) -> list[Answer]:
     return [answer for answer in answers if answer.verdict is not Verdict.YES]
 
 
+def is_critical_miss(answer: Answer) -> bool:
+    return answer.item.importance is Importance.CRITICAL and answer.verdict is not Verdict.YES
+
+
+def closes_gate(answer: Answer) -> bool:
+    """Only a `no` does."""
+    return answer.item.dimension not in CORE_DIMENSIONS and answer.verdict is Verdict.NO
+
+
 def _dimension(answers: Sequence[Answer], dimension: Dimension) -> float:
     return 1 / (1 + _weight([a for a in missed(answers) if a.item.dimension is dimension]))
 
 
 def _gate(answers: Sequence[Answer], dimension: Dimension) -> float:
-    """Only a `no` closes a gate."""
-    return float(all(a.verdict is not Verdict.NO for a in answers if a.item.dimension is dimension))
+    return float(not any(closes_gate(a) for a in answers if a.item.dimension is dimension))
 
 
 def _weight(answers: Sequence[Answer]) -> float:

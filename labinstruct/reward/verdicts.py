@@ -1,12 +1,14 @@
 """What a judge says about a video, or why it said nothing."""
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic import ValidatorFunctionWrapHandler, field_validator
 
 from labinstruct.benchmark.task import Item, ItemId, refuse_repeats
+from labinstruct.progress import printable
 from labinstruct.schema import Record, Word, fold
 
 MAX_REASON_LENGTH = 500
@@ -28,6 +30,19 @@ class Answer:
     rationale: str = ""
 
 
+def majority(votes: Sequence[Sequence[Answer]]) -> list[Answer]:
+    """An item is `yes` or `no` if over half of the votes say so, and else unjudgeable."""
+
+    def of_one_item(*answers: Answer) -> Answer:
+        [(verdict, count)] = Counter(answer.verdict for answer in answers).most_common(1)
+        if 2 * count <= len(answers):
+            return Answer(answers[0].item, Verdict.UNJUDGEABLE, rationale="The votes were split.")
+        first = next(answer for answer in answers if answer.verdict is verdict)
+        return replace(first, confidence=count / len(answers)) if len(answers) > 1 else first
+
+    return list(map(of_one_item, *votes))
+
+
 @dataclass(frozen=True)
 class Failure:
     """A video without verdicts. It has no score, not even 0."""
@@ -37,8 +52,7 @@ class Failure:
     @classmethod
     def of(cls, error: object) -> "Failure":
         """One printable line, since a server's words end up in terminals and logs."""
-        line = "".join(char if char.isprintable() else " " for char in str(error))
-        return cls(line[:MAX_REASON_LENGTH])
+        return cls(printable(str(error))[:MAX_REASON_LENGTH])
 
 
 class JudgeError(Exception):

@@ -13,6 +13,8 @@ from PIL import Image
 from labinstruct.errors import InputError
 
 MAX_FPS = 1000
+# Without cpu-independent, x264's AVX-512 code reads unset memory, and its output varies.
+H264 = {"crf": "18", "preset": "veryfast", "x264-params": "cpu-independent=1"}
 # H.264 keeps colour at half resolution, which would smear the detail of a smaller video.
 MIN_ENCODED_SIDE = 64
 # Decoders overshoot 0..1 a little; a video in -1..1 or 0..255 is far outside.
@@ -41,7 +43,7 @@ class Clip:
         file = io.BytesIO()
         with av.open(file, "w", format="mp4") as container:
             rate = Fraction(self.fps).limit_denominator(1001)
-            stream = container.add_stream("libx264", rate, {"crf": "18", "preset": "veryfast"})
+            stream = container.add_stream("libx264", rate, H264)
             stream.height, stream.width = pixels.shape[1:3]
             stream.pix_fmt = "yuv420p"
             stream.codec_context.thread_count = 1  # x264's output depends on its thread count

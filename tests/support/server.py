@@ -5,6 +5,7 @@ import io
 import json
 import re
 import threading
+from contextlib import suppress
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -43,19 +44,24 @@ class Request:
         return [Image.open(io.BytesIO(jpeg)) for jpeg in self.jpegs]
 
 
-def completion(content, finish_reason="stop", **message):
+DROP = None, None
+
+
+def completion(content, finish_reason="stop", usage=None, **message):
     text = json.dumps(content) if isinstance(content, dict) else content
     choice = {"finish_reason": finish_reason, "message": {"content": text, **message}}
-    return 200, {"choices": [choice]}
+    counts = usage and {"prompt_tokens": usage[0], "completion_tokens": usage[1]}
+    return 200, {"choices": [choice], "usage": counts and counts | {"total_tokens": sum(usage)}}
 
 
-def error(status, message="it went wrong"):
-    return status, {"error": {"message": message}}
+def error(status, message="it went wrong", **details):
+    return status, {"error": {"message": message, **details}}
 
 
 class JudgeServer:
     def __init__(self):
         self.requests = []
+        self.headers = {"retry-after-ms": "1"}
         self.respond = lambda request: completion(reply(request.ids))
         outer = self
 
@@ -65,18 +71,23 @@ class JudgeServer:
                 request = Request(body, self.headers["Authorization"])
                 outer.requests.append(request)
                 status, document = outer.respond(request)
+                if status is None:
+                    return
                 content = document if isinstance(document, bytes) else json.dumps(document).encode()
                 self.send_response(status)
                 self.send_header("Content-Type", "application/json")
                 self.send_header("Content-Length", str(len(content)))
-                self.send_header("retry-after-ms", "1")
-                self.end_headers()
-                self.wfile.write(content)
+                for name, value in outer.headers.items():
+                    self.send_header(name, value)
+                with suppress(ConnectionError):  # the client has given up
+                    self.end_headers()
+                    self.wfile.write(content)
 
             def log_message(self, *_):
                 pass
 
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        self._server.socket.listen(128)
         self.url = f"http://127.0.0.1:{self._server.server_port}/v1"
 
     def __enter__(self):

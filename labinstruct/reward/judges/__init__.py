@@ -1,8 +1,9 @@
 """What every judge is: frames and a checklist in, a verdict for each item out."""
 
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from labinstruct.benchmark.task import Task
+from labinstruct.reward.meter import Meter
 from labinstruct.reward.verdicts import Answer
 from labinstruct.schema import Record
 from labinstruct.video.sampling import Frames
@@ -14,12 +15,22 @@ class Identity(Record):
     model: str
     prompt: str = ""
     """A fingerprint of the wording."""
-    options: dict[str, str | float] = {}  # noqa: RUF012 - pydantic copies defaults
+    options: dict[str, str | int | float] = {}  # noqa: RUF012 - pydantic copies defaults
+    votes: int = 1
     caveat: str = ""
     """Shown under every table of this judge's scores."""
 
+    @property
+    def mark(self) -> str:
+        """The caveat's opening words, for a table's row."""
+        return self.caveat.partition(":")[0].lower()
+
     def __str__(self) -> str:
-        details = {"prompt": self.prompt, **self.options}
+        details = {
+            "prompt": self.prompt,
+            **self.options,
+            "votes": self.votes if self.votes > 1 else "",
+        }
         listed = ", ".join(f"{name} {value}" for name, value in details.items() if value != "")
         return f"{self.model} ({listed})" if listed else self.model
 
@@ -30,3 +41,10 @@ class Judge(Protocol):
 
     def answer(self, task: Task, frames: Frames) -> list[Answer]:
         """Answer every item in order, or raise JudgeError. Called from several threads."""
+
+
+@runtime_checkable
+class Metered(Protocol):
+    """A judge that is paid by the request."""
+
+    def report_to(self, meter: Meter) -> None: ...

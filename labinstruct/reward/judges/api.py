@@ -2,22 +2,30 @@
 
 import base64
 import json
+import os
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from labinstruct.benchmark.task import Task
 from labinstruct.errors import InputError
-from labinstruct.files import digest
 from labinstruct.reward.chat import BadReply, ChatClient
-from labinstruct.reward.judges import Identity, prompt
+from labinstruct.reward.estimate import estimate
+from labinstruct.reward.judges import Identity
+from labinstruct.reward.judges.prompt import OwnPrompt
+from labinstruct.reward.judges.prompt_file import PromptFile
+from labinstruct.reward.meter import Meter
+from labinstruct.reward.usage import Usage
 from labinstruct.reward.verdicts import Answer, JudgeError, Reply
 from labinstruct.schema import validate
-from labinstruct.video.sampling import Frames
+from labinstruct.video.sampling import JUDGE_FPS, Frames
 
 
 class ApiJudge:
     """The key, where the server wants one, comes from OPENAI_API_KEY.
 
-    `temperature` and `reasoning_effort` are sent only when set: many models refuse them.
+    As in the official request, the four options of the model are sent only when set.
+    `prompt_file` is your copy of the official prompt; without it, the prompt is our own.
     """
 
     def __init__(
@@ -27,41 +35,46 @@ class ApiJudge:
         *,
         temperature: float | None = None,
         reasoning_effort: str | None = None,
+        max_completion_tokens: int | None = None,
+        detail: str | None = None,
+        prompt_file: str | os.PathLike[str] | None = None,
         timeout: float = 600,
-        retries: int = 2,
+        retries: int = 4,
     ) -> None:
-        options = {"temperature": temperature, "reasoning_effort": reasoning_effort}
+        options = {
+            "temperature": temperature,
+            "reasoning_effort": reasoning_effort,
+            "max_completion_tokens": max_completion_tokens,
+        }
+        self._options = {name: value for name, value in options.items() if value is not None}
+        self._detail = {"detail": detail} if detail else {}
+        self._prompt = PromptFile(Path(prompt_file)) if prompt_file else OwnPrompt()
         self.identity = Identity(
-            model=model,
-            prompt=digest(prompt.ROLE, prompt.RULES, prompt.WHOLE_CHECKLIST),
-            options={name: value for name, value in options.items() if value is not None},
+            model=model, prompt=self._prompt.fingerprint, options=self._options | self._detail
         )
         self._chat = ChatClient(model, base_url, timeout, retries)
-        self._retries = retries
 
     def answer(self, task: Task, frames: Frames) -> list[Answer]:
-        messages = _messages(task, frames)
-        retries_left = self._retries
-        while True:
-            try:
-                text = self._chat.complete(
-                    messages, response_format={"type": "json_object"}, **self.identity.options
-                )
-                return _parse(text, task)
-            except BadReply:
-                if retries_left <= 0:
-                    raise
-                retries_left -= 1
+        system, user = self._prompt.texts(task, len(frames.jpegs), frames.fps)
+        parts = [*map(self._image, frames.jpegs), {"type": "text", "text": user}]
+        return self._chat.ask(
+            [{"role": "system", "content": system}, {"role": "user", "content": parts}],
+            partial(_parse, task=task),
+            self.estimate(task, len(frames.jpegs), frames.size),
+            response_format={"type": "json_object"},
+            **self._options,
+        )
 
+    def report_to(self, meter: Meter) -> None:
+        self._chat.meter = meter
 
-def _messages(task: Task, frames: Frames) -> list[Any]:
-    urls = (f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}" for jpeg in frames.jpegs)
-    images = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
-    text = {"type": "text", "text": prompt.rules(frames) + prompt.whole_checklist(task)}
-    return [
-        {"role": "system", "content": prompt.ROLE},
-        {"role": "user", "content": [*images, text]},
-    ]
+    def estimate(self, task: Task, count: int, size: tuple[int, int]) -> Usage:
+        text = "".join(self._prompt.texts(task, count, JUDGE_FPS))
+        return estimate(text, task.checklist, count, size, self._detail.get("detail") == "low")
+
+    def _image(self, jpeg: bytes) -> dict[str, Any]:
+        url = f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
+        return {"type": "image_url", "image_url": {"url": url, **self._detail}}
 
 
 def _parse(text: str, task: Task) -> list[Answer]:

@@ -12,6 +12,10 @@ from labinstruct.video.sampling import Frames
 DEFAULT_MODEL = "Qwen/Qwen3-VL-8B-Instruct"
 
 
+def local_identity(model: str) -> Identity:
+    return Identity(model=model, prompt=digest(prompt.ROLE, prompt.RULES, prompt.ONE_QUESTION))
+
+
 class LocalJudge:
     """Reads which verdict word the model would begin with, since small models write bad JSON.
 
@@ -22,16 +26,16 @@ class LocalJudge:
         require_extra("local-judge", "A local judge")
         from labinstruct.reward.judges.vlm import VisionLanguageModel
 
-        wording = digest(prompt.ROLE, prompt.RULES, prompt.ONE_QUESTION)
-        self.identity = Identity(model=model, prompt=wording)
+        self.identity = local_identity(model)
         self._vlm = VisionLanguageModel(model, device)
         self._one_video_at_a_time = threading.Lock()
 
     def answer(self, task: Task, frames: Frames) -> list[Answer]:
+        rules = prompt.RULES.format(count=len(frames.jpegs), fps=frames.fps)
         with self._one_video_at_a_time:
             odds = self._vlm.choose(
                 frames.images(),
-                preamble=f"{prompt.ROLE}\n{prompt.rules(frames)}\n",
+                preamble=f"{prompt.ROLE}\n{rules}\n",
                 questions=[prompt.ONE_QUESTION.format(question=i.question) for i in task.checklist],
                 words=list(Verdict),
             )

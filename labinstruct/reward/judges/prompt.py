@@ -3,7 +3,7 @@
 import json
 
 from labinstruct.benchmark.task import Task
-from labinstruct.video.sampling import Frames
+from labinstruct.files import digest
 
 ROLE = (
     "You inspect videos of laboratory work. A video may look convincing and still show the "
@@ -37,12 +37,17 @@ Reply with one JSON object and nothing else. Give exactly one result for each qa
 ONE_QUESTION = "Question: {question}\nAnswer with one word: yes, no or unjudgeable."
 
 
-def rules(frames: Frames) -> str:
-    return RULES.format(count=len(frames.jpegs), fps=frames.fps)
+class OwnPrompt:
+    fingerprint = digest(ROLE, RULES, WHOLE_CHECKLIST)
+
+    def texts(self, task: Task, count: int, fps: float) -> tuple[str, str]:
+        """The system message, and the text that follows the frames."""
+        checklist = WHOLE_CHECKLIST.format(checklist=checklist_json(task))
+        return ROLE, RULES.format(count=count, fps=fps) + checklist
 
 
-def whole_checklist(task: Task) -> str:
+def checklist_json(task: Task) -> str:
     """The judge is never shown the instruction, the spec or the photo."""
     items = [item.model_dump(mode="json") for item in task.checklist]
     checklist = {"task_id": task.id, "task_level": task.level, "qa_items": items}
-    return WHOLE_CHECKLIST.format(checklist=json.dumps(checklist, indent=2, ensure_ascii=False))
+    return json.dumps(checklist, indent=2, ensure_ascii=False)

@@ -1,48 +1,106 @@
-"""Which judge to use, as a recipe or the flags say it."""
+"""Which judge to use and how, as a recipe or the flags say it."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from labinstruct.errors import InputError
-from labinstruct.reward.judges import Judge
-from labinstruct.reward.judges.local import LocalJudge
+from labinstruct.files import require_writable
+from labinstruct.reward.evaluator import Evaluator
+from labinstruct.reward.judges import Identity, Judge, Metered
+from labinstruct.reward.judges.local import LocalJudge, local_identity
+from labinstruct.reward.meter import Meter
+from labinstruct.reward.usage import Limits
 from labinstruct.schema import Settings
 
+if TYPE_CHECKING:
+    from labinstruct.reward.judges.api import ApiJudge
 
-class JudgeSettings(Settings):
+MAX_VOTES = 25
+# Within a command's --out.
+CACHE = ".judge/cache"
+LEDGER = ".judge/usage"
+
+
+class JudgeChoice(Settings):
     model: str = Field(min_length=1)
     """A model at base_url; without that, a local model's Hub id or folder, or `sim`."""
     base_url: str | None = None
     """An OpenAI-compatible endpoint. Its key comes from OPENAI_API_KEY."""
+    prompt_file: str | None = None
+    """Your copy of the official rules/vlm_judge.txt, for figures comparable with the paper's."""
     temperature: float | None = Field(None, ge=0)
     """Sent to the endpoint only if set."""
     reasoning_effort: str | None = None
     """Sent to the endpoint only if set."""
+    max_completion_tokens: int | None = Field(None, ge=1)
+    """Sent to the endpoint only if set. It includes reasoning."""
+    detail: Literal["auto", "low", "high", "original"] | None = None
+    """Of the images. Sent to the endpoint only if set."""
+    votes: int = Field(1, ge=1, le=MAX_VOTES)
+    """Ask this often about each video. An item without a majority is unjudgeable."""
     timeout: float = Field(600, gt=0)
     """Seconds to wait for one reply."""
-    retries: int = Field(2, ge=0, le=10)
-    """How often to ask again after an error or an unusable reply."""
+    retries: int = Field(4, ge=0, le=10)
+    """How often to ask again. At most two of these follow unusable replies, which are paid for."""
     concurrency: int = Field(4, ge=1, le=512)
     """Videos being judged at once, per process."""
     device: str | None = None
     """Where a local judge runs, such as cuda:1. By default the GPU, if there is one."""
+    cache: str | None = None
+    """A folder of answers to share with other commands. By default each --out has its own."""
 
-    def open(self) -> Judge:
-        if self.base_url:
-            from labinstruct.reward.judges.api import ApiJudge  # openai is slow to import
-
-            return ApiJudge(
-                self.model,
-                self.base_url,
-                temperature=self.temperature,
-                reasoning_effort=self.reasoning_effort,
-                timeout=self.timeout,
-                retries=self.retries,
+    @model_validator(mode="after")
+    def _a_prompt_file_needs_an_endpoint(self) -> Self:
+        if self.prompt_file and not self.base_url:
+            raise ValueError(
+                "prompt_file is for a judge at a base_url: no other writes the JSON that it asks "
+                "for. Serve the model, or remove prompt_file."
             )
+        return self
+
+
+class JudgeSettings(Limits, JudgeChoice):
+    def open(self) -> Judge:
+        return self.hosted() or LocalJudge(self.identity().model, device=self.device)
+
+    def identity(self) -> Identity:
+        """That of the judge that `open` gives, with no weights loaded."""
+        if hosted := self.hosted():
+            return hosted.identity
         if self.model.count("/") != 1 and not Path(self.model).is_dir():
             raise InputError(
                 f"The judge {self.model} is neither a folder nor a Hub id. For a hosted model, "
                 "give its base URL too, such as https://api.openai.com/v1."
             )
-        return LocalJudge(self.model, device=self.device)
+        return local_identity(self.model)
+
+    def hosted(self) -> "ApiJudge | None":
+        if not self.base_url:
+            return None
+        from labinstruct.reward.judges.api import ApiJudge  # openai is slow to import
+
+        return ApiJudge(
+            self.model,
+            self.base_url,
+            temperature=self.temperature,
+            reasoning_effort=self.reasoning_effort,
+            max_completion_tokens=self.max_completion_tokens,
+            detail=self.detail,
+            prompt_file=self.prompt_file,
+            timeout=self.timeout,
+            retries=self.retries,
+        )
+
+    def cache_folder(self, out: Path) -> Path:
+        return Path(self.cache).expanduser() if self.cache else out / CACHE
+
+    def evaluator(self, judge: Judge, out: Path, processes: int = 1) -> Evaluator:
+        """For the judge that `open` gave, keeping its books in `out`."""
+        meter = Meter(self, out / LEDGER, processes)
+        if isinstance(judge, Metered):
+            judge.report_to(meter)
+        if self.cache:
+            require_writable(self.cache_folder(out))
+        return Evaluator(judge, self.concurrency, self.votes, self.cache_folder(out), meter)

@@ -1,0 +1,53 @@
+"""Answers by what they are answers to, so that none is paid for twice."""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from labinstruct.benchmark.task import Task
+from labinstruct.errors import InputError
+from labinstruct.files import digest, read_json, write_json
+from labinstruct.reward.judges import Identity
+from labinstruct.reward.verdict_files import fingerprint, results_of
+from labinstruct.reward.verdicts import Answer, JudgeError, Reply
+from labinstruct.schema import validate
+from labinstruct.video.sampling import Frames
+
+FORMAT = 1
+
+
+def cache_keys(judge: Identity, task: Task, frames: Frames, votes: int) -> list[str]:
+    """One per vote."""
+    options = [
+        f"{name}={value if isinstance(value, str) else float(value)}"
+        for name, value in sorted(judge.options.items())
+    ]
+    asked = (judge.model, judge.prompt, *options, fingerprint(task, frames))
+    return [digest(*asked, str(vote)) for vote in range(votes)]
+
+
+class VerdictCache:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._asking: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
+        self._guard = threading.Lock()
+
+    def read(self, key: str, task: Task) -> list[Answer] | None:
+        with suppress(InputError, JudgeError):  # absent or damaged: it can be asked for again
+            path = self._path(key)
+            return validate(Reply, read_json(path), path).answers(task.checklist)
+        return None
+
+    def read_or_ask(self, key: str, task: Task, ask: Callable[[], list[Answer]]) -> list[Answer]:
+        with self._guard:
+            lock = self._asking.setdefault(key, threading.Lock())
+        with lock:  # equal videos in flight together share one answer
+            if (answers := self.read(key, task)) is None:
+                answers = ask()
+                write_json(self._path(key), {"format": FORMAT, "qa_results": results_of(answers)})
+            return answers
+
+    def _path(self, key: str) -> Path:
+        return self._folder / f"v{FORMAT}" / key[:2] / key
