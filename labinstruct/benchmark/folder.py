@@ -4,11 +4,12 @@ import os
 from collections.abc import Iterable, Sequence
 from itertools import islice
 from pathlib import Path
+from typing import Any, TypeVar
 
 from pydantic import AliasChoices, Field, field_validator
 
 from labinstruct.benchmark.task import Item, Level, Task, refuse_repeats
-from labinstruct.errors import InputError
+from labinstruct.errors import InputError, Problems
 from labinstruct.files import read_json
 from labinstruct.schema import Record, fold, validate
 
@@ -39,28 +40,69 @@ class ChecklistFile(Record):
         return items
 
 
+F = TypeVar("F", SpecFile, ChecklistFile)
+
+
 def load_tasks(folder: str | os.PathLike[str], level: str | None = None) -> list[Task]:
     """The tasks of a data folder in order of id: all, or those of level "L1" or "L2"."""
+    problems = Problems()
+    tasks = read_tasks(Path(folder), problems)
+    problems.raise_if_any()
+    return of_level(tasks, level, folder)
+
+
+def of_level(tasks: Sequence[Task], level: str | None, source: object) -> list[Task]:
     if level is not None and fold(level) not in map(fold, Level):
         raise InputError(f"level is {level!r}. Use L1 or L2.")
-    root = Path(folder).absolute()
+    if not (chosen := [task for task in tasks if level is None or task.level is Level(level)]):
+        raise InputError(f"{source} has no {level} task.")
+    return chosen
+
+
+def read_tasks(folder: Path, problems: Problems) -> list[Task]:
+    """The tasks that can be read. What is wrong with the others goes to `problems`."""
+    root = folder.absolute()
     specs = _files_by_task(root / "specs", ["_spec.json"])
     checklists = _files_by_task(root / "checklists", ["_qa.json"])
+    photos = _files_by_task(root / "first_frames", PICTURE_SUFFIXES)
     if not specs:
         raise InputError(
             f"{folder} is not a data folder: it has no specs/<task>_spec.json. "
             "Name the folder that holds specs/ and checklists/."
         )
-    if unpaired := sorted(specs.keys() ^ checklists.keys()):
-        raise InputError(
-            f"{folder}: each task needs both specs/<task>_spec.json and "
-            f"checklists/<task>_qa.json. One is missing for {some(unpaired)}."
-        )
-    photos = _files_by_task(root / "first_frames", PICTURE_SUFFIXES)
-    tasks = [_read_task(id_, specs[id_], checklists[id_], photos.get(id_)) for id_ in sorted(specs)]
-    if level is not None and not (tasks := [t for t in tasks if t.level is Level(level)]):
-        raise InputError(f"{folder} has no {level} task.")
+    tasks = []
+    for id_ in sorted(specs.keys() | checklists.keys()):
+        spec_path = specs.get(id_, root / "specs" / f"{id_}_spec.json")
+        checklist_path = checklists.get(id_, root / "checklists" / f"{id_}_qa.json")
+        written = spec = checklist = None
+        with problems.collect():
+            written = _read_half(spec_path, id_)
+            spec = _about(id_, validate(SpecFile, written, spec_path), spec_path)
+        with problems.collect():
+            listed = _read_half(checklist_path, id_)
+            checklist = _about(id_, validate(ChecklistFile, listed, checklist_path), checklist_path)
+        if spec and checklist:
+            with problems.collect():
+                task = Task(
+                    id=id_,
+                    level=_level(id_, spec, checklist, spec_path),
+                    instruction=spec.prompt_for_gen or "",
+                    checklist=tuple(checklist.items),
+                    first_frame=_first_frame(id_, spec, spec_path, photos.get(id_)),
+                    spec=written or {},
+                )
+                tasks.append(task)
     return tasks
+
+
+def prepared(tasks: Sequence[Task]) -> list[Task]:
+    """Those that have their first frame."""
+    if not (ready := [task for task in tasks if task.first_frame.is_file()]):
+        raise InputError(
+            f"No task has its first frame, such as {tasks[0].first_frame}. "
+            "`labinstruct data prepare` cuts the official ones from their source videos."
+        )
+    return ready
 
 
 def require_inputs(tasks: Sequence[Task]) -> None:
@@ -70,7 +112,8 @@ def require_inputs(tasks: Sequence[Task]) -> None:
     if absent := [str(task.first_frame) for task in tasks if not task.first_frame.is_file()]:
         raise InputError(
             f"The first frame of {len(absent)} of {len(tasks)} tasks is missing: {some(absent)}. "
-            "The official release has none; they are cut from its source videos."
+            "`labinstruct data prepare` cuts the official ones from their source videos. To go on "
+            "with the others, pass --only-prepared, or set data.only_prepared in a recipe."
         )
     for task in tasks:
         task.photo()
@@ -101,32 +144,32 @@ def _files_by_task(folder: Path, endings: Iterable[str]) -> dict[str, Path]:
     }
 
 
-def _read_task(task_id: str, spec_path: Path, checklist_path: Path, photo: Path | None) -> Task:
-    written = read_json(spec_path)
-    spec = validate(SpecFile, written, spec_path)
-    checklist = validate(ChecklistFile, read_json(checklist_path), checklist_path)
-    for path, claimed in ((spec_path, spec.task_id), (checklist_path, checklist.task_id)):
-        if claimed and fold(claimed) != fold(task_id):
-            raise InputError(f"{path}: task_id is {claimed!r}. Make it match the file's name.")
+def _read_half(path: Path, task_id: str) -> Any:
+    if not path.exists():
+        raise InputError(f"{path} is missing for {task_id}. A task needs a spec and a checklist.")
+    return read_json(path)
 
+
+def _about(task_id: str, file: F, path: Path) -> F:
+    if file.task_id and fold(file.task_id) != fold(task_id):
+        raise InputError(f"{path}: task_id is {file.task_id!r}. Make it match the file's name.")
+    return file
+
+
+def _level(task_id: str, spec: SpecFile, checklist: ChecklistFile, spec_path: Path) -> Level:
     stated = {level for level in (spec.split, checklist.task_level) if level}
     levels = stated or {level for level in Level if level in task_id.upper().split("_")}
     if len(levels) != 1:
         raise InputError(
-            f"{spec_path}: split must be L1 or L2, and the same as task_level in {checklist_path}."
+            f"{spec_path}: split must be L1 or L2, and the same as task_level in {task_id}_qa.json."
         )
+    return levels.pop()
 
+
+def _first_frame(task_id: str, spec: SpecFile, spec_path: Path, photo: Path | None) -> Path:
     usual = spec_path.parent.parent / "first_frames" / f"{task_id}.jpg"
     # normpath, not resolve: in a Hub cache, specs are symbolic links into another folder.
     relative = (spec.initial_image or str(usual)).replace("\\", "/")
     named = Path(os.path.normpath(spec_path.parent / relative))
     # A picture of another type may stand in for <task>.jpg, but not for a file of another name.
-    first_frame = photo if photo and not named.is_file() and named.stem == task_id else named
-    return Task(
-        id=task_id,
-        level=levels.pop(),
-        instruction=spec.prompt_for_gen or "",
-        checklist=tuple(checklist.items),
-        first_frame=first_frame,
-        spec=written,
-    )
+    return photo if photo and not named.is_file() and named.stem == task_id else named

@@ -15,6 +15,7 @@ ITEMS = [
     ("Visual Safety", "standard"),
 ]
 IDS = [f"q{number:02}" for number in range(1, len(ITEMS) + 1)]
+TASKS = ["t1_L1", "t2_L2", "t3_L2"]
 
 
 def write_json(path, document):
@@ -47,6 +48,10 @@ def write_tasks(folder, prefix, levels):
 def reply(ids=IDS, **verdicts):
     """Every verdict is `yes` unless given."""
     return {"qa_results": [{"qa_id": id_, "verdict": verdicts.get(id_, "yes")} for id_ in ids]}
+
+
+def judged(verdicts):
+    return sorted(path.stem for path in verdicts.glob("*.json"))
 
 
 def numbered_frames(count, height=64, width=96):

@@ -1,0 +1,46 @@
+"""What tasks have in common: a source video, a discipline, operation domains."""
+
+import re
+from typing import Any
+
+from labinstruct.benchmark.task import Task
+from labinstruct.schema import fold
+
+OFFICIAL_ID = re.compile(r"\d+_L[12]_(?P<source>\d+)_(?P<discipline>.+)", re.IGNORECASE)
+SPEC_KEYS = ("source_video_id", "discipline", "domain")
+UNSTATED = "unstated"
+
+
+def source_name(written: str) -> str:
+    """Spreadsheets drop the zeros of `007`."""
+    return f"{int(written):03}" if written.isdecimal() else written
+
+
+def source_of(task: Task) -> str:
+    """The video that a task was cut from. A task that names none is its own source."""
+    return source_name(_stated(task, "source_video_id") or _from_id(task, "source") or task.id)
+
+
+def discipline_of(task: Task) -> str:
+    return fold(_stated(task, "discipline") or _from_id(task, "discipline") or UNSTATED)
+
+
+def domains_of(task: Task) -> list[str]:
+    names = (fold(name) for name in re.split(r"[|,;]", _stated(task, "domain")))
+    return [*dict.fromkeys(filter(None, names))] or [UNSTATED]
+
+
+def grouping_keys(task: Task) -> dict[str, Any]:
+    """The part of the spec that this module reads."""
+    return {fold(key): value for key, value in task.spec.items() if fold(key) in SPEC_KEYS}
+
+
+def _stated(task: Task, key: str) -> str:
+    value = grouping_keys(task).get(key)
+    if isinstance(value, list):
+        return "|".join(map(str, value))
+    return "" if value is None else str(value).strip()
+
+
+def _from_id(task: Task, part: str) -> str:
+    return match[part] if (match := OFFICIAL_ID.fullmatch(task.id)) else ""

@@ -1,0 +1,111 @@
+"""The videos that a folder's tasks were cut from, and where in them each task lies."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from labinstruct.benchmark.groups import source_name, source_of
+from labinstruct.benchmark.task import Level, Task
+from labinstruct.errors import InputError
+from labinstruct.schema import fold
+from labinstruct.sheets import Row, read_records, read_rows, seconds
+
+LIST = "video_sources.csv"
+VIDEOS = "source_videos"
+ANNOTATIONS = "source_annotations"
+VIDEO_SUFFIXES = (".mp4", ".mkv", ".webm", ".mov", ".flv", ".avi", ".m4v", ".ts")
+
+
+@dataclass(frozen=True)
+class Cut:
+    task: Task
+    start: float
+    end: float
+
+
+@dataclass(frozen=True)
+class Source:
+    id: str
+    folder: Path
+    """The data folder."""
+    url: str
+    note: str
+    """For a video in a research data set, its path there."""
+    tasks: list[Task]
+    """In order of their numbers."""
+
+    @property
+    def file_name(self) -> str:
+        return f"{VIDEOS}/{self.id}.mp4"
+
+    @property
+    def video(self) -> Path | None:
+        return self._file(VIDEOS, VIDEO_SUFFIXES)
+
+    @property
+    def annotation(self) -> Path | None:
+        return self._file(ANNOTATIONS, (".txt",))
+
+    @property
+    def is_missing(self) -> bool:
+        """A video that was deleted after cutting is not."""
+        prepared = self.tasks and all(task.first_frame.is_file() for task in self.tasks)
+        return not (self.video or prepared)
+
+    def cuts(self) -> list[Cut]:
+        """An annotation names no task: its rows belong to the source's tasks, in order."""
+        if not (path := self.annotation):
+            raise InputError(
+                f"{self.folder / ANNOTATIONS / self.id}.txt is missing. It says where to cut."
+            )
+        rows = read_rows(path, width=3)
+        while rows and seconds(rows[0].cells[0]) is None:  # the header
+            del rows[0]
+        if len(rows) != len(self.tasks):
+            raise InputError(
+                f"{path} has {len(rows)} cuts, and specs/ has {len(self.tasks)} tasks of source "
+                f"{self.id}. Cuts go to tasks by their order, so both must be complete."
+            )
+        return [_cut(path, row, task) for row, task in zip(rows, self.tasks, strict=True)]
+
+    def _file(self, subfolder: str, suffixes: Sequence[str]) -> Path | None:
+        files = sorted((self.folder / subfolder).glob("*.*"))
+        named = {f.suffix.lower(): f for f in files if source_name(f.stem.strip()) == self.id}
+        return next((named[suffix] for suffix in suffixes if suffix in named), None)
+
+
+def load_sources(folder: Path, tasks: Sequence[Task]) -> list[Source]:
+    by_source = defaultdict(list)
+    for task in sorted(tasks, key=lambda task: (len(task.id.split("_")[0]), task.id)):
+        by_source[source_of(task)].append(task)
+    sources: dict[str, Source] = {}
+    for line, row in read_records(folder / LIST, ["source_video_id", "source_url"]).items():
+        name = source_name(row.get("source_video_id", ""))
+        if not name or name in sources or not row.get("source_url"):
+            raise InputError(
+                f"{folder / LIST}, line {line}: each row needs a source_video_id of its own and "
+                "a source_url."
+            )
+        sources[name] = Source(
+            name, folder, row["source_url"], row.get("note", ""), by_source[name]
+        )
+    if unlisted := sorted(by_source.keys() - sources.keys()):
+        raise InputError(f"{folder / LIST} has no row for source {', '.join(unlisted)}. Add it.")
+    return list(sources.values())
+
+
+def _cut(path: Path, row: Row, task: Task) -> Cut:
+    first, second, level = [*row.cells, "", ""][:3]
+    start, end = seconds(first), seconds(second)
+    if start is None or end is None or end <= start or fold(level) not in map(fold, Level):
+        raise InputError(
+            f"{path}, line {row.line}: {', '.join(row.cells)!r} is no cut. Write the start, a "
+            "later end and the level, as in 12.5,16,L1."
+        )
+    if Level(level) is not task.level:
+        raise InputError(
+            f"{path}, line {row.line}: the cut is {level}, but its task, {task.id}, is "
+            f"{task.level}. Rows must be in the order of the tasks' numbers."
+        )
+    return Cut(task, start, end)

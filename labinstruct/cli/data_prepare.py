@@ -1,0 +1,30 @@
+from pathlib import Path
+
+from labinstruct.benchmark.folder import load_tasks
+from labinstruct.benchmark.prepare import prepare
+from labinstruct.benchmark.sources import load_sources
+from labinstruct.cli.printing import print_either
+from labinstruct.progress import console, printable
+
+
+def run(*, data: Path = Path("data"), json: bool = False) -> int:
+    """Cut clips and first frames from the source videos at hand. Run again, it does the new ones.
+
+    Args:
+        data: A data folder, with source_videos/ and source_annotations/.
+        json: Print one JSON document.
+    """
+    tasks = load_tasks(data)
+    prepared = prepare(data, load_sources(data, tasks))
+    waiting = [task.id for task in tasks if not task.first_frame.is_file()]
+    for task, reason in prepared.failures.items():
+        console.print(printable(f"Failed: {task}: {reason}"))
+    summary = (
+        f"Newly cut: {len(prepared.new)}. "
+        f"{len(tasks) - len(waiting)} of {len(tasks)} tasks have a first frame."
+        + f"\nFor the others: labinstruct data sources --data {data}"
+        * bool(waiting)
+    )
+    result = {"new": prepared.new, "failed": prepared.failures, "without_first_frame": waiting}
+    print_either(json, result, summary)
+    return int(bool(prepared.failures))

@@ -1,0 +1,55 @@
+"""Read tables of text as spreadsheets save them: any separator, titles above, empty rows."""
+
+import csv
+import io
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from labinstruct.errors import InputError
+from labinstruct.files import read_text
+from labinstruct.schema import fold
+
+# The comma comes last, so that it loses a tie: it may be a decimal comma.
+SEPARATORS = "\t;,"
+TIME = re.compile(r"(?:(?:(\d+):)?(\d+):)?(\d+(?:[.,]\d*)?|[.,]\d+)")
+
+
+@dataclass(frozen=True)
+class Row:
+    line: int
+    cells: list[str]
+
+
+def read_rows(path: Path, width: int) -> list[Row]:
+    """The rows that hold something, split so that most have at least `width` cells."""
+    text = read_text(path)
+    try:
+        splits = [_split(text, separator) for separator in SEPARATORS]
+    except csv.Error as error:
+        raise InputError(f"{path} is not a table ({error}). Repair or replace it.") from None
+    return max(splits, key=lambda rows: sum(len(row.cells) >= width for row in rows))
+
+
+def read_records(path: Path, required: Sequence[str]) -> dict[int, dict[str, str]]:
+    """The rows below the header, by line, each as cells by column name."""
+    rows = read_rows(path, len(required))
+    for index, row in enumerate(rows):
+        if set(required) <= set(names := [fold(cell) for cell in row.cells]):
+            return {r.line: dict(zip(names, r.cells, strict=False)) for r in rows[index + 1 :]}
+    raise InputError(f"{path} needs a header with the columns {', '.join(required)}.")
+
+
+def seconds(cell: str) -> float | None:
+    """From `83.5`, `1:23.5` or `00:01:23,5`. None if the cell is no time."""
+    if not (match := TIME.fullmatch(cell)):
+        return None
+    hours, minutes, rest = (float(part.replace(",", ".")) for part in match.groups("0"))
+    return 3600 * hours + 60 * minutes + rest
+
+
+def _split(text: str, separator: str) -> list[Row]:
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+    rows = (Row(reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
+    return [row for row in rows if any(row.cells)]

@@ -1,0 +1,161 @@
+"""`data sources`, `data prepare` and `data check`."""
+
+import av
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.support.data import ITEMS, edit_json, frame_number, write_video
+from tests.support.ffmpeg import ffmpeg, needs_ffmpeg
+from tests.support.results import NAMES, write_benchmark
+
+CLEAN_CUTS = "start_sec,end_sec,level\n0.5,1.5,L1\n2,3.25,L2\n"
+FIRST, SECOND = NAMES[0], NAMES[6]
+
+
+@pytest.fixture
+def data(tmp_path):
+    """Sources 001 and 002, with a task of each level from each."""
+    folder = write_benchmark(tmp_path / "数据 1", NAMES[:2] + NAMES[6:8])
+    rows = ["source_video_id,source_url,note", "001,http://a/?p=2,", "002,finebio,P03/1.mp4"]
+    (folder / "video_sources.csv").write_text("\n".join(rows))
+    (folder / "source_annotations").mkdir()
+    for source in ("001", "002"):
+        (folder / "source_annotations" / f"{source}.txt").write_text(CLEAN_CUTS)
+    return folder
+
+
+@pytest.fixture
+def run(cli, data):
+    return lambda command: cli("data", command, "--data", data, "--json")
+
+
+def add_source(data, name):
+    return write_video(data / "source_videos" / name, frames=64)
+
+
+def numbers_in(video):
+    with av.open(str(video)) as container:
+        return [frame_number(frame.to_image()) for frame in container.decode(video=0)]
+
+
+def test_sources_are_listed_until_collected_and_cut_as_they_come(run, data):
+    assert run("sources").json["missing"][1] == {
+        "source": "002",
+        "url": "finebio",
+        "note": "P03/1.mp4",
+        "file": "source_videos/002.mp4",
+        "tasks": [NAMES[1], NAMES[7]],
+    }
+    video = add_source(data, "001.mp4")
+    assert run("prepare").json["new"] == [FIRST, SECOND]
+    assert numbers_in(data / "video_clips" / f"{SECOND}.mp4") == list(range(32, 52))
+    assert frame_number(Image.open(data / "first_frames" / f"{FIRST}.jpg")) == 8
+
+    video.unlink()
+    assert [source["source"] for source in run("sources").json["missing"]] == ["002"]
+    add_source(data, "2.MP4")
+    assert run("prepare").json == {"new": NAMES[1:8:6], "failed": {}, "without_first_frame": []}
+
+
+@needs_ffmpeg
+@pytest.mark.parametrize(
+    ("suffix", "options"),
+    [
+        ("mp4", "-r 30000/1001 -g 12"),
+        ("mkv", "-r 25"),
+        ("webm", "-r 24 -deadline realtime"),
+        ("flv", "-r 25 -c:v libx264 -g 12"),
+        ("avi", "-r 25 -q:v 2"),
+        ("ts", "-r 25 -c:v libx264 -g 25"),
+        ("mov", "-vf select=mod(n\\,3) -fps_mode vfr"),
+    ],
+)
+def test_cuts_hold_the_frames_of_the_official_ffmpeg_commands(run, data, tmp_path, suffix, options):
+    (data / "source_videos").mkdir()
+    source, clip = data / "source_videos" / f"001.{suffix}", tmp_path / "clip.mp4"
+    ffmpeg("-i", write_video(tmp_path / "raw.mp4", frames=240, fps=60), *options.split(), source)
+    (data / "source_annotations" / "001.txt").write_text("s,e,l\n0,1.013,L1\n2,3.25,L2")
+    assert run("prepare").status == 0
+    for task, start, length in ((FIRST, "0", "1.013"), (SECOND, "2", "1.25")):
+        encoding = ["-c:v", "libx264", "-preset", "veryfast", "-crf", "18", "-pix_fmt", "yuv420p"]
+        ffmpeg("-y", "-ss", start, "-i", source, "-t", length, *encoding, clip)
+        ffmpeg("-y", "-i", clip, "-frames:v", "1", "-q:v", "2", tmp_path / "first.jpg")
+        ours, theirs = map(numbers_in, (data / "video_clips" / f"{task}.mp4", clip))
+        # The program repeats frames to make the rate constant, and may keep one more at the end.
+        assert ours in (sorted(set(theirs)), sorted(set(theirs))[:-1])
+        pictures = (data / "first_frames" / f"{task}.jpg", tmp_path / "first.jpg")
+        assert np.abs(np.subtract(*(np.array(Image.open(p), float) for p in pictures))).mean() < 2
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeffStart;End;Level\r\n\r\n0,5; 1,5 ;l1\r\n;;\r\n0:02;00:00:03,25;L2\r\n",
+        "0.5\t1.5\tL1\n2\t3.25\tL2",
+    ],
+)
+def test_annotations_as_spreadsheets_save_them(run, data, text):
+    (data / "source_annotations" / "001.txt").write_bytes(text.encode())
+    add_source(data, "001.mp4")
+    assert run("prepare").status == 0
+    assert numbers_in(data / "video_clips" / f"{FIRST}.mp4") == list(range(8, 24))
+    assert numbers_in(data / "video_clips" / f"{SECOND}.mp4") == list(range(32, 52))
+
+
+@pytest.mark.parametrize(
+    "text", ["h\n0,1,L1", "h\n0,1,L2\n2,3,L1", "h\n0,1,L1\n3,2,L2", "h\n0,1,L1\nsoon,3,L2"]
+)
+def test_annotations_that_do_not_fit_are_named_before_any_cut(run, data, text):
+    (data / "source_annotations" / "002.txt").write_text(text)
+    for name in ("001.mp4", "002.mp4"):
+        add_source(data, name)
+    result = run("prepare")
+    assert (result.status, (data / "video_clips").exists()) == (2, False)
+    assert "002.txt" in result.err
+
+
+def test_a_corrupt_or_short_source_fails_its_own_tasks_alone(run, data):
+    add_source(data, "001.mp4").write_bytes(b"<html>")
+    write_video(data / "source_videos" / "002.mp4", frames=32)
+    result = run("prepare")
+    assert (result.status, result.json["new"]) == (1, [NAMES[1]])
+    assert "right video" in result.json["failed"][NAMES[7]]
+    assert [path.stem for path in (data / "video_clips").iterdir()] == [NAMES[1]]
+
+
+def test_a_first_frame_of_ones_own_is_kept(run, data):
+    (photo := data / "first_frames" / f"{FIRST}.jpg").parent.mkdir()
+    photo.write_bytes(b"mine")
+    add_source(data, "001.mp4")
+    run("prepare")
+    assert photo.read_bytes() == b"mine"
+
+
+def test_check_lists_every_problem_at_once(run, data):
+    checklists = sorted((data / "checklists").iterdir())
+    checklists[0].write_text('{"items": [')
+    edit_json(checklists[1], lambda d: d["items"][0].update(importance="vital"))
+    edit_json(checklists[2], lambda d: d["items"][1].update(qa_id="Q01"))
+    (data / "first_frames").mkdir()
+    (data / "first_frames" / f"{NAMES[7]}.jpg").write_text("no picture")
+    result = run("check")
+    assert result.status == 2
+    named = [*(path.name for path in checklists[:3]), f"{NAMES[7]}.jpg"]
+    assert all(n in problem for n, problem in zip(named, result.json["problems"], strict=True))
+
+
+def test_check_knows_the_whole_benchmark_by_its_tasks_and_items(cli, tmp_path):
+    names = [f"{n + 1:03}_L{1 if n < 101 else 2}_{n % 81:03}_physics" for n in range(204)]
+    sizes = [12] + [13] * 100 + [19] * 63 + [18] * 40
+    write_benchmark(tmp_path, names, lambda number: (ITEMS * 3)[: sizes[number]])
+    result = cli("data", "check", "--data", tmp_path)
+    assert result.status == 0
+    assert "The whole benchmark: 204 tasks with 3,229 items" in result.out
+    edit_json(tmp_path / "checklists" / f"{names[0]}_qa.json", lambda d: d["items"].pop())
+    assert cli("data", "check", "--data", tmp_path, "--json").json["whole_benchmark"] is False
+
+
+def test_the_official_list_of_sources(cli, official):
+    result = cli("data", "sources", "--data", official, "--json")
+    assert [source["file"][-7:-4] for source in result.json["missing"]] == ["001", "002", "013"]
