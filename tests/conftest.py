@@ -7,7 +7,7 @@ import pytest
 from hypothesis import settings
 
 from labinstruct.cli import main
-from tests.support.data import write_tasks
+from tests.support.data import TASKS, write_tasks, write_video
 from tests.support.server import JudgeServer
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", OMP_NUM_THREADS="1")
@@ -59,6 +59,27 @@ def data(tmp_path):
 def server():
     with JudgeServer() as running:
         yield running
+
+
+@pytest.fixture
+def videos(tmp_path):
+    for task in TASKS:
+        write_video(tmp_path / "videos" / task / "video.mp4")
+    return tmp_path / "videos"
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "verdicts"
+
+
+@pytest.fixture
+def judge(cli, data, videos, out, server):
+    def run(*flags, model="vlm", url=server.url):
+        places = ["--data", data, "--videos", videos, "--out", out]
+        return cli("judge", *places, "--model", model, "--base-url", url, *flags)
+
+    return run
 
 
 @pytest.fixture(scope="session")

@@ -28,13 +28,13 @@ def test_help_imports_nothing_heavy():
 
 
 def test_no_command_loads_torch_before_it_has_checked_its_input():
-    imports = "; ".join(f"import labinstruct.cli.{name}" for name in COMMANDS)
+    imports = "; ".join(f"import labinstruct.cli.{name.replace(' ', '_')}" for name in COMMANDS)
     assert "torch" not in modules_after(f"from labinstruct import *; {imports}")
 
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_each_command_explains_itself(cli, command):
-    result = cli(command, "--help")
+    result = cli(*command.split(), "--help")
     assert result.status == 0
     assert f"labinstruct {command}" in result.out
 
@@ -54,7 +54,7 @@ def test_the_wheel_without_extras_scores_and_says_what_training_needs(data, tmp_
 
     [package] = tmp_path.glob("venv/lib/*/site-packages/labinstruct")
     assert not (package.parent / "torch").exists()
-    for pattern in ("*.jinja", "*.toml"):
+    for pattern in ("*.css", "*.csv", "*.jinja", "*.js", "*.toml"):
         assert len(list(package.rglob(pattern))) == len(list((ROOT / "labinstruct").rglob(pattern)))
 
     def labinstruct(*arguments):

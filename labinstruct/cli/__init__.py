@@ -8,11 +8,20 @@ from labinstruct.errors import InputError, RunStopped
 
 COMMANDS = {
     "demo": "run the whole loop on a simulated lab, on a CPU",
+    "data download": "get the official tasks from the Hub",
+    "data sources": "list the source videos that are still to collect",
+    "data prepare": "cut clips and first frames from the source videos",
+    "data check": "list every problem of a data folder",
     "frames": "write the frames of a video that a judge would see",
     "generate": "generate a video for each task",
     "judge": "answer each task's checklist about its video",
     "score": "compute the paper's nine figures from verdicts",
     "eval": "generate, judge, score and report in one",
+    "explain": "say why videos scored as they did",
+    "leaderboard": "rank models, beside the paper's",
+    "compare": "give paired differences between two models or rounds",
+    "agree": "measure how well two judges agree",
+    "report": "write a page with tables, curves and videos",
     "train": "fine-tune a LoRA adapter on the checklist reward, or resume",
     "export": "copy out a run's best adapter, with a model card",
 }
@@ -22,7 +31,7 @@ USAGE = "\n".join(
         "",
         "Score lab-procedure videos against checklists, and fine-tune video models on that score.",
         "",
-        *(f"  {name:<10}{summary}" for name, summary in COMMANDS.items()),
+        *(f"  {name:<15}{summary}" for name, summary in COMMANDS.items()),
         "",
         "Exit status: 0 done; 1 unfinished, so run it again; 2 bad input.",
     ]
@@ -31,7 +40,9 @@ USAGE = "\n".join(
 
 def main(argv: Sequence[str] | None = None) -> int:
     name, *arguments = (sys.argv[1:] if argv is None else argv) or [""]
-    if name in ("-h", "--help"):
+    if name == "data" and arguments:
+        name = f"data {arguments.pop(0)}"
+    if name.removeprefix("data ") in ("-h", "--help"):
         print(USAGE)
         return 0
     if name == "--version":
@@ -44,14 +55,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     import tyro
 
-    command = import_module(f"labinstruct.cli.{name}").run
+    command = import_module(f"labinstruct.cli.{name.replace(' ', '_')}").run
     config = (tyro.conf.FlagCreatePairsOff,)
     try:
         return int(tyro.cli(command, args=arguments, prog=f"labinstruct {name}", config=config))
     except (InputError, OSError) as error:
         return _fail(error, 2)
     except RunStopped as error:
-        return _fail(f"stopped, with the last checkpoint intact. {error}", 1)
+        return _fail(f"stopped, with all that was saved intact. {error}", 1)
     except KeyboardInterrupt:
         return _fail("interrupted. The same command goes on from here.", 130)
 

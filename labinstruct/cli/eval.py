@@ -1,17 +1,25 @@
 from pathlib import Path
 from typing import Any
 
-from labinstruct.benchmark.folder import load_tasks, require_inputs
-from labinstruct.cli.flags import flags_for, generation_settings, judge_settings, open_judge
-from labinstruct.cli.printing import list_unjudged, print_scores
+from labinstruct.cli.flags import (
+    flags_for,
+    generation_settings,
+    judge_identity,
+    judge_settings,
+    open_judge,
+    tasks_to_film,
+)
+from labinstruct.cli.printing import OutputFlags, list_unjudged, print_either, print_usage
+from labinstruct.eval.entries import Entry
 from labinstruct.eval.evaluation import Evaluation, settings_caveats
+from labinstruct.eval.forecast import Forecast
 from labinstruct.eval.judging import refuse_other_judges, try_out
 from labinstruct.eval.report import write_report
+from labinstruct.eval.score_tables import scores_document
 from labinstruct.extras import require_extra
 from labinstruct.models.catalogue import Model
 from labinstruct.models.generation import Generation
 from labinstruct.progress import console
-from labinstruct.reward.evaluator import Evaluator
 from labinstruct.reward.judges.settings import JudgeSettings
 
 GenerationFlags: Any = flags_for(Generation)
@@ -26,7 +34,10 @@ def run(
     lora: Path | None = None,
     level: str | None = None,
     seed: int = 0,
-    json: bool = False,
+    samples: int = 1,
+    only_prepared: bool = False,
+    dry_run: bool = False,
+    output: OutputFlags,
     judge: JudgeFlags,
     video: GenerationFlags,
 ) -> int:
@@ -39,21 +50,29 @@ def run(
         lora: A checkpoint's or an export's folder.
         level: L1 or L2 alone.
         seed: With the task's id, it decides the noise.
-        json: Print one JSON document, as `score` does.
+        samples: Videos per task.
+        only_prepared: Leave out the tasks that have no first frame yet.
+        dry_run: Estimate the judge's requests, tokens and cost, and do nothing.
     """
     require_extra("train", "Generating videos")
-    tasks = load_tasks(data, level)
-    require_inputs(tasks)
+    tasks = tasks_to_film(data, level, only_prepared)
     found = Model.find(model)
     settings = found.complete(generation_settings(video))
     judging = judge_settings(judge)
-    evaluation = Evaluation(out, tasks, settings_caveats(settings, found.defaults))
+    evaluation = Evaluation(out, tasks, settings_caveats(settings, found.defaults), samples)
+    identity = judge_identity(judging)
+    for _, verdicts in evaluation.by_sample.values():
+        refuse_other_judges(identity, tasks, verdicts)
+    if dry_run:
+        forecast = Forecast(judging, identity, out)
+        forecast.add_evaluation(evaluation, lambda task: found.shot(task, settings))
+        print_either(output.is_json, forecast.to_json(), str(forecast))
+        return list_unjudged(forecast.unreadable)
 
     from labinstruct.models.stock import StockGenerator
 
     generator = StockGenerator.open(found, settings, lora)
-    with Evaluator(open_judge(judging), judging.concurrency) as evaluator:
-        refuse_other_judges(evaluator.judge.identity, tasks, evaluation.verdicts)
+    with judging.evaluator(open_judge(judging), out) as evaluator:
         if not evaluation.scoreboard().judged:
             try_out(evaluator, found.shot_per_level(tasks, settings))
         evaluation.run(generator, evaluator, seed)
@@ -61,9 +80,9 @@ def run(
     board = evaluation.scoreboard()
     evaluation.save(board)
     title = f"{model} with {lora}" if lora else model
-    write_report(
-        out / "report.html", title, {"With the adapter" if lora else "Base model": evaluation}
-    )
-    print_scores([board], title, as_json=json)
+    entry = Entry("With the adapter" if lora else "Base model", board, evaluation.videos)
+    write_report(out / "report.html", title, [entry])
+    output.show(scores_document(board, title))
+    print_usage(judging, out)
     console.print(f"Report: {out / 'report.html'}")
     return list_unjudged(board.unjudged)

@@ -6,14 +6,17 @@ same message on the command line as in a file.
 
 from collections.abc import Iterator
 from dataclasses import asdict, make_dataclass
+from pathlib import Path
 from typing import Annotated, Any
 
 import tyro
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from labinstruct.benchmark.folder import load_tasks, prepared, require_inputs
+from labinstruct.benchmark.task import Task
 from labinstruct.models.generation import FrameCounts, Generation
-from labinstruct.reward.judges import Judge
+from labinstruct.reward.judges import Identity, Judge
 from labinstruct.reward.judges.settings import JudgeSettings
 from labinstruct.schema import nest, table_of, validate
 from labinstruct.sim import SimJudge
@@ -47,6 +50,13 @@ def given(flags: Any) -> dict[str, str]:
     return {name.replace(DOT, "."): v for name, v in asdict(flags).items() if v is not None}
 
 
+def tasks_to_film(data: Path, level: str | None, only_prepared: bool) -> list[Task]:
+    tasks = load_tasks(data, level)
+    tasks = prepared(tasks) if only_prepared else tasks
+    require_inputs(tasks)
+    return tasks
+
+
 def generation_settings(flags: Any) -> Generation:
     return validate(Generation, nest(FrameCounts.spelt_out(given(flags)), "flags"), "flags")
 
@@ -56,7 +66,17 @@ def judge_settings(flags: Any) -> JudgeSettings:
 
 
 def open_judge(settings: JudgeSettings) -> Judge:
-    return SimJudge() if settings.model == "sim" and not settings.base_url else settings.open()
+    return SimJudge() if _is_simulated(settings) else settings.open()
+
+
+def judge_identity(settings: JudgeSettings) -> Identity:
+    """As it will stand on the verdicts."""
+    identity = SimJudge().identity if _is_simulated(settings) else settings.identity()
+    return identity.model_copy(update={"votes": settings.votes})
+
+
+def _is_simulated(settings: JudgeSettings) -> bool:
+    return settings.model == "sim" and not settings.base_url
 
 
 def _keys(model: type[BaseModel]) -> Iterator[tuple[str, FieldInfo]]:

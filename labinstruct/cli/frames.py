@@ -2,7 +2,8 @@ from pathlib import Path
 
 from labinstruct.errors import InputError
 from labinstruct.files import write_bytes
-from labinstruct.video.sampling import VideoError, sample
+from labinstruct.video.decoding import VideoError
+from labinstruct.video.sampling import sample
 
 
 def run(video: Path, /, out: Path) -> int:

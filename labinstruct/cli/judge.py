@@ -1,20 +1,31 @@
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from labinstruct.benchmark.folder import load_tasks
-from labinstruct.cli.flags import flags_for, judge_settings, open_judge
-from labinstruct.cli.printing import list_unjudged
+from labinstruct.cli.flags import flags_for, judge_identity, judge_settings, open_judge
+from labinstruct.cli.printing import list_unjudged, print_either, print_usage
 from labinstruct.errors import InputError
+from labinstruct.eval.forecast import Forecast
 from labinstruct.eval.judging import find_video, judge_videos, refuse_other_judges
+from labinstruct.eval.samples import sample_folder, sample_numbers, samples_in
 from labinstruct.eval.scoreboard import Scoreboard
 from labinstruct.files import require_writable
-from labinstruct.reward.evaluator import Evaluator
 from labinstruct.reward.judges.settings import JudgeSettings
 
 JudgeFlags: Any = flags_for(JudgeSettings, required="model")
 
 
-def run(*, data: Path, videos: Path, out: Path, level: str | None = None, judge: JudgeFlags) -> int:
+def run(
+    *,
+    data: Path,
+    videos: Path,
+    out: Path,
+    level: str | None = None,
+    dry_run: bool = False,
+    json: bool = False,
+    judge: JudgeFlags,
+) -> int:
     """Write OUT/<task>.json for each video. Run again, it asks only about new or changed ones.
 
     Args:
@@ -22,16 +33,38 @@ def run(*, data: Path, videos: Path, out: Path, level: str | None = None, judge:
         videos: The folder that holds <task>/video.mp4 or <task>.mp4.
         out: The folder for the verdicts.
         level: L1 or L2 alone.
+        dry_run: Estimate the requests, tokens and cost, and ask nothing.
+        json: Print the coverage and the usage, or the estimate, as one JSON document.
     """
     tasks = load_tasks(data, level)
     if not any(find_video(videos, task).exists() for task in tasks):
         raise InputError(f"{videos} has no video of these tasks, such as {tasks[0].id}/video.mp4.")
+    samples = samples_in(videos)
+    folders = [(sample_folder(videos, n), sample_folder(out, n)) for n in sample_numbers(samples)]
     settings = judge_settings(judge)
-    chosen = open_judge(settings)
-    refuse_other_judges(chosen.identity, tasks, out)
+    identity = judge_identity(settings)
+    for _, verdicts in folders:
+        refuse_other_judges(identity, tasks, verdicts)
+
+    if dry_run:
+        forecast = Forecast(settings, identity, out)
+        for pair in folders:
+            forecast.add_folder(tasks, *pair)
+        print_either(json, forecast.to_json(), str(forecast))
+        return list_unjudged(forecast.unreadable)
+
     require_writable(out)
-    with Evaluator(chosen, settings.concurrency) as evaluator:
-        judge_videos(evaluator, tasks, videos, out)
-    board = Scoreboard.read(tasks, out)
-    print(f"Verdicts for {len(board.judged)} of {len(tasks)} tasks are in {out}")
+    with settings.evaluator(open_judge(settings), out) as evaluator:
+        for pair in folders:
+            judge_videos(evaluator, tasks, *pair)
+    board = Scoreboard.read(tasks, out, per_task=samples)
+    print_usage(settings, out)
+    used = evaluator.meter.used
+    result = {
+        "coverage": board.views["pooled"].coverage,
+        "unjudged": board.unjudged,
+        "usage": asdict(used) | {"cost": settings.cost(used)},
+    }
+    summary = f"Verdicts for {len(board.judged)} of {len(tasks)} tasks are in {out}"
+    print_either(json, result, summary)
     return list_unjudged(board.unjudged)

@@ -1,35 +1,76 @@
 """Results, on standard output."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal, TypeAlias
 
+import rich.table
+import tyro
 from rich import box
 from rich.console import Console
-from rich.table import Table
 
-from labinstruct.eval.scoreboard import Scoreboard
-from labinstruct.eval.table import ScoreTable
-from labinstruct.progress import console
+from labinstruct.eval.document import Document, Table
+from labinstruct.eval.formats import FORMATS, narrowed
+from labinstruct.progress import console, printable
+from labinstruct.reward.judges.settings import LEDGER, JudgeSettings
+from labinstruct.reward.meter import used_so_far
+
+ANY_WIDTH = 10_000
 
 
-def print_scores(boards: Sequence[Scoreboard], title: str, as_json: bool = False) -> None:
-    if as_json:
-        print(json.dumps(boards[-1].to_json(), indent=2))
-        return
-    scores = ScoreTable.of(boards)
-    table = Table(scores.header[0], box=box.SIMPLE_HEAD)
-    for name in scores.header[1:]:
-        table.add_column(name, justify="right")
-    for row in scores.rows:
-        table.add_row(*row, style="bold" if row[0] == "Overall" else None)
-    out = Console(markup=False, emoji=False, highlight=False)
-    out.print(title, style="bold", soft_wrap=True)
-    out.print(table)
-    out.print("\n".join(scores.notes), soft_wrap=True)
+@dataclass(frozen=True)
+class Output:
+    format: Literal["table", "json", "csv", "markdown", "latex"] = "table"
+    """What to print."""
+    json: bool = False
+    """The same as --format json."""
+
+    @property
+    def is_json(self) -> bool:
+        return self.json or self.format == "json"
+
+    def show(self, document: Document) -> None:
+        if render := FORMATS.get("json" if self.json else self.format):
+            print(render(document))
+            return
+        for table in document.tables:
+            _print_table(document.title_of(table), table)
+        print("\n".join(map(printable, document.notes)))
+
+
+OutputFlags: TypeAlias = Annotated[Output, tyro.conf.arg(name="")]
+
+
+def print_either(as_json: bool, document: object, text: str) -> None:
+    print(json.dumps(document, indent=2) if as_json else text)
 
 
 def list_unjudged(reasons: Mapping[str, str]) -> int:
     """Returns the exit status."""
-    for task, reason in reasons.items():
-        console.print(f"Unjudged: {task}: {reason}")
+    for video, reason in reasons.items():
+        console.print(printable(f"Unjudged: {video}: {reason}"))
     return int(bool(reasons))
+
+
+def print_usage(judge: JudgeSettings, out: Path) -> None:
+    if (used := used_so_far(out / LEDGER)).requests:
+        console.print(f"The judge, over all work on this folder: {judge.describe(used)}.")
+
+
+def _print_table(title: str, table: Table) -> None:
+    header, *rows = ([printable(str(cell)) for cell in row] for row in narrowed(table))
+    drawn = rich.table.Table(box=box.SIMPLE_HEAD, collapse_padding=table.dense)
+    for index, name in enumerate(header):
+        left = table.prose or index == 0
+        drawn.add_column(
+            name, justify="left" if left else "right", overflow="fold", no_wrap=index == 0
+        )
+    for row in rows:
+        drawn.add_row(*row, style="bold" if row[0] == "Overall" else None)
+    out = Console(
+        markup=False, emoji=False, highlight=False, width=None if table.wraps else ANY_WIDTH
+    )
+    out.print(printable(title), style="bold", soft_wrap=True)
+    out.print(drawn)

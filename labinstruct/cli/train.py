@@ -1,13 +1,20 @@
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from labinstruct.cli.flags import flags_for, given, open_judge
-from labinstruct.cli.printing import list_unjudged, print_scores
+from labinstruct.cli.printing import Output, list_unjudged, print_usage
+from labinstruct.eval.comparison import Comparison, can_be_paired
+from labinstruct.eval.document import Document
+from labinstruct.eval.entries import Reader
+from labinstruct.eval.score_tables import scores_document
 from labinstruct.extras import require_extra
 from labinstruct.progress import console
 from labinstruct.train.plan import Plan
 from labinstruct.train.recipe import Recipe
 from labinstruct.train.recipe_file import load_recipe
+from labinstruct.train.run_folder import RunFolder
+from labinstruct.train.run_report import before_and_after
 
 RecipeFlags: Any = flags_for(Recipe)
 
@@ -37,8 +44,8 @@ def train_and_print(recipe: Recipe, out: Path, as_json: bool) -> int:
         return 0
 
     last = recipe.train.rounds
-    boards = [plan.evaluation(round_, "test").scoreboard() for round_ in (0, last)]
-    print_scores(boards, f"The test set, before training → after round {last}", as_json)
+    Output(json=as_json).show(_outcome(plan.folder))
+    print_usage(recipe.judge, plan.folder.path)
     console.print(f"Report: {plan.folder.report}")
     return list_unjudged(
         {
@@ -48,3 +55,12 @@ def train_and_print(recipe: Recipe, out: Path, as_json: bool) -> int:
             for task, reason in plan.evaluation(round_, split).scoreboard().unjudged.items()
         }
     )
+
+
+def _outcome(run: RunFolder) -> Document:
+    before, after = before_and_after(run, Reader())
+    scores = scores_document(after.board, f"The test set: {after.name}")
+    if not can_be_paired(before, after):
+        return scores
+    change = Comparison(before, after)
+    return replace(scores, tables=[scores.tables[0], change.overall_table()], notes=change.notes)

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 COLOURS = ("#1d2733", "#0072b2", "#d55e00")
 
@@ -11,8 +11,15 @@ COLOURS = ("#1d2733", "#0072b2", "#d55e00")
 class Chart:
     title: str
     x_label: str
-    lines: Mapping[str, Sequence[tuple[float, float]]]
+    lines: Mapping[str, Sequence[tuple[float, ...]]]
+    """Each point is x and y."""
     y_range: tuple[float, float] | None = None
+    bands: Mapping[str, Sequence[tuple[float, ...]]] = field(default_factory=dict)
+    """About the line of the same name: x, low and high."""
+
+    @property
+    def has_bands(self) -> bool:
+        return any(self.bands.values())
 
     def svg(self) -> bytes:
         from matplotlib.figure import Figure  # slow to import, and `score` draws nothing
@@ -26,6 +33,9 @@ class Chart:
                 x, y = zip(*points, strict=True)
                 colour = COLOURS[index % len(COLOURS)]
                 axes.plot(x, y, label=label, color=colour, marker=marker, ms=4, clip_on=False)
+                if band := self.bands.get(label):
+                    x, low, high = zip(*band, strict=True)
+                    axes.fill_between(x, low, high, color=colour, alpha=0.14, linewidth=0)
         axes.set(xlabel=self.x_label, ylim=self.y_range)
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
         axes.spines[["top", "right"]].set_visible(False)

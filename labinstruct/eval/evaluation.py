@@ -1,17 +1,53 @@
-"""One model on one set of tasks, in one folder: `videos/`, `verdicts/` and `scores.json`."""
+"""One model on one set of tasks, in one folder: videos, verdicts, scores and the tasks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Self
 
-from labinstruct.benchmark.task import Task
+from labinstruct.benchmark.groups import grouping_keys
+from labinstruct.benchmark.task import Item, Level, Task
 from labinstruct.eval.generating import generate_videos
 from labinstruct.eval.judging import judge_videos
+from labinstruct.eval.samples import sample_folder, sample_numbers, sample_seed
+from labinstruct.eval.scoreboard import FORMAT as SCORES_FORMAT
 from labinstruct.eval.scoreboard import Scoreboard
 from labinstruct.files import write_json
 from labinstruct.models.generation import Generation
 from labinstruct.models.generator import Generator
 from labinstruct.reward.evaluator import Evaluator
+from labinstruct.schema import Record, read_record
+
+FORMAT = 1
+MANIFEST = "evaluation.json"
+SCORES = "scores.json"
+
+
+class ListedTask(Record):
+    id: str
+    level: Level
+    instruction: str
+    checklist: tuple[Item, ...]
+    spec: dict[str, Any]
+
+
+class Manifest(Record):
+    """What the verdicts are scored against, so that the folder can be read on its own."""
+
+    format: int = FORMAT
+    samples: int
+    caveats: list[str]
+    tasks: list[ListedTask]
+
+
+class SavedScores(Record):
+    tasks: dict[str, dict[str, float]]
+    unjudged: dict[str, str]
+    notes: list[str]
+
+
+def saved_scores(folder: Path) -> SavedScores:
+    return read_record(SavedScores, folder / SCORES, SCORES_FORMAT)
 
 
 @dataclass(frozen=True)
@@ -19,6 +55,13 @@ class Evaluation:
     folder: Path
     tasks: Sequence[Task]
     caveats: Sequence[str] = ()
+    samples: int = 1
+
+    @classmethod
+    def saved_in(cls, folder: Path) -> Self:
+        manifest = read_record(Manifest, folder / MANIFEST, FORMAT)
+        tasks = [Task(**dict(listed), first_frame=Path()) for listed in manifest.tasks]
+        return cls(folder, tasks, manifest.caveats, manifest.samples)
 
     @property
     def videos(self) -> Path:
@@ -28,15 +71,41 @@ class Evaluation:
     def verdicts(self) -> Path:
         return self.folder / "verdicts"
 
+    @property
+    def by_sample(self) -> dict[int, tuple[Path, Path]]:
+        """The folders of videos and of verdicts."""
+        return {
+            number: (sample_folder(self.videos, number), sample_folder(self.verdicts, number))
+            for number in sample_numbers(self.samples)
+        }
+
     def run(self, generator: Generator, evaluator: Evaluator, seed: int) -> None:
-        generated = generate_videos(generator, self.tasks, self.videos, seed)
-        judge_videos(evaluator, generated, self.videos, self.verdicts)
+        for number, (videos, verdicts) in self.by_sample.items():
+            generated = generate_videos(generator, self.tasks, videos, sample_seed(seed, number))
+            judge_videos(evaluator, generated, videos, verdicts)
+
+    def judge_the_unjudged(self, evaluator: Evaluator) -> None:
+        unjudged = [sample for sample in self.scoreboard().samples if sample.failure]
+        for number, folders in self.by_sample.items():
+            judge_videos(evaluator, [s.task for s in unjudged if s.number == number], *folders)
 
     def scoreboard(self) -> Scoreboard:
-        return Scoreboard.read(self.tasks, self.verdicts, self.caveats)
+        return Scoreboard.read(self.tasks, self.verdicts, self.caveats, self.samples)
 
     def save(self, board: Scoreboard) -> None:
-        write_json(self.folder / "scores.json", board.to_json())
+        tasks = [
+            ListedTask(
+                id=task.id,
+                level=task.level,
+                instruction=task.instruction,
+                checklist=task.checklist,
+                spec=grouping_keys(task),
+            )
+            for task in self.tasks
+        ]
+        manifest = Manifest(samples=self.samples, caveats=list(self.caveats), tasks=tasks)
+        write_json(self.folder / MANIFEST, manifest.model_dump(mode="json"))
+        write_json(self.folder / SCORES, board.to_json())
 
 
 def settings_caveats(settings: Generation, defaults: Generation) -> list[str]:

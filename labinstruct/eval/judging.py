@@ -1,6 +1,7 @@
 """Judge a folder of videos into a folder of verdicts."""
 
 from collections.abc import Iterable, Sequence
+from concurrent.futures import as_completed
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +14,10 @@ from labinstruct.progress import track
 from labinstruct.reward.evaluator import Evaluator
 from labinstruct.reward.judges import Identity
 from labinstruct.reward.verdict_files import VerdictFile
-from labinstruct.reward.verdicts import Failure
+from labinstruct.reward.verdicts import Failure, JudgeError
 from labinstruct.video.clip import Clip
+from labinstruct.video.decoding import VideoError
+from labinstruct.video.sampling import sample
 
 VIDEO_SUFFIXES = (".mp4", ".mov", ".mkv", ".webm")
 
@@ -37,7 +40,9 @@ def find_video(folder: Path, task: Task) -> Path:
 def refuse_other_judges(judge: Identity, tasks: Sequence[Task], verdicts: Path) -> None:
     for task in tasks:
         file = verdict_file(verdicts, task)
-        if (stored := file.read()) and stored.identity != judge:
+        stored = file.read()
+        # Another number of votes is the same judge, and the cache holds the votes cast so far.
+        if stored and stored.identity.model_copy(update={"votes": judge.votes}) != judge:
             raise InputError(
                 f"{file.path} was judged by {stored.identity}, not by {judge}. "
                 "Give each judge its own --out."
@@ -49,11 +54,14 @@ def try_out(evaluator: Evaluator, shots: Sequence[tuple[Task, Shot]]) -> None:
     task, shot = max(shots, key=lambda each: each[1].frames / each[1].fps)
     still = np.asarray(shot.fit(task.photo()))
     clip = Clip(np.broadcast_to(still, (shot.frames, *still.shape)), shot.fps)
-    if isinstance(outcome := evaluator.submit(task, clip).result(), Failure):
+    try:
+        evaluator.ask(task, sample(clip))
+    except (JudgeError, VideoError) as error:
         raise InputError(
             f"The judge {evaluator.judge.identity.model} did not answer a trial video: "
-            f"{outcome.reason.rstrip('.')}. Nothing was generated. Check the judge's settings."
-        )
+            f"{Failure.of(error).reason.rstrip('.')}. Nothing was generated. "
+            "Check the judge's settings."
+        ) from None
 
 
 def judge_videos(evaluator: Evaluator, tasks: Iterable[Task], videos: Path, verdicts: Path) -> None:
@@ -62,5 +70,5 @@ def judge_videos(evaluator: Evaluator, tasks: Iterable[Task], videos: Path, verd
         evaluator.submit(task, find_video(videos, task), verdict_file(verdicts, task).path)
         for task in tasks
     ]
-    for future in track(pending, "Judging"):
+    for future in track(as_completed(pending), "Judging", len(pending)):
         future.result()

@@ -1,32 +1,66 @@
-"""The videos that a report and W&B show: chosen by position, never by how well they did."""
+"""One video of a task, with what the judge made of it, and where a task's videos lie."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import TypeAlias
 
-from labinstruct.benchmark.folder import spread
 from labinstruct.benchmark.task import Task
-from labinstruct.eval.generating import video_path
-from labinstruct.eval.scoreboard import Scoreboard
-from labinstruct.reward.scoring import missed
+from labinstruct.errors import InputError
+from labinstruct.reward.evaluator import Outcome
+from labinstruct.reward.scoring import Score, score
 from labinstruct.reward.verdicts import Answer, Failure
+from labinstruct.seeds import derive_seed
 
-SAMPLE_COUNT = 12
+MAX_SAMPLES = 64
+
+Figures: TypeAlias = dict[str, float]
+
+
+def percent(one: Score) -> Figures:
+    return {name: 100 * value for name, value in asdict(one).items()}
 
 
 @dataclass(frozen=True)
 class Sample:
     task: Task
-    video: Path
-    overall: float | None
-    missed: list[Answer]
-    failure: str | None
+    number: int
+    """From 1."""
+    outcome: Outcome
+
+    @property
+    def name(self) -> str:
+        return (sample_folder(Path(), self.number) / self.task.id).as_posix()
+
+    @property
+    def answers(self) -> list[Answer]:
+        return [] if isinstance(self.outcome, Failure) else self.outcome
+
+    @property
+    def failure(self) -> str | None:
+        return self.outcome.reason if isinstance(self.outcome, Failure) else None
+
+    @cached_property
+    def figures(self) -> Figures | None:
+        return percent(score(self.answers)) if self.answers else None
 
 
-def samples(board: Scoreboard, videos: Path) -> list[Sample]:
-    def sample(task: Task) -> Sample:
-        outcome, video = board.outcomes[task.id], video_path(videos, task)
-        if isinstance(outcome, Failure):
-            return Sample(task, video, None, [], outcome.reason)
-        return Sample(task, video, board.judged[task.id]["overall"], missed(outcome), None)
+def sample_numbers(count: int) -> range:
+    if not 1 <= count <= MAX_SAMPLES:
+        raise InputError(f"The number of samples is {count}. Use 1 to {MAX_SAMPLES}.")
+    return range(1, count + 1)
 
-    return [sample(task) for task in spread(board.tasks, SAMPLE_COUNT)]
+
+def sample_folder(folder: Path, number: int) -> Path:
+    """The first sample lies as the official tools lay it, and the others in folders beside it."""
+    return folder if number == 1 else folder / f"sample-{number}"
+
+
+def sample_seed(seed: int, number: int) -> int:
+    return seed if number == 1 else derive_seed(seed, "sample", number)
+
+
+def samples_in(folder: Path) -> int:
+    found = (re.fullmatch(r"sample-([0-9]+)", path.name) for path in folder.glob("sample-*/"))
+    return max((int(match[1]) for match in found if match), default=1)

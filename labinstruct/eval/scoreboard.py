@@ -1,78 +1,87 @@
-"""A model's score: each figure per video, averaged by level, from 0 to 100."""
+"""A model's score: each figure per video, averaged by task and then by group, from 0 to 100."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from statistics import fmean
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
-from labinstruct.benchmark.task import Level, Task
+from labinstruct.benchmark.extent import extent, is_whole_benchmark
+from labinstruct.benchmark.groups import discipline_of, domains_of
+from labinstruct.benchmark.task import Task
+from labinstruct.eval.causes import Causes
 from labinstruct.eval.judging import verdict_file
-from labinstruct.reward.evaluator import Outcome
+from labinstruct.eval.samples import Figures, Sample, sample_folder, sample_numbers
+from labinstruct.eval.summary import VIEWS, Summary, in_view, mean_figures, views_to_json
 from labinstruct.reward.judges import Identity
-from labinstruct.reward.scoring import FIGURES, Score, score
-from labinstruct.reward.verdicts import Failure
 
 FORMAT = 1
-BENCHMARK_TASKS = 204
-VIEWS = ("L1", "L2", "pooled")
-
-Figures: TypeAlias = dict[str, float]
-
-
-def percent(one: Score) -> Figures:
-    return {name: 100 * value for name, value in asdict(one).items()}
-
-
-def by_view(videos: Iterable[tuple[Level, Figures]]) -> dict[str, Figures | None]:
-    """Pooled is the mean over all videos, not of the two levels. No videos give None."""
-    pools: dict[str, list[Figures]] = {view: [] for view in VIEWS}
-    for level, figures in videos:
-        pools[level].append(figures)
-        pools["pooled"].append(figures)
-    return {
-        view: {name: fmean(video[name] for video in pool) for name in FIGURES} if pool else None
-        for view, pool in pools.items()
-    }
 
 
 @dataclass(frozen=True)
 class Scoreboard:
     tasks: Sequence[Task]
-    outcomes: dict[str, Outcome]
+    samples: Sequence[Sample]
     judges: Sequence[Identity]
     caveats: Sequence[str] = ()
 
     @classmethod
-    def read(cls, tasks: Sequence[Task], verdicts: Path, caveats: Sequence[str] = ()) -> Self:
-        outcomes: dict[str, Outcome] = {}
+    def read(
+        cls, tasks: Sequence[Task], verdicts: Path, caveats: Sequence[str] = (), per_task: int = 1
+    ) -> Self:
+        samples: list[Sample] = []
         judges: list[Identity] = []
         for task in tasks:
-            file = verdict_file(verdicts, task)
-            stored = file.read()
-            outcomes[task.id] = stored.answers_to(task) if stored else file.why_absent()
-            if stored and stored.identity not in judges:
-                judges.append(stored.identity)
-        return cls(tasks, outcomes, judges, caveats)
+            for number in sample_numbers(per_task):
+                file = verdict_file(sample_folder(verdicts, number), task)
+                stored = file.read()
+                outcome = stored.answers_to(task) if stored else file.why_absent()
+                samples.append(Sample(task, number, outcome))
+                if stored and stored.identity not in judges:
+                    judges.append(stored.identity)
+        return cls(tasks, samples, judges, caveats)
+
+    def of_tasks(self, tasks: Sequence[Task]) -> Self:
+        return replace(self, tasks=tasks, samples=[s for s in self.samples if s.task in tasks])
 
     @cached_property
     def judged(self) -> dict[str, Figures]:
-        outcomes = self.outcomes.items()
-        return {id_: percent(score(o)) for id_, o in outcomes if not isinstance(o, Failure)}
+        """By task, the mean over its judged samples."""
+        by_task = defaultdict(list)
+        for sample in self.samples:
+            if sample.figures:
+                by_task[sample.task.id].append(sample.figures)
+        return {id_: mean for id_, each in by_task.items() if (mean := mean_figures(each))}
 
     @property
     def unjudged(self) -> dict[str, str]:
-        """The reason, by task."""
-        return {id_: o.reason for id_, o in self.outcomes.items() if isinstance(o, Failure)}
+        """The reason, by video."""
+        return {s.name: s.failure for s in self.samples if s.failure is not None}
 
     @cached_property
-    def views(self) -> dict[str, Figures | None]:
-        return by_view((t.level, self.judged[t.id]) for t in self.tasks if t.id in self.judged)
+    def views(self) -> dict[str, Summary]:
+        return {view: Summary.of(in_view(self.tasks, view), self.judged) for view in VIEWS}
 
-    def coverage(self, view: str = "pooled") -> dict[str, int]:
-        ids = [task.id for task in self.tasks if view in ("pooled", task.level)]
-        return {"judged": sum(id_ in self.judged for id_ in ids), "total": len(ids)}
+    @cached_property
+    def breakdowns(self) -> dict[str, dict[str, Summary]]:
+        """A task counts in each of its domains."""
+        return {
+            "discipline": self._by(lambda task: [discipline_of(task)]),
+            "domain": self._by(domains_of),
+        }
+
+    @cached_property
+    def causes(self) -> Causes:
+        return Causes.of([sample.answers for sample in self.samples if sample.answers])
+
+    @property
+    def samples_per_task(self) -> int:
+        return len(self.samples) // len(self.tasks)
+
+    @property
+    def is_subset(self) -> bool:
+        return not is_whole_benchmark(self.tasks)
 
     @property
     def notes(self) -> list[str]:
@@ -80,8 +89,10 @@ class Scoreboard:
         notes = [*dict.fromkeys(judge.caveat for judge in self.judges if judge.caveat)]
         if len(self.judges) > 1:
             notes.append("These verdicts come from different judges, so their mean is no one's.")
-        if len(self.tasks) != BENCHMARK_TASKS:
-            notes.append(f"Tasks: {len(self.tasks)}, where the benchmark has {BENCHMARK_TASKS}.")
+        if self.is_subset:
+            notes.append(extent(self.tasks))
+        if self.samples_per_task > 1:
+            notes.append(f"A task's figures are means over {self.samples_per_task} samples.")
         if self.unjudged:
             notes.append(f"Unjudged, and left out of the means: {len(self.unjudged)}.")
         return [*notes, *self.caveats]
@@ -89,10 +100,23 @@ class Scoreboard:
     def to_json(self) -> dict[str, Any]:
         return {
             "format": FORMAT,
-            "coverage": self.coverage(),
-            **self.views,
+            **views_to_json(self.views),
+            "whole_benchmark": not self.is_subset,
+            "samples_per_task": self.samples_per_task,
+            **{
+                f"by_{kind}": {name: summary.to_json() for name, summary in groups.items()}
+                for kind, groups in self.breakdowns.items()
+            },
+            "causes": self.causes.to_json(),
             "tasks": self.judged,
             "unjudged": self.unjudged,
             "judges": [judge.model_dump() for judge in self.judges],
             "notes": self.notes,
         }
+
+    def _by(self, groups_of: Callable[[Task], Iterable[str]]) -> dict[str, Summary]:
+        members = defaultdict(list)
+        for task in self.tasks:
+            for group in groups_of(task):
+                members[group].append(task)
+        return {group: Summary.of(members[group], self.judged) for group in sorted(members)}

@@ -2,17 +2,17 @@
 
 import shutil
 from dataclasses import dataclass
-from itertools import count, takewhile
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import jinja2
 
 from labinstruct.errors import InputError
-from labinstruct.eval.scoreboard import FORMAT, VIEWS
+from labinstruct.eval.scoreboard import FORMAT
+from labinstruct.eval.summary import VIEWS
 from labinstruct.files import check_format, read_json, staged, write_text
 from labinstruct.models.adapter_files import WEIGHTS, adapter_files, adapter_fingerprint
+from labinstruct.train.rounds import best_round, dev_overalls
 from labinstruct.train.run_folder import RunFolder
 
 
@@ -27,10 +27,9 @@ class Export:
 def export(run: RunFolder, out: Path | None) -> Export:
     if (record := run.record()) is None:
         raise InputError(f"{run.path} is not a run: it has no run.json. Name train's --out.")
-    dev = _dev_overalls(run)
-    if not (rounds := [n for n in dev if run.checkpoint(n).exists()]):
+    if (best := best_round(run)) is None:
         raise InputError(f"{run.path} has no evaluated checkpoint yet. Let a round finish.")
-    best = max(rounds, key=dev.__getitem__)
+    dev = dev_overalls(run)
     source = run.checkpoint(best)
     out = out or Path("checkpoints", f"{run.path.resolve().name}-{source.name}")
     result = Export(out, best, dev[best], dev[0])
@@ -60,16 +59,6 @@ def export(run: RunFolder, out: Path | None) -> Export:
             (stage / file).parent.mkdir(exist_ok=True)
             shutil.copyfile(source / file, stage / file)
     return result
-
-
-def _dev_overalls(run: RunFolder) -> dict[int, float]:
-    """On the tasks that every round has verdicts for, so that no round wins by a failure."""
-    rounds = takewhile(lambda n: (run.evaluation(n, "test") / "scores.json").exists(), count())
-    tasks = {n: _scores(run, n, "dev")["tasks"] for n in rounds}
-    common = set.intersection(*map(set, tasks.values())) if tasks else set()
-    if tasks and not common:
-        raise InputError(f"No dev task of {run.path} was judged in every round. Run train again.")
-    return {n: fmean(scores[task]["overall"] for task in common) for n, scores in tasks.items()}
 
 
 def _scores(run: RunFolder, round_: int, split: str) -> Any:

@@ -2,15 +2,13 @@
 
 from collections.abc import Mapping
 
-from labinstruct.eval.charts import Chart
-from labinstruct.eval.report import write_report
-from labinstruct.eval.samples import samples
+from labinstruct.eval.entries import Reader
 from labinstruct.eval.scoreboard import Scoreboard
-from labinstruct.eval.table import VIEW_TITLES, figure_text
 from labinstruct.progress import console
-from labinstruct.train.metrics import MetricsFile, Row
+from labinstruct.train.metrics_file import MetricsFile, Row
 from labinstruct.train.plan import Plan
-from labinstruct.train.tracking import Tracker
+from labinstruct.train.run_report import write_run_report
+from labinstruct.train.tracking import Tracker, sample_table
 
 
 class Journal:
@@ -29,40 +27,14 @@ class Journal:
     def evaluation(self, row: Row, boards: Mapping[str, Scoreboard]) -> None:
         round_ = int(row["round"])
         self._metrics.add(row)
-        self._tracker.log(
-            row, samples(boards["test"], self._plan.evaluation(round_, "test").videos)
-        )
+        videos = self._plan.evaluation(round_, "test").videos
+        self._tracker.log(row | {"samples": sample_table(round_, boards["test"], videos)})
         overalls = (
-            f"{split} {figure_text(board, 'pooled', 'overall')} "
+            f"{split} {board.views['pooled'].number()} "
             f"({len(board.judged)}/{len(board.tasks)} judged)"
             for split, board in boards.items()
         )
         console.print(f"Round {round_}, pooled Overall: {', '.join(overalls)}")
 
-    def report(self, round_: int) -> None:
-        plan = self._plan
-        start = "Starting adapter" if plan.recipe.lora.init else "Base model"
-        stages = {f"Round {n}" if n else start: plan.evaluation(n, "test") for n in (0, round_)}
-        title = f"{plan.folder.path.name}: the test set"
-        write_report(plan.folder.report, title, stages, self._charts())
-
-    def _charts(self) -> list[Chart]:
-        def points(x: str, y: str) -> list[tuple[float, float]]:
-            return sorted((row[x], row[y]) for row in self._metrics.rows if y in row)
-
-        def overall(title: str, split: str) -> Chart:
-            views = ("pooled", "L1", "L2")
-            lines = {VIEW_TITLES[v]: points("round", f"{split}/{v}/overall") for v in views}
-            return Chart(title, "round", lines, (0, 100))
-
-        def per_step(title: str, key: str, y_range: tuple[float, float] | None = None) -> Chart:
-            return Chart(title, "step", {title: points("step", f"train/{key}")}, y_range)
-
-        return [
-            overall("Overall on test", "test"),
-            overall("Overall on dev", "dev"),
-            per_step("Training reward", "reward"),
-            per_step("KL to the base model", "kl"),
-            per_step("Share of groups with no signal", "no_signal_share", (0, 1)),
-            per_step("Clip fraction", "clip_fraction", (0, 1)),
-        ]
+    def report(self) -> None:
+        write_run_report(self._plan.folder, self._plan.folder.report, Reader())

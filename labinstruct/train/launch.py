@@ -7,14 +7,13 @@ from labinstruct.eval.judging import try_out
 from labinstruct.models.lora import Lora
 from labinstruct.models.stock import load_family
 from labinstruct.progress import console
-from labinstruct.reward.evaluator import Evaluator
 from labinstruct.reward.judges import Judge
 from labinstruct.seeds import derive_seed
 from labinstruct.train.checkpoints import Checkpoints
 from labinstruct.train.grpo import Grpo
 from labinstruct.train.journal import Journal
 from labinstruct.train.learner import Learner
-from labinstruct.train.metrics import MetricsFile
+from labinstruct.train.metrics_file import MetricsFile
 from labinstruct.train.plan import Plan
 from labinstruct.train.ranks import Ranks
 from labinstruct.train.rollout import Rollouts
@@ -28,7 +27,8 @@ def train(plan: Plan, judge: Judge, ranks: Ranks) -> None:
     inputs = plan.inputs | {"the judge's prompt": judge.identity.prompt}
     plan.folder.check(recipe, inputs)
     with ExitStack() as stack:
-        evaluator = stack.enter_context(Evaluator(judge, recipe.judge.concurrency))
+        evaluator = recipe.judge.evaluator(judge, plan.folder.path, ranks.count)
+        stack.enter_context(evaluator)
         try_out(evaluator, plan.shots())
 
         family = load_family(plan.model, ranks.device, recipe.model.dtype)

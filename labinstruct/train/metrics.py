@@ -1,33 +1,35 @@
 """The rows of metrics.jsonl: one per training step, and one per evaluation."""
 
-import json
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from statistics import fmean
-from typing import TypeAlias
 
-from labinstruct.errors import InputError
-from labinstruct.eval.scoreboard import Figures, Scoreboard, by_view, percent
-from labinstruct.files import write_text
+from labinstruct.eval.samples import Figures, percent
+from labinstruct.eval.scoreboard import Scoreboard
+from labinstruct.eval.summary import VIEWS, mean_figures
+from labinstruct.train.metrics_file import Row
 from labinstruct.train.rollout import GroupResult
-
-Row: TypeAlias = dict[str, float]
 
 
 def rollout_metrics(results: Sequence[GroupResult]) -> Row:
-    scores = ((result.level, percent(score)) for result in results for score in result.scores)
-    return {
+    row: Row = {
         "train/reward": fmean(reward for result in results for reward in result.rewards),
         "train/no_signal_share": fmean(not result.has_signal for result in results),
         "train/judge_failures": sum(len(result.failures) for result in results),
-        **_figures("train", by_view(scores)),
     }
+    for view in VIEWS:
+        scores = [percent(s) for r in results if view in ("pooled", r.level) for s in r.scores]
+        row |= _under(f"train/{view}", mean_figures(scores))
+    return row
 
 
 def evaluation_metrics(boards: Mapping[str, Scoreboard]) -> Row:
     row: Row = {}
     for split, board in boards.items():
-        row |= _figures(split, board.views)
+        for view, summary in board.views.items():
+            row |= _under(f"{split}/{view}", summary.figures)
+            if interval := summary.number().interval:
+                low, high = interval
+                row |= _under(f"{split}/{view}", {"overall_low": low, "overall_high": high})
         row |= {
             f"{split}/judged": len(board.judged),
             f"{split}/judge_failures": len(board.unjudged),
@@ -35,53 +37,5 @@ def evaluation_metrics(boards: Mapping[str, Scoreboard]) -> Row:
     return row
 
 
-def _figures(split: str, views: Mapping[str, Figures | None]) -> Row:
-    return {
-        f"{split}/{view}/{name}": value
-        for view, figures in views.items()
-        for name, value in (figures or {}).items()
-    }
-
-
-class MetricsFile:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        # What follows the last line break is a row that was cut off as it was written.
-        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-        try:
-            self.rows: list[Row] = [json.loads(line) for line in lines if line.strip()]
-        except ValueError as error:
-            raise InputError(f"{path} has a row that is not JSON ({error}). Remove it.") from None
-
-    def evaluation(self, round_: int) -> Row | None:
-        return next((r for r in self.rows if r["round"] == round_ and "test/judged" in r), None)
-
-    def fully_judged_rounds(self, until: int) -> set[int]:
-        evaluations = (row for row in self.rows if "test/judged" in row and row["step"] <= until)
-        return {
-            int(row["round"])
-            for row in evaluations
-            if row["dev/judge_failures"] == row["test/judge_failures"] == 0
-        }
-
-    def rewind(self, step: int) -> None:
-        """Forget the steps after the checkpoint: they will be taken again."""
-        self.rows = [row for row in self.rows if row["step"] <= step]
-        self._rewrite()
-
-    def add(self, row: Row) -> None:
-        """A round's evaluation replaces an earlier one that left tasks unjudged."""
-        if "test/judged" in row and (earlier := self.evaluation(int(row["round"]))):
-            earlier.update(row)
-            self._rewrite()
-            return
-        self.rows.append(row)
-        with self._path.open("a", encoding="utf-8") as file:
-            file.write(_line(row))
-
-    def _rewrite(self) -> None:
-        write_text(self._path, "".join(map(_line, self.rows)))
-
-
-def _line(row: Row) -> str:
-    return json.dumps(row, allow_nan=False) + "\n"
+def _under(prefix: str, figures: Figures | None) -> Row:
+    return {f"{prefix}/{name}": value for name, value in (figures or {}).items()}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from labinstruct.benchmark.folder import load_tasks, require_inputs, some, spread
+from labinstruct.benchmark.folder import load_tasks, prepared, require_inputs, some, spread
 from labinstruct.benchmark.task import Task
 from labinstruct.errors import InputError
 from labinstruct.eval.evaluation import Evaluation, settings_caveats
@@ -33,6 +33,8 @@ class Plan:
     def of(cls, recipe: Recipe, out: Path) -> Self:
         data = recipe.data
         splits = {name: load_tasks(getattr(data, name)) for name in ("train", "dev", "test")}
+        if data.only_prepared:
+            splits = {name: prepared(tasks) for name, tasks in splits.items()}
         if not (training := [task for task in splits["train"] if data.level in (None, task.level)]):
             raise InputError(f"data.level is {data.level}, but {data.train} has no such task.")
         held_out = {name: spread(splits[name], recipe.eval.limit) for name in ("dev", "test")}
@@ -58,7 +60,8 @@ class Plan:
         return cls(recipe, folder, model, training, held_out, caveats, inputs)
 
     def evaluation(self, round_: int, split: str) -> Evaluation:
-        return Evaluation(self.folder.evaluation(round_, split), self.held_out[split], self.caveats)
+        folder = self.folder.evaluation(round_, split)
+        return Evaluation(folder, self.held_out[split], self.caveats, self.recipe.eval.samples)
 
     def shots(self) -> list[tuple[Task, Shot]]:
         """One of each length that the run will make."""

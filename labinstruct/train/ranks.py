@@ -30,6 +30,7 @@ class Ranks:
                 "not supported. Use plain multi-GPU."
             )
         self.device: torch.device = self._accelerator.device if gpu else torch.device("cpu")
+        self.count: int = self._accelerator.num_processes
         self.is_main: bool = self._accelerator.is_main_process
 
     def share(self, items: Sequence[T]) -> Sequence[T]:

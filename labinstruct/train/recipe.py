@@ -5,6 +5,7 @@ from typing import Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from labinstruct.benchmark.task import Level
+from labinstruct.eval.samples import MAX_SAMPLES
 from labinstruct.models.generation import Generation
 from labinstruct.reward.judges.settings import JudgeSettings
 from labinstruct.schema import Settings
@@ -39,6 +40,8 @@ class DataSettings(Settings):
     """The held-out data folder. It is reported and chooses nothing."""
     level: Level | None = None
     """Train on L1 or L2 alone. Evaluation still covers both."""
+    only_prepared: bool = False
+    """Leave out the tasks that have no first frame yet."""
 
 
 class RewardSettings(Settings):
@@ -118,6 +121,8 @@ class TrainSettings(Settings):
 class EvalSettings(Generation):
     limit: int | None = Field(None, ge=1)
     """Score only this many tasks each of dev and test, from both levels."""
+    samples: int = Field(1, ge=1, le=MAX_SAMPLES)
+    """Videos per task."""
     seed: int = 0
     """Of the evaluation noise, which is the same in every round and in `labinstruct eval`."""
 

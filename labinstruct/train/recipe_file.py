@@ -12,7 +12,7 @@ from labinstruct.models.generation import FrameCounts
 from labinstruct.schema import flatten, fold, nest, validate
 from labinstruct.train.recipe import FORMAT, Recipe
 
-PATHS = ("data.train", "data.dev", "data.test", "lora.init")
+PATHS = ("data.train", "data.dev", "data.test", "lora.init", "judge.prompt_file", "judge.cache")
 FOLDERS_OR_NAMES = ("model.path", "judge.model")
 
 

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from labinstruct.errors import InputError
-from labinstruct.files import check_format, read_json, write_json
-from labinstruct.schema import Record, flatten, validate
+from labinstruct.files import write_json
+from labinstruct.reward.usage import Limits
+from labinstruct.schema import Record, flatten, read_record
 from labinstruct.train.recipe import Recipe
 from labinstruct.train.recipe_file import save_recipe
 
@@ -21,6 +22,9 @@ FREE = (
     "judge.retries",
     "judge.concurrency",
     "judge.device",
+    "judge.cache",
+    "judge.prompt_file",  # its content is among the inputs
+    *(f"judge.{limit}" for limit in Limits.model_fields),
     "model.gradient_checkpointing",
     "reward.max_failure_share",
     "rollout.keep_groups",
@@ -66,12 +70,8 @@ class RunFolder:
         return self.path / "rollouts" / f"round-{round_:04}" / f"step-{step:05}"
 
     def record(self) -> RunRecord | None:
-        if not (file := self.path / "run.json").exists():
-            return None
-        document = read_json(file)
-        if isinstance(document, dict) and isinstance(document.get("format"), int):
-            check_format(file, document["format"], FORMAT)
-        return validate(RunRecord, document, file)
+        file = self.path / "run.json"
+        return read_record(RunRecord, file, FORMAT) if file.exists() else None
 
     def check(self, recipe: Recipe, inputs: dict[str, str]) -> None:
         """Refuse to mix two experiments in one set of curves."""

@@ -1,18 +1,22 @@
 """Weights & Biases."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 import wandb
 
+from labinstruct.benchmark.folder import spread
 from labinstruct.errors import InputError
+from labinstruct.eval.generating import video_path
 from labinstruct.eval.samples import Sample
+from labinstruct.eval.scoreboard import Scoreboard
 from labinstruct.progress import console
-from labinstruct.train.metrics import Row
+from labinstruct.reward.scoring import missed
 from labinstruct.train.run_folder import RunRecord
 
+VIDEOS_SHOWN = 12
 COLUMNS = ["round", "task", "level", "instruction", "video", "overall", "failed_questions"]
 # Our own counters are the x axes: W&B drops rows whose step goes back, as it may on resuming.
 AXES = {
@@ -49,12 +53,8 @@ class Tracker:
         elif mode == "offline":
             console.print(f"W&B is offline. To upload: wandb sync {Path(self._run.dir).parent}")
 
-    def log(self, row: Row, samples: Sequence[Sample] = ()) -> None:
-        extras = {}
-        if samples:
-            rows = [_table_row(int(row["round"]), sample) for sample in samples]
-            extras["samples"] = wandb.Table(columns=list(COLUMNS), data=rows)
-        self._run.log(row | extras)
+    def log(self, row: Mapping[str, Any]) -> None:
+        self._run.log(dict(row))
 
     def close(self, failed: bool) -> None:
         self._run.finish(exit_code=int(failed))
@@ -67,9 +67,17 @@ def _usual_mode() -> Literal["online", "offline", "disabled"]:
     return "offline" if wants_offline or not wandb.login(prompt=False, verify=False) else "online"
 
 
-def _table_row(round_: int, sample: Sample) -> list[Any]:
-    task = sample.task
-    failed = "\n".join(f"{a.item.qa_id} ({a.verdict}): {a.item.question}" for a in sample.missed)
-    video = wandb.Video(str(sample.video), format="mp4") if sample.video.exists() else None
-    said = f"Unjudged: {sample.failure}" if sample.failure else failed
-    return [round_, task.id, task.level.value, task.instruction, video, sample.overall, said]
+def sample_table(round_: int, board: Scoreboard, videos: Path) -> wandb.Table:
+    """The same tasks in every round, whatever their score."""
+    shown = {task.id for task in spread(board.tasks, VIDEOS_SHOWN)}
+    samples = (s for s in board.samples if s.number == 1 and s.task.id in shown)
+    return wandb.Table(columns=list(COLUMNS), data=[_row(round_, s, videos) for s in samples])
+
+
+def _row(round_: int, sample: Sample, videos: Path) -> list[Any]:
+    task, file = sample.task, video_path(videos, sample.task)
+    misses = (f"{a.item.qa_id} ({a.verdict}): {a.item.question}" for a in missed(sample.answers))
+    video = wandb.Video(str(file), format="mp4") if file.exists() else None
+    said = f"Unjudged: {sample.failure}" if sample.failure else "\n".join(misses)
+    overall = (sample.figures or {}).get("overall")
+    return [round_, task.id, task.level.value, task.instruction, video, overall, said]

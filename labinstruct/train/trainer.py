@@ -6,7 +6,6 @@ from pathlib import Path
 from time import perf_counter
 
 from labinstruct.errors import RunStopped
-from labinstruct.eval.judging import judge_videos
 from labinstruct.models.adapter_files import adapter_fingerprint
 from labinstruct.models.family import Family
 from labinstruct.models.stock import StockGenerator
@@ -47,7 +46,7 @@ class Trainer:
             if round_ not in fully_judged:
                 self._evaluate(round_, last_step, can_generate=weights_are_this_rounds)
             if self.journal and weights_are_this_rounds:
-                self.journal.report(round_)
+                self.journal.report()
 
     def _step(self, round_: int, step: int) -> None:
         recipe = self.plan.recipe
@@ -93,15 +92,13 @@ class Trainer:
             if can_generate:
                 own.run(self._generator(round_), self.evaluator, self.plan.recipe.eval.seed)
             else:
-                unjudged = own.scoreboard().unjudged
-                tasks = [task for task in own.tasks if task.id in unjudged]
-                judge_videos(self.evaluator, tasks, own.videos, own.verdicts)
+                own.judge_the_unjudged(self.evaluator)
         self.ranks.wait()
 
         boards = {split: evaluation.scoreboard() for split, evaluation in evaluations.items()}
         for split, board in boards.items() if can_generate else ():
             reasons = list(board.unjudged.values())
-            self._stop_if_too_many(reasons, len(board.tasks), f"round {round_}'s {split} set")
+            self._stop_if_too_many(reasons, len(board.samples), f"round {round_}'s {split} set")
         if self.journal:
             for split, board in boards.items():
                 evaluations[split].save(board)

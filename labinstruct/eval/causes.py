@@ -1,0 +1,87 @@
+"""Why videos scored as they did: closed gates and missed critical items."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+from labinstruct.benchmark.task import Dimension, Importance
+from labinstruct.reward.scoring import closes_gate, is_critical_miss, score
+from labinstruct.reward.verdicts import Answer, Verdict
+
+CAUSE_TITLES = {
+    "scored_zero": "Scored 0",
+    "scene_gate": "Scene gate closed",
+    "safety_gate": "Safety gate closed",
+    "critical_items": "Two or more critical items missed",
+    "one_critical_item": "One critical item missed",
+    "lesser_items": "Only lesser items missed",
+    "passed": "Passed every item",
+}
+
+
+def causes_of(answers: Sequence[Answer]) -> list[str]:
+    """Those of CAUSE_TITLES that hold for one video. Several may."""
+    figures = score(answers)
+    holds = {
+        "scored_zero": figures.overall == 0,
+        "scene_gate": not figures.scene_gate,
+        "safety_gate": not figures.safety_gate,
+        "critical_items": figures.completion == 0,
+        "one_critical_item": 0 < figures.completion < 1,
+    }
+    passed = all(answer.verdict is Verdict.YES for answer in answers)
+    return [cause for cause in holds if holds[cause]] or ["passed" if passed else "lesser_items"]
+
+
+def effect_of(answer: Answer) -> str:
+    """What an answer does to its video's score beyond its weight, if anything."""
+    effects = {"closes the gate": closes_gate(answer), "critical miss": is_critical_miss(answer)}
+    return ", ".join(effect for effect in effects if effects[effect])
+
+
+@dataclass(frozen=True)
+class ItemCounts:
+    items: int
+    no: int
+    unjudgeable: int
+    critical: int
+    critical_missed: int
+
+    @classmethod
+    def of(cls, answers: Sequence[Answer]) -> Self:
+        verdicts = Counter(answer.verdict for answer in answers)
+        return cls(
+            items=len(answers),
+            no=verdicts[Verdict.NO],
+            unjudgeable=verdicts[Verdict.UNJUDGEABLE],
+            critical=sum(answer.item.importance is Importance.CRITICAL for answer in answers),
+            critical_missed=sum(map(is_critical_miss, answers)),
+        )
+
+
+@dataclass(frozen=True)
+class Causes:
+    """Summed over the judged videos."""
+
+    judged_videos: int
+    videos: dict[str, int]
+    dimensions: dict[str, ItemCounts]
+
+    @classmethod
+    def of(cls, videos: Sequence[Sequence[Answer]]) -> Self:
+        counts = Counter(cause for answers in videos for cause in causes_of(answers))
+        answers = [answer for video in videos for answer in video]
+        return cls(
+            judged_videos=len(videos),
+            videos={cause: counts[cause] for cause in CAUSE_TITLES},
+            dimensions={
+                dimension.value: ItemCounts.of(
+                    [a for a in answers if a.item.dimension is dimension]
+                )
+                for dimension in Dimension
+            },
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)

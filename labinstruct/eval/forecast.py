@@ -1,0 +1,91 @@
+"""What judging will use, worked out without asking the judge."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from labinstruct.benchmark.task import Task
+from labinstruct.eval.evaluation import Evaluation
+from labinstruct.eval.judging import find_video, verdict_file
+from labinstruct.models.generation import Shot
+from labinstruct.progress import track
+from labinstruct.reward.cache import VerdictCache, cache_keys
+from labinstruct.reward.estimate import estimate
+from labinstruct.reward.judges import Identity
+from labinstruct.reward.judges.settings import LEDGER, JudgeSettings
+from labinstruct.reward.meter import used_so_far
+from labinstruct.reward.usage import Usage
+from labinstruct.video.decoding import VideoError
+from labinstruct.video.sampling import frame_count, sample
+
+
+@dataclass
+class Forecast:
+    settings: JudgeSettings
+    judge: Identity
+    out: Path
+    videos: int = 0
+    already_judged: int = 0
+    unreadable: dict[str, str] = field(default_factory=dict)
+    usage: Usage = field(default_factory=Usage)
+
+    def __post_init__(self) -> None:
+        self._hosted = self.settings.hosted()
+
+    def add_folder(self, tasks: Iterable[Task], videos: Path, verdicts: Path) -> None:
+        """Videos that exist. Those in the verdicts or the cache cost nothing."""
+        cache = VerdictCache(self.settings.cache_folder(self.out))
+        for task in track(tasks, "Sampling"):
+            self.videos += 1
+            try:
+                frames = sample(find_video(videos, task))
+            except VideoError as error:
+                self.unreadable[task.id] = str(error)
+                continue
+            keys = cache_keys(self.judge, task, frames, self.judge.votes)
+            stored = verdict_file(verdicts, task).answers_of(self.judge, frames)
+            votes = 0 if stored else sum(cache.read(key, task) is None for key in keys)
+            self.already_judged += not votes
+            self.usage += self._request(task, len(frames.jpegs), frames.size) * votes
+
+    def add_evaluation(self, evaluation: Evaluation, shot: Callable[[Task], Shot]) -> None:
+        for videos, verdicts in evaluation.by_sample.values():
+            made = {task.id: task for task in evaluation.tasks if find_video(videos, task).exists()}
+            self.add_folder(made.values(), videos, verdicts)
+            for task in evaluation.tasks:
+                if task.id not in made:
+                    self.add_planned(task, shot(task))
+
+    def add_planned(self, task: Task, shot: Shot, count: int = 1) -> None:
+        """Videos that are yet to be made."""
+        self.videos += count
+        request = self._request(
+            task, frame_count(shot.frames / shot.fps), (shot.width, shot.height)
+        )
+        self.usage += request * self.judge.votes * count
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "videos": self.videos,
+            "already_judged": self.already_judged,
+            "unreadable": self.unreadable,
+            **{key: n for key, n in asdict(self.usage).items() if key != "estimated_requests"},
+            "cost": self.settings.cost(self.usage),
+        }
+
+    def __str__(self) -> str:
+        cap = self.settings.exceeded_by(used_so_far(self.out / LEDGER) + self.usage)
+        lines = [
+            f"{self.videos:,} videos, of which {self.already_judged:,} are judged already.",
+            f"Ahead: {self.settings.describe(self.usage)}.",
+            "Retries and a model's hidden reasoning come on top.",
+            *[f"That is over {cap}, where the run would stop."] * bool(cap),
+        ]
+        return "\n".join(lines)
+
+    def _request(self, task: Task, frames: int, size: tuple[int, int]) -> Usage:
+        if self._hosted:
+            return self._hosted.estimate(task, frames, size)
+        questions = " ".join(item.question for item in task.checklist)
+        return estimate(questions, (), frames, size, low_detail=False)

@@ -1,0 +1,60 @@
+"""Human ratings as the official survey page saves them: answers by task, model and item."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from labinstruct.benchmark.task import Task
+from labinstruct.errors import InputError
+from labinstruct.eval.samples import Sample
+from labinstruct.eval.scoreboard import Scoreboard
+from labinstruct.files import read_json
+from labinstruct.reward.evaluator import Outcome
+from labinstruct.reward.judges import Identity
+from labinstruct.reward.verdict_files import Stored
+from labinstruct.reward.verdicts import Failure
+from labinstruct.schema import fold, validate
+
+HUMAN = Identity(model="human")
+
+
+def read_ratings(path: Path, tasks: Sequence[Task]) -> dict[str, Scoreboard]:
+    """By model. A video with an unanswered item is unjudged."""
+    by_task = _table(read_json(path), path)
+    rated = {t.id: _table(by_task.get(fold(t.id), ("", {}))[1], f"{path}, {t.id}") for t in tasks}
+    names = {key: name for models in rated.values() for key, (name, _) in models.items()}
+    if not names:
+        raise InputError(f"{path} has no ratings of these tasks, such as {tasks[0].id}.")
+
+    def sample(task: Task, key: str) -> Sample:
+        _, answers = rated[task.id].get(key, ("", {}))
+        return Sample(task, 1, _outcome(task, answers, f"{path}, {task.id}, {names[key]}"))
+
+    return {
+        name: Scoreboard(tasks, [sample(task, key) for task in tasks], [HUMAN])
+        for key, name in names.items()
+    }
+
+
+def _outcome(task: Task, answers: Any, where: str) -> Outcome:
+    results = []
+    for qa_id, answer in _table(answers, where).values():
+        if isinstance(answer, dict):  # older files hold the bare answer
+            _, answer = _table(answer, where).get("answer", ("", None))
+        if answer not in (None, ""):
+            results.append({"qa_id": qa_id, "verdict": answer})
+    if not results:
+        return Failure("not rated")
+    return validate(Stored, {"qa_results": results}, where).answers_to(task)
+
+
+def _table(document: Any, where: object) -> dict[str, tuple[str, Any]]:
+    """Each key as written, and its value, by the key in one spelling."""
+    if not isinstance(document, dict):
+        raise InputError(
+            f"{where}: ratings must have the form {{task: {{model: {{qa_id: ...}}}}}}."
+        )
+    table = {fold(key): (key.strip(), value) for key, value in document.items()}
+    if len(table) < len(document):
+        raise InputError(f"{where}: a key is given twice, in different spellings. Remove one.")
+    return table

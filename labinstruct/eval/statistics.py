@@ -1,0 +1,61 @@
+"""Intervals, ranks and measures of agreement."""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from statistics import correlation
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+RESAMPLES = 5000
+RESAMPLES_AT_ONCE = 500
+# With fewer, a bootstrap has too little to draw from and claims far more than it knows.
+MIN_CLUSTERS = 5
+
+Interval: TypeAlias = tuple[float, float]
+
+
+def bootstrap(values: ArrayLike, clusters: Sequence[str]) -> list[Interval] | None:
+    """A 95 % percentile interval for the mean of each column of [rows, columns].
+
+    Whole clusters are drawn, since the rows of one are not independent. The same input gives
+    the same intervals, in whatever order its rows come.
+    """
+    _, cluster_of_row, sizes = np.unique(clusters, return_inverse=True, return_counts=True)
+    if (count := len(sizes)) < MIN_CLUSTERS:
+        return None
+    sums = np.zeros((count, np.shape(values)[1]))
+    np.add.at(sums, cluster_of_row, np.asarray(values))
+    random = np.random.default_rng(0)
+    means = []
+    for _ in range(RESAMPLES // RESAMPLES_AT_ONCE):
+        times_drawn = random.multinomial(count, np.full(count, 1 / count), RESAMPLES_AT_ONCE)
+        means.append(times_drawn @ sums / (times_drawn @ sizes)[:, None])
+    low, high = np.percentile(np.concatenate(means), [2.5, 97.5], axis=0).tolist()
+    return list(zip(low, high, strict=True))
+
+
+def ranks(scores: Sequence[float]) -> list[float]:
+    """The highest score has rank 1. Equal scores share the mean of their ranks."""
+    # Rounded, because equal scores may have been summed in different orders.
+    _, place, sizes = np.unique(-np.round(scores, 9), return_inverse=True, return_counts=True)
+    return list((sizes.cumsum() - (sizes - 1) / 2)[place].tolist())
+
+
+def pearson(first: Sequence[float], second: Sequence[float]) -> float | None:
+    """None where one side does not vary."""
+    varies = all(len({round(value, 9) for value in side}) > 1 for side in (first, second))
+    return correlation(first, second) if varies else None
+
+
+def spearman(first: Sequence[float], second: Sequence[float]) -> float | None:
+    return pearson(ranks(first), ranks(second))
+
+
+def cohens_kappa(pairs: Sequence[tuple[Hashable, Hashable]]) -> float | None:
+    """Agreement beyond chance. None where both sides always give one and the same answer."""
+    first, second = (Counter(pair[side] for pair in pairs) for side in (0, 1))
+    by_chance = sum(first[answer] * second[answer] for answer in first)
+    observed, possible = len(pairs) * sum(a == b for a, b in pairs), len(pairs) ** 2
+    return (observed - by_chance) / (possible - by_chance) if possible > by_chance else None

@@ -1,0 +1,79 @@
+"""The nine figures of a group of tasks: their means, intervals and coverage."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any, Self
+
+from labinstruct.benchmark.groups import source_of
+from labinstruct.benchmark.task import Task
+from labinstruct.eval.document import Number, Record
+from labinstruct.eval.samples import Figures
+from labinstruct.eval.statistics import Interval, bootstrap
+from labinstruct.reward.scoring import FIGURES
+
+VIEWS = ("L1", "L2", "pooled")
+VIEW_TITLES = {"L1": "Level 1", "L2": "Level 2", "pooled": "Pooled"}
+FIGURE_TITLES = {figure: figure.replace("_", " ").capitalize() for figure in FIGURES}
+INTERVAL_NOTE = "In brackets: 95 % bootstrap intervals, resampling by source video."
+
+
+def in_view(tasks: Iterable[Task], view: str) -> list[Task]:
+    """Pooled is all tasks, so its mean is not that of the two levels."""
+    return [task for task in tasks if view in ("pooled", task.level)]
+
+
+def mean_figures(each: Sequence[Figures]) -> Figures | None:
+    return {name: fmean(figures[name] for figures in each) for name in FIGURES} if each else None
+
+
+@dataclass(frozen=True)
+class Summary:
+    judged: int
+    total: int
+    figures: Figures | None
+    intervals: dict[str, Interval] | None = None
+
+    @classmethod
+    def of(cls, tasks: Sequence[Task], figures: Mapping[str, Figures]) -> Self:
+        """A task that `figures` lacks is left out of the means, and shows in the coverage."""
+        judged = [task for task in tasks if task.id in figures]
+        rows = [[figures[task.id][name] for name in FIGURES] for task in judged]
+        intervals = bootstrap(rows, list(map(source_of, judged)))
+        return cls(
+            judged=len(judged),
+            total=len(tasks),
+            figures=mean_figures([figures[task.id] for task in judged]),
+            intervals=dict(zip(FIGURES, intervals, strict=True)) if intervals else None,
+        )
+
+    @property
+    def coverage(self) -> dict[str, int]:
+        return {"judged": self.judged, "total": self.total}
+
+    @property
+    def coverage_text(self) -> str:
+        return f"{self.judged}/{self.total}"
+
+    def number(self, figure: str = "overall", style: str = ".1f") -> Number:
+        return Number((self.figures or {}).get(figure), (self.intervals or {}).get(figure), style)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"coverage": self.coverage, "figures": self.figures, "intervals": self.intervals}
+
+    def to_record(self) -> Record:
+        record: Record = dict(self.coverage)
+        for figure in FIGURES:
+            number = self.number(figure)
+            low, high = number.interval or (None, None)
+            record |= {figure: number.value, f"{figure}_low": low, f"{figure}_high": high}
+        return record
+
+
+def views_to_json(views: Mapping[str, Summary]) -> dict[str, Any]:
+    return {
+        "coverage": views["pooled"].coverage,
+        **{view: summary.figures for view, summary in views.items()},
+        "intervals": {view: summary.intervals for view, summary in views.items()},
+        "coverage_by_level": {view: views[view].coverage for view in ("L1", "L2")},
+    }

@@ -1,0 +1,54 @@
+"""metrics.jsonl"""
+
+import json
+from pathlib import Path
+from typing import TypeAlias
+
+from labinstruct.errors import InputError
+from labinstruct.files import write_text
+
+Row: TypeAlias = dict[str, float]
+
+
+class MetricsFile:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        # What follows the last line break is a row that was cut off as it was written.
+        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+        try:
+            self.rows: list[Row] = [json.loads(line) for line in lines if line.strip()]
+        except ValueError as error:
+            raise InputError(f"{path} has a row that is not JSON ({error}). Remove it.") from None
+
+    def evaluation(self, round_: int) -> Row | None:
+        return next((r for r in self.rows if r["round"] == round_ and "test/judged" in r), None)
+
+    def fully_judged_rounds(self, until: int) -> set[int]:
+        evaluations = (row for row in self.rows if "test/judged" in row and row["step"] <= until)
+        return {
+            int(row["round"])
+            for row in evaluations
+            if row["dev/judge_failures"] == row["test/judge_failures"] == 0
+        }
+
+    def rewind(self, step: int) -> None:
+        """Forget the steps after the checkpoint: they will be taken again."""
+        self.rows = [row for row in self.rows if row["step"] <= step]
+        self._rewrite()
+
+    def add(self, row: Row) -> None:
+        """A round's evaluation replaces an earlier one that left tasks unjudged."""
+        if "test/judged" in row and (earlier := self.evaluation(int(row["round"]))):
+            earlier.update(row)
+            self._rewrite()
+            return
+        self.rows.append(row)
+        with self._path.open("a", encoding="utf-8") as file:
+            file.write(_line(row))
+
+    def _rewrite(self) -> None:
+        write_text(self._path, "".join(map(_line, self.rows)))
+
+
+def _line(row: Row) -> str:
+    return json.dumps(row, allow_nan=False) + "\n"
