@@ -1,0 +1,14 @@
+"""How a model's weights are loaded."""
+
+from typing import Literal
+
+from labinstruct.schema import Settings
+
+
+class Loading(Settings):
+    offload: Literal["none", "model", "layers"] = "none"
+    """What waits on the CPU until it is needed: each whole model, or, far slower, each layer."""
+    vae_tiling: bool = False
+    """Encode and decode in tiles. It saves memory, and changes the pixels a little."""
+    safety_checker: bool = True
+    """false turns off the checker of a Cosmos3 checkpoint that has one. Read NVIDIA's licence."""
