@@ -6,9 +6,24 @@ from typing import Any
 
 from labinstruct.benchmark.task import Task
 from labinstruct.errors import InputError
-from labinstruct.files import check_format, read_json, require_writable, write_bytes, write_json
-from labinstruct.models.generator import Generator
+from labinstruct.files import (
+    check_format,
+    read_json,
+    require_writable,
+    write_bytes,
+    write_json,
+    write_text,
+)
+from labinstruct.models.generator import (
+    ClipMaker,
+    GenerationFailed,
+    Generator,
+    Order,
+    differences,
+    one_by_one,
+)
 from labinstruct.progress import track
+from labinstruct.reward.verdicts import Failure
 from labinstruct.seeds import derive_seed
 
 FORMAT = 1
@@ -18,21 +33,52 @@ def video_path(folder: Path, task: Task) -> Path:
     return folder / task.id / "video.mp4"
 
 
+def why_no_video(folder: Path, task: Task) -> str | None:
+    """Why the last attempt failed. None if the video is there, or no attempt has failed."""
+    note = _failure_note(folder, task)
+    if video_path(folder, task).exists() or not note.exists():
+        return None
+    return note.read_text("utf-8", "replace").strip()
+
+
 def generate_videos(
-    generator: Generator, tasks: Sequence[Task], folder: Path, seed: int
+    generator: Generator | ClipMaker, tasks: Sequence[Task], folder: Path, seed: int
 ) -> Iterator[Task]:
-    """Yield each task once its video is there. The noise depends on seed and task alone."""
+    """Yield each task once its video is there or has failed.
+
+    The noise depends on seed and task alone.
+    """
     wanted = {t.id: {"format": FORMAT, "seed": seed, **generator.provenance(t)} for t in tasks}
-    done = {task.id for task in tasks if video_path(folder, task).exists()}
-    for task_id in sorted(done):
+    done = {task.id: task for task in tasks if video_path(folder, task).exists()}
+    for task_id in done:
         _refuse_other_origin(folder / task_id / "meta.json", wanted[task_id])
     require_writable(folder)
-    for task in track(tasks, "Generating"):
-        if task.id not in done:
-            clip = generator.generate(task, derive_seed(seed, "evaluation", task.id))
-            write_json(folder / task.id / "meta.json", wanted[task.id])
-            write_bytes(video_path(folder, task), clip.to_mp4())
-        yield task
+    yield from done.values()
+
+    orders = [
+        Order(task, derive_seed(seed, "evaluation", task.id), folder / task.id)
+        for task in tasks
+        if task.id not in done
+    ]
+    if not orders:
+        return
+    if isinstance(generator, Generator):
+        deliveries = generator.deliver(orders)
+    else:
+        deliveries = one_by_one(generator, orders)
+    for order, video in track(deliveries, "Generating", len(orders)):
+        note = _failure_note(folder, order.task)
+        if isinstance(video, GenerationFailed):
+            write_text(note, Failure.of(video).reason + "\n")
+        else:
+            write_json(order.folder / "meta.json", wanted[order.task.id])
+            write_bytes(video_path(folder, order.task), video)
+            note.unlink(missing_ok=True)
+        yield order.task
+
+
+def _failure_note(folder: Path, task: Task) -> Path:
+    return video_path(folder, task).with_suffix(".failed")
 
 
 def _refuse_other_origin(meta: Path, wanted: dict[str, Any]) -> None:
@@ -41,9 +87,8 @@ def _refuse_other_origin(meta: Path, wanted: dict[str, Any]) -> None:
     if not isinstance(found, dict) or not isinstance(found.get("format"), int):
         raise InputError(f"{meta.parent} holds a video from another tool. Choose another --out.")
     check_format(meta, found["format"], FORMAT)
-    changed = [f"{k} {found.get(k)!r}, not {v!r}" for k, v in wanted.items() if found.get(k) != v]
-    if changed:
+    if changed := differences(found, wanted):
         raise InputError(
-            f"{meta.parent} holds a video made with {'; '.join(changed)}. "
+            f"{meta.parent} holds a video made with {changed}. "
             "Choose another --out, or remove that video."
         )

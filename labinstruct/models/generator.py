@@ -1,8 +1,12 @@
 """All that evaluation knows of a model."""
 
-from typing import Any, Protocol
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 from labinstruct.benchmark.task import Task
+from labinstruct.models.generation import Generation, Shot
 from labinstruct.video.clip import Clip
 
 
@@ -10,8 +14,59 @@ class GenerationFailed(Exception):
     """The model gave no video for this task. Other tasks go on, and this one has no score."""
 
 
+@dataclass(frozen=True)
+class Order:
+    """A video that is wanted."""
+
+    task: Task
+    seed: int
+    folder: Path
+    """The task's own, where a generator may keep what it needs to resume."""
+
+
+Delivery: TypeAlias = tuple[Order, bytes | GenerationFailed]
+"""An MP4 file's content, or why there is none."""
+
+
+@runtime_checkable
 class Generator(Protocol):
     def provenance(self, task: Task) -> dict[str, Any]:
         """All that decides this task's video, but the seed. Loads no weights."""
 
+    def shot(self, task: Task) -> Shot:
+        """The size, length and rate to expect of this task's video."""
+
+    def caveats(self, tasks: Sequence[Task]) -> list[str]:
+        """What to know before setting this model's scores beside the paper's."""
+
+    def deliver(self, orders: Sequence[Order]) -> Iterator[Delivery]:
+        """Settle each order once, in any sequence."""
+
+
+class ClipMaker(Protocol):
+    """The part of a generator that a model in this process needs: one video at a time."""
+
+    def provenance(self, task: Task) -> dict[str, Any]: ...
+
     def generate(self, task: Task, seed: int) -> Clip: ...
+
+
+def one_by_one(maker: ClipMaker, orders: Sequence[Order]) -> Iterator[Delivery]:
+    for order in orders:
+        try:
+            yield order, maker.generate(order.task, order.seed).to_mp4()
+        except GenerationFailed as failure:
+            yield order, failure
+
+
+def settings_caveats(settings: Generation, defaults: Generation) -> list[str]:
+    usual = defaults.of_videos()
+    changed = [key for key, value in settings.of_videos().items() if value != usual.get(key)]
+    caveat = f"Not the model's default {', '.join(changed)}: not comparable with the paper."
+    return [caveat] if changed else []
+
+
+def differences(found: dict[str, Any], wanted: dict[str, Any]) -> str:
+    """How one provenance departs from another, in words. Empty if it doesn't."""
+    changed = (key for key in wanted if found.get(key) != wanted[key])
+    return "; ".join(f"{key} {found.get(key)!r}, not {wanted[key]!r}" for key in changed)

@@ -1,0 +1,130 @@
+"""A hosted model as a generator: what is asked of the vendor for each task."""
+
+import base64
+import io
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import httpx2
+from PIL import Image, ImageOps
+
+from labinstruct.benchmark.task import Level, Task
+from labinstruct.errors import InputError
+from labinstruct.files import digest
+from labinstruct.models.generation import Generation, Shot
+from labinstruct.models.generator import Delivery, Order
+from labinstruct.models.hosted.client import Client
+from labinstruct.models.hosted.job_file import JobFile
+from labinstruct.models.hosted.jobs import JobQueue
+from labinstruct.models.hosted.settings import Hosting
+from labinstruct.models.hosted.vendors import VENDORS, Request, Vendor
+
+PAPER_SECONDS = {Level.L1: 4, Level.L2: 12}
+SEED_LIMIT = 2**31
+# Within both vendors' limits on a photo.
+MIN_SHORT_SIDE, MAX_SHORT_SIDE, MAX_ASPECT = 320, 1440, 2.4
+
+
+@dataclass(frozen=True)
+class HostedGenerator:
+    name: str
+    vendor: Vendor
+    base_url: str
+    model_id: str
+    seconds: dict[Level, int]
+    hosting: Hosting
+
+    @classmethod
+    def open(cls, name: str, settings: Generation, hosting: Hosting) -> Self:
+        vendor = VENDORS[name]
+        for key, value in settings.of_videos().items():
+            if key != "frames" and (key, value) != ("fps", vendor.fps):
+                raise InputError(
+                    f"--{key.replace('_', '-')} is {value!r}, but {name} does not let you choose "
+                    "it. Leave it out; --frames and --hosted.resolution set length and size."
+                )
+        frames = dict(settings.frames)
+        seconds = {
+            level: _whole_seconds(name, frames[level] or usual * vendor.fps)
+            for level, usual in PAPER_SECONDS.items()
+        }
+        if not (base_url := hosting.base_url or vendor.base_url):
+            raise InputError(
+                f"{name} needs --hosted.base-url, since each account has its own. "
+                "The vendor's console shows it."
+            )
+        return cls(name, vendor, base_url, hosting.model_id or vendor.model_id, seconds, hosting)
+
+    def provenance(self, task: Task) -> dict[str, Any]:
+        return {
+            "model": self.name,
+            "model_id": self.model_id,
+            "instruction": task.instruction,
+            "first_frame": digest(task.first_frame.read_bytes()),
+            "resolution": self.hosting.resolution,
+            "seconds": self.seconds[task.level],
+        }
+
+    def shot(self, task: Task) -> Shot:
+        """The vendor picks the exact size, and tells nothing of steps and guidance."""
+        area = int(self.hosting.resolution.removesuffix("p")) ** 2 * 16 / 9
+        size = _photo(task).size
+        width, height = (round(side * math.sqrt(area / math.prod(size))) for side in size)
+        fps = self.vendor.fps
+        frames = self.seconds[task.level] * fps
+        return Shot(height=height, width=width, frames=frames, fps=fps, steps=1, guidance=1)
+
+    def caveats(self, tasks: Sequence[Task]) -> list[str]:
+        caveats = [f"The paper's settings for {self.name} are unpublished, and may differ."]
+        departs = {
+            "frames": any(self.seconds[t.level] != PAPER_SECONDS[t.level] for t in tasks),
+            "resolution": self.hosting.resolution != Hosting().resolution,
+        }
+        if changed := ", ".join(key for key in departs if departs[key]):
+            caveats.append(f"Not the model's default {changed}: not comparable with the paper.")
+        if self.model_id != self.vendor.model_id:
+            caveats.append(f"The vendor was asked for {self.model_id}, not {self.vendor.model_id}.")
+        return caveats
+
+    def deliver(self, orders: Sequence[Order]) -> Iterator[Delivery]:
+        with httpx2.Client(timeout=self.hosting.timeout) as http:
+            queue = JobQueue(Client(self.vendor, self.base_url, http), self.hosting, self._request)
+            yield from queue.run([(order, self._job_file(order)) for order in orders])
+
+    def _job_file(self, order: Order) -> JobFile:
+        sent = {"base_url": self.base_url, "seed": order.seed % SEED_LIMIT}
+        return JobFile(order.folder / "job.json", self.provenance(order.task) | sent)
+
+    def _request(self, order: Order) -> Request:
+        jpeg = io.BytesIO()
+        _photo(order.task).save(jpeg, "JPEG", quality=95, subsampling=0)
+        return Request(
+            model_id=self.model_id,
+            instruction=order.task.instruction,
+            photo_url=f"data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}",
+            resolution=self.hosting.resolution,
+            seconds=self.seconds[order.task.level],
+            seed=order.seed % SEED_LIMIT,
+        )
+
+
+def _whole_seconds(name: str, frames: int) -> int:
+    fps, legal = VENDORS[name].fps, VENDORS[name].seconds
+    nearest = min(legal, key=lambda seconds: abs(seconds * fps - frames))
+    if nearest * fps != frames:
+        raise InputError(
+            f"--frames is {frames}. {name} makes whole seconds from {legal[0]} to {legal[-1]}, "
+            f"at {fps} frames each: use {nearest * fps}."
+        )
+    return nearest
+
+
+def _photo(task: Task) -> Image.Image:
+    """Scaled, and cropped about the centre, only if a vendor would refuse it as it is."""
+    photo = task.photo()
+    short = min(photo.size)
+    scale = min(max(short, MIN_SHORT_SIDE), MAX_SHORT_SIDE) / short
+    width, height = (round(min(side, short * MAX_ASPECT) * scale) for side in photo.size)
+    return ImageOps.fit(photo, (width, height), Image.Resampling.LANCZOS)
