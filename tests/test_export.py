@@ -1,5 +1,3 @@
-import re
-
 import torch
 from safetensors.torch import load_file
 
@@ -30,18 +28,12 @@ def test_dev_chooses_on_the_tasks_that_every_round_has(cli, train, run, tmp_path
     assert cli("export", run.path, "--out", result.out.strip()).status == 2
 
 
-def test_the_card_has_the_scores_and_a_snippet_that_runs(
-    cli, train, run, tiny_wan, tmp_path, monkeypatch
-):
-    train("--model.path", tiny_wan("a14b"))
+def test_the_card_has_the_scores(cli, train, run, tmp_path):
+    train()
     cli("export", run.path, "--out", tmp_path / "adapter")
-    monkeypatch.chdir(tmp_path / "adapter")
     card = (tmp_path / "adapter" / "README.md").read_text()
     figures = (run.evaluations[1][f"test/{view}/overall"] for view in ("L1", "L2", "pooled"))
     assert "| this adapter | {:.1f} | {:.1f} | {:.1f} | 2/2 |".format(*figures) in card
-    names = {}
-    exec(re.search(r"```python\n(.*?)```", card, re.DOTALL)[1], names)
-    assert set(names["pipeline"].get_list_adapters()) == {"transformer", "transformer_2"}
 
 
 def test_a_folder_that_is_no_run(cli, tmp_path):

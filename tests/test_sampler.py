@@ -12,7 +12,6 @@ from labinstruct.models.catalogue import Model
 from labinstruct.models.generation import Generation
 from labinstruct.models.sampler import Gaussian, noisy_step, sample
 from labinstruct.models.stock import load_family
-from tests.support.pipelines import VARIANTS
 
 
 @pytest.fixture
@@ -25,35 +24,6 @@ def wan(tiny_wan, data):
     return load
 
 
-@pytest.mark.parametrize("settings", [{}, {"guidance": 4, "negative_prompt": "blue", "shift": 5}])
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_without_noise_the_sampler_equals_the_stock_pipeline(wan, variant, settings):
-    family, task, shot = wan(variant, **settings)
-    flow = family.flow(task, shot)
-    latents, _ = sample(flow, start_seed=7, seeds=[0, 1], window=(), noise_level=0.7)
-    stock = family.pipeline(
-        image=task.photo(),
-        prompt=task.instruction,
-        negative_prompt=shot.negative_prompt,
-        height=32,
-        width=32,
-        num_frames=9,
-        num_inference_steps=4,
-        guidance_scale=shot.guidance,
-        max_sequence_length=shot.text_tokens,
-        generator=torch.Generator().manual_seed(7),
-        output_type="latent",
-    ).frames
-    if "shift" in settings:  # the pipeline has its own schedule until it is asked to generate
-        assert not torch.allclose(latents[0][flow.free], stock[0][flow.free], atol=1e-3)
-    else:
-        torch.testing.assert_close(latents[0][flow.free], stock[0][flow.free], atol=1e-5, rtol=0)
-
-    ours, theirs = flow.decode(latents)[1].pixels, family.generate(task, shot, seed=7).pixels
-    assert np.abs(ours.astype(int) - theirs).max() <= 1
-    assert np.abs(ours.astype(int) - family.generate(task, shot, seed=8).pixels).max() > 10
-
-
 def test_a_video_depends_on_its_seed_and_not_on_its_batch(wan):
     family, task, shot = wan("plain")
     flow = family.flow(task, shot)
@@ -63,17 +33,6 @@ def test_a_video_depends_on_its_seed_and_not_on_its_batch(wan):
     assert not torch.allclose(together[0], together[1], atol=0.1)
     assert [step.step for step in steps] == [1, 2]
     torch.testing.assert_close(steps[0].before[0], steps[0].before[1])
-
-
-def test_the_fixed_first_frame_is_outside_the_log_probability(wan):
-    family, task, shot = wan("5b")
-    flow = family.flow(task, shot)
-    _, [taken] = sample(flow, 0, [1], [0], 0.7)
-    gaussian = noisy_step(flow, taken.before, 0, 0.7)
-    for frame, matters in ((0, False), (1, True)):
-        moved = taken.after.clone()
-        moved[:, :, frame] += 1
-        assert (gaussian.log_prob(moved) != taken.log_prob).item() is matters
 
 
 def test_unipcs_first_sigma_does_not_blow_up_the_noise(wan):

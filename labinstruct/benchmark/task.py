@@ -62,9 +62,11 @@ class Task:
     """The spec file as written, with the keys that we don't use."""
 
     def photo(self) -> Image.Image:
-        """The first frame, upright and in RGB."""
+        """The first frame, upright and in RGB, on white where it is transparent."""
         try:
             with Image.open(self.first_frame) as image:
-                return ImageOps.exif_transpose(image).convert("RGB")
+                upright = ImageOps.exif_transpose(image).convert("RGBA")
+                white = Image.new("RGBA", upright.size, "white")
+                return Image.alpha_composite(white, upright).convert("RGB")
         except (OSError, Image.DecompressionBombError) as error:
             raise InputError(f"{self.first_frame} is not a readable picture ({error}).") from None

@@ -3,18 +3,30 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from labinstruct.benchmark.task import Task
 from labinstruct.errors import InputError
 from labinstruct.files import digest, read_json, read_toml
-from labinstruct.models.generation import FrameCounts, Generation, Shot
+from labinstruct.models.generation import Generation, Shot
+from labinstruct.models.traits import COSMOS, LTX, MINIMAX, WAN, WAN_2_1, WAN_5B, Traits
 from labinstruct.schema import Record, validate
 
-WAN_PAPER = Generation(frames=FrameCounts(L1=65, L2=193), fps=16, steps=30, guidance=5, shift=5)
-# The paper did not run the 5B model. These are the same 4 and 12 seconds at its own rate.
-WAN_5B = Generation(frames=FrameCounts(L1=97, L2=289), fps=24).over(WAN_PAPER)
-WAN_FRAME_STRIDE = 4
+SHORT_NAMES = {
+    "wan2.2": "Wan-AI/Wan2.2-I2V-A14B-Diffusers",
+    "wan2.2-5b": "Wan-AI/Wan2.2-TI2V-5B-Diffusers",
+    "wan2.1": "Wan-AI/Wan2.1-I2V-14B-480P-Diffusers",
+    "ltx2.3": "diffusers/LTX-2.3-Diffusers",
+    "cosmos3-nano": "nvidia/Cosmos3-Nano",
+    "cosmos3-super": "nvidia/Cosmos3-Super",
+    "minimax-h3": "MiniMaxAI/MiniMax-H3",
+}
+TRAITS_BY_TRANSFORMER = {
+    "WanTransformer3DModel": WAN,
+    "LTX2VideoTransformer3DModel": LTX,
+    "Cosmos3OmniTransformer": COSMOS,
+    "MiniMaxH3Transformer3DModel": MINIMAX,
+}
 # The end of each weights file stands for the whole, which may be tens of gigabytes.
 TAIL_BYTES = 2**22
 
@@ -22,7 +34,10 @@ G = TypeVar("G", bound=Generation)
 
 
 class ModelIndex(Record):
+    """With the defaults of the pipelines that read these keys."""
+
     expand_timesteps: bool = False
+    enable_safety_checker: bool = True
 
 
 @dataclass(frozen=True)
@@ -32,63 +47,58 @@ class Model:
     revision: str
     """Changes when other weights take the same name."""
     defaults: Generation
-    side_multiple: int
+    traits: Traits
+    has_safety_checker: bool
 
     @classmethod
     def find(cls, name: str) -> Self:
+        """From a folder, else a short name, else a Hub id."""
         if Path(name).is_dir():
             name = str(Path(name).resolve())
-        index = _file_of(name, "model_index.json")
-        transformer = _file_of(name, "transformer/config.json")
-        if not index or not transformer:
-            raise InputError(
-                f"{name} is not a diffusers pipeline: it lacks model_index.json or transformer/. "
-                "Name a model's folder, or a Hub id that this machine can reach."
-            )
+        name = SHORT_NAMES.get(name.casefold(), name)
+        transformer = _required_file(name, "transformer/config.json")
         config = read_json(transformer)
-        if (
-            kind := isinstance(config, dict) and config.get("_class_name")
-        ) != "WanTransformer3DModel":
+        kind = config.get("_class_name") if isinstance(config, dict) else None
+        if (traits := TRAITS_BY_TRANSFORMER.get(str(kind))) is None:
             raise InputError(
-                f"{name} holds a {kind}. Only Wan image-to-video models are supported."
+                f"{name} holds a {kind}. Name a model like one of {', '.join(SHORT_NAMES)}."
             )
 
-        is_5b = validate(ModelIndex, read_json(index), index).expand_timesteps
-        if not is_5b and config.get("in_channels") == config.get("out_channels"):
-            raise InputError(f"{name} is a text-to-video model. Use an I2V or TI2V one.")
-        defaults = WAN_5B if is_5b else WAN_PAPER
+        index_name = "modular_model_index.json" if traits is MINIMAX else "model_index.json"
+        index_file = _required_file(name, index_name)
+        index = validate(ModelIndex, read_json(index_file), index_file)
+        if traits is WAN:
+            traits = _wan_variant(name, config, index)
+        defaults = traits.paper
         if own := _file_of(name, "generation.toml"):
             # A model with settings of its own keeps its scheduler, unless they say otherwise.
             without_shift = defaults.model_copy(update={"shift": None})
             defaults = validate(Generation, read_toml(own), own).over(without_shift)
-        return cls(name, _revision(name, index.parent), defaults, side_multiple=32 if is_5b else 16)
+        has_checker = traits is COSMOS and index.enable_safety_checker
+        return cls(name, _revision(name, index_file.parent), defaults, traits, has_checker)
 
     def complete(self, chosen: G, prefix: str = "--") -> G:
-        """Fill in the defaults, and refuse what the pipeline would round without a word."""
+        """Fill in the defaults, and refuse what this model cannot do."""
         settings = chosen.over(self.defaults)
-        if (settings.height is None) != (settings.width is None):
-            raise InputError(f"Set both {prefix}height and {prefix}width, or neither.")
-        for key, side in (("height", settings.height), ("width", settings.width)):
-            if side and side % self.side_multiple:
-                raise InputError(
-                    f"{prefix}{key} is {side}. This model needs a multiple of {self.side_multiple}."
-                )
-        for _, frames in settings.frames:
-            if over := (frames - 1) % WAN_FRAME_STRIDE:
-                raise InputError(
-                    f"{prefix}frames is {frames}. This model makes 4n + 1 frames: "
-                    f"use {frames - over} or {frames - over + WAN_FRAME_STRIDE}."
-                )
+        self.traits.check(settings, prefix)
         return settings
 
     def shot(self, task: Task, settings: Generation) -> Shot:
-        return Shot.of(task, settings, self.side_multiple)
+        return Shot.of(task, settings, self.traits.side_multiple, self.traits.canvas)
 
     def shot_per_level(
         self, tasks: Sequence[Task], settings: Generation
     ) -> list[tuple[Task, Shot]]:
         examples = {task.level: task for task in tasks}.values()
         return [(task, self.shot(task, settings)) for task in examples]
+
+
+def _wan_variant(name: str, transformer: dict[str, Any], index: ModelIndex) -> Traits:
+    if index.expand_timesteps:
+        return WAN_5B
+    if transformer.get("in_channels") == transformer.get("out_channels"):
+        raise InputError(f"{name} is a text-to-video model. Use an I2V or TI2V one.")
+    return WAN_2_1 if transformer.get("image_dim") else WAN
 
 
 def _revision(model: str, folder: Path) -> str:
@@ -101,6 +111,15 @@ def _revision(model: str, folder: Path) -> str:
             return weights.read()
 
     return digest(*map(tail, sorted(folder.glob("*/*.safetensors"))))
+
+
+def _required_file(model: str, name: str) -> Path:
+    if file := _file_of(model, name):
+        return file
+    raise InputError(
+        f"{model} is not a diffusers pipeline: it lacks {name}. Name a model's folder, a Hub id "
+        f"that this machine can reach, or one of {', '.join(SHORT_NAMES)}."
+    )
 
 
 def _file_of(model: str, name: str) -> Path | None:

@@ -1,18 +1,23 @@
 """What training needs of a family of models. The sampler and the trainer know nothing else."""
 
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
+import torch
 from torch import Tensor
 
 from labinstruct.benchmark.task import Task
 from labinstruct.models.generation import Shot
+from labinstruct.models.loading import Loading
 from labinstruct.video.clip import Clip
 
 
 class Flow(Protocol):
-    """A model with one task's text and photo encoded. Latents are fp32, [videos, *free.shape]."""
+    """A model with one task's text and photo encoded. It keeps nothing of any rollout.
+
+    Latents are fp32, [videos, *free.shape], and hold all that changes from step to step. At
+    any sigma, they are (1 - sigma) * data + sigma * noise.
+    """
 
     @property
     def sigmas(self) -> Sequence[float]:
@@ -20,7 +25,7 @@ class Flow(Protocol):
 
     @property
     def free(self) -> Tensor:
-        """Which latents of a video the model generates; the rest come from the photo."""
+        """Which latents the policy chooses. The rest are the photo's, or a soundtrack."""
 
     def velocity(self, latents: Tensor, step: int) -> Tensor:
         """Noise minus data, after guidance."""
@@ -29,6 +34,13 @@ class Flow(Protocol):
 
 
 class Family(Protocol):
+    @classmethod
+    def load(cls, name: str, dtype: torch.dtype, loading: Loading) -> Self:
+        """Onto the CPU."""
+
+    @property
+    def pipeline(self) -> Any: ...
+
     @property
     def transformers(self) -> dict[str, Any]:
         """Those that take an adapter, by their name in the pipeline."""
@@ -37,12 +49,11 @@ class Family(Protocol):
     def lora_targets(self) -> str:
         """A pattern that must match a module's whole name."""
 
+    @property
+    def block_classes(self) -> tuple[str, ...]:
+        """The class names of the transformers' repeated blocks, which are the units to shard."""
+
     def generate(self, task: Task, shot: Shot, seed: int) -> Clip:
         """Call the stock pipeline, as a user of the adapter would."""
 
     def flow(self, task: Task, shot: Shot) -> Flow: ...
-
-    def save_adapter(self, folder: Path) -> None: ...
-
-    def load_adapter(self, folder: Path) -> None:
-        """Load with the stock loader, for generating."""

@@ -1,16 +1,15 @@
 """Generation settings, and what they come to for one task."""
 
-import math
 from typing import Any, Self
 
 from PIL import Image, ImageOps
 from pydantic import Field, model_validator
 
 from labinstruct.benchmark.task import Level, Task
+from labinstruct.models.canvas import Canvas, same_area
 from labinstruct.schema import Settings, validate
 from labinstruct.video.clip import MAX_FPS
 
-PAPER_AREA = 832 * 480
 MAX_SIDE = 4096
 MAX_FRAMES = 2001
 
@@ -38,7 +37,7 @@ class Generation(Settings):
     """What is unset comes from the model's generation.toml, or else from the paper."""
 
     height: int | None = Field(None, ge=1, le=MAX_SIDE)
-    """With width. Without them, videos have the photo's shape and the area of 832 x 480."""
+    """With width. Without them, a video's size follows its photo, at about 480p."""
     width: int | None = Field(None, ge=1, le=MAX_SIDE)
     """With height."""
     frames: FrameCounts = FrameCounts()
@@ -81,15 +80,13 @@ class Shot(Settings):
     text_tokens: int = 512
 
     @classmethod
-    def of(cls, task: Task, settings: Generation, side_multiple: int) -> Self:
+    def of(
+        cls, task: Task, settings: Generation, side_multiple: int, canvas: Canvas = same_area
+    ) -> Self:
         chosen = settings.of_videos()
         chosen["frames"] = chosen["frames"][task.level]
         if settings.height is None:
-            size = task.photo().size
-            scale = math.sqrt(PAPER_AREA / math.prod(size)) / side_multiple
-            # The margin keeps 832 x 480 itself from being rounded down.
-            sides = (max(1, int(side * scale + 1e-6)) * side_multiple for side in size)
-            chosen["width"], chosen["height"] = sides
+            chosen["width"], chosen["height"] = canvas(task.photo().size, side_multiple)
         return cls(**chosen)
 
     def fit(self, photo: Image.Image) -> Image.Image:

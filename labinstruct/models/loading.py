@@ -6,8 +6,8 @@ from labinstruct.schema import Settings
 
 
 class Loading(Settings):
-    offload: Literal["none", "model", "layers"] = "none"
-    """What waits on the CPU until it is needed: each whole model, or, far slower, each layer."""
+    offload: Literal["none", "encoders", "all"] = "none"
+    """What stays on the CPU and visits the GPU layer by layer: encoders, or transformers too."""
     vae_tiling: bool = False
     """Encode and decode in tiles. It saves memory, and changes the pixels a little."""
     safety_checker: bool = True

@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
-from peft import LoraConfig
+from diffusers.loaders.lora_base import LoraBaseMixin
+from peft import LoraConfig, get_peft_model_state_dict
 from safetensors.torch import load_file
 
 from labinstruct.errors import InputError
-from labinstruct.models.adapter_files import adapter_file, adapter_files
+from labinstruct.models.adapter_files import WEIGHTS, adapter_file, adapter_files
 from labinstruct.models.family import Family
 
 
@@ -45,7 +47,18 @@ class Lora:
                 transformer.enable_adapters()
 
     def save(self, folder: Path) -> None:
-        self._family.save_adapter(folder)
+        for owner, transformer in self._family.transformers.items():
+            weights = get_peft_model_state_dict(transformer)
+            config = transformer.peft_config["default"].to_dict()
+            LoraBaseMixin.write_lora_layers(
+                _prefixed(weights),
+                adapter_file(folder, owner).parent,
+                is_main_process=True,
+                weight_name=WEIGHTS,
+                save_function=None,
+                safe_serialization=True,
+                lora_adapter_metadata=_prefixed(config),  # or a loader takes alpha to be the rank
+            )
 
     @torch.no_grad()
     def start_from(self, folder: Path) -> None:
@@ -58,3 +71,22 @@ class Lora:
                 if weight is None or weight.shape != saved.shape:
                     raise InputError(f"{file}: {key} does not fit. Is it for another model?")
                 weight.copy_(saved)
+
+
+def load_adapter(family: Family, folder: Path) -> None:
+    """With the stock loader, for generating."""
+    for owner, transformer in family.transformers.items():
+        file = adapter_file(folder, owner)
+        if not file.exists():
+            raise InputError(f"{file} is missing: this model needs an adapter for each expert.")
+        transformer.load_lora_adapter(str(file.parent), weight_name=WEIGHTS, adapter_name="default")
+        # The stock loader only warns of weights that it drops, even if it drops them all.
+        has_adapter = getattr(transformer, "peft_config", None)
+        loaded = get_peft_model_state_dict(transformer) if has_adapter else {}
+        if dropped := load_file(file).keys() - _prefixed(loaded).keys():
+            raise InputError(f"{len(dropped)} weights fit nowhere, such as {min(dropped)}.")
+
+
+def _prefixed(table: dict[str, Any]) -> dict[str, Any]:
+    """The keys that diffusers' loaders expect, of a second expert too."""
+    return {f"transformer.{key}": value for key, value in table.items()}

@@ -1,7 +1,8 @@
 """The sampler of all training rollouts: Euler steps, some of them with noise.
 
 A noisy step follows the SDE that has the same marginals as the flow (Flow-GRPO,
-arXiv:2505.05470). It is a Gaussian, so what it drew has a log-probability.
+arXiv:2505.05470). It is a Gaussian, so what it drew has a log-probability. Latents
+that are not free take the plain step all the same.
 """
 
 import math
@@ -50,7 +51,7 @@ def noisy_step(flow: Flow, latents: Tensor, step: int, noise_level: float) -> Ga
     diffusion = noise_level * math.sqrt(sigma / (1 - min(sigma, flow.sigmas[1])))
     velocity = flow.velocity(latents, step)
     predicted_noise = latents + (1 - sigma) * velocity
-    drift = velocity + diffusion**2 / (2 * sigma) * predicted_noise
+    drift = velocity + diffusion**2 / (2 * sigma) * predicted_noise * flow.free
     return Gaussian(latents - stride * drift, diffusion * math.sqrt(stride), flow.free)
 
 
@@ -66,9 +67,8 @@ def sample(
     for step in range(len(flow.sigmas) - 1):
         if step in window:
             gaussian = noisy_step(flow, latents, step, noise_level)
-            after = gaussian.mean + gaussian.std * torch.stack(
-                [_noise(flow, g) for g in generators]
-            )
+            noise = torch.stack([_noise(flow, generator) for generator in generators])
+            after = gaussian.mean + gaussian.std * noise * flow.free
             transitions.append(Transition(step, latents, after, gaussian.log_prob(after)))
             latents = after
         else:

@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
 
 import diffusers.utils.logging
 import torch
 import transformers.utils.logging
+from diffusers.hooks import apply_group_offloading
 from safetensors import SafetensorError
 
 from labinstruct.benchmark.task import Task
@@ -16,10 +18,19 @@ from labinstruct.errors import InputError
 from labinstruct.files import digest
 from labinstruct.models.adapter_files import adapter_files, adapter_fingerprint
 from labinstruct.models.catalogue import Model
+from labinstruct.models.cosmos import Cosmos
 from labinstruct.models.family import Family
 from labinstruct.models.generation import Generation
+from labinstruct.models.loading import Loading
+from labinstruct.models.lora import load_adapter
+from labinstruct.models.ltx import Ltx
+from labinstruct.models.minimax import MiniMax
 from labinstruct.models.wan import Wan
 from labinstruct.video.clip import Clip
+
+FAMILIES: dict[str, type[Family]] = {"wan": Wan, "ltx": Ltx, "cosmos": Cosmos, "minimax": MiniMax}
+ENCODERS = ("text_encoder", "image_encoder", "connectors")
+PLAIN = Loading()
 
 
 def hide_loading_bars() -> None:
@@ -27,14 +38,13 @@ def hide_loading_bars() -> None:
     transformers.utils.logging.disable_progress_bar()
 
 
-def load_family(model: Model, device: torch.device, dtype: str = "auto") -> Family:
-    if dtype == "auto":
-        dtype = "bfloat16" if device.type == "cuda" else "float32"
-    hide_loading_bars()
-    try:
-        return Wan.load(model.name, device, getattr(torch, dtype))
-    except (OSError, ValueError, SafetensorError) as error:
-        raise InputError(f"{model.name} cannot be loaded: {error}") from None
+def load_family(
+    model: Model, device: torch.device, dtype: str = "auto", loading: Loading = PLAIN
+) -> Family:
+    """An adapter can be trained on it, unless its transformers are offloaded."""
+    family = _load_on_cpu(model, device, dtype, loading)
+    _place(family, device, loading)
+    return family
 
 
 @dataclass(frozen=True)
@@ -45,18 +55,24 @@ class StockGenerator:
     """What tells this adapter from any other."""
     family: Callable[[], Family]
     """Called only once a video is needed."""
+    loading: Loading = PLAIN
 
     @classmethod
-    def open(cls, model: Model, settings: Generation, lora: Path | None) -> Self:
+    def open(
+        cls, model: Model, settings: Generation, lora: Path | None, loading: Loading = PLAIN
+    ) -> Self:
+        _require_safety_checker(model, loading)
+
         @cache
         def family() -> Family:
             device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-            loaded = load_family(model, device)
+            loaded = _load_on_cpu(model, device, "auto", loading)
             if lora:
                 _load_adapter(loaded, lora, model)
+            _place(loaded, device, loading)
             return loaded
 
-        return cls(model, settings, adapter_fingerprint(lora) if lora else None, family)
+        return cls(model, settings, adapter_fingerprint(lora) if lora else None, family, loading)
 
     def provenance(self, task: Task) -> dict[str, Any]:
         return {
@@ -65,17 +81,61 @@ class StockGenerator:
             "adapter": self.adapter,
             "instruction": task.instruction,
             "first_frame": digest(task.first_frame.read_bytes()),
-            **self.model.shot(task, self.settings).model_dump(),
+            **self.model.shot(task, self.settings).model_dump(
+                exclude=set(self.model.traits.unused)
+            ),
+            # Off is null, which is also how a key reads that a video's record lacks.
+            "vae_tiling": self.loading.vae_tiling or None,
+            "safety_checker": _is_checked(self.model, self.loading) or None,
         }
 
     def generate(self, task: Task, seed: int) -> Clip:
         return self.family().generate(task, self.model.shot(task, self.settings), seed)
 
 
+def _is_checked(model: Model, loading: Loading) -> bool:
+    return model.has_safety_checker and loading.safety_checker
+
+
+def _require_safety_checker(model: Model, loading: Loading) -> None:
+    """The pipeline would notice only after loading its weights."""
+    if _is_checked(model, loading) and find_spec("cosmos_guardrail") is None:
+        raise InputError(
+            f"{model.name} is configured to run NVIDIA's safety checker, which is not installed. "
+            "Run: pip install cosmos_guardrail. Read NVIDIA's licence before you set "
+            "safety_checker to false instead."
+        )
+
+
+def _load_on_cpu(model: Model, device: torch.device, dtype: str, loading: Loading) -> Family:
+    _require_safety_checker(model, loading)
+    if dtype == "auto":
+        dtype = "bfloat16" if device.type == "cuda" else "float32"
+    hide_loading_bars()
+    try:
+        family = FAMILIES[model.traits.family].load(model.name, getattr(torch, dtype), loading)
+    except (OSError, ValueError, SafetensorError) as error:
+        raise InputError(f"{model.name} cannot be loaded: {error}") from None
+    family.pipeline.set_progress_bar_config(disable=True)
+    if loading.vae_tiling:
+        family.pipeline.vae.enable_tiling()
+    return family
+
+
+def _place(family: Family, device: torch.device, loading: Loading) -> None:
+    offloaded = {"none": (), "encoders": ENCODERS, "all": (*ENCODERS, *family.transformers)}
+    for name, part in family.pipeline.components.items():
+        if name in offloaded[loading.offload] and part is not None:
+            apply_group_offloading(part, onload_device=device, offload_type="leaf_level")
+        # A pipeline moves its safety checker itself, for as long as it needs it.
+        elif isinstance(part, torch.nn.Module) and name != "safety_checker":
+            part.to(device)
+
+
 def _load_adapter(family: Family, folder: Path, model: Model) -> None:
     if len(adapter_files(folder)) > len(family.transformers):
         raise InputError(f"{folder} holds adapters for more experts than {model.name} has.")
     try:
-        family.load_adapter(folder)
+        load_adapter(family, folder)
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         raise InputError(f"{folder} is no adapter for {model.name}: {str(error)[:300]}") from None

@@ -1,19 +1,16 @@
 """Wan 2.1 I2V, Wan 2.2 I2V A14B (two experts) and Wan 2.2 TI2V 5B."""
 
 from functools import partial
-from pathlib import Path
 from typing import Any, Self
 
 import torch
 from diffusers import WanImageToVideoPipeline
-from einops import rearrange
-from peft import get_peft_model_state_dict
 from torch import Tensor
 
 from labinstruct.benchmark.task import Task
-from labinstruct.errors import InputError
-from labinstruct.models.adapter_files import WEIGHTS, adapter_file
 from labinstruct.models.generation import Shot
+from labinstruct.models.loading import Loading
+from labinstruct.models.parts import decode_wan, for_each, with_shift
 from labinstruct.video.clip import Clip
 
 
@@ -21,24 +18,24 @@ class Wan:
     lora_targets = (
         r"blocks\.\d+\.(attn[12]\.(to_[qkv]|to_out\.0|add_[kv]_proj)|ffn\.net\.(0\.proj|2))"
     )
+    block_classes = ("WanTransformerBlock",)
 
     def __init__(self, pipeline: WanImageToVideoPipeline) -> None:
-        pipeline.set_progress_bar_config(disable=True)
         self.pipeline = pipeline
         self._stock_scheduler = pipeline.scheduler
         experts = {"transformer": pipeline.transformer, "transformer_2": pipeline.transformer_2}
         self.transformers = {name: model for name, model in experts.items() if model is not None}
 
     @classmethod
-    def load(cls, name: str, device: torch.device, dtype: torch.dtype) -> Self:
+    def load(cls, name: str, dtype: torch.dtype, loading: Loading) -> Self:
         # The class is named because the 5B model is saved as a text-to-video pipeline.
         pipeline = WanImageToVideoPipeline.from_pretrained(
             name, dtype={"default": dtype, "vae": torch.float32}, use_safetensors=True
         )
-        return cls(pipeline.to(device))
+        return cls(pipeline)
 
     def generate(self, task: Task, shot: Shot, seed: int) -> Clip:
-        self.pipeline.scheduler = self._scheduler(shot)
+        self.pipeline.scheduler = with_shift(self._stock_scheduler, shot.shift)
         [frames] = self.pipeline(
             image=shot.fit(task.photo()),
             prompt=task.instruction,
@@ -54,39 +51,7 @@ class Wan:
         return Clip.of(frames, shot.fps)
 
     def flow(self, task: Task, shot: Shot) -> "WanFlow":
-        return WanFlow(self.pipeline, self._scheduler(shot), task, shot)
-
-    def save_adapter(self, folder: Path) -> None:
-        for name, transformer in self.transformers.items():
-            self.pipeline.save_lora_weights(
-                adapter_file(folder, name).parent,
-                transformer_lora_layers=get_peft_model_state_dict(transformer),
-                # Without it, a loader takes alpha to be the rank.
-                transformer_lora_adapter_metadata=transformer.peft_config["default"].to_dict(),
-            )
-
-    def load_adapter(self, folder: Path) -> None:
-        for name, transformer in self.transformers.items():
-            file = adapter_file(folder, name)
-            if not file.exists():
-                raise InputError(f"{file} is missing: this model needs an adapter for each expert.")
-            self.pipeline.load_lora_weights(
-                str(file.parent),
-                weight_name=WEIGHTS,
-                adapter_name="default",
-                load_into_transformer_2=name == "transformer_2",
-            )
-            # The stock loader only warns of weights that it drops, even if it drops them all.
-            saved = self.pipeline.lora_state_dict(str(file.parent), weight_name=WEIGHTS)
-            has_adapter = getattr(transformer, "peft_config", None)
-            loaded = get_peft_model_state_dict(transformer) if has_adapter else {}
-            if dropped := saved.keys() - {f"transformer.{key}" for key in loaded}:
-                raise InputError(f"{len(dropped)} weights fit nowhere, such as {min(dropped)}.")
-
-    def _scheduler(self, shot: Shot) -> Any:
-        config = self._stock_scheduler.config
-        key = "flow_shift" if "flow_shift" in config else "shift"
-        return self._stock_scheduler.from_config(config, **{key: shot.shift or config[key]})
+        return WanFlow(self.pipeline, with_shift(self._stock_scheduler, shot.shift), task, shot)
 
 
 class WanFlow:
@@ -131,22 +96,21 @@ class WanFlow:
         timestep = self._timesteps[step]
         expert = self._expert(timestep)
 
-        def for_each(shared: Tensor) -> Tensor:
-            return shared.expand(len(latents), *shared.shape[1:])
-
         if self._holds_first_frame:
             inputs = self._with_first_frame(latents)
             timestep = (self.free[0, :, ::2, ::2] * timestep).flatten()  # one per 2 x 2 patch
         else:
-            inputs = torch.cat([latents, for_each(self._photo_latents)], dim=1)
+            inputs = torch.cat([latents, for_each(latents, self._photo_latents)], dim=1)
         features = self._clip_features
         predict = partial(
             expert,
             hidden_states=inputs.to(self._texts[0].dtype),
-            timestep=for_each(timestep[None]),
-            encoder_hidden_states_image=None if features is None else for_each(features),
+            timestep=for_each(latents, timestep[None]),
+            encoder_hidden_states_image=None if features is None else for_each(latents, features),
         )
-        wanted, *unwanted = (predict(encoder_hidden_states=for_each(t)).sample for t in self._texts)
+        wanted, *unwanted = (
+            predict(encoder_hidden_states=for_each(latents, text)).sample for text in self._texts
+        )
         velocity: Tensor = wanted.float()
         if unwanted:
             velocity = torch.lerp(unwanted[0].float(), velocity, self._shot.guidance)
@@ -154,15 +118,9 @@ class WanFlow:
 
     @torch.no_grad()
     def decode(self, latents: Tensor) -> list[Clip]:
-        vae = self._pipeline.vae
         if self._holds_first_frame:
             latents = self._with_first_frame(latents)
-        mean, std = (
-            rearrange(latents.new_tensor(values), "c -> c 1 1 1")
-            for values in (vae.config.latents_mean, vae.config.latents_std)
-        )
-        videos = vae.decode(latents * std + mean).sample / 2 + 0.5
-        return [Clip.of(v, self._shot.fps) for v in rearrange(videos, "b c t h w -> b t h w c")]
+        return [Clip.of(video, self._shot.fps) for video in decode_wan(self._pipeline.vae, latents)]
 
     def _with_first_frame(self, latents: Tensor) -> Tensor:
         return torch.where(self.free, latents, self._photo_latents)

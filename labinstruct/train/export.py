@@ -13,6 +13,7 @@ from labinstruct.errors import InputError
 from labinstruct.eval.scoreboard import FORMAT, VIEWS
 from labinstruct.files import check_format, read_json, staged, write_text
 from labinstruct.models.adapter_files import WEIGHTS, adapter_files, adapter_fingerprint
+from labinstruct.models.catalogue import Model
 from labinstruct.train.run_folder import RunFolder
 
 
@@ -40,6 +41,7 @@ def export(run: RunFolder, out: Path | None) -> Export:
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise InputError(f"{out} already holds something else. Choose another --out.")
     files = [file.relative_to(source) for file in adapter_files(source)]
+    model = Model.find(record.recipe.model.path)
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("labinstruct.train"),
         undefined=jinja2.StrictUndefined,
@@ -47,7 +49,9 @@ def export(run: RunFolder, out: Path | None) -> Export:
     )
     card = templates.get_template("model_card.md.jinja").render(
         recipe=record.recipe,
-        hub_model=not Path(record.recipe.model.path).is_absolute(),
+        model=model,
+        hub_model=not Path(model.name).is_absolute(),
+        settings=record.recipe.eval,
         export=result,
         two_experts=len(files) > 1,
         views=VIEWS,

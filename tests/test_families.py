@@ -1,0 +1,225 @@
+"""What holds of every open model, shown on a tiny instance of its real pipeline class."""
+
+import re
+
+import numpy as np
+import pytest
+import torch
+
+from labinstruct import load_tasks
+from labinstruct.models.generation import Generation
+from labinstruct.models.loading import Loading
+from labinstruct.models.lora import Lora
+from labinstruct.models.sampler import noisy_step, sample
+from labinstruct.models.stock import StockGenerator
+from labinstruct.seeds import derive_seed
+from labinstruct.train.advantages import advantages
+from labinstruct.train.grpo import Grpo
+from labinstruct.train.recipe import GrpoSettings
+from labinstruct.video.clip import Clip
+from tests.support.families import MODELS, TinyModels
+
+GUIDED = {"guidance": 4, "negative_prompt": "blue"}
+every_model = pytest.mark.parametrize("name", MODELS)
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return TinyModels(tmp_path_factory.mktemp("families"))
+
+
+@pytest.fixture
+def clips(monkeypatch):
+    """What went into each MP4 file, by the file's content: encoding loses detail."""
+    seen, encode = {}, Clip.to_mp4
+
+    def to_mp4(clip):
+        seen[content := encode(clip)] = clip
+        return content
+
+    monkeypatch.setattr(Clip, "to_mp4", to_mp4)
+    return seen
+
+
+def steered(name):
+    """Settings that differ from the model's own. H3 has no guidance."""
+    return {"shift": 5} if name == "minimax" else {"shift": 5, **GUIDED}
+
+
+def distance(clip, other):
+    return np.abs(clip.pixels.astype(int) - other.pixels).max()
+
+
+def equal_but_for_rounding(clip, other):
+    """Only pixels that lay on the edge between two of the 256 levels may differ."""
+    return distance(clip, other) <= 1 and (clip.pixels != other.pixels).mean() < 5e-4
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        *((name, settings) for name in MODELS for settings in ({}, steered(name))),
+        ("cosmos-native", {"guidance": 0.5}),
+        ("ltx-deep", {"steps": 2, **GUIDED}),
+    ],
+    ids=str,
+)
+def test_without_noise_the_sampler_equals_the_stock_pipeline(tiny, name, settings):
+    family, task, shot = tiny.load(name, **settings)
+    flow = family.flow(task, shot)
+    latents, _ = sample(flow, start_seed=7, seeds=[0, 1], window=(), noise_level=0.7)
+    ours, stock = flow.decode(latents)[1], family.generate(task, shot, seed=7)
+    assert ours.pixels.shape == (shot.frames, shot.height, shot.width, 3)
+    assert len(flow.sigmas) == shot.steps + 1
+    assert stock.pixels.std() > 10
+    assert equal_but_for_rounding(ours, stock)
+
+
+@every_model
+def test_each_setting_changes_the_video(tiny, name):
+    family, task, shot = tiny.load(name, steps=3, **steered(name))
+    video = family.generate(task, shot, seed=7)
+    assert distance(video, family.generate(task, shot, seed=8)) > 10
+    for key, value in {"shift": 1, "guidance": 9, "negative_prompt": "empty"}.items():
+        if key in steered(name):
+            changed = shot.model_copy(update={key: value})
+            assert distance(video, family.generate(task, changed, seed=7)) > 0, key
+
+
+@every_model
+def test_only_what_the_policy_chooses_is_in_the_log_probability(tiny, name):
+    family, task, shot = tiny.load(name)
+    flow = family.flow(task, shot)
+    _, [taken] = sample(flow, 0, [1], [1], 0.7)
+    gaussian = noisy_step(flow, taken.before, 1, 0.7)
+    assert gaussian.log_prob(taken.after + ~flow.free) == taken.log_prob
+    assert gaussian.log_prob(taken.after + flow.free) != taken.log_prob
+
+    # Channels x latent frames x height x width, less the photo's frame where it is held.
+    chosen = {"5b": 16 * 1 * 4 * 4, "ltx": 8 * 1 * 1 * 2, "cosmos": 16 * 2 * 4 * 8}
+    chosen |= {"2.1": 16 * 2 * 4 * 4, "a14b": 16 * 2 * 4 * 4, "minimax": 4 * 37 * 2 * 4}
+    assert flow.free.sum() == chosen[name]
+    [plain], [moved] = flow.decode(taken.after), flow.decode(taken.after + ~flow.free)
+    assert distance(plain, moved) == 0
+
+
+@pytest.mark.parametrize("name", ["ltx", "minimax"])
+def test_the_soundtrack_gets_no_noise_and_is_replayed_as_it_was(tiny, name):
+    family, task, shot = tiny.load(name)
+    flow = family.flow(task, shot)
+    _, [first, second] = sample(flow, 0, [1, 2], [1, 2], 0.7)
+    stride = flow.sigmas[1] - flow.sigmas[2]
+    plain = first.before - stride * flow.velocity(first.before, 1)
+    torch.testing.assert_close(first.after[:, ~flow.free], plain[:, ~flow.free])
+
+    stale_sound = torch.where(flow.free, second.before, first.before)
+    for latents, replays in ((second.before, True), (stale_sound, False)):
+        log_prob = noisy_step(flow, latents, 2, 0.7).log_prob(second.after)
+        assert torch.equal(log_prob, second.log_prob) is replays
+
+
+@every_model
+def test_a_flow_is_the_same_after_other_work(tiny, name):
+    family, task, shot = tiny.load(name)
+    flow = family.flow(task, shot)
+    before, _ = sample(flow, 0, [1], [1], 0.7)
+    other = shot.model_copy(update={"steps": 2, "shift": 1, "height": 64})
+    family.flow(task, other)
+    family.generate(task, other, seed=0)
+    assert torch.equal(sample(flow, 0, [1], [1], 0.7)[0], before)
+    assert torch.equal(sample(family.flow(task, shot), 0, [1], [1], 0.7)[0], before)
+
+
+@every_model
+def test_training_raises_a_pixel_reward_and_changes_only_the_adapter(tiny, name):
+    family, task, shot = tiny.load(name)
+    flow = family.flow(task, shot)
+    parts = [p for p in family.pipeline.components.values() if isinstance(p, torch.nn.Module)]
+    frozen = [(weight, weight.clone()) for part in parts for weight in part.parameters()]
+    lora = Lora(family, rank=4, alpha=12, seed=0)
+    start = {key: weight.clone() for key, weight in lora.weights.items()}
+
+    def redness(latents):
+        return [np.mean(clip.pixels @ np.array([1, 0, -1])) for clip in flow.decode(latents)]
+
+    def on_unseen_noise():
+        ends = [sample(flow, seed, [0], (), 0)[0] for seed in range(100, 112)]
+        return np.array(redness(torch.cat(ends)))
+
+    before = on_unseen_noise()
+    grpo = Grpo(GrpoSettings(kl=0), lora, window=range(2), noise_level=0.7)
+    optimizer = torch.optim.AdamW(lora.weights.values(), lr=2e-2, weight_decay=0)
+    for step in range(12):
+        latents, record = grpo.sample(flow, step, range(8 * step, 8 * step + 8))
+        optimizer.zero_grad()
+        for loss in grpo.losses(flow, record, torch.tensor(advantages(redness(latents))), True):
+            loss.values.mean().backward()
+        optimizer.step()
+
+    gains = on_unseen_noise() - before
+    assert gains.mean() > 3 * gains.std(ddof=1) / np.sqrt(len(gains))
+    assert all(torch.equal(weight, copy) for weight, copy in frozen)
+    assert [key for key, weight in lora.weights.items() if torch.equal(weight, start[key])] == []
+    assert len({key.split(".")[0] for key in start}) == (2 if name == "a14b" else 1)
+
+
+@every_model
+def test_a_run_starts_at_ratio_one_and_its_card_gives_the_trained_models_video(
+    tiny, name, cli, train, run, recipe, clips, tmp_path, monkeypatch
+):
+    settings = [
+        part
+        for table in ("rollout", "eval")
+        for key, value in {"steps": 3, **steered(name)}.items()
+        for part in (f"--{table}.{key.replace('_', '-')}", value)
+    ]
+    short = ["--train.steps-per-round", 1, "--rollout.tasks-per-step", 1, "--eval.limit", 1]
+    assert train("--model.path", tiny.folder(name), *settings, *short).status == 0
+    assert [row["train/fresh_ratio_error"] for row in run.steps] == [0]
+
+    assert cli("export", run.path, "--out", tmp_path / "adapter").status == 0
+    monkeypatch.chdir(tmp_path / "adapter")
+    snippet = re.search(r"```python\n(.*?)```", (tmp_path / "adapter/README.md").read_text(), re.S)
+    assert set(re.findall(r"^(?:from|import) (\w+)", snippet[1], re.M)) == {"torch", "diffusers"}
+    names = {}
+    exec(snippet[1], names)
+
+    before, after = sorted(run.path.glob("eval/*/test/videos/*/video.mp4"))
+    [task] = [task for task in load_tasks(recipe.parent / "test") if task.id == after.parent.name]
+    model, seed = tiny.model(name), derive_seed(0, "evaluation", task.id)
+    complete = model.complete(Generation(steps=3, **steered(name)))
+    shot = model.shot(task, complete)
+    base, trained = clips[before.read_bytes()], clips[after.read_bytes()]
+    assert not equal_but_for_rounding(base, trained)
+
+    frames = names["generate"](shot.fit(task.photo()), task.instruction, shot.frames, seed)
+    assert equal_but_for_rounding(Clip.of(frames, shot.fps), trained)
+    offloaded = StockGenerator.open(model, complete, tmp_path / "adapter", Loading(offload="all"))
+    assert equal_but_for_rounding(offloaded.generate(task, seed), trained)
+
+
+@every_model
+def test_the_ratio_is_one_in_bfloat16_with_the_memory_savers_on(tiny, name):
+    loading = Loading(offload="encoders", vae_tiling=True)
+    family, task, shot = tiny.load(name, "bfloat16", loading, steps=2)
+    assert family.pipeline.vae.use_tiling
+    lora = Lora(family, rank=4, alpha=12, seed=0)
+    for transformer in family.transformers.values():
+        transformer.enable_gradient_checkpointing()
+    flow = family.flow(task, shot)
+    latents, [taken] = sample(flow, 0, [1], [0], 0.7)
+    log_prob = noisy_step(flow, taken.before, 0, 0.7).log_prob(taken.after)
+    assert log_prob == taken.log_prob
+    log_prob.backward()
+    assert any(weight.grad is not None and weight.grad.any() for weight in lora.weights.values())
+    assert flow.decode(latents)[0].pixels.shape == family.generate(task, shot, 0).pixels.shape
+
+
+@every_model
+def test_every_adapter_weight_lies_in_a_named_block(tiny, name):
+    family, _, _ = tiny.load(name)
+    lora = Lora(family, rank=4, alpha=12, seed=0)
+    modules = [module for each in family.transformers.values() for module in each.modules()]
+    blocks = [module for module in modules if type(module).__name__ in family.block_classes]
+    assert {type(block).__name__ for block in blocks} == set(family.block_classes)
+    assert set(lora.weights.values()) <= {w for block in blocks for w in block.parameters()}
