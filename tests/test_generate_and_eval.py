@@ -9,6 +9,9 @@ from safetensors.torch import save_file
 from labinstruct import load_tasks
 from labinstruct.models.catalogue import Model
 from labinstruct.models.generation import Generation
+from labinstruct.models.generator import GenerationFailed
+from labinstruct.models.wan import Wan
+from tests.support.data import write_json
 from tests.support.server import error
 
 WEIGHTS = "pytorch_lora_weights.safetensors"
@@ -63,6 +66,45 @@ def test_a_rerun_makes_only_what_is_missing_and_makes_it_the_same(generate, tmp_
     lost.unlink()
     assert generate().status == 0
     assert (kept.stat().st_mtime_ns, lost.read_bytes()) == (written, content)
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "made", "said"),
+    [
+        (GenerationFailed("blocked"), 1, ["t1_L1", "t3_L2"], "Failed: t2_L2: blocked"),
+        (KeyboardInterrupt(), 130, ["t1_L1"], "interrupted"),
+    ],
+)
+def test_a_failure_costs_one_task_and_an_interruption_keeps_what_is_done(
+    generate, tmp_path, monkeypatch, fault, status, made, said
+):
+    def faulty(family, task, shot, seed):
+        if task.id == "t2_L2":
+            raise fault
+        return working(family, task, shot, seed)
+
+    working, out = Wan.generate, tmp_path / "videos"
+    with monkeypatch.context() as patch:
+        patch.setattr(Wan, "generate", faulty)
+        result = generate("--steps", 1)
+    assert (result.status, said in result.err) == (status, True)
+    assert sorted(video.parent.name for video in out.glob("*/*.mp4")) == made
+
+    assert generate("--steps", 1).status == 0
+    assert {file.name for file in out.glob("t2_L2/*")} == {"meta.json", "video.mp4"}
+
+
+def test_a_video_is_kept_whose_record_has_only_the_first_releases_keys(generate, tmp_path):
+    generate("--level", "L1")
+    meta = tmp_path / "videos/t1_L1/meta.json"
+    keys = (
+        "format seed model revision adapter instruction first_frame height width frames fps "
+        "steps guidance shift negative_prompt text_tokens"
+    )
+    record = json.loads(meta.read_text())
+    write_json(meta, {key: record[key] for key in keys.split()})
+    assert generate("--level", "L1").status == 0
+    assert "made with vae_tiling" in generate("--level", "L1", "--vae-tiling", "true").err
 
 
 @pytest.mark.parametrize(("flag", "message"), [("--steps", "steps 4, not 3"), ("--seed", "seed 0")])

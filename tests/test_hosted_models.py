@@ -61,7 +61,11 @@ def test_each_task_is_one_job_whose_video_is_kept_as_it_came(generate, vendor, o
     assert (result.status, "3 of 3 videos" in result.out) == (0, True)
     assert list(videos(out).values()) == [job.video for job in vendor.jobs.values()]
     assert vendor.keys_sent_to_storage == []
-    assert json.loads((out / "t2_L2/meta.json").read_text())["seconds"] == 12
+    meta = json.loads((out / "t2_L2/meta.json").read_text())
+    assert (meta["seconds"], meta["task_seed"] % 2**31) == (
+        12,
+        vendor.jobs["job-2"].options["seed"],
+    )
 
     vendor.log.clear()
     assert (generate().status, vendor.log) == (0, [])
@@ -167,17 +171,17 @@ def test_an_empty_account_stops_the_run_but_strands_no_paid_job(generate, vendor
     status, code = getattr(vendor.api, why)
     vendor.on_submit = first(1, vendor.accept, lambda _: vendor.api.error(status, code))
     result = generate()
-    assert (result.status, code in result.err, vendor.log) == (2, True, ["submit"] * 2)
-    vendor.jobs["job-1"].polls = 2
-    assert (generate().status, list(videos(out))) == (2, ["t1_L1"])
+    assert (result.status, code in result.err, vendor.log.count("submit")) == (2, True, 2)
+    assert list(videos(out)) == ["t1_L1"]
     vendor.behave()
     assert (generate().status, len(vendor.jobs)) == (0, 3)
 
 
-def test_an_account_that_runs_dry_during_a_job_stops_the_run(generate, vendor):
-    api = vendor.api
-    vendor.on_poll = lambda job: api.state(job.id, api.failed, code=api.empty_account[1])
-    assert (generate("--hosted.jobs", 1).status, len(vendor.jobs)) == (2, 1)
+def test_an_account_that_runs_dry_during_a_job_stops_the_run(generate, vendor, out):
+    api, (_, code) = vendor.api, vendor.api.empty_account
+    vendor.on_poll = first(1, lambda job: api.state(job.id, api.failed, code=code), vendor.progress)
+    assert (generate("--hosted.jobs", 2).status, len(vendor.jobs)) == (2, 2)
+    assert list(videos(out)) == ["t2_L2"]
 
 
 @pytest.mark.parametrize("when", ["submit", "poll"])

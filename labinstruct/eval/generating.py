@@ -71,7 +71,9 @@ def generate_videos(
         if isinstance(video, GenerationFailed):
             write_text(note, Failure.of(video).reason + "\n")
         else:
-            write_json(order.folder / "meta.json", wanted[order.task.id])
+            write_json(
+                order.folder / "meta.json", wanted[order.task.id] | {"task_seed": order.seed}
+            )
             write_bytes(video_path(folder, order.task), video)
             note.unlink(missing_ok=True)
         yield order.task

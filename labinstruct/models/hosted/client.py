@@ -105,10 +105,9 @@ class Client:
             raise TryAgain("its video is not a whole MP4 file")
         return response.content
 
-    def stop_for_account(self, reply: Reply) -> None:
+    def account_refusal(self, reply: Reply) -> InputError | None:
         """An account can also run dry between the start of a job and its end."""
-        if reply.code in self._vendor.account_codes:
-            raise self._refusal(complaint(reply))
+        return self._refusal(complaint(reply)) if reply.code in self._vendor.account_codes else None
 
     def _refusal(self, said: str) -> InputError:
         return InputError(

@@ -39,16 +39,18 @@ class JobQueue:
         self._unsubmitted: deque[tuple[Order, JobFile]] = deque()
         self._in_flight: list[Job] = []
         self._outages = 0
+        self._refusal: InputError | None = None
 
     def run(self, orders: Sequence[tuple[Order, JobFile]]) -> Iterator[Delivery]:
         yield from self._resume(orders)
         while True:
-            # Collecting comes first, so that an empty account does not strand what it paid for.
             yield from self._collect()
             yield from self._top_up()
             if not self._in_flight:
-                return
+                break
             time.sleep(self._settings.poll_seconds)
+        if self._refusal:
+            raise self._refusal
 
     def _resume(self, orders: Sequence[tuple[Order, JobFile]]) -> Iterator[Delivery]:
         for order, file in orders:
@@ -71,6 +73,13 @@ class JobQueue:
             except GenerationFailed as failure:
                 self._outages += isinstance(failure, Outage)
                 yield order, failure
+            except InputError as refusal:
+                self._wind_down(refusal)
+
+    def _wind_down(self, refusal: InputError) -> None:
+        """Submit no more, but collect what is paid for: its links last only a day."""
+        self._refusal = refusal
+        self._unsubmitted.clear()
 
     def _collect(self) -> Iterator[Delivery]:
         for job in self._in_flight.copy():
@@ -114,7 +123,8 @@ class JobQueue:
                 return self._client.download(reply.video_url)
             case State.FAILED:
                 job.file.release()
-                self._client.stop_for_account(reply)
+                if refusal := self._client.account_refusal(reply):
+                    self._wind_down(refusal)
                 raise GenerationFailed(f"{reply.status.lower()} ({complaint(reply)})")
             case State.FORGOTTEN:
                 raise GenerationFailed("the vendor has forgotten it, or it is another account's")
