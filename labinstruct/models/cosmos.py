@@ -99,7 +99,7 @@ class CosmosFlow:
         return torch.lerp(unwanted[0], wanted, self._shot.guidance) if unwanted else wanted
 
     @torch.no_grad()
-    def decode(self, latents: Tensor) -> list[Clip]:
+    def decode(self, latents: Tensor) -> list[Clip | GenerationFailed]:
         videos = decode_wan(self._pipeline.vae, self._with_first_frame(latents))
         return [self._checked(Clip.of(video, self._shot.fps)) for video in videos]
 
@@ -130,19 +130,29 @@ class CosmosFlow:
     def _check_instruction(self, instruction: str) -> None:
         if (checker := self._pipeline.safety_checker) is None:
             return
-        checker.to(self._device)
-        safe = checker.check_text_safety(instruction)
-        checker.to("cpu")
+        with _visiting(checker, self._device):
+            safe = checker.check_text_safety(instruction)
         if not safe:
-            raise GenerationFailed("Cosmos3's safety checker blocked the instruction")
+            raise _blocked("instruction")
 
-    def _checked(self, clip: Clip) -> Clip:
+    def _checked(self, clip: Clip) -> Clip | GenerationFailed:
         """With faces blurred."""
-        if self._pipeline.safety_checker is None:
+        if (checker := self._pipeline.safety_checker) is None:
             return clip
-        with _blocked_is_failed():
-            frames = self._pipeline._apply_video_safety_check(clip.pixels, "pil", self._device)
-        return Clip.of(frames, clip.fps)
+        with _visiting(checker, self._device):
+            pixels = checker.check_video_safety(np.ascontiguousarray(clip.pixels))
+        return _blocked("video") if pixels is None else Clip.of(pixels, clip.fps)
+
+
+def _blocked(what: str) -> GenerationFailed:
+    return GenerationFailed(f"Cosmos3's safety checker blocked the {what}")
+
+
+@contextmanager
+def _visiting(checker: Any, device: torch.device) -> Iterator[None]:
+    checker.to(device)
+    yield
+    checker.to("cpu")
 
 
 @contextmanager
@@ -153,5 +163,4 @@ def _blocked_is_failed() -> Iterator[None]:
         # diffusers has no class of error for a block.
         if not str(error).startswith("Cosmos Guardrail detected"):
             raise
-        blocked = "instruction" if "unsafe text" in str(error) else "video"
-        raise GenerationFailed(f"Cosmos3's safety checker blocked the {blocked}") from None
+        raise _blocked("instruction" if "unsafe text" in str(error) else "video") from None

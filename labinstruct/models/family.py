@@ -8,6 +8,7 @@ from torch import Tensor
 
 from labinstruct.benchmark.task import Task
 from labinstruct.models.generation import Shot
+from labinstruct.models.generator import GenerationFailed
 from labinstruct.models.loading import Loading
 from labinstruct.video.clip import Clip
 
@@ -30,7 +31,8 @@ class Flow(Protocol):
     def velocity(self, latents: Tensor, step: int) -> Tensor:
         """Noise minus data, after guidance."""
 
-    def decode(self, latents: Tensor) -> list[Clip]: ...
+    def decode(self, latents: Tensor) -> Sequence[Clip | GenerationFailed]:
+        """Each video, or why a safety checker withheld it."""
 
 
 class Family(Protocol):
@@ -56,4 +58,5 @@ class Family(Protocol):
     def generate(self, task: Task, shot: Shot, seed: int) -> Clip:
         """Call the stock pipeline, as a user of the adapter would."""
 
-    def flow(self, task: Task, shot: Shot) -> Flow: ...
+    def flow(self, task: Task, shot: Shot) -> Flow:
+        """Like `generate`, it raises GenerationFailed if the model refuses the task."""

@@ -56,7 +56,7 @@ class Learner:
             if not judged:
                 continue
             advantages = torch.tensor([a or 0.0 for a in known], device=self._ranks.device)
-            for loss in self._objective.losses(group.flow, batch.record, advantages, fresh):
+            for loss in self._objective.losses(batch.flow, batch.record, advantages, fresh):
                 self._ranks.backward(loss.values[judged].sum() / videos)
                 for name, values in loss.metrics.items():
                     yield from ((name, value) for value in values[judged].tolist())

@@ -12,13 +12,16 @@ from labinstruct.benchmark.task import Level, Task
 from labinstruct.errors import RunStopped
 from labinstruct.files import write_bytes
 from labinstruct.models.family import Family, Flow
+from labinstruct.models.generator import GenerationFailed
 from labinstruct.reward.evaluator import Evaluator, Outcome
 from labinstruct.reward.scoring import Score, reward, score
+from labinstruct.reward.verdict_files import VerdictFile
 from labinstruct.reward.verdicts import Failure
 from labinstruct.seeds import derive_seed
 from labinstruct.train.advantages import advantages
 from labinstruct.train.objective import Objective
 from labinstruct.train.plan import Plan
+from labinstruct.video.clip import Clip
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Batch:
     """Videos that went through the model together. They are replayed together, too."""
 
     members: range
+    flow: Flow
     record: Any
 
 
@@ -36,7 +40,6 @@ class Group:
     step: int
     slot: int
     task: Task
-    flow: Flow
     folder: Path
     batches: list[Batch] = field(default_factory=list)
     outcomes: list[Future[Outcome]] = field(default_factory=list)
@@ -80,9 +83,15 @@ class Rollouts:
     def roll_out(self, round_: int, step: int, slot: int, task: Task) -> Group:
         """Returns once the videos are written. The judge works on them meanwhile."""
         seed, settings = self.plan.recipe.seed, self.plan.recipe.rollout
-        flow = self.family.flow(task, self.plan.model.shot(task, settings))
         folder = self.plan.folder.rollouts(round_, step) / f"group-{slot:03}" / task.id
-        group = Group(step, slot, task, flow, folder)
+        group = Group(step, slot, task, folder)
+        try:
+            flow = self.family.flow(task, self.plan.model.shot(task, settings))
+        except GenerationFailed as refusal:
+            for member in range(settings.group_size):
+                group.outcomes.append(self._submit(group, member, refusal))
+            return group
+
         start_seed = derive_seed(seed, "first noise", step, slot)
         for first in range(0, settings.group_size, settings.batch_size):
             members = range(first, min(first + settings.batch_size, settings.group_size))
@@ -93,13 +102,9 @@ class Rollouts:
                     f"The model's output for {task.id} is not finite. Start again with a lower "
                     "train.learning_rate."
                 )
-            group.batches.append(Batch(members, record))
+            group.batches.append(Batch(members, flow, record))
             for member, clip in zip(members, flow.decode(latents), strict=True):
-                video = folder / f"{member:03}.mp4"
-                write_bytes(video, clip.to_mp4())
-                group.outcomes.append(
-                    self.evaluator.submit(task, video, video.with_suffix(".json"))
-                )
+                group.outcomes.append(self._submit(group, member, clip))
         return group
 
     def result(self, group: Group) -> GroupResult:
@@ -125,3 +130,15 @@ class Rollouts:
         for group in groups:
             if keep is not None and group.slot >= keep:
                 shutil.rmtree(group.folder.parent)
+
+    def _submit(self, group: Group, member: int, clip: Clip | GenerationFailed) -> Future[Outcome]:
+        """A video that was withheld leaves its group, like one that the judge failed on."""
+        video = group.folder / f"{member:03}.mp4"
+        verdicts = video.with_suffix(".json")
+        if isinstance(clip, GenerationFailed):
+            VerdictFile(verdicts, group.task).write_failure(failure := Failure.of(clip))
+            settled: Future[Outcome] = Future()
+            settled.set_result(failure)
+            return settled
+        write_bytes(video, clip.to_mp4())
+        return self.evaluator.submit(group.task, video, verdicts)
