@@ -1,3 +1,5 @@
+import shutil
+
 import torch
 from safetensors.torch import load_file
 
@@ -34,6 +36,14 @@ def test_the_card_has_the_scores(cli, train, run, tmp_path):
     card = (tmp_path / "adapter" / "README.md").read_text()
     figures = (run.evaluations[1][f"test/{view}/overall"] for view in ("L1", "L2", "pooled"))
     assert "| this adapter | {:.1f} | {:.1f} | {:.1f} | 2/2 |".format(*figures) in card
+
+
+def test_export_does_without_the_base_model(cli, train, run, tiny_wan, tmp_path):
+    model = shutil.copytree(tiny_wan(), tmp_path / "model")
+    train("--model.path", model)
+    shutil.rmtree(model)
+    assert cli("export", run.path, "--out", tmp_path / "adapter").status == 0
+    assert "WanImageToVideoPipeline" in (tmp_path / "adapter" / "README.md").read_text()
 
 
 def test_a_folder_that_is_no_run(cli, tmp_path):

@@ -8,6 +8,14 @@ from labinstruct.errors import InputError
 from labinstruct.files import digest
 
 WEIGHTS = "pytorch_lora_weights.safetensors"
+# A layer that this family's adapters have, and no other's.
+FAMILY_BY_LAYER = {
+    "blocks.0.attn1.to_q": "wan",
+    "transformer_blocks.0.attn1.to_q": "ltx",
+    "layers.0.self_attn.add_q_proj": "cosmos",
+    "transformer_blocks.0.attn.to_q": "minimax",
+    "blocks.0.attn.to_q": "lingbot",
+}
 
 
 def adapter_file(folder: Path, transformer: str) -> Path:
@@ -27,6 +35,16 @@ def adapter_fingerprint(folder: Path) -> str:
     """Of the tensors and their scale. The header's keys come in another order at each save."""
     parts = map(_read, adapter_files(folder))
     return digest(*(digest(data, repr(config.get("lora_alpha"))) for _, config, data in parts))
+
+
+def adapter_family(folder: Path) -> str:
+    """Told from the adapter alone, because a run may be exported far from its base model."""
+    file = adapter_files(folder)[0]
+    tensors, _, _ = _read(file)
+    for layer, family in FAMILY_BY_LAYER.items():
+        if f"transformer.{layer}.lora_A.weight" in tensors:
+            return family
+    raise InputError(f"{file} is not an adapter that `train` wrote. Copy the run again.")
 
 
 def rank_and_alpha(folder: Path) -> tuple[int, float]:

@@ -52,10 +52,7 @@ class Model:
 
     @classmethod
     def find(cls, name: str) -> Self:
-        """From a folder, else a short name, else a Hub id."""
-        if Path(name).is_dir():
-            name = str(Path(name).resolve())
-        name = SHORT_NAMES.get(name.casefold(), name)
+        name = full_name(name)
         transformer = _required_file(name, "transformer/config.json")
         config = read_json(transformer)
         kind = config.get("_class_name") if isinstance(config, dict) else None
@@ -91,6 +88,13 @@ class Model:
     ) -> list[tuple[Task, Shot]]:
         examples = {task.level: task for task in tasks}.values()
         return [(task, self.shot(task, settings)) for task in examples]
+
+
+def full_name(name: str) -> str:
+    """A name is taken to be a folder, else a short name, else a Hub id."""
+    if Path(name).is_dir():
+        return str(Path(name).resolve())
+    return SHORT_NAMES.get(name.casefold(), name)
 
 
 def _wan_variant(name: str, transformer: dict[str, Any], index: ModelIndex) -> Traits:

@@ -12,8 +12,13 @@ import jinja2
 from labinstruct.errors import InputError
 from labinstruct.eval.scoreboard import FORMAT, VIEWS
 from labinstruct.files import check_format, read_json, staged, write_text
-from labinstruct.models.adapter_files import WEIGHTS, adapter_files, adapter_fingerprint
-from labinstruct.models.catalogue import Model
+from labinstruct.models.adapter_files import (
+    WEIGHTS,
+    adapter_family,
+    adapter_files,
+    adapter_fingerprint,
+)
+from labinstruct.models.catalogue import full_name
 from labinstruct.train.run_folder import RunFolder
 
 
@@ -41,7 +46,7 @@ def export(run: RunFolder, out: Path | None) -> Export:
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise InputError(f"{out} already holds something else. Choose another --out.")
     files = [file.relative_to(source) for file in adapter_files(source)]
-    model = Model.find(record.recipe.model.path)
+    model = full_name(record.recipe.model.path)
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("labinstruct.train"),
         undefined=jinja2.StrictUndefined,
@@ -50,7 +55,8 @@ def export(run: RunFolder, out: Path | None) -> Export:
     card = templates.get_template("model_card.md.jinja").render(
         recipe=record.recipe,
         model=model,
-        hub_model=not Path(model.name).is_absolute(),
+        family=adapter_family(source),
+        hub_model=not Path(model).is_absolute(),
         settings=record.recipe.eval,
         export=result,
         two_experts=len(files) > 1,
