@@ -86,7 +86,8 @@ class Shot(Settings):
         chosen = settings.of_videos()
         chosen["frames"] = chosen["frames"][task.level]
         if settings.height is None:
-            chosen["width"], chosen["height"] = canvas(task.photo().size, side_multiple)
+            size = canvas(task.photo().size, side_multiple)
+            chosen["width"], chosen["height"] = (min(side, MAX_SIDE) for side in size)
         return cls(**chosen)
 
     def fit(self, photo: Image.Image) -> Image.Image:
