@@ -1,12 +1,13 @@
 """What holds of every open model, shown on a tiny instance of its real pipeline class."""
 
 import re
+import shutil
 
 import numpy as np
 import pytest
 import torch
 
-from labinstruct import load_tasks
+from labinstruct import InputError, load_tasks
 from labinstruct.models.generation import Generation
 from labinstruct.models.loading import Loading
 from labinstruct.models.lora import Lora
@@ -202,7 +203,6 @@ def test_a_run_starts_at_ratio_one_and_its_card_gives_the_trained_models_video(
 def test_the_ratio_is_one_in_bfloat16_with_the_memory_savers_on(tiny, name):
     loading = Loading(offload="encoders", vae_tiling=True)
     family, task, shot = tiny.load(name, "bfloat16", loading, steps=2)
-    assert family.pipeline.vae.use_tiling
     lora = Lora(family, rank=4, alpha=12, seed=0)
     for transformer in family.transformers.values():
         transformer.enable_gradient_checkpointing()
@@ -213,6 +213,32 @@ def test_the_ratio_is_one_in_bfloat16_with_the_memory_savers_on(tiny, name):
     log_prob.backward()
     assert any(weight.grad is not None and weight.grad.any() for weight in lora.weights.values())
     assert flow.decode(latents)[0].pixels.shape == family.generate(task, shot, 0).pixels.shape
+
+
+@pytest.mark.parametrize("name", ["5b", "ltx", "cosmos"])  # H3's VAE always tiles
+def test_a_video_wider_than_a_tile_is_decoded_in_tiles(tiny, name):
+    def video(seed, tiling):
+        loading = Loading(vae_tiling=tiling)
+        family, task, shot = tiny.load(name, loading=loading, steps=2, height=32, width=576)
+        return family.generate(task, shot, seed).pixels.astype(int)
+
+    whole, tiled, other = video(0, False), video(0, True), video(1, False)
+    assert 0 < np.abs(whole - tiled).mean() < np.abs(whole - other).mean() / 3
+
+
+def test_a_transformer_that_is_trained_cannot_be_offloaded(tiny):
+    with pytest.raises(InputError, match="Use 'encoders'"):
+        tiny.load("5b", loading=Loading(offload="all"))
+
+
+def test_h3_loads_from_a_moved_folder_and_names_a_part_that_is_missing(tmp_path):
+    tiny = TinyModels(tmp_path)
+    tiny.folder("minimax").rename(tmp_path / "moved")
+    family, task, shot = tiny.load("moved", steps=1)
+    assert len(family.generate(task, shot, seed=0).pixels) == 124
+    shutil.rmtree(tmp_path / "moved" / "vae")
+    with pytest.raises(InputError, match="vae did not load"):
+        tiny.load("moved")
 
 
 @every_model

@@ -41,7 +41,12 @@ def hide_loading_bars() -> None:
 def load_family(
     model: Model, device: torch.device, dtype: str = "auto", loading: Loading = PLAIN
 ) -> Family:
-    """An adapter can be trained on it, unless its transformers are offloaded."""
+    """For training an adapter."""
+    if loading.offload == "all":
+        raise InputError(
+            "model.offload is 'all', but a transformer must stay on the GPU while it is trained. "
+            "Use 'encoders'."
+        )
     family = _load_on_cpu(model, device, dtype, loading)
     _place(family, device, loading)
     return family
