@@ -14,14 +14,7 @@ from labinstruct.files import (
     write_json,
     write_text,
 )
-from labinstruct.models.generator import (
-    ClipMaker,
-    GenerationFailed,
-    Generator,
-    Order,
-    differences,
-    one_by_one,
-)
+from labinstruct.models.generator import GenerationFailed, Generator, Order, differences
 from labinstruct.progress import track
 from labinstruct.reward.verdicts import Failure
 from labinstruct.seeds import derive_seed
@@ -42,7 +35,7 @@ def why_no_video(folder: Path, task: Task) -> str | None:
 
 
 def generate_videos(
-    generator: Generator | ClipMaker, tasks: Sequence[Task], folder: Path, seed: int
+    generator: Generator, tasks: Sequence[Task], folder: Path, seed: int
 ) -> Iterator[Task]:
     """Yield each task once its video is there or has failed.
 
@@ -62,11 +55,7 @@ def generate_videos(
     ]
     if not orders:
         return
-    if isinstance(generator, Generator):
-        deliveries = generator.deliver(orders)
-    else:
-        deliveries = one_by_one(generator, orders)
-    for order, video in track(deliveries, "Generating", len(orders)):
+    for order, video in track(generator.deliver(orders), "Generating", len(orders)):
         note = _failure_note(folder, order.task)
         if isinstance(video, GenerationFailed):
             write_text(note, Failure.of(video).reason + "\n")

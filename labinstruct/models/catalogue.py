@@ -9,7 +9,7 @@ from labinstruct.benchmark.task import Task
 from labinstruct.errors import InputError
 from labinstruct.files import digest, read_json, read_toml
 from labinstruct.models.generation import Generation, Shot
-from labinstruct.models.traits import COSMOS, LTX, MINIMAX, WAN, WAN_2_1, WAN_5B, Traits
+from labinstruct.models.traits import COSMOS, LINGBOT, LTX, MINIMAX, WAN, WAN_2_1, WAN_5B, Traits
 from labinstruct.schema import Record, validate
 
 SHORT_NAMES = {
@@ -20,12 +20,15 @@ SHORT_NAMES = {
     "cosmos3-nano": "nvidia/Cosmos3-Nano",
     "cosmos3-super": "nvidia/Cosmos3-Super",
     "minimax-h3": "MiniMaxAI/MiniMax-H3",
+    "lingbot-video": "robbyant/lingbot-video-moe-30b-a3b",
+    "lingbot-video-dense": "robbyant/lingbot-video-dense-1.3b",
 }
 TRAITS_BY_TRANSFORMER = {
     "WanTransformer3DModel": WAN,
     "LTX2VideoTransformer3DModel": LTX,
     "Cosmos3OmniTransformer": COSMOS,
     "MiniMaxH3Transformer3DModel": MINIMAX,
+    "LingBotVideoTransformer3DModel": LINGBOT,
 }
 # The end of each weights file stands for the whole, which may be tens of gigabytes.
 TAIL_BYTES = 2**22

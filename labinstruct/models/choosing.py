@@ -1,24 +1,17 @@
 """From `--model` to a generator. Only a model that runs here brings in torch."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-from labinstruct.benchmark.task import Task
 from labinstruct.errors import InputError
 from labinstruct.extras import require_extra
 from labinstruct.models.catalogue import Model
-from labinstruct.models.generation import Generation, Shot
-from labinstruct.models.generator import Delivery, Generator, Order, one_by_one, settings_caveats
+from labinstruct.models.generation import Generation
+from labinstruct.models.generator import Generator
 from labinstruct.models.hosted.generator import HostedGenerator
 from labinstruct.models.hosted.settings import Hosting
 from labinstruct.models.hosted.vendors import VENDORS
 from labinstruct.models.loading import Loading
 from labinstruct.schema import Settings
-
-if TYPE_CHECKING:
-    from labinstruct.models.stock import StockGenerator
 
 
 def open_generator(
@@ -38,32 +31,7 @@ def open_generator(
 
     from labinstruct.models.stock import StockGenerator
 
-    return LocalGenerator(StockGenerator.open(model, settings, lora, loading))
-
-
-@dataclass(frozen=True)
-class LocalGenerator:
-    stock: "StockGenerator"
-
-    def provenance(self, task: Task) -> dict[str, Any]:
-        return self.stock.provenance(task)
-
-    def shot(self, task: Task) -> Shot:
-        return self.stock.model.shot(task, self.stock.settings)
-
-    def caveats(self, tasks: Sequence[Task]) -> list[str]:
-        model = self.stock.model
-        caveats = settings_caveats(self.stock.settings, model.defaults)
-        plain = sum(not task.instruction.startswith("{") for task in tasks)
-        if plain and model.traits.family == "lingbot":
-            caveats.append(
-                f"LingBot Video expects JSON captions, and {plain} of {len(tasks)} instructions "
-                "are plain text: not comparable with the paper, which rewrote them."
-            )
-        return caveats
-
-    def deliver(self, orders: Sequence[Order]) -> Iterator[Delivery]:
-        return one_by_one(self.stock, orders)
+    return StockGenerator.open(model, settings, lora, loading)
 
 
 def _refuse_unused(settings: Settings, prefix: str, reason: str) -> None:

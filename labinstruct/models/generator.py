@@ -3,11 +3,10 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias, runtime_checkable
+from typing import Any, Protocol, TypeAlias
 
 from labinstruct.benchmark.task import Task
 from labinstruct.models.generation import Generation, Shot
-from labinstruct.video.clip import Clip
 
 
 class GenerationFailed(Exception):
@@ -28,7 +27,6 @@ Delivery: TypeAlias = tuple[Order, bytes | GenerationFailed]
 """An MP4 file's content, or why there is none."""
 
 
-@runtime_checkable
 class Generator(Protocol):
     def provenance(self, task: Task) -> dict[str, Any]:
         """All that decides this task's video, but the seed. Loads no weights."""
@@ -41,22 +39,6 @@ class Generator(Protocol):
 
     def deliver(self, orders: Sequence[Order]) -> Iterator[Delivery]:
         """Settle each order once, in any sequence."""
-
-
-class ClipMaker(Protocol):
-    """The part of a generator that a model in this process needs: one video at a time."""
-
-    def provenance(self, task: Task) -> dict[str, Any]: ...
-
-    def generate(self, task: Task, seed: int) -> Clip: ...
-
-
-def one_by_one(maker: ClipMaker, orders: Sequence[Order]) -> Iterator[Delivery]:
-    for order in orders:
-        try:
-            yield order, maker.generate(order.task, order.seed).to_mp4()
-        except GenerationFailed as failure:
-            yield order, failure
 
 
 def settings_caveats(settings: Generation, defaults: Generation) -> list[str]:

@@ -1,6 +1,6 @@
 """Load a model, and generate with its stock pipeline."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
@@ -20,7 +20,9 @@ from labinstruct.models.adapter_files import adapter_files, adapter_fingerprint
 from labinstruct.models.catalogue import Model
 from labinstruct.models.cosmos import Cosmos
 from labinstruct.models.family import Family
-from labinstruct.models.generation import Generation
+from labinstruct.models.generation import Generation, Shot
+from labinstruct.models.generator import Delivery, GenerationFailed, Order, settings_caveats
+from labinstruct.models.lingbot import LingBot
 from labinstruct.models.loading import Loading
 from labinstruct.models.lora import load_adapter
 from labinstruct.models.ltx import Ltx
@@ -28,7 +30,13 @@ from labinstruct.models.minimax import MiniMax
 from labinstruct.models.wan import Wan
 from labinstruct.video.clip import Clip
 
-FAMILIES: dict[str, type[Family]] = {"wan": Wan, "ltx": Ltx, "cosmos": Cosmos, "minimax": MiniMax}
+FAMILIES: dict[str, type[Family]] = {
+    "wan": Wan,
+    "ltx": Ltx,
+    "cosmos": Cosmos,
+    "minimax": MiniMax,
+    "lingbot": LingBot,
+}
 ENCODERS = ("text_encoder", "image_encoder", "connectors")
 PLAIN = Loading()
 
@@ -93,6 +101,26 @@ class StockGenerator:
             "vae_tiling": self.loading.vae_tiling or None,
             "safety_checker": _is_checked(self.model, self.loading) or None,
         }
+
+    def shot(self, task: Task) -> Shot:
+        return self.model.shot(task, self.settings)
+
+    def caveats(self, tasks: Sequence[Task]) -> list[str]:
+        caveats = settings_caveats(self.settings, self.model.defaults)
+        plain = sum(not task.instruction.startswith("{") for task in tasks)
+        if plain and self.model.traits.json_captions:
+            caveats.append(
+                f"This model expects JSON captions, and {plain} of {len(tasks)} instructions "
+                "are plain text: not comparable with the paper, which rewrote them."
+            )
+        return caveats
+
+    def deliver(self, orders: Sequence[Order]) -> Iterator[Delivery]:
+        for order in orders:
+            try:
+                yield order, self.generate(order.task, order.seed).to_mp4()
+            except GenerationFailed as failure:
+                yield order, failure
 
     def generate(self, task: Task, seed: int) -> Clip:
         return self.family().generate(task, self.model.shot(task, self.settings), seed)

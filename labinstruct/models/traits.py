@@ -21,6 +21,8 @@ class Traits:
     fixed: Mapping[str, float] = field(default_factory=dict)
     """Settings that have one legal value."""
     unused: tuple[str, ...] = ()
+    json_captions: bool = False
+    """It was trained on them, and the paper rewrote its instructions into them."""
 
     def check(self, settings: Generation, prefix: str) -> None:
         """Refuse what the pipeline would round or ignore, or find only once it is loaded."""
@@ -100,4 +102,13 @@ MINIMAX = Traits(
     side_multiple=32,
     fixed={"fps": 24, "guidance": 1},
     unused=("negative_prompt", "text_tokens"),
+)
+LINGBOT = Traits(
+    family="lingbot",
+    paper=Generation(frames=FrameCounts(L1=97, L2=289), fps=24, steps=40, guidance=3, shift=3),
+    canvas=minimax_canvas,
+    frames=range(5, MAX_FRAMES + 1, 4),
+    side_multiple=16,
+    unused=("text_tokens",),
+    json_captions=True,
 )
