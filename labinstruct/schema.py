@@ -5,6 +5,7 @@ import re
 import reprlib
 from collections.abc import Iterator, Mapping
 from enum import StrEnum
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -25,6 +26,7 @@ from labinstruct.files import check_format, read_json
 MAX_PROBLEMS_PER_FILE = 50
 
 
+@lru_cache(maxsize=4096)  # every key of every file is folded, and there are few of them
 def fold(name: str) -> str:
     """`Action Fidelity`, `action_fidelity` and ` ACTION-FIDELITY` are one name."""
     return re.sub(r"[\s_-]+", "_", name.strip()).casefold()

@@ -3,26 +3,23 @@ from typing import Any
 
 from labinstruct.cli.flags import (
     flags_for,
-    generation_settings,
     judge_identity,
     judge_settings,
     open_judge,
     tasks_to_film,
 )
+from labinstruct.cli.model_flags import GenerationFlags, HostingFlags, LoadingFlags, generator_of
 from labinstruct.cli.printing import OutputFlags, list_unjudged, print_either, print_usage
 from labinstruct.eval.entries import Entry
-from labinstruct.eval.evaluation import Evaluation, settings_caveats
+from labinstruct.eval.evaluation import Evaluation
 from labinstruct.eval.forecast import Forecast
 from labinstruct.eval.judging import refuse_other_judges, try_out
 from labinstruct.eval.report import write_report
 from labinstruct.eval.score_tables import scores_document
-from labinstruct.extras import require_extra
-from labinstruct.models.catalogue import Model
-from labinstruct.models.generation import Generation
+from labinstruct.models.generation import shot_per_level
 from labinstruct.progress import console
 from labinstruct.reward.judges.settings import JudgeSettings
 
-GenerationFlags: Any = flags_for(Generation)
 JudgeFlags: Any = flags_for(JudgeSettings, "judge.", required="model")
 
 
@@ -40,11 +37,13 @@ def run(
     output: OutputFlags,
     judge: JudgeFlags,
     video: GenerationFlags,
+    loading: LoadingFlags,
+    hosted: HostingFlags,
 ) -> int:
     """Generate, judge, score and report. Run again, it does only what is missing.
 
     Args:
-        model: A diffusers pipeline: a folder or a Hub id.
+        model: A folder, a Hub id, or a short name such as wan2.2 or seedance2.0.
         data: A data folder, with first frames.
         out: The folder for videos/, verdicts/, scores.json and report.html.
         lora: A checkpoint's or an export's folder.
@@ -54,27 +53,22 @@ def run(
         only_prepared: Leave out the tasks that have no first frame yet.
         dry_run: Estimate the judge's requests, tokens and cost, and do nothing.
     """
-    require_extra("train", "Generating videos")
     tasks = tasks_to_film(data, level, only_prepared)
-    found = Model.find(model)
-    settings = found.complete(generation_settings(video))
+    generator = generator_of(model, lora, video, loading, hosted)
     judging = judge_settings(judge)
-    evaluation = Evaluation(out, tasks, settings_caveats(settings, found.defaults), samples)
+    evaluation = Evaluation(out, tasks, generator.caveats(tasks), samples)
     identity = judge_identity(judging)
     for _, verdicts in evaluation.by_sample.values():
         refuse_other_judges(identity, tasks, verdicts)
     if dry_run:
         forecast = Forecast(judging, identity, out)
-        forecast.add_evaluation(evaluation, lambda task: found.shot(task, settings))
+        forecast.add_evaluation(evaluation, generator.shot)
         print_either(output.is_json, forecast.to_json(), str(forecast))
         return list_unjudged(forecast.unreadable)
 
-    from labinstruct.models.stock import StockGenerator
-
-    generator = StockGenerator.open(found, settings, lora)
     with judging.evaluator(open_judge(judging), out) as evaluator:
         if not evaluation.scoreboard().judged:
-            try_out(evaluator, found.shot_per_level(tasks, settings))
+            try_out(evaluator, shot_per_level(tasks, generator.shot))
         evaluation.run(generator, evaluator, seed)
 
     board = evaluation.scoreboard()

@@ -15,10 +15,10 @@ from pydantic.fields import FieldInfo
 
 from labinstruct.benchmark.folder import load_tasks, prepared, require_inputs
 from labinstruct.benchmark.task import Task
-from labinstruct.models.generation import FrameCounts, Generation
+from labinstruct.models.generation import FrameCounts
 from labinstruct.reward.judges import Identity, Judge
 from labinstruct.reward.judges.settings import JudgeSettings
-from labinstruct.schema import nest, table_of, validate
+from labinstruct.schema import table_of, validate
 from labinstruct.sim import SimJudge
 
 DOT = "__"
@@ -57,10 +57,6 @@ def tasks_to_film(data: Path, level: str | None, only_prepared: bool) -> list[Ta
     return tasks
 
 
-def generation_settings(flags: Any) -> Generation:
-    return validate(Generation, nest(FrameCounts.spelt_out(given(flags)), "flags"), "flags")
-
-
 def judge_settings(flags: Any) -> JudgeSettings:
     return validate(JudgeSettings, given(flags), "flags")
 
@@ -73,6 +69,11 @@ def judge_identity(settings: JudgeSettings) -> Identity:
     """As it will stand on the verdicts."""
     identity = SimJudge().identity if _is_simulated(settings) else settings.identity()
     return identity.model_copy(update={"votes": settings.votes})
+
+
+def check_judge(settings: JudgeSettings) -> None:
+    if not _is_simulated(settings):
+        settings.check()
 
 
 def _is_simulated(settings: JudgeSettings) -> bool:

@@ -1,14 +1,10 @@
 from pathlib import Path
-from typing import Any
 
-from labinstruct.cli.flags import flags_for, generation_settings, tasks_to_film
-from labinstruct.eval.generating import generate_videos
+from labinstruct.cli.flags import tasks_to_film
+from labinstruct.cli.model_flags import GenerationFlags, HostingFlags, LoadingFlags, generator_of
+from labinstruct.eval.generating import generate_videos, why_no_video
 from labinstruct.eval.samples import sample_folder, sample_numbers, sample_seed
-from labinstruct.extras import require_extra
-from labinstruct.models.catalogue import Model
-from labinstruct.models.generation import Generation
-
-GenerationFlags: Any = flags_for(Generation)
+from labinstruct.progress import console
 
 
 def run(
@@ -22,11 +18,13 @@ def run(
     samples: int = 1,
     only_prepared: bool = False,
     video: GenerationFlags,
+    loading: LoadingFlags,
+    hosted: HostingFlags,
 ) -> int:
     """Write OUT/<task>/video.mp4 for each task. Run again, it makes only those that are missing.
 
     Args:
-        model: A diffusers pipeline: a folder or a Hub id.
+        model: A folder, a Hub id, or a short name such as wan2.2 or seedance2.0.
         data: A data folder, with first frames.
         out: The folder for the videos.
         lora: A checkpoint's or an export's folder.
@@ -35,18 +33,18 @@ def run(
         samples: Videos per task. Those after the first go in OUT/sample-2/ and so on.
         only_prepared: Leave out the tasks that have no first frame yet.
     """
-    require_extra("train", "Generating videos")
     tasks = tasks_to_film(data, level, only_prepared)
-    found = Model.find(model)
-    settings = found.complete(generation_settings(video))
+    generator = generator_of(model, lora, video, loading, hosted)
+    for caveat in generator.caveats(tasks):
+        console.print(caveat)
 
-    from labinstruct.models.stock import StockGenerator
-
-    generator = StockGenerator.open(found, settings, lora)
-    done = [
-        task
-        for n in sample_numbers(samples)
-        for task in generate_videos(generator, tasks, sample_folder(out, n), sample_seed(seed, n))
-    ]
-    print(f"{len(done)} videos are in {out}")
-    return 0
+    failed = 0
+    for number in sample_numbers(samples):
+        folder = sample_folder(out, number)
+        for task in generate_videos(generator, tasks, folder, sample_seed(seed, number)):
+            if reason := why_no_video(folder, task):
+                console.print(f"Failed: {(folder / task.id).relative_to(out)}: {reason}")
+                failed += 1
+    wanted = len(tasks) * samples
+    print(f"{wanted - failed} of {wanted} videos are in {out}")
+    return int(failed > 0)

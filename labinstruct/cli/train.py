@@ -1,9 +1,11 @@
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-from labinstruct.cli.flags import flags_for, given, open_judge
-from labinstruct.cli.printing import Output, list_unjudged, print_usage
+from labinstruct.cli.flags import check_judge, flags_for, given, judge_identity, open_judge
+from labinstruct.cli.printing import Output, list_unjudged, print_either, print_usage
+from labinstruct.errors import InputError
 from labinstruct.eval.comparison import Comparison, can_be_paired
 from labinstruct.eval.document import Document
 from labinstruct.eval.entries import Reader
@@ -15,20 +17,40 @@ from labinstruct.train.recipe import Recipe
 from labinstruct.train.recipe_file import load_recipe
 from labinstruct.train.run_folder import RunFolder
 from labinstruct.train.run_report import before_and_after
+from labinstruct.train.workload import Workload
 
 RecipeFlags: Any = flags_for(Recipe)
 
 
-def run(recipe: Path, /, *, out: Path, json: bool = False, keys: RecipeFlags) -> int:
+def run(
+    recipe: Path,
+    /,
+    *,
+    out: Path | None = None,
+    dry_run: bool = False,
+    smoke: bool = False,
+    json: bool = False,
+    keys: RecipeFlags,
+) -> int:
     """Fine-tune a LoRA adapter. Run again, it resumes. Any key of the recipe is also a flag.
 
     Args:
         recipe: A TOML file.
-        out: The run's folder.
-        json: Print the last round's test scores as one JSON document.
+        out: The run's folder. Only a dry run does without.
+        dry_run: Check everything, and count the rollouts, requests and tokens. Loads no weights.
+        smoke: Run one step and one evaluation video, and print peak memory and projected hours.
+        json: Print the last round's test scores, or those figures, as one JSON document.
     """
+    if dry_run and smoke:
+        raise InputError("--dry-run loads no weights, and --smoke does. Give one of them.")
     require_extra("train", "Training")
-    return train_and_print(load_recipe(recipe, given(keys)), out, json)
+    settings = load_recipe(recipe, given(keys))
+    if dry_run:
+        with TemporaryDirectory() as empty:
+            return _dry_run(Plan.of(settings, out or Path(empty)), json)
+    if out is None:
+        raise InputError("--out is missing. Name the run's folder.")
+    return _smoke(Plan.of(settings, out), json) if smoke else train_and_print(settings, out, json)
 
 
 def train_and_print(recipe: Recipe, out: Path, as_json: bool) -> int:
@@ -55,6 +77,29 @@ def train_and_print(recipe: Recipe, out: Path, as_json: bool) -> int:
             for task, reason in plan.evaluation(round_, split).scoreboard().unjudged.items()
         }
     )
+
+
+def _dry_run(plan: Plan, as_json: bool) -> int:
+    judge = judge_identity(plan.recipe.judge)
+    plan.folder.check(plan.recipe, plan.inputs_with(judge))
+    workload = Workload.of(plan, judge)
+    print_either(as_json, workload.to_json(), str(workload))
+    check_judge(plan.recipe.judge)  # last, so that the figures come even before it is started
+    return 0
+
+
+def _smoke(plan: Plan, as_json: bool) -> int:
+    from labinstruct.train.ranks import Ranks
+    from labinstruct.train.smoke import smoke
+
+    ranks = Ranks()
+    measured = smoke(plan, open_judge(plan.recipe.judge), ranks)
+    ranks.close()
+    if not ranks.is_main:
+        return 0
+    print_either(as_json, measured.to_json(), str(measured))
+    print_usage(plan.recipe.judge, plan.folder.path)
+    return list_unjudged(measured.unjudged)
 
 
 def _outcome(run: RunFolder) -> Document:

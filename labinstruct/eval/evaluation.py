@@ -13,7 +13,6 @@ from labinstruct.eval.samples import sample_folder, sample_numbers, sample_seed
 from labinstruct.eval.scoreboard import FORMAT as SCORES_FORMAT
 from labinstruct.eval.scoreboard import Scoreboard
 from labinstruct.files import write_json
-from labinstruct.models.generation import Generation
 from labinstruct.models.generator import Generator
 from labinstruct.reward.evaluator import Evaluator
 from labinstruct.schema import Record, read_record
@@ -106,10 +105,3 @@ class Evaluation:
         manifest = Manifest(samples=self.samples, caveats=list(self.caveats), tasks=tasks)
         write_json(self.folder / MANIFEST, manifest.model_dump(mode="json"))
         write_json(self.folder / SCORES, board.to_json())
-
-
-def settings_caveats(settings: Generation, defaults: Generation) -> list[str]:
-    usual = defaults.of_videos()
-    changed = [key for key, value in settings.of_videos().items() if value != usual.get(key)]
-    caveat = f"Not the model's default {', '.join(changed)}: not comparable with the paper."
-    return [caveat] if changed else []

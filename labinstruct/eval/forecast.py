@@ -1,7 +1,7 @@
 """What judging will use, worked out without asking the judge."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -70,8 +70,7 @@ class Forecast:
             "videos": self.videos,
             "already_judged": self.already_judged,
             "unreadable": self.unreadable,
-            **{key: n for key, n in asdict(self.usage).items() if key != "estimated_requests"},
-            "cost": self.settings.cost(self.usage),
+            **self.settings.to_record(self.usage),
         }
 
     def __str__(self) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 
 from labinstruct.benchmark.task import Task
 from labinstruct.errors import InputError
-from labinstruct.eval.generating import video_path
+from labinstruct.eval.generating import video_path, why_no_video
 from labinstruct.models.generation import Shot
 from labinstruct.progress import track
 from labinstruct.reward.evaluator import Evaluator
@@ -66,9 +66,12 @@ def try_out(evaluator: Evaluator, shots: Sequence[tuple[Task, Shot]]) -> None:
 
 def judge_videos(evaluator: Evaluator, tasks: Iterable[Task], videos: Path, verdicts: Path) -> None:
     """Each task is handed over as it comes, so that judging overlaps generation."""
-    pending = [
-        evaluator.submit(task, find_video(videos, task), verdict_file(verdicts, task).path)
-        for task in tasks
-    ]
+    pending = []
+    for task in tasks:
+        video, file = find_video(videos, task), verdict_file(verdicts, task)
+        if not video.exists() and (reason := why_no_video(videos, task)):
+            file.write_failure(Failure.of(reason))
+        else:
+            pending.append(evaluator.submit(task, video, file.path))
     for future in track(as_completed(pending), "Judging", len(pending)):
         future.result()

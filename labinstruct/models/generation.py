@@ -1,16 +1,16 @@
 """Generation settings, and what they come to for one task."""
 
-import math
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from PIL import Image, ImageOps
 from pydantic import Field, model_validator
 
 from labinstruct.benchmark.task import Level, Task
+from labinstruct.models.canvas import Canvas, same_area
 from labinstruct.schema import Settings, validate
 from labinstruct.video.clip import MAX_FPS
 
-PAPER_AREA = 832 * 480
 MAX_SIDE = 4096
 MAX_FRAMES = 2001
 
@@ -38,7 +38,7 @@ class Generation(Settings):
     """What is unset comes from the model's generation.toml, or else from the paper."""
 
     height: int | None = Field(None, ge=1, le=MAX_SIDE)
-    """With width. Without them, videos have the photo's shape and the area of 832 x 480."""
+    """With width. Without them, a video's size follows its photo, at about 480p."""
     width: int | None = Field(None, ge=1, le=MAX_SIDE)
     """With height."""
     frames: FrameCounts = FrameCounts()
@@ -62,6 +62,10 @@ class Generation(Settings):
         merged = under | own | {"frames": under["frames"] | own["frames"]}
         return validate(type(self), merged, "With the model's defaults")
 
+    def frames_of(self, task: Task) -> int:
+        """Of settings that a model has completed."""
+        return int(getattr(self.frames, task.level))
+
     def of_videos(self) -> dict[str, Any]:
         """The keys of this class, without those that a subclass adds."""
         return self.model_dump(include=set(Generation.model_fields), exclude_none=True)
@@ -81,17 +85,19 @@ class Shot(Settings):
     text_tokens: int = 512
 
     @classmethod
-    def of(cls, task: Task, settings: Generation, side_multiple: int) -> Self:
-        chosen = settings.of_videos()
-        chosen["frames"] = chosen["frames"][task.level]
+    def of(
+        cls, task: Task, settings: Generation, side_multiple: int, canvas: Canvas = same_area
+    ) -> Self:
+        chosen = settings.of_videos() | {"frames": settings.frames_of(task)}
         if settings.height is None:
-            size = task.photo().size
-            scale = math.sqrt(PAPER_AREA / math.prod(size)) / side_multiple
-            # The margin keeps 832 x 480 itself from being rounded down.
-            sides = (max(1, int(side * scale + 1e-6)) * side_multiple for side in size)
-            chosen["width"], chosen["height"] = sides
+            size = canvas(task.photo().size, side_multiple)
+            chosen["width"], chosen["height"] = (min(side, MAX_SIDE) for side in size)
         return cls(**chosen)
 
     def fit(self, photo: Image.Image) -> Image.Image:
         """Crop about the centre; the pipeline itself would stretch."""
         return ImageOps.fit(photo, (self.width, self.height), Image.Resampling.LANCZOS)
+
+
+def shot_per_level(tasks: Sequence[Task], shot: Callable[[Task], Shot]) -> list[tuple[Task, Shot]]:
+    return [(task, shot(task)) for task in {task.level: task for task in tasks}.values()]

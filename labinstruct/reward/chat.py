@@ -23,6 +23,7 @@ KEY_VARIABLE = "OPENAI_API_KEY"
 # Anything shorter is a local server's placeholder, and hiding it would garble ordinary words.
 MIN_SECRET_LENGTH = 8
 MAX_BAD_REPLIES = 3
+CHECK_SECONDS = 20
 
 T = TypeVar("T")
 
@@ -67,6 +68,18 @@ class ChatClient:
                 break
             self.meter.sleep(delay)
         raise JudgeError(self._without_key(reason))
+
+    def check(self) -> None:
+        """Ask for the list of models, which is free. A server need not have one."""
+        try:
+            self._client.with_options(timeout=CHECK_SECONDS).get("/models", cast_to=str)
+        except openai.APIConnectionError:
+            raise InputError(
+                f"The judge at {self._base_url} does not answer. Start it, or correct the URL."
+            ) from None
+        except openai.APIStatusError as error:
+            if error.status_code == 401:
+                self._stop_if_hopeless(error)
 
     def _complete(self, messages: list[Any], estimate: Usage, options: dict[str, Any]) -> str:
         with self.meter.request(estimate) as count:

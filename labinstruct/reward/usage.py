@@ -80,6 +80,14 @@ class Limits(Settings):
         rates = ((usage.requests, self.requests_per_minute), (usage.tokens, self.tokens_per_minute))
         return max((60 * count / rate for count, rate in rates if rate), default=0)
 
+    def to_record(self, usage: Usage) -> dict[str, float | None]:
+        return {
+            "requests": usage.requests,
+            "input_tokens": usage.input_tokens,
+            "output_tokens": usage.output_tokens,
+            "cost": self.cost(usage),
+        }
+
     def describe(self, usage: Usage) -> str:
         cost = self.cost(usage)
         return (

@@ -6,14 +6,28 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+import tomli_w
 
 from labinstruct.errors import InputError
+from labinstruct.eval.document import Number
 from labinstruct.eval.scoreboard import FORMAT
-from labinstruct.eval.summary import VIEWS
+from labinstruct.eval.summary import INTERVAL_NOTE, VIEW_TITLES
 from labinstruct.files import check_format, read_json, staged, write_text
-from labinstruct.models.adapter_files import WEIGHTS, adapter_files, adapter_fingerprint
+from labinstruct.models.adapter_files import (
+    WEIGHTS,
+    adapter_family,
+    adapter_files,
+    adapter_fingerprint,
+)
+from labinstruct.models.catalogue import full_name
 from labinstruct.train.rounds import best_round, dev_overalls
 from labinstruct.train.run_folder import RunFolder
+
+# What a card tells of the recipe. Cards get published, so it has no data folder or server in it.
+SHOWN: dict[str, Any] = {
+    **dict.fromkeys(("seed", "reward", "rollout", "grpo", "train"), True),
+    "judge": {"model", "temperature", "reasoning_effort", "detail", "votes"},
+}
 
 
 @dataclass(frozen=True)
@@ -39,6 +53,7 @@ def export(run: RunFolder, out: Path | None) -> Export:
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise InputError(f"{out} already holds something else. Choose another --out.")
     files = [file.relative_to(source) for file in adapter_files(source)]
+    model = full_name(record.recipe.model.path)
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("labinstruct.train"),
         undefined=jinja2.StrictUndefined,
@@ -46,10 +61,16 @@ def export(run: RunFolder, out: Path | None) -> Export:
     )
     card = templates.get_template("model_card.md.jinja").render(
         recipe=record.recipe,
-        hub_model=not Path(record.recipe.model.path).is_absolute(),
+        model=model,
+        family=adapter_family(source),
+        hub_model=not Path(model).is_absolute(),
+        settings=record.recipe.eval,
+        training=tomli_w.dumps(record.recipe.model_dump(include=SHOWN, exclude_none=True)),
         export=result,
         two_experts=len(files) > 1,
-        views=VIEWS,
+        views=VIEW_TITLES,
+        overall=_overall,
+        interval_note=INTERVAL_NOTE,
         before=_scores(run, 0, "test"),
         after=_scores(run, best, "test"),
     )
@@ -66,3 +87,9 @@ def _scores(run: RunFolder, round_: int, split: str) -> Any:
     scores = read_json(file)
     check_format(file, scores["format"], FORMAT)
     return scores
+
+
+def _overall(scores: Any, view: str) -> Number:
+    """A scores file need not have intervals."""
+    intervals = scores.get("intervals", {}).get(view) or {}
+    return Number((scores[view] or {}).get("overall"), intervals.get("overall"))

@@ -3,16 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from random import Random
 from typing import Self
 
 from labinstruct.benchmark.folder import load_tasks, prepared, require_inputs, some, spread
 from labinstruct.benchmark.task import Task
 from labinstruct.errors import InputError
-from labinstruct.eval.evaluation import Evaluation, settings_caveats
+from labinstruct.eval.evaluation import Evaluation
 from labinstruct.files import digest
 from labinstruct.models.adapter_files import adapter_fingerprint, rank_and_alpha
 from labinstruct.models.catalogue import Model
-from labinstruct.models.generation import Shot
+from labinstruct.models.generation import Shot, shot_per_level
+from labinstruct.reward.judges import Identity
+from labinstruct.seeds import derive_seed
 from labinstruct.train.recipe import LoraSettings, Recipe
 from labinstruct.train.run_folder import RunFolder
 
@@ -43,6 +46,7 @@ class Plan:
             require_inputs(tasks)
 
         model = Model.find(recipe.model.path)
+        model.require_packages(recipe.model)
         completed = {
             "rollout": model.complete(recipe.rollout, "rollout."),
             "eval": model.complete(recipe.eval, "eval."),
@@ -56,8 +60,11 @@ class Plan:
             inputs["the adapter in lora.init"] = adapter_fingerprint(Path(recipe.lora.init))
         folder = RunFolder(out.resolve())
         folder.check(recipe, inputs)
-        caveats = settings_caveats(recipe.eval, model.defaults) + _overlaps(training, held_out)
+        caveats = model.caveats(held_out["test"], recipe.eval) + _overlaps(training, held_out)
         return cls(recipe, folder, model, training, held_out, caveats, inputs)
+
+    def inputs_with(self, judge: Identity) -> dict[str, str]:
+        return self.inputs | {"the judge's prompt": judge.prompt}
 
     def evaluation(self, round_: int, split: str) -> Evaluation:
         folder = self.folder.evaluation(round_, split)
@@ -65,9 +72,36 @@ class Plan:
 
     def shots(self) -> list[tuple[Task, Shot]]:
         """One of each length that the run will make."""
-        held_out = [task for tasks in self.held_out.values() for task in tasks]
-        rollouts = self.model.shot_per_level(self.training_tasks, self.recipe.rollout)
-        return rollouts + self.model.shot_per_level(held_out, self.recipe.eval)
+        rollouts = shot_per_level(self.training_tasks, self.rollout_shot)
+        return rollouts + shot_per_level(self.held_out_tasks, self.evaluation_shot)
+
+    @property
+    def held_out_tasks(self) -> list[Task]:
+        return [task for tasks in self.held_out.values() for task in tasks]
+
+    @property
+    def steps(self) -> int:
+        return self.recipe.train.rounds * self.recipe.train.steps_per_round
+
+    def tasks_at(self, step: int) -> list[Task]:
+        count = self.recipe.rollout.tasks_per_step
+        return tasks_of_step(self.training_tasks, count, self.recipe.seed, step)
+
+    def rollout_shot(self, task: Task) -> Shot:
+        return self.model.shot(task, self.recipe.rollout)
+
+    def evaluation_shot(self, task: Task) -> Shot:
+        return self.model.shot(task, self.recipe.eval)
+
+
+def tasks_of_step(tasks: Sequence[Task], count: int, seed: int, step: int) -> list[Task]:
+    """Step 1 and its successors go through all tasks, in a new order each time round."""
+    places = [divmod(n, len(tasks)) for n in range((step - 1) * count, step * count)]
+    orders = {
+        epoch: Random(derive_seed(seed, "task order", epoch)).sample(tasks, len(tasks))
+        for epoch in {epoch for epoch, _ in places}
+    }
+    return [orders[epoch][place] for epoch, place in places]
 
 
 def _check_start(folder: Path, lora: LoraSettings) -> None:

@@ -7,17 +7,20 @@ from pydantic import Field, field_validator, model_validator
 from labinstruct.benchmark.task import Level
 from labinstruct.eval.samples import MAX_SAMPLES
 from labinstruct.models.generation import Generation
+from labinstruct.models.loading import Loading
 from labinstruct.reward.judges.settings import JudgeSettings
 from labinstruct.schema import Settings
 
 FORMAT = 1
 
 
-class ModelSettings(Settings):
+class ModelSettings(Loading):
     path: str = Field(min_length=1)
-    """A diffusers pipeline: a folder or a Hub id."""
+    """A folder, a Hub id, or a short name such as wan2.2."""
+    offload: Literal["none", "encoders"] = "none"
+    """Keep the encoders on the CPU. A transformer stays on the GPU while it is trained."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
-    """Of the frozen weights; auto is bfloat16 on a GPU. Adapters and the VAE are float32."""
+    """Of the frozen weights; auto is bfloat16 on a GPU. Adapters are float32."""
     gradient_checkpointing: bool = False
     """Saves memory by computing each block twice."""
 

@@ -26,6 +26,7 @@ FREE = (
     "judge.prompt_file",  # its content is among the inputs
     *(f"judge.{limit}" for limit in Limits.model_fields),
     "model.gradient_checkpointing",
+    "model.offload",
     "reward.max_failure_share",
     "rollout.keep_groups",
     "grpo.ratio_tolerance",

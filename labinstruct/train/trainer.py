@@ -16,7 +16,7 @@ from labinstruct.train.learner import Learner
 from labinstruct.train.metrics import evaluation_metrics, rollout_metrics
 from labinstruct.train.plan import Plan
 from labinstruct.train.ranks import Ranks
-from labinstruct.train.rollout import Rollouts, tasks_of_step
+from labinstruct.train.rollout import Rollouts
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Trainer:
     def _step(self, round_: int, step: int) -> None:
         recipe = self.plan.recipe
         count = recipe.rollout.tasks_per_step
-        tasks = tasks_of_step(self.plan.training_tasks, count, recipe.seed, step)
+        tasks = self.plan.tasks_at(step)
         started = perf_counter()
 
         own_slots = self.ranks.share(range(count))
@@ -109,13 +109,13 @@ class Trainer:
         recipe = self.plan.recipe
         adapter = self.plan.folder.checkpoint(round_) if round_ else recipe.lora.init
         name = adapter_fingerprint(Path(adapter)) if adapter else None
-        return StockGenerator(self.plan.model, recipe.eval, name, lambda: self.family)
+        return StockGenerator(self.plan.model, recipe.eval, name, lambda: self.family, recipe.model)
 
     def _stop_if_too_many(self, failures: Sequence[str], videos: int, where: str) -> None:
         limit = self.plan.recipe.reward.max_failure_share
         if len(failures) / videos > limit:
             raise RunStopped(
-                f"The judge failed on {len(failures)} of {videos} videos in {where}, which is "
+                f"{len(failures)} of {videos} videos in {where} have no verdicts, which is "
                 f"over reward.max_failure_share ({limit:g}). The first reason: {failures[0]}. "
-                "Mend the judge and run the same command again."
+                "Mend that, and run the same command again."
             )

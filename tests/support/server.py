@@ -63,9 +63,13 @@ class JudgeServer:
         self.requests = []
         self.headers = {"retry-after-ms": "1"}
         self.respond = lambda request: completion(reply(request.ids))
+        self.listing_status = 404
         outer = self
 
         class Handler(BaseHTTPRequestHandler):
+            def do_GET(self):
+                self.send_error(outer.listing_status)
+
             def do_POST(self):
                 body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
                 request = Request(body, self.headers["Authorization"])

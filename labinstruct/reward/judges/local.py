@@ -16,6 +16,13 @@ def local_identity(model: str) -> Identity:
     return Identity(model=model, prompt=digest(prompt.ROLE, prompt.RULES, prompt.ONE_QUESTION))
 
 
+def check_local(model: str) -> None:
+    require_extra("local-judge", "A local judge")
+    from labinstruct.reward.judges.vlm import load_processor
+
+    load_processor(model)
+
+
 class LocalJudge:
     """Reads which verdict word the model would begin with, since small models write bad JSON.
 

@@ -9,7 +9,7 @@ from labinstruct.errors import InputError
 from labinstruct.files import require_writable
 from labinstruct.reward.evaluator import Evaluator
 from labinstruct.reward.judges import Identity, Judge, Metered
-from labinstruct.reward.judges.local import LocalJudge, local_identity
+from labinstruct.reward.judges.local import LocalJudge, check_local, local_identity
 from labinstruct.reward.meter import Meter
 from labinstruct.reward.usage import Limits
 from labinstruct.schema import Settings
@@ -75,6 +75,15 @@ class JudgeSettings(Limits, JudgeChoice):
                 "give its base URL too, such as https://api.openai.com/v1."
             )
         return local_identity(self.model)
+
+    def check(self) -> None:
+        """That the judge can be reached, at no cost and with no weights loaded."""
+        if self.base_url:
+            from labinstruct.reward.chat import ChatClient
+
+            ChatClient(self.model, self.base_url, self.timeout, self.retries).check()
+        else:
+            check_local(self.identity().model)
 
     def hosted(self) -> "ApiJudge | None":
         if not self.base_url:

@@ -1,7 +1,9 @@
 """Ask a transformers vision-language model many one-word questions about the same pictures."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from PIL import Image
@@ -13,19 +15,33 @@ from labinstruct.reward.verdicts import JudgeError
 QUESTION_SLOT = "<<question>>"
 
 
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, RuntimeError) as error:
+        raise InputError(f"The local judge {name} cannot be loaded: {error}") from None
+
+
+def load_processor(name: str) -> Any:
+    with _loading(name):
+        processor = AutoProcessor.from_pretrained(name)
+    if not hasattr(processor, "image_processor"):
+        raise InputError(f"The local judge {name} reads no images. Name a vision-language model.")
+    # SmolVLM would cut each frame into 17 tiles, and a video would overflow its context.
+    if hasattr(processor.image_processor, "do_image_splitting"):
+        processor.image_processor.do_image_splitting = False
+    return processor
+
+
 class VisionLanguageModel:
     def __init__(self, name: str, device: str | None) -> None:
         device = device or ("cuda" if torch.cuda.is_available() else "cpu")
-        try:
-            self._processor = AutoProcessor.from_pretrained(name)
+        self._processor = load_processor(name)
+        with _loading(name):
             self._model = AutoModelForImageTextToText.from_pretrained(
                 name, dtype=torch.float32 if device == "cpu" else "auto", device_map=device
             ).eval()
-        except (OSError, ValueError, RuntimeError) as error:
-            raise InputError(f"The local judge {name} cannot be loaded: {error}") from None
-        # SmolVLM would cut each frame into 17 tiles, and a video would overflow its context.
-        if hasattr(self._processor.image_processor, "do_image_splitting"):
-            self._processor.image_processor.do_image_splitting = False
 
     @torch.inference_mode()
     def choose(

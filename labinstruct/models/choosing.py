@@ -1,0 +1,40 @@
+"""From `--model` to a generator. Only a model that runs here brings in torch."""
+
+from pathlib import Path
+
+from labinstruct.errors import InputError
+from labinstruct.extras import require_extra
+from labinstruct.models.catalogue import Model
+from labinstruct.models.generation import Generation
+from labinstruct.models.generator import Generator
+from labinstruct.models.hosted.generator import HostedGenerator
+from labinstruct.models.hosted.settings import Hosting
+from labinstruct.models.hosted.vendors import VENDORS
+from labinstruct.models.loading import Loading
+from labinstruct.schema import Settings
+
+
+def open_generator(
+    name: str, settings: Generation, lora: Path | None, loading: Loading, hosting: Hosting
+) -> Generator:
+    """Refuse what the model cannot do, before any weights load or any job is paid for."""
+    if (short_name := name.casefold()) in VENDORS:
+        if lora:
+            raise InputError(f"--lora is {lora}, but {name} is hosted and takes no adapter.")
+        _refuse_unused(loading, "--", f"{name} is hosted")
+        return HostedGenerator.open(short_name, settings, hosting)
+
+    _refuse_unused(hosting, "--hosted.", f"{name} is not {' or '.join(VENDORS)}")
+    require_extra("train", "Generating videos")
+    model = Model.find(name)
+    settings = model.complete(settings)
+
+    from labinstruct.models.stock import StockGenerator
+
+    return StockGenerator.open(model, settings, lora, loading)
+
+
+def _refuse_unused(settings: Settings, prefix: str, reason: str) -> None:
+    if given := settings.model_dump(exclude_defaults=True):
+        flags = ", ".join(prefix + key.replace("_", "-") for key in given)
+        raise InputError(f"{flags} would have no effect, since {reason}. Leave it out.")

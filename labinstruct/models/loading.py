@@ -1,0 +1,14 @@
+"""How a model's weights are loaded."""
+
+from typing import Literal
+
+from labinstruct.schema import Settings
+
+
+class Loading(Settings):
+    offload: Literal["none", "encoders", "all"] = "none"
+    """What stays on the CPU and visits the GPU layer by layer: encoders, or transformers too."""
+    vae_tiling: bool = False
+    """Encode and decode in tiles. It saves memory, and changes the pixels a little."""
+    safety_checker: bool = True
+    """false turns off the checker of a Cosmos3 checkpoint that has one. Read NVIDIA's licence."""

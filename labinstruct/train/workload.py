@@ -1,0 +1,78 @@
+"""What a whole run will make and ask the judge, worked out without loading weights."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any, Self
+
+from labinstruct.eval.forecast import Forecast
+from labinstruct.reward.judges import Identity
+from labinstruct.reward.usage import Usage
+from labinstruct.train.plan import Plan, tasks_of_step
+
+
+@dataclass(frozen=True)
+class Workload:
+    plan: Plan
+    training: Forecast
+    evaluation: Forecast
+
+    @classmethod
+    def of(cls, plan: Plan, judge: Identity) -> Self:
+        recipe = plan.recipe
+        training, evaluation = (Forecast(recipe.judge, judge, plan.folder.path) for _ in range(2))
+        # The draws of all steps are those of one step as long as the run.
+        draws = plan.steps * recipe.rollout.tasks_per_step
+        groups = Counter(t.id for t in tasks_of_step(plan.training_tasks, draws, recipe.seed, 1))
+        for task in plan.training_tasks:
+            if videos := groups[task.id] * recipe.rollout.group_size:
+                training.add_planned(task, plan.rollout_shot(task), videos)
+        for task in plan.held_out_tasks:
+            videos = (recipe.train.rounds + 1) * recipe.eval.samples
+            evaluation.add_planned(task, plan.evaluation_shot(task), videos)
+        return cls(plan, training, evaluation)
+
+    @property
+    def usage(self) -> Usage:
+        return self.training.usage + self.evaluation.usage
+
+    @property
+    def evaluations_share(self) -> dict[str, float]:
+        return {
+            "requests": self.evaluation.usage.requests / self.usage.requests,
+            "tokens": self.evaluation.usage.tokens / self.usage.tokens,
+        }
+
+    def to_json(self) -> dict[str, Any]:
+        judge = self.plan.recipe.judge
+        return {
+            "steps": self.plan.steps,
+            "rollouts": self.training.videos,
+            "evaluation_videos": self.evaluation.videos,
+            **judge.to_record(self.usage),
+            "training": judge.to_record(self.training.usage),
+            "evaluation": judge.to_record(self.evaluation.usage),
+            "evaluation_share": self.evaluations_share,
+            "notes": self.notes,
+        }
+
+    @property
+    def notes(self) -> list[str]:
+        cap = self.plan.recipe.judge.exceeded_by(self.usage)
+        return [
+            "One trial request, retries and a model's hidden reasoning come on top.",
+            *[f"That is over judge.{cap}, where the run would stop."] * bool(cap),
+            *["This counts the steps already taken, too."] * self.plan.folder.latest.exists(),
+            *self.plan.caveats,
+        ]
+
+    def __str__(self) -> str:
+        describe, share = self.plan.recipe.judge.describe, self.evaluations_share
+        lines = [
+            f"Training: {self.training.videos:,} rollouts in {self.plan.steps:,} steps.",
+            f"Evaluation: {self.evaluation.videos:,} videos, "
+            f"in rounds 0 to {self.plan.recipe.train.rounds}.",
+            f"The judge: {describe(self.usage)}.",
+            f"Evaluation's share: {share['requests']:.0%} of the requests and "
+            f"{share['tokens']:.0%} of the tokens.",
+        ]
+        return "\n".join(lines + self.notes)
