@@ -350,3 +350,19 @@ def test_the_judges_trial_is_as_long_and_large_as_the_vendors_video(vendor, data
         try_out(evaluator, [(task, generator.shot(task))])
     [trial] = server.requests
     assert (len(trial.images), trial.images[0].height, vendor.log) == (16, 480, [])
+
+
+@one_vendor
+def test_eval_scores_a_hosted_model_and_says_why_a_task_has_no_video(
+    cli, command, vendor, server, out
+):
+    evaluate = ["eval", *command[1:], "--judge.model", "vlm", "--judge.base-url", server.url]
+    assert (cli(*evaluate, "--dry-run", "--json").json["videos"], vendor.log) == (3, [])
+    vendor.on_submit = first(1, lambda _: vendor.api.error(*vendor.api.moderation), vendor.accept)
+    result = cli(*evaluate, "--json")
+    assert (result.status, result.json["coverage"]) == (1, {"judged": 2, "total": 3})
+    assert result.json["unjudged"] == {
+        "t1_L1": (out / "videos/t1_L1/video.failed").read_text()[:-1]
+    }
+    assert any("unpublished" in note for note in result.json["notes"])
+    assert cli(*evaluate, "--json").json["coverage"] == {"judged": 3, "total": 3}
