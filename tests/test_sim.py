@@ -101,7 +101,7 @@ def test_the_demo_runs_from_end_to_end_on_a_barely_trained_model(cli, tmp_path, 
     flags = ["--out", tmp_path, "--train.rounds", 1, "--train.steps-per-round", 1]
     result = cli("demo", *flags, "--seed", 3)
     assert result.status == 0
-    assert "→" in result.out
+    assert "Difference" in result.out
     assert "Simulated lab" in result.out
     assert "Simulated lab" in (tmp_path / "report.html").read_text()
     assert [row["round"] for row in Run(tmp_path).evaluations] == [0, 1]
