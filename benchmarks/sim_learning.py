@@ -14,6 +14,7 @@ import torch
 
 from labinstruct import ChecklistReward, load_tasks
 from labinstruct.models.catalogue import Model
+from labinstruct.models.sampler import denoise
 from labinstruct.models.stock import load_family
 from labinstruct.sim import SimJudge
 
@@ -41,10 +42,9 @@ def from_zero_noise(demo: Path) -> float:
     family = load_family(model, torch.device("cpu"))
     tasks, videos = load_tasks(demo / "data" / "test"), []
     for task in tasks:
-        flow = family.flow(task, model.shot(task, model.defaults))
-        latents = torch.zeros(1, *flow.free.shape)
-        for step in range(len(flow.sigmas) - 1):
-            latents -= (flow.sigmas[step] - flow.sigmas[step + 1]) * flow.velocity(latents, step)
+        shot = model.shot(task, model.defaults)
+        flow = family.flow(task, shot, family.encode(task, shot))
+        latents = denoise(flow, torch.zeros(1, *flow.free.shape))
         videos.append(flow.decode(latents)[0].pixels)
     rewards = ChecklistReward(SimJudge())(tasks, videos, fps=model.defaults.fps).rewards
     return round(100 * rewards.mean(), 1)

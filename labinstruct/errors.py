@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 MAX_PROBLEMS_SHOWN = 20
+MAKE_ROOM = "Make room on the disk, and run the same command again."
 
 
 class InputError(ValueError):

@@ -57,14 +57,33 @@ def require_writable(folder: Path) -> None:
 def staged(path: Path) -> Iterator[Path]:
     """Yield a temporary name for a file or a new folder, and rename it to `path` on success."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    stage = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    stage = _temporary_name(path)
     try:
         yield stage
         stage.replace(path)
     finally:
-        if stage.is_dir():
-            shutil.rmtree(stage)
-        stage.unlink(missing_ok=True)
+        _remove(stage)
+
+
+def remove_whole(folder: Path) -> None:
+    """So that no kill leaves half of it under its name."""
+    _remove(folder.rename(_temporary_name(folder)))
+
+
+def remove_leftovers(folder: Path) -> None:
+    """Of processes that were killed as they wrote. No other may be writing there now."""
+    for path in list(folder.rglob(".*.partial")):
+        _remove(path)
+
+
+def _temporary_name(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    path.unlink(missing_ok=True)
 
 
 def write_bytes(path: Path, data: bytes) -> None:

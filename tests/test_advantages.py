@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from labinstruct.train.advantages import advantages
+from labinstruct.train.curriculum import tasks_of_step
 from labinstruct.train.grpo import clipped_loss
-from labinstruct.train.plan import tasks_of_step
 
 rewards = st.lists(st.integers(-20, 20).map(lambda n: n / 20), min_size=2, max_size=16)
 

@@ -116,7 +116,7 @@ def test_a_smoke_run_goes_backward_through_the_longest_video_even_if_groups_tie(
     data = write_tasks(tmp_path / "mostly-short", "m", ["L1"] * 30 + ["L2"])
     assert train("--smoke", "--data.train", data, "--rollout.tasks-per-step", 1).status == 0
     assert [task.name for task in run.path.glob("smoke-1/rollouts/*/*/*/*")] == ["m31_L2"]
-    assert len(passes) == 2
+    assert passes == [1]
 
 
 def test_a_smoke_run_whose_rollouts_are_all_unjudged_projects_nothing(train, server):

@@ -11,14 +11,18 @@ from labinstruct import InputError, load_tasks
 from labinstruct.models.generation import Generation
 from labinstruct.models.loading import Loading
 from labinstruct.models.lora import Lora
-from labinstruct.models.sampler import noisy_step, sample
 from labinstruct.models.stock import StockGenerator
 from labinstruct.seeds import derive_seed
-from labinstruct.train.advantages import advantages
-from labinstruct.train.grpo import Grpo
-from labinstruct.train.recipe import GrpoSettings
 from labinstruct.video.clip import Clip
 from tests.support.families import MODELS, TinyModels
+from tests.support.sampling import (
+    NOISY_STEP,
+    flow_of,
+    gain_from_training_for_redness,
+    grpo_on,
+    with_noise,
+    without_noise,
+)
 
 GUIDED = {"guidance": 4, "negative_prompt": "blue"}
 every_model = pytest.mark.parametrize("name", MODELS)
@@ -67,8 +71,8 @@ def equal_but_for_rounding(clip, other):
 )
 def test_without_noise_the_sampler_equals_the_stock_pipeline(tiny, name, settings):
     family, task, shot = tiny.load(name, **settings)
-    flow = family.flow(task, shot)
-    latents, _ = sample(flow, start_seed=7, seeds=[0, 1], window=(), noise_level=0.7)
+    flow = flow_of(family, task, shot)
+    latents = without_noise(flow, 6, 7)
     ours, stock = flow.decode(latents)[1], family.generate(task, shot, seed=7)
     assert ours.pixels.shape == (shot.frames, shot.height, shot.width, 3)
     assert len(flow.sigmas) == shot.steps + 1
@@ -90,9 +94,9 @@ def test_each_setting_changes_the_video(tiny, name):
 @every_model
 def test_only_what_the_policy_chooses_is_in_the_log_probability(tiny, name):
     family, task, shot = tiny.load(name)
-    flow = family.flow(task, shot)
-    _, [taken] = sample(flow, 0, [1], [1], 0.7)
-    gaussian = noisy_step(flow, taken.before, 1, 0.7)
+    flow = flow_of(family, task, shot)
+    _, [taken] = with_noise(flow, [1], range(1, 2))
+    gaussian = NOISY_STEP(flow, taken.before, 1)
     assert gaussian.log_prob(taken.after + ~flow.free) == taken.log_prob
     assert gaussian.log_prob(taken.after + flow.free) != taken.log_prob
 
@@ -107,58 +111,40 @@ def test_only_what_the_policy_chooses_is_in_the_log_probability(tiny, name):
 @pytest.mark.parametrize("name", ["ltx", "minimax"])
 def test_the_soundtrack_gets_no_noise_and_is_replayed_as_it_was(tiny, name):
     family, task, shot = tiny.load(name)
-    flow = family.flow(task, shot)
-    _, [first, second] = sample(flow, 0, [1, 2], [1, 2], 0.7)
+    flow = flow_of(family, task, shot)
+    _, [first, second] = with_noise(flow, [1, 2], range(1, 3))
     stride = flow.sigmas[1] - flow.sigmas[2]
     plain = first.before - stride * flow.velocity(first.before, 1)
-    torch.testing.assert_close(first.after[:, ~flow.free], plain[:, ~flow.free])
+    torch.testing.assert_close(first.after[:, ~flow.free], plain[[0, 0]][:, ~flow.free])
 
     stale_sound = torch.where(flow.free, second.before, first.before)
     for latents, replays in ((second.before, True), (stale_sound, False)):
-        log_prob = noisy_step(flow, latents, 2, 0.7).log_prob(second.after)
+        log_prob = NOISY_STEP(flow, latents, 2).log_prob(second.after)
         assert torch.equal(log_prob, second.log_prob) is replays
 
 
 @every_model
 def test_a_flow_is_the_same_after_other_work(tiny, name):
     family, task, shot = tiny.load(name)
-    flow = family.flow(task, shot)
-    before, _ = sample(flow, 0, [1], [1], 0.7)
+    flow = flow_of(family, task, shot)
+    before, _ = with_noise(flow, [1], range(1, 2))
     other = shot.model_copy(update={"steps": 2, "shift": 1, "height": 64})
-    family.flow(task, other)
+    flow_of(family, task, other)
     family.generate(task, other, seed=0)
-    assert torch.equal(sample(flow, 0, [1], [1], 0.7)[0], before)
-    assert torch.equal(sample(family.flow(task, shot), 0, [1], [1], 0.7)[0], before)
+    assert torch.equal(with_noise(flow, [1], range(1, 2))[0], before)
+    assert torch.equal(with_noise(flow_of(family, task, shot), [1], range(1, 2))[0], before)
 
 
 @every_model
 def test_training_raises_a_pixel_reward_and_changes_only_the_adapter(tiny, name):
     family, task, shot = tiny.load(name)
-    flow = family.flow(task, shot)
+    flow = flow_of(family, task, shot)
     parts = [p for p in family.pipeline.components.values() if isinstance(p, torch.nn.Module)]
     frozen = [(weight, weight.clone()) for part in parts for weight in part.parameters()]
     lora = Lora(family, rank=4, alpha=12, seed=0)
     start = {key: weight.clone() for key, weight in lora.weights.items()}
 
-    def redness(latents):
-        return [np.mean(clip.pixels @ np.array([1, 0, -1])) for clip in flow.decode(latents)]
-
-    def on_unseen_noise():
-        ends = [sample(flow, seed, [0], (), 0)[0] for seed in range(100, 112)]
-        return np.array(redness(torch.cat(ends)))
-
-    before = on_unseen_noise()
-    grpo = Grpo(GrpoSettings(kl=0), lora, window=range(2), noise_level=0.7)
-    optimizer = torch.optim.AdamW(lora.weights.values(), lr=2e-2, weight_decay=0)
-    for step in range(12):
-        latents, record = grpo.sample(flow, step, range(8 * step, 8 * step + 8))
-        optimizer.zero_grad()
-        for loss in grpo.losses(flow, record, torch.tensor(advantages(redness(latents))), True):
-            loss.values.mean().backward()
-        optimizer.step()
-
-    gains = on_unseen_noise() - before
-    assert gains.mean() > 3 * gains.std(ddof=1) / np.sqrt(len(gains))
+    assert gain_from_training_for_redness(flow, lora, grpo_on(lora, range(2)), steps=12) > 3
     assert all(torch.equal(weight, copy) for weight, copy in frozen)
     assert [key for key, weight in lora.weights.items() if torch.equal(weight, start[key])] == []
     assert len({key.split(".")[0] for key in start}) == (2 if name == "a14b" else 1)
@@ -206,9 +192,9 @@ def test_the_ratio_is_one_in_bfloat16_with_the_memory_savers_on(tiny, name):
     lora = Lora(family, rank=4, alpha=12, seed=0)
     for transformer in family.transformers.values():
         transformer.enable_gradient_checkpointing()
-    flow = family.flow(task, shot)
-    latents, [taken] = sample(flow, 0, [1], [0], 0.7)
-    log_prob = noisy_step(flow, taken.before, 0, 0.7).log_prob(taken.after)
+    flow = flow_of(family, task, shot)
+    latents, [taken] = with_noise(flow, [1], range(1))
+    log_prob = NOISY_STEP(flow, taken.before, 0).log_prob(taken.after)
     assert log_prob == taken.log_prob
     log_prob.backward()
     assert any(weight.grad is not None and weight.grad.any() for weight in lora.weights.values())

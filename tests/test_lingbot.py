@@ -16,15 +16,20 @@ from labinstruct.models.catalogue import Model
 from labinstruct.models.generation import Generation
 from labinstruct.models.loading import Loading
 from labinstruct.models.lora import Lora
-from labinstruct.models.sampler import noisy_step, sample
-from labinstruct.models.stock import PLAIN, load_family
+from labinstruct.models.stock import PLAIN
 from labinstruct.sim import networks
-from labinstruct.train.advantages import advantages
-from labinstruct.train.grpo import Grpo
-from labinstruct.train.recipe import GrpoSettings
 from labinstruct.video.clip import Clip
+from tests.support import sampling
 from tests.support.data import edit_json
 from tests.support.families import SIZE, SPECIAL, WIDTH, WORDS, language_model, tokenizer
+from tests.support.sampling import (
+    NOISY_STEP,
+    flow_of,
+    gain_from_training_for_redness,
+    grpo_on,
+    with_noise,
+    without_noise,
+)
 
 lingbot_video = pytest.importorskip("lingbot_video", reason="see docs/lingbot.md")
 
@@ -92,7 +97,7 @@ def load(models, data):
     def loaded(name, dtype="float32", loading=PLAIN, **settings):
         model, task = Model.find(str(models / name)), load_tasks(data)[0]
         shot = model.shot(task, model.complete(Generation(**settings)))
-        return load_family(model, torch.device("cpu"), dtype, loading), task, shot
+        return sampling.load(model, dtype, loading), task, shot
 
     return loaded
 
@@ -169,8 +174,8 @@ def test_bad_input_is_refused_before_the_weights_load(generate, models, tmp_path
 @pytest.mark.parametrize("settings", [{}, {"guidance": 3, "shift": 5}], ids=str)
 def test_without_noise_the_sampler_equals_the_packages_pipeline(load, name, settings):
     family, task, shot = load(name, **settings)
-    flow = family.flow(task, shot)
-    latents, _ = sample(flow, start_seed=7, seeds=[0, 1], window=(), noise_level=0.7)
+    flow = flow_of(family, task, shot)
+    latents = without_noise(flow, 6, 7)
     ours, stock = flow.decode(latents)[1].pixels, family.generate(task, shot, seed=7).pixels
     assert (ours.shape, stock.std() > 10) == ((9, 32, 64, 3), True)
     assert np.abs(ours.astype(int) - stock).max() <= 1
@@ -179,11 +184,11 @@ def test_without_noise_the_sampler_equals_the_packages_pipeline(load, name, sett
 
 def test_the_photos_latents_are_outside_the_log_probability(load):
     family, task, shot = load("moe")
-    flow = family.flow(task, shot)
-    _, [taken] = sample(flow, 0, [1], [1], 0.7)
+    flow = flow_of(family, task, shot)
+    _, [taken] = with_noise(flow, [1], range(1, 2))
     photo = torch.zeros_like(taken.after)
     photo[:, :, 0] = 1
-    gaussian = noisy_step(flow, taken.before + photo, 1, 0.7)
+    gaussian = NOISY_STEP(flow, taken.before + photo, 1)
     assert gaussian.log_prob(taken.after + photo) == taken.log_prob
     assert gaussian.log_prob(taken.after + photo.roll(1, dims=2)) != taken.log_prob
 
@@ -194,9 +199,9 @@ def test_in_bfloat16_with_the_memory_savers_on_every_layer_gets_a_gradient(load,
     family, task, shot = load(name, "bfloat16", loading, steps=2)
     lora = Lora(family, rank=4, alpha=12, seed=0)
     family.transformers["transformer"].enable_gradient_checkpointing()
-    flow = family.flow(task, shot)
-    latents, [taken] = sample(flow, 0, [1], [0], 0.7)
-    log_prob = noisy_step(flow, taken.before, 0, 0.7).log_prob(taken.after)
+    flow = flow_of(family, task, shot)
+    latents, [taken] = with_noise(flow, [1], range(1))
+    log_prob = NOISY_STEP(flow, taken.before, 0).log_prob(taken.after)
     assert log_prob == taken.log_prob
     log_prob.backward()
     gradients = [weight.grad for key, weight in lora.weights.items() if "lora_B" in key]
@@ -207,30 +212,12 @@ def test_in_bfloat16_with_the_memory_savers_on_every_layer_gets_a_gradient(load,
 
 def test_training_raises_a_pixel_reward_and_changes_only_the_adapter(load):
     family, task, shot = load("moe", steps=2, frames=5, width=16, height=16)
-    flow = family.flow(task, shot)
+    flow = flow_of(family, task, shot)
     parts = [p for p in family.pipeline.components.values() if isinstance(p, torch.nn.Module)]
     frozen = [(weight, weight.clone()) for part in parts for weight in part.parameters()]
     lora = Lora(family, rank=4, alpha=12, seed=0)
 
-    def redness(latents):
-        return [np.mean(clip.pixels @ np.array([1, 0, -1])) for clip in flow.decode(latents)]
-
-    def on_unseen_noise():
-        ends = [sample(flow, seed, [0], (), 0)[0] for seed in range(100, 116)]
-        return np.array(redness(torch.cat(ends)))
-
-    before = on_unseen_noise()
-    grpo = Grpo(GrpoSettings(kl=0), lora, window=range(1), noise_level=0.7)
-    optimizer = torch.optim.AdamW(lora.weights.values(), lr=2e-2, weight_decay=0)
-    for step in range(16):
-        latents, record = grpo.sample(flow, step, range(8 * step, 8 * step + 8))
-        optimizer.zero_grad()
-        for loss in grpo.losses(flow, record, torch.tensor(advantages(redness(latents))), True):
-            loss.values.mean().backward()
-        optimizer.step()
-
-    gains = on_unseen_noise() - before
-    assert gains.mean() > 3 * gains.std(ddof=1) / np.sqrt(len(gains))
+    assert gain_from_training_for_redness(flow, lora, grpo_on(lora, range(1)), steps=16) > 3
     assert all(torch.equal(weight, copy) for weight, copy in frozen)
 
 

@@ -13,10 +13,13 @@ from diffusers.pipelines.cosmos import pipeline_cosmos3_omni
 
 from labinstruct import load_tasks
 from labinstruct.models.catalogue import Model
-from labinstruct.models.sampler import sample
-from labinstruct.models.stock import load_family
+from tests.support import sampling
 from tests.support.data import edit_json
 from tests.support.families import save_tiny
+from tests.support.sampling import (
+    flow_of,
+    without_noise,
+)
 
 
 @pytest.fixture(scope="module")
@@ -100,9 +103,9 @@ def test_a_missing_checker_is_noticed_before_the_weights_load(generate, checked,
 
 def test_a_rollout_is_blurred_as_the_pipelines_video_is(checked, checker, data):
     model, task = Model.find(str(checked)), load_tasks(data)[0]
-    family, shot = load_family(model, torch.device("cpu")), model.shot(task, model.defaults)
-    flow = family.flow(task, shot)
-    [rollout] = flow.decode(sample(flow, 0, [0], (), 0)[0])
+    family, shot = sampling.load(model), model.shot(task, model.defaults)
+    flow = flow_of(family, task, shot)
+    [rollout] = flow.decode(without_noise(flow, 0))
     for clip in (rollout, family.generate(task, shot, 0)):
         assert (clip.pixels[:, :8].any(), clip.pixels[:, 8:].any()) == (False, True)
 

@@ -10,8 +10,14 @@ from hypothesis import strategies as st
 from labinstruct import load_tasks
 from labinstruct.models.catalogue import Model
 from labinstruct.models.generation import Generation
-from labinstruct.models.sampler import Gaussian, noisy_step, sample
-from labinstruct.models.stock import load_family
+from labinstruct.models.noise import Gaussian, Sde
+from tests.support import sampling
+from tests.support.sampling import (
+    NOISY_STEP,
+    flow_of,
+    with_noise,
+    without_noise,
+)
 
 
 @pytest.fixture
@@ -19,28 +25,28 @@ def wan(tiny_wan, data):
     def load(variant, **settings):
         model, task = Model.find(str(tiny_wan(variant))), load_tasks(data)[1]
         shot = model.shot(task, model.complete(Generation(**settings)))
-        return load_family(model, torch.device("cpu")), task, shot
+        return sampling.load(model), task, shot
 
     return load
 
 
 def test_a_video_depends_on_its_seed_and_not_on_its_batch(wan):
     family, task, shot = wan("plain")
-    flow = family.flow(task, shot)
-    together, steps = sample(flow, 0, [1, 2], range(1, 3), 0.7)
-    alone, _ = sample(flow, 0, [2], range(1, 3), 0.7)
+    flow = flow_of(family, task, shot)
+    together, steps = with_noise(flow, [1, 2], range(1, 3))
+    alone, _ = with_noise(flow, [2], range(1, 3))
     torch.testing.assert_close(together[1], alone[0], atol=1e-4, rtol=0)
     assert not torch.allclose(together[0], together[1], atol=0.1)
     assert [step.step for step in steps] == [1, 2]
-    torch.testing.assert_close(steps[0].before[0], steps[0].before[1])
+    assert [len(step.before) for step in steps] == [1, 2]
 
 
 def test_unipcs_first_sigma_does_not_blow_up_the_noise(wan):
     family, task, shot = wan("unipc", steps=10)
-    flow = family.flow(task, shot)
+    flow = flow_of(family, task, shot)
     assert 0.999 < flow.sigmas[0] < 1
-    _, [taken] = sample(flow, 0, [1], [0], 0.7)
-    assert noisy_step(flow, taken.before, 0, 0.7).std == pytest.approx(0.7, abs=0.01)
+    _, [taken] = with_noise(flow, [1], range(1))
+    assert NOISY_STEP(flow, taken.before, 0).std == pytest.approx(0.7, abs=0.01)
 
 
 @given(st.integers(0, 2**32), st.floats(0.05, 2))
@@ -68,8 +74,8 @@ class ExactFlow:
 
 @pytest.mark.parametrize("noise_level", [0.3, 1.0])
 def test_noisy_steps_keep_the_distribution_of_the_flow(noise_level):
-    latents, _ = sample(ExactFlow(), 0, [1], range(400), noise_level)
-    plain, _ = sample(ExactFlow(), 0, [1], (), noise_level)
+    latents, _ = with_noise(ExactFlow(), [1], range(400), Sde(noise_level))
+    plain = without_noise(ExactFlow(), 0)
     assert math.isclose(latents.mean(), 2, abs_tol=0.02)
     assert math.isclose(latents.std(), 0.5, abs_tol=0.02)
     assert (latents - plain).std() > 0.1

@@ -44,7 +44,7 @@ def test_too_many_failures_stop_a_run_that_then_resumes_exactly(
     server.requests.clear()
     unbroken = Run(tmp_path / "unbroken")
     train(*flags, out=unbroken.path)
-    assert asked == len(server.requests) + 1  # only the trial is asked twice
+    assert asked == len(server.requests)
     assert_same_training(run, unbroken, 2)
 
 

@@ -1,10 +1,12 @@
 """The command line. Only the chosen command is imported, so that `--help` stays quick."""
 
+import errno
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from labinstruct.errors import InputError, RunStopped
+from labinstruct.errors import MAKE_ROOM, InputError, RunStopped
+from labinstruct.signals import Terminated, sigterm_interrupts
 
 COMMANDS = {
     "demo": "run the whole loop on a simulated lab, on a CPU",
@@ -25,6 +27,7 @@ COMMANDS = {
     "train": "fine-tune a LoRA adapter on the checklist reward, or resume",
     "export": "copy out a run's best adapter, with a model card",
 }
+STOPPED = "stopped, with all that was saved intact."
 USAGE = "\n".join(
     [
         "usage: labinstruct COMMAND [--help | OPTIONS]",
@@ -58,13 +61,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = import_module(f"labinstruct.cli.{name.replace(' ', '_')}").run
     config = (tyro.conf.FlagCreatePairsOff,)
     try:
-        return int(tyro.cli(command, args=arguments, prog=f"labinstruct {name}", config=config))
-    except (InputError, OSError) as error:
+        with sigterm_interrupts():
+            return int(tyro.cli(command, args=arguments, prog=f"labinstruct {name}", config=config))
+    except InputError as error:
+        return _fail(error, 2)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            return _fail(f"{STOPPED} {error}. {MAKE_ROOM}", 1)
         return _fail(error, 2)
     except RunStopped as error:
-        return _fail(f"stopped, with all that was saved intact. {error}", 1)
-    except KeyboardInterrupt:
-        return _fail("interrupted. The same command goes on from here.", 130)
+        return _fail(f"{STOPPED} {error}", 1)
+    except KeyboardInterrupt as stop:
+        status = 143 if isinstance(stop, Terminated) else 130
+        return _fail("interrupted. The same command goes on from here.", status)
 
 
 def _fail(message: object, status: int) -> int:

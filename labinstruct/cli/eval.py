@@ -1,6 +1,7 @@
 from pathlib import Path
 from typing import Any
 
+from labinstruct.cli.crew import join_crew
 from labinstruct.cli.flags import (
     flags_for,
     judge_identity,
@@ -66,10 +67,14 @@ def run(
         print_either(output.is_json, forecast.to_json(), str(forecast))
         return list_unjudged(forecast.unreadable)
 
-    with judging.evaluator(open_judge(judging), out) as evaluator:
-        if not evaluation.scoreboard().judged:
+    crew = join_crew()  # first, so that a local judge finds this process's GPU
+    with judging.evaluator(open_judge(judging), out, crew.count) as evaluator:
+        if crew.is_main and not evaluation.scoreboard().judged:
             try_out(evaluator, shot_per_level(tasks, generator.shot))
-        evaluation.run(generator, evaluator, seed)
+        evaluation.share(crew, generator).run(generator, evaluator, seed)
+    crew.close()
+    if not crew.is_main:
+        return 0
 
     board = evaluation.scoreboard()
     evaluation.save(board)

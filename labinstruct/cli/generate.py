@@ -1,8 +1,10 @@
 from pathlib import Path
 
+from labinstruct.cli.crew import join_crew
 from labinstruct.cli.flags import tasks_to_film
 from labinstruct.cli.model_flags import GenerationFlags, HostingFlags, LoadingFlags, generator_of
-from labinstruct.eval.generating import generate_videos, why_no_video
+from labinstruct.eval.crew import own_tasks
+from labinstruct.eval.generating import generate_videos, video_path, why_no_video
 from labinstruct.eval.samples import sample_folder, sample_numbers, sample_seed
 from labinstruct.progress import console
 
@@ -35,16 +37,20 @@ def run(
     """
     tasks = tasks_to_film(data, level, only_prepared)
     generator = generator_of(model, lora, video, loading, hosted)
-    for caveat in generator.caveats(tasks):
+    crew = join_crew()
+    for caveat in generator.caveats(tasks) if crew.is_main else ():
         console.print(caveat)
 
-    failed = 0
-    for number in sample_numbers(samples):
-        folder = sample_folder(out, number)
-        for task in generate_videos(generator, tasks, folder, sample_seed(seed, number)):
+    folders = {number: sample_folder(out, number) for number in sample_numbers(samples)}
+    own = own_tasks(crew, generator, tasks, list(folders.values()))
+    for number, folder in folders.items():
+        for task in generate_videos(generator, own, folder, sample_seed(seed, number)):
             if reason := why_no_video(folder, task):
                 console.print(f"Failed: {(folder / task.id).relative_to(out)}: {reason}")
-                failed += 1
-    wanted = len(tasks) * samples
-    print(f"{wanted - failed} of {wanted} videos are in {out}")
-    return int(failed > 0)
+    crew.close()
+    if not crew.is_main:
+        return 0
+
+    made = [video_path(folder, task).exists() for folder in folders.values() for task in tasks]
+    print(f"{sum(made)} of {len(made)} videos are in {out}")
+    return int(not all(made))

@@ -1,12 +1,13 @@
 """One model on one set of tasks, in one folder: videos, verdicts, scores and the tasks."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 from labinstruct.benchmark.groups import grouping_keys
 from labinstruct.benchmark.task import Item, Level, Task
+from labinstruct.eval.crew import Crew, own_tasks
 from labinstruct.eval.generating import generate_videos
 from labinstruct.eval.judging import judge_videos
 from labinstruct.eval.samples import sample_folder, sample_numbers, sample_seed
@@ -77,6 +78,11 @@ class Evaluation:
             number: (sample_folder(self.videos, number), sample_folder(self.verdicts, number))
             for number in sample_numbers(self.samples)
         }
+
+    def share(self, crew: Crew, generator: Generator) -> Self:
+        """This process's part. Every task is in exactly one."""
+        folders = [videos for videos, _ in self.by_sample.values()]
+        return replace(self, tasks=own_tasks(crew, generator, self.tasks, folders))
 
     def run(self, generator: Generator, evaluator: Evaluator, seed: int) -> None:
         for number, (videos, verdicts) in self.by_sample.items():

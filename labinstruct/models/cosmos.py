@@ -10,6 +10,7 @@ from diffusers import Cosmos3OmniPipeline
 from torch import Tensor
 
 from labinstruct.benchmark.task import Task
+from labinstruct.models.family import Encoding
 from labinstruct.models.generation import Shot
 from labinstruct.models.generator import GenerationFailed
 from labinstruct.models.loading import Loading
@@ -54,8 +55,15 @@ class Cosmos:
             ).video
         return Clip.of(frames, shot.fps)
 
-    def flow(self, task: Task, shot: Shot) -> "CosmosFlow":
-        return CosmosFlow(self.pipeline, with_shift(self._stock_scheduler, shot.shift), task, shot)
+    @torch.no_grad()
+    def encode(self, task: Task, shot: Shot) -> Encoding:
+        """The VAE is causal, so the photo alone gives frame 0. Text has no encoder of its own."""
+        photo = self.pipeline.video_processor.preprocess(shot.fit(task.photo()))[:, :, None]
+        return {"photo": self.pipeline._encode_video(photo.to(self.pipeline.transformer.device))}
+
+    def flow(self, task: Task, shot: Shot, encoding: Encoding) -> "CosmosFlow":
+        scheduler = with_shift(self._stock_scheduler, shot.shift)
+        return CosmosFlow(self.pipeline, scheduler, task, shot, encoding["photo"])
 
 
 class CosmosFlow:
@@ -63,7 +71,7 @@ class CosmosFlow:
 
     @torch.no_grad()
     def __init__(
-        self, pipeline: Cosmos3OmniPipeline, scheduler: Any, task: Task, shot: Shot
+        self, pipeline: Cosmos3OmniPipeline, scheduler: Any, task: Task, shot: Shot, photo: Tensor
     ) -> None:
         self._pipeline, self._shot = pipeline, shot
         self._device = pipeline.transformer.device
@@ -76,9 +84,7 @@ class CosmosFlow:
         self.sigmas: list[float] = scheduler.sigmas.tolist()
         self._timesteps = scheduler.timesteps
 
-        # The VAE is causal, so the photo alone gives the latents of frame 0.
-        photo = pipeline.video_processor.preprocess(shot.fit(task.photo())).to(self._device)
-        self._photo_latents = pipeline._encode_video(photo[:, :, None])
+        self._photo_latents = photo.to(self._device)
         channels, _, height, width = self._photo_latents.shape[1:]
         frames = (shot.frames - 1) // pipeline.vae_scale_factor_temporal + 1
         self.free = torch.ones(channels, frames, height, width, dtype=torch.bool).to(self._device)

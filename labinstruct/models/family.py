@@ -1,7 +1,7 @@
 """What training needs of a family of models. The sampler and the trainer know nothing else."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, TypeAlias
 
 import torch
 from torch import Tensor
@@ -11,6 +11,9 @@ from labinstruct.models.generation import Shot
 from labinstruct.models.generator import GenerationFailed
 from labinstruct.models.loading import Loading
 from labinstruct.video.clip import Clip
+
+Encoding: TypeAlias = dict[str, Tensor]
+"""What the encoders make of a task's text and photo, on any device. It can be saved."""
 
 
 class Flow(Protocol):
@@ -58,5 +61,7 @@ class Family(Protocol):
     def generate(self, task: Task, shot: Shot, seed: int) -> Clip:
         """Call the stock pipeline, as a user of the adapter would."""
 
-    def flow(self, task: Task, shot: Shot) -> Flow:
-        """Like `generate`, it raises GenerationFailed if the model refuses the task."""
+    def encode(self, task: Task, shot: Shot) -> Encoding: ...
+
+    def flow(self, task: Task, shot: Shot, encoding: Encoding) -> Flow:
+        """Runs no encoder. Like `generate`, it raises GenerationFailed for a refused task."""

@@ -13,6 +13,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from labinstruct.benchmark.task import Task
 from labinstruct.errors import InputError
+from labinstruct.models.family import Encoding
 from labinstruct.models.generation import Shot
 from labinstruct.models.loading import Loading
 from labinstruct.models.parts import decode_wan
@@ -76,25 +77,34 @@ class LingBot:
         ).frames
         return Clip.of(frames, shot.fps)
 
-    def flow(self, task: Task, shot: Shot) -> "LingBotFlow":
-        return LingBotFlow(self.pipeline, task, shot)
+    @torch.no_grad()
+    def encode(self, task: Task, shot: Shot) -> Encoding:
+        pipeline, photo = self.pipeline, _photo(self.pipeline, task, shot)
+        encoding = {"photo": _photo_latents(pipeline, photo)}
+        prompts = [task.instruction, _negative_prompt(shot)][: 2 if shot.guidance > 1 else 1]
+        for number, prompt in enumerate(prompts):
+            encoding[f"text{number}"], encoding[f"mask{number}"] = pipeline.encode_prompt(
+                prompt, images=[pipeline._vlm_image(photo)], device=pipeline.transformer.device
+            )
+        return encoding
+
+    def flow(self, task: Task, shot: Shot, encoding: Encoding) -> "LingBotFlow":
+        return LingBotFlow(self.pipeline, shot, encoding)
 
 
 class LingBotFlow:
-    @torch.no_grad()
-    def __init__(self, pipeline: Any, task: Task, shot: Shot) -> None:
+    def __init__(self, pipeline: Any, shot: Shot, encoding: Encoding) -> None:
         self._pipeline, self._shot = pipeline, shot
         device = pipeline.transformer.device
         pipeline.scheduler.set_timesteps(shot.steps, device=device, shift=shot.shift)
         self.sigmas: list[float] = pipeline.scheduler.sigmas.tolist()
         self._timesteps = pipeline.scheduler.timesteps
 
-        photo = _photo(pipeline, task, shot)
-        self._photo_latents = _photo_latents(pipeline, photo)
-        prompts = [task.instruction, _negative_prompt(shot)][: 2 if shot.guidance > 1 else 1]
-        images = [pipeline._vlm_image(photo)]
-        self._texts = [pipeline.encode_prompt(p, images=images, device=device) for p in prompts]
-
+        self._photo_latents = encoding["photo"].to(device)
+        self._texts = [
+            (encoding[f"text{number}"].to(device), encoding[f"mask{number}"].to(device))
+            for number in range(2 if shot.guidance > 1 else 1)
+        ]
         channels, _, height, width = self._photo_latents.shape[1:]
         frames = (shot.frames - 1) // pipeline.vae_scale_factor_temporal + 1
         self.free = torch.ones(channels, frames, height, width, dtype=torch.bool, device=device)

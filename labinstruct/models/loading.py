@@ -7,7 +7,7 @@ from labinstruct.schema import Settings
 
 class Loading(Settings):
     offload: Literal["none", "encoders", "all"] = "none"
-    """What stays on the CPU and visits the GPU layer by layer: encoders, or transformers too."""
+    """What waits on the CPU while it is idle: the encoders and the VAE, or transformers too."""
     vae_tiling: bool = False
     """Encode and decode in tiles. It saves memory, and changes the pixels a little."""
     safety_checker: bool = True

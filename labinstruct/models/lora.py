@@ -1,6 +1,6 @@
 """A trainable LoRA adapter on a family's transformers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -45,6 +45,19 @@ class Lora:
         finally:
             for transformer in self._family.transformers.values():
                 transformer.enable_adapters()
+
+    @contextmanager
+    def replaced_by(self, others: Mapping[str, torch.Tensor]) -> Iterator[None]:
+        """The model with other weights in this adapter, without gradients."""
+        own = {name: weight.data for name, weight in self.weights.items()}
+        for name, weight in self.weights.items():
+            weight.data = others[name]
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            for name, weight in self.weights.items():
+                weight.data = own[name]
 
     def save(self, folder: Path) -> None:
         for owner, transformer in self._family.transformers.items():

@@ -13,12 +13,19 @@ from PIL import Image
 from torch import Tensor
 
 from labinstruct.benchmark.task import Task
+from labinstruct.models.family import Encoding
 from labinstruct.models.generation import Shot
 from labinstruct.models.loading import Loading
 from labinstruct.models.parts import for_each, with_shift
 from labinstruct.video.clip import Clip
 
 SKIPPED_BLOCKS = [28]
+TEXT_INPUTS = {
+    "encoder_hidden_states": "for_video",
+    "audio_encoder_hidden_states": "for_sound",
+    "encoder_attention_mask": "mask",
+    "audio_encoder_attention_mask": "mask",
+}
 
 
 @dataclass(frozen=True)
@@ -93,29 +100,57 @@ class Ltx:
         ).frames
         return Clip.of(frames, shot.fps)
 
-    def flow(self, task: Task, shot: Shot) -> "LtxFlow":
-        return LtxFlow(self.pipeline, with_shift(self._stock_scheduler, shot.shift), task, shot)
+    @torch.no_grad()
+    def encode(self, task: Task, shot: Shot) -> Encoding:
+        texts = [task.instruction, shot.negative_prompt][: 2 if shot.guidance > 1 else 1]
+        parts = zip(*(self._encode_text(text, shot) for text in texts), strict=True)
+        for_video, for_sound, mask = map(torch.cat, parts)
+        photo = self._encode_photo(shot.fit(task.photo()))
+        return {"for_video": for_video, "for_sound": for_sound, "mask": mask, "photo": photo}
+
+    def flow(self, task: Task, shot: Shot, encoding: Encoding) -> "LtxFlow":
+        return LtxFlow(self.pipeline, with_shift(self._stock_scheduler, shot.shift), shot, encoding)
+
+    def _encode_text(self, text: str, shot: Shot) -> Any:
+        features, mask, *_ = self.pipeline.encode_prompt(
+            text, do_classifier_free_guidance=False, max_sequence_length=shot.text_tokens
+        )
+        return self.pipeline.connectors(features, mask)
+
+    def _encode_photo(self, photo: Image.Image) -> Tensor:
+        pipeline, vae = self.pipeline, self.pipeline.vae
+        # The model learnt from compressed frames, so the pipeline compresses the photo.
+        crf = resolve_default_image_crf(pipeline.text_encoder)
+        photo = Image.fromarray(apply_image_conditioning_crf(np.array(photo), crf))
+        pixels = pipeline.video_processor.preprocess(photo).to(
+            pipeline.transformer.device, vae.dtype
+        )
+        raw = vae.encode(pixels[:, :, None]).latent_dist.mode().float()
+        latents: Tensor = pipeline._normalize_latents(raw, vae.latents_mean, vae.latents_std)
+        return latents
 
 
 class LtxFlow:
     """Its latents are one vector: the video's, and then the soundtrack's."""
 
-    @torch.no_grad()
     def __init__(
-        self, pipeline: LTX2ImageToVideoPipeline, scheduler: Any, task: Task, shot: Shot
+        self, pipeline: LTX2ImageToVideoPipeline, scheduler: Any, shot: Shot, encoding: Encoding
     ) -> None:
         self._pipeline, self._shot, self._guidance = pipeline, shot, Guidance.of(shot)
-        self._photo_latents = self._encode_photo(shot.fit(task.photo()))
-        wanted = self._encode_text(task.instruction)
+        device = pipeline.transformer.device
+        self._photo_latents = encoding["photo"].to(device)
+        wanted, *unwanted = (
+            {name: encoding[key][row, None].to(device) for name, key in TEXT_INPUTS.items()}
+            for row in range(len(encoding["mask"]))
+        )
         self._passes: list[tuple[dict[str, Tensor], dict[str, Any]]] = [(wanted, {})]
-        if shot.guidance > 1:
+        if unwanted:
             self._passes += [
-                (self._encode_text(shot.negative_prompt), {}),
+                (unwanted[0], {}),
                 (wanted, {"spatio_temporal_guidance_blocks": SKIPPED_BLOCKS}),
                 (wanted, {"isolate_modalities": True}),
             ]
 
-        device = pipeline.transformer.device
         channels, _, height, width = self._photo_latents.shape[1:]
         frames = (shot.frames - 1) // pipeline.vae_temporal_compression_ratio + 1
         self._generated = torch.ones(channels, frames, height, width, dtype=torch.bool).to(device)
@@ -181,28 +216,6 @@ class LtxFlow:
             rearrange(output.sample.float(), "b (t h w) c -> b c t h w", h=height, w=width),
             rearrange(output.audio_sample.float(), "b t (c mel) -> b c t mel", c=sound.shape[1]),
         )
-
-    def _encode_text(self, text: str) -> dict[str, Tensor]:
-        features, mask, *_ = self._pipeline.encode_prompt(
-            text, do_classifier_free_guidance=False, max_sequence_length=self._shot.text_tokens
-        )
-        for_video, for_sound, mask = self._pipeline.connectors(features, mask)
-        return {
-            "encoder_hidden_states": for_video,
-            "audio_encoder_hidden_states": for_sound,
-            "encoder_attention_mask": mask,
-            "audio_encoder_attention_mask": mask,
-        }
-
-    def _encode_photo(self, photo: Image.Image) -> Tensor:
-        pipeline, vae = self._pipeline, self._pipeline.vae
-        # The model learnt from compressed frames, so the pipeline compresses the photo.
-        crf = resolve_default_image_crf(pipeline.text_encoder)
-        photo = Image.fromarray(apply_image_conditioning_crf(np.array(photo), crf))
-        pixels = pipeline.video_processor.preprocess(photo).to(vae.device, vae.dtype)
-        raw = vae.encode(pixels[:, :, None]).latent_dist.mode().float()
-        latents: Tensor = pipeline._normalize_latents(raw, vae.latents_mean, vae.latents_std)
-        return latents
 
     def _sound_shape(self) -> tuple[int, int, int]:
         vae = self._pipeline.audio_vae

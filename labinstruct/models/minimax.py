@@ -1,5 +1,6 @@
 """MiniMax H3: a modular pipeline that denoises a soundtrack together with the video."""
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
@@ -11,17 +12,14 @@ from torch import Tensor
 
 from labinstruct.benchmark.task import Task
 from labinstruct.errors import InputError
+from labinstruct.models.family import Encoding
 from labinstruct.models.generation import Shot
 from labinstruct.models.loading import Loading
 from labinstruct.models.parts import for_each
 from labinstruct.video.clip import Clip
 
-PREPARATION = (
-    encoders.MiniMaxH3FL2VATextEncoderStep,
-    encoders.MiniMaxH3KeyframeVaeEncoderStep,
-    before_denoise.MiniMaxH3PrepareLayoutStep,
-    before_denoise.MiniMaxH3SetTimestepsStep,
-)
+ENCODERS = (encoders.MiniMaxH3FL2VATextEncoderStep, encoders.MiniMaxH3KeyframeVaeEncoderStep)
+PREPARATION = (before_denoise.MiniMaxH3PrepareLayoutStep, before_denoise.MiniMaxH3SetTimestepsStep)
 LAYOUT = ["token_tags", "position_ids", "video_indices", "audio_indices", "text_indices"]
 GRID, ROWS = "b c t (h p) (w q)", "b (t h w) (c p q)"
 
@@ -53,12 +51,28 @@ class MiniMax:
         )
         return Clip.of(frames, shot.fps)
 
-    def flow(self, task: Task, shot: Shot) -> "MiniMaxFlow":
-        keyframe = {"keyframes": [shot.fit(task.photo())], "keyframe_anchors": ("first",)}
-        state = PipelineState(self._prepare(task, shot) | keyframe)
-        for block in PREPARATION:
-            block()(self.pipeline, state)
+    def encode(self, task: Task, shot: Shot) -> Encoding:
+        state = self._run(ENCODERS, task, shot, keyframes=[shot.fit(task.photo())])
+        [photo] = state.condition_latents
+        return {"text": state.prompt_embeds, "tags": state.text_token_tags, "photo": photo}
+
+    def flow(self, task: Task, shot: Shot, encoding: Encoding) -> "MiniMaxFlow":
+        state = self._run(
+            PREPARATION,
+            task,
+            shot,
+            keyframe_anchors=("first",),
+            prompt_embeds=encoding["text"].to(self.pipeline.transformer.device),
+            text_token_tags=encoding["tags"],
+            condition_latents=[encoding["photo"]],
+        )
         return MiniMaxFlow(self.pipeline, state)
+
+    def _run(self, blocks: Sequence[Any], task: Task, shot: Shot, **inputs: Any) -> PipelineState:
+        state = PipelineState(self._prepare(task, shot) | inputs)
+        for block in blocks:
+            block()(self.pipeline, state)
+        return state
 
     def _prepare(self, task: Task, shot: Shot) -> dict[str, Any]:
         """Set the pipeline's shift, and give its inputs."""

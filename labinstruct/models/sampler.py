@@ -1,82 +1,85 @@
-"""The sampler of all training rollouts: Euler steps, some of them with noise.
+"""The sampler of all training rollouts: Euler steps, some of them with noise."""
 
-A noisy step follows the SDE that has the same marginals as the flow (Flow-GRPO,
-arXiv:2505.05470). It is a Gaussian, so what it drew has a log-probability. Latents
-that are not free take the plain step all the same.
-"""
-
-import math
-from collections.abc import Container, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from labinstruct.models.family import Flow
-
-
-@dataclass(frozen=True)
-class Gaussian:
-    """Where one noisy step may go. Figures are means over the free latents, one per video."""
-
-    mean: Tensor
-    std: float
-    free: Tensor
-
-    def log_prob(self, latents: Tensor) -> Tensor:
-        normaliser = math.log(self.std * math.sqrt(2 * math.pi))
-        return -self._half_squared_distance(latents) - normaliser
-
-    def kl(self, other: "Gaussian") -> Tensor:
-        return self._half_squared_distance(other.mean)
-
-    def _half_squared_distance(self, point: Tensor) -> Tensor:
-        return ((point - self.mean)[:, self.free] / self.std).square().mean(dim=1) / 2
+from labinstruct.models.noise import NoisyStep
 
 
 @dataclass(frozen=True)
 class Transition:
-    """One noisy step of a batch of videos, as it was taken."""
+    """One noisy step of some videos of a group, as it was taken."""
 
+    members: range
     step: int
     before: Tensor
+    """A batch of one, if they all left from the same point."""
     after: Tensor
     log_prob: Tensor
 
 
-def noisy_step(flow: Flow, latents: Tensor, step: int, noise_level: float) -> Gaussian:
-    sigma, sigma_next = flow.sigmas[step : step + 2]
-    stride = sigma - sigma_next
-    # The formula has a pole at 1, and UniPC starts at 0.999999: the second sigma stands in.
-    diffusion = noise_level * math.sqrt(sigma / (1 - min(sigma, flow.sigmas[1])))
-    velocity = flow.velocity(latents, step)
-    predicted_noise = latents + (1 - sigma) * velocity
-    drift = velocity + diffusion**2 / (2 * sigma) * predicted_noise * flow.free
-    return Gaussian(latents - stride * drift, diffusion * math.sqrt(stride), flow.free)
+def batches(count: int, size: int) -> list[range]:
+    return [range(first, min(first + size, count)) for first in range(0, count, size)]
+
+
+def draw(flow: Flow, generators: Sequence[torch.Generator]) -> Tensor:
+    """Noise from each, drawn on the CPU, so that a seed means the same on every device."""
+    noise = [torch.randn(flow.free.shape, generator=generator) for generator in generators]
+    return torch.stack(noise).to(flow.free.device)
+
+
+def seeded(seeds: Sequence[int]) -> list[torch.Generator]:
+    return [torch.Generator().manual_seed(seed) for seed in seeds]
 
 
 @torch.no_grad()
-def sample(
-    flow: Flow, start_seed: int, seeds: Sequence[int], window: Container[int], noise_level: float
-) -> tuple[Tensor, list[Transition]]:
-    """One video's latents per seed. All start from the same noise and part ways in `window`."""
-    start = _noise(flow, torch.Generator().manual_seed(start_seed))
-    latents = torch.stack([start] * len(seeds))
-    generators = [torch.Generator().manual_seed(seed) for seed in seeds]
-    transitions = []
-    for step in range(len(flow.sigmas) - 1):
-        if step in window:
-            gaussian = noisy_step(flow, latents, step, noise_level)
-            noise = torch.stack([_noise(flow, generator) for generator in generators])
-            after = gaussian.mean + gaussian.std * noise * flow.free
-            transitions.append(Transition(step, latents, after, gaussian.log_prob(after)))
-            latents = after
-        else:
-            stride = flow.sigmas[step] - flow.sigmas[step + 1]
-            latents = latents - stride * flow.velocity(latents, step)
-    return latents, transitions
+def denoise(flow: Flow, latents: Tensor, start: int = 0, stop: int | None = None) -> Tensor:
+    """Plain steps, by default all of them."""
+    for step in range(len(flow.sigmas) - 1)[start:stop]:
+        stride = flow.sigmas[step] - flow.sigmas[step + 1]
+        latents = latents - stride * flow.velocity(latents, step)
+    return latents
 
 
-def _noise(flow: Flow, generator: torch.Generator) -> Tensor:
-    """Drawn on the CPU, so that a seed means the same on every device."""
-    return torch.randn(flow.free.shape, generator=generator).to(flow.free.device)
+@dataclass(frozen=True)
+class Sampler:
+    window: range
+    """The steps with noise."""
+    noisy_step: NoisyStep
+    batch_size: int
+
+    def group(
+        self, flow: Flow, start_seed: int, seeds: Sequence[int], taken: list[Transition]
+    ) -> Iterator[Tensor]:
+        """One video's latents per seed, a batch at a time. The noisy steps are added to `taken`.
+
+        The videos are one until the window parts them, so its first step is the last that the
+        model computes once for all.
+        """
+        generators = seeded(seeds)
+        trunk = denoise(flow, draw(flow, seeded([start_seed])), stop=self.window.start)
+        taken.append(fork := self._take(flow, trunk, self.window[0], range(len(seeds)), generators))
+        for members in batches(len(seeds), self.batch_size):
+            latents = fork.after[members.start : members.stop]
+            for step in self.window[1:]:
+                taken.append(self._take(flow, latents, step, members, generators))
+                latents = taken[-1].after
+            yield denoise(flow, latents, start=self.window.stop)
+
+    @torch.no_grad()
+    def _take(
+        self,
+        flow: Flow,
+        before: Tensor,
+        step: int,
+        members: range,
+        generators: Sequence[torch.Generator],
+    ) -> Transition:
+        gaussian = self.noisy_step(flow, before, step)
+        noise = draw(flow, [generators[member] for member in members])
+        after = gaussian.mean + gaussian.std * noise * flow.free
+        return Transition(members, step, before, after, gaussian.log_prob(after))

@@ -9,7 +9,6 @@ from typing import Any, Self
 import diffusers.utils.logging
 import torch
 import transformers.utils.logging
-from diffusers.hooks import apply_group_offloading
 from safetensors import SafetensorError
 
 from labinstruct.benchmark.task import Task
@@ -26,6 +25,7 @@ from labinstruct.models.loading import Loading
 from labinstruct.models.lora import load_adapter
 from labinstruct.models.ltx import Ltx
 from labinstruct.models.minimax import MiniMax
+from labinstruct.models.placement import place
 from labinstruct.models.wan import Wan
 from labinstruct.video.clip import Clip
 
@@ -36,7 +36,6 @@ FAMILIES: dict[str, type[Family]] = {
     "minimax": MiniMax,
     "lingbot": LingBot,
 }
-ENCODERS = ("text_encoder", "image_encoder", "connectors")
 PLAIN = Loading()
 
 
@@ -48,9 +47,17 @@ def hide_loading_bars() -> None:
 def load_family(
     model: Model, device: torch.device, dtype: str = "auto", loading: Loading = PLAIN
 ) -> Family:
-    """An adapter can be trained on it, unless its transformers are offloaded."""
-    family = _load_on_cpu(model, device, dtype, loading)
-    _place(family, device, loading)
+    """Onto the CPU, in the precision for `device`. Add any adapter, and then `place` it."""
+    if dtype == "auto":
+        dtype = "bfloat16" if device.type == "cuda" else "float32"
+    hide_loading_bars()
+    try:
+        family = FAMILIES[model.traits.family].load(model.name, getattr(torch, dtype), loading)
+    except (OSError, ValueError, SafetensorError) as error:
+        raise InputError(f"{model.name} cannot be loaded: {error}") from None
+    family.pipeline.set_progress_bar_config(disable=True)
+    if loading.vae_tiling:
+        family.pipeline.vae.enable_tiling()
     return family
 
 
@@ -73,10 +80,10 @@ class StockGenerator:
         @cache
         def family() -> Family:
             device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-            loaded = _load_on_cpu(model, device, "auto", loading)
+            loaded = load_family(model, device, "auto", loading)
             if lora:
                 _load_adapter(loaded, lora, model)
-            _place(loaded, device, loading)
+            place(loaded, model.traits, device, loading)
             return loaded
 
         return cls(model, settings, adapter_fingerprint(lora) if lora else None, family, loading)
@@ -109,30 +116,6 @@ class StockGenerator:
 
     def generate(self, task: Task, seed: int) -> Clip:
         return self.family().generate(task, self.shot(task), seed)
-
-
-def _load_on_cpu(model: Model, device: torch.device, dtype: str, loading: Loading) -> Family:
-    if dtype == "auto":
-        dtype = "bfloat16" if device.type == "cuda" else "float32"
-    hide_loading_bars()
-    try:
-        family = FAMILIES[model.traits.family].load(model.name, getattr(torch, dtype), loading)
-    except (OSError, ValueError, SafetensorError) as error:
-        raise InputError(f"{model.name} cannot be loaded: {error}") from None
-    family.pipeline.set_progress_bar_config(disable=True)
-    if loading.vae_tiling:
-        family.pipeline.vae.enable_tiling()
-    return family
-
-
-def _place(family: Family, device: torch.device, loading: Loading) -> None:
-    offloaded = {"none": (), "encoders": ENCODERS, "all": (*ENCODERS, *family.transformers)}
-    for name, part in family.pipeline.components.items():
-        if name in offloaded[loading.offload] and part is not None:
-            apply_group_offloading(part, onload_device=device, offload_type="leaf_level")
-        # A pipeline moves its safety checker itself, for as long as it needs it.
-        elif isinstance(part, torch.nn.Module) and name != "safety_checker":
-            part.to(device)
 
 
 def _load_adapter(family: Family, folder: Path, model: Model) -> None:

@@ -23,6 +23,7 @@ class Traits:
     unused: tuple[str, ...] = ()
     json_captions: bool = False
     """It was trained on them, and the paper rewrote its instructions into them."""
+    vae_can_wait_on_cpu: bool = True
     needs: Mapping[str, str] = field(default_factory=dict)
     """Modules beyond our own dependencies, each with what to tell pip."""
 
@@ -113,6 +114,7 @@ LINGBOT = Traits(
     side_multiple=16,
     unused=("text_tokens",),
     json_captions=True,
+    vae_can_wait_on_cpu=False,  # its pipeline would decode there
     needs={
         "torchvision": "torchvision",  # the package imports it without declaring it
         "lingbot_video": "git+https://github.com/Robbyant/lingbot-video",

@@ -8,6 +8,7 @@ from diffusers import WanImageToVideoPipeline
 from torch import Tensor
 
 from labinstruct.benchmark.task import Task
+from labinstruct.models.family import Encoding
 from labinstruct.models.generation import Shot
 from labinstruct.models.loading import Loading
 from labinstruct.models.parts import decode_wan, for_each, with_shift
@@ -50,33 +51,17 @@ class Wan:
         ).frames
         return Clip.of(frames, shot.fps)
 
-    def flow(self, task: Task, shot: Shot) -> "WanFlow":
-        return WanFlow(self.pipeline, with_shift(self._stock_scheduler, shot.shift), task, shot)
-
-
-class WanFlow:
     @torch.no_grad()
-    def __init__(
-        self, pipeline: WanImageToVideoPipeline, scheduler: Any, task: Task, shot: Shot
-    ) -> None:
-        self._pipeline, self._shot = pipeline, shot
-        device, dtype = pipeline.transformer.device, pipeline.transformer.dtype
-        scheduler.set_timesteps(shot.steps, device=device)
-        self.sigmas: list[float] = scheduler.sigmas.tolist()
-        self._timesteps = scheduler.timesteps
-
-        texts = pipeline.encode_prompt(
+    def encode(self, task: Task, shot: Shot) -> Encoding:
+        pipeline, photo = self.pipeline, shot.fit(task.photo())
+        device = pipeline.transformer.device
+        wanted, unwanted = pipeline.encode_prompt(
             task.instruction,
             shot.negative_prompt,
             do_classifier_free_guidance=shot.guidance > 1,
             max_sequence_length=shot.text_tokens,
         )
-        self._texts = [text.to(dtype) for text in texts if text is not None]
-        photo = shot.fit(task.photo())
-        uses_clip = pipeline.transformer.config.image_dim is not None
-        self._clip_features = pipeline.encode_image(photo).to(dtype) if uses_clip else None
-
-        noise, self._photo_latents, *first_frame_mask = pipeline.prepare_latents(
+        noise, latents, *first_frame_mask = pipeline.prepare_latents(
             pipeline.video_processor.preprocess(photo, shot.height, shot.width).to(device),
             batch_size=1,
             num_channels_latents=pipeline.vae.config.z_dim,
@@ -87,10 +72,36 @@ class WanFlow:
             device=device,
             generator=torch.Generator(),  # this noise gives only the shape
         )
-        # The 5B model holds latent frame 0 at the photo. The others get it in extra channels.
-        self._holds_first_frame = bool(first_frame_mask)
         mask = first_frame_mask[0] if first_frame_mask else torch.ones_like(noise)
-        self.free: Tensor = mask.expand_as(noise)[0].bool()
+        encoding = {
+            "texts": wanted if unwanted is None else torch.cat([wanted, unwanted]),
+            "photo": latents,
+            "free": mask.expand_as(noise)[0].bool(),
+        }
+        if pipeline.transformer.config.image_dim is not None:
+            encoding["clip"] = pipeline.encode_image(photo)
+        return encoding
+
+    def flow(self, task: Task, shot: Shot, encoding: Encoding) -> "WanFlow":
+        return WanFlow(self.pipeline, with_shift(self._stock_scheduler, shot.shift), shot, encoding)
+
+
+class WanFlow:
+    def __init__(
+        self, pipeline: WanImageToVideoPipeline, scheduler: Any, shot: Shot, encoding: Encoding
+    ) -> None:
+        self._pipeline, self._shot = pipeline, shot
+        device, dtype = pipeline.transformer.device, pipeline.transformer.dtype
+        scheduler.set_timesteps(shot.steps, device=device)
+        self.sigmas: list[float] = scheduler.sigmas.tolist()
+        self._timesteps = scheduler.timesteps
+
+        self._texts = encoding["texts"].to(device, dtype).split(1)
+        self._clip_features = encoding["clip"].to(device, dtype) if "clip" in encoding else None
+        self._photo_latents = encoding["photo"].to(device)
+        self.free = encoding["free"].to(device)
+        # The 5B model holds latent frame 0 at the photo. The others get it in extra channels.
+        self._holds_first_frame = pipeline.config.expand_timesteps
 
     def velocity(self, latents: Tensor, step: int) -> Tensor:
         timestep = self._timesteps[step]

@@ -49,7 +49,7 @@ class Evaluator:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         """Answers in flight are paid for, so they are awaited. Nothing more is asked."""
         self._stop(CancelledError())
-        if kind is KeyboardInterrupt:
+        if kind and issubclass(kind, KeyboardInterrupt):
             console.print("Waiting for the answers in flight, to save them.")
         self._pool.shutdown(cancel_futures=True)
 

@@ -1,5 +1,8 @@
 """Save and restore training. Noise derives from the step, so no random state is needed."""
 
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,9 +10,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
-from labinstruct.errors import InputError
-from labinstruct.files import check_format, staged
+from labinstruct.errors import MAKE_ROOM, InputError, RunStopped
+from labinstruct.files import check_format, remove_whole, staged
 from labinstruct.models.lora import Lora
+from labinstruct.train.rounds import best_round
 from labinstruct.train.run_folder import RunFolder
 
 FORMAT = 1
@@ -22,25 +26,36 @@ class Checkpoints:
     folder: RunFolder
     lora: Lora
     optimizer: torch.optim.Optimizer
+    others: Mapping[str, torch.Tensor]
+    """What else lasts from step to step. It is restored in place."""
 
     def save_round(self, round_: int, step: int) -> None:
-        with staged(self.folder.checkpoint(round_)) as stage:
+        with staged(self.folder.checkpoint(round_)) as stage, _writing(stage):
             self.lora.save(stage)
             self._save_state(stage / STATE, step)
 
     def save_latest(self, step: int) -> None:
         """One file holds it all, because a file can be replaced in one move and a folder can't."""
-        with staged(self.folder.latest / STATE) as stage:
+        with staged(self.folder.latest / STATE) as stage, _writing(stage):
             self._save_state(stage, step)
+
+    def prune(self, keep: int | None) -> None:
+        """Only once the last round is evaluated, since it may be the best."""
+        if keep is not None:
+            best = best_round(self.folder)
+            for round_ in set(self.folder.saved_rounds[:-keep]) - {best}:
+                remove_whole(self.folder.checkpoint(round_))
 
     def restore(self) -> int:
         """Load the furthest saved state, and return its step: 0 if there is none."""
-        places = [*sorted(self.folder.latest.parent.glob("round-*"))[-1:], self.folder.latest]
+        places = [*map(self.folder.checkpoint, self.folder.saved_rounds[-1:]), self.folder.latest]
         saved = [(_step_of(file), file) for place in places if (file := place / STATE).exists()]
         if not saved:
             return 0
         step, file = max(saved)
         tensors = load_file(file)
+        for name, tensor in self.others.items():
+            tensor.copy_(tensors.get(name, tensor))  # a run that does not use one may lack it
         moments = {}
         for index, (name, weight) in enumerate(self.lora.weights.items()):
             weight.data.copy_(tensors[f"weight/{name}"])
@@ -51,12 +66,25 @@ class Checkpoints:
         return step
 
     def _save_state(self, file: Path, step: int) -> None:
-        tensors = {
-            f"{kind}/{name}": tensor.detach().cpu().contiguous()
+        tensors = dict(self.others) | {
+            f"{kind}/{name}": tensor
             for name, weight in self.lora.weights.items()
             for kind, tensor in {"weight": weight, **self.optimizer.state.get(weight, {})}.items()
         }
+        tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
         save_file(tensors, file, metadata={"format_version": str(FORMAT), "step": str(step)})
+
+
+@contextmanager
+def _writing(stage: Path) -> Iterator[None]:
+    """On to the disk before it replaces anything, in case the node loses power."""
+    try:
+        yield
+    except SafetensorError as error:  # which is what it makes of a full disk
+        raise RunStopped(f"{stage.parent} cannot be written ({error}). {MAKE_ROOM}") from None
+    for file in filter(Path.is_file, [stage, *stage.rglob("*")]):
+        with file.open("rb") as written:
+            os.fsync(written.fileno())
 
 
 def _step_of(file: Path) -> int:

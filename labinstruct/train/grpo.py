@@ -1,7 +1,7 @@
 """GRPO: make the noisy steps of a group's better videos likelier."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch import Tensor
 from labinstruct.errors import RunStopped
 from labinstruct.models.family import Flow
 from labinstruct.models.lora import Lora
-from labinstruct.models.sampler import Transition, noisy_step, sample
+from labinstruct.models.sampler import Sampler, Transition
 from labinstruct.train.objective import Loss
 from labinstruct.train.recipe import GrpoSettings
 
@@ -22,36 +22,40 @@ def clipped_loss(ratio: Tensor, advantages: Tensor, clip: float) -> Tensor:
 class Grpo:
     settings: GrpoSettings
     lora: Lora
-    window: range
-    noise_level: float
+    sampler: Sampler
+    state: dict[str, Tensor] = field(default_factory=dict)
 
     def sample(
-        self, flow: Flow, start_seed: int, seeds: Sequence[int]
-    ) -> tuple[Tensor, list[Transition]]:
-        return sample(flow, start_seed, seeds, self.window, self.noise_level)
+        self, flow: Flow, start_seed: int, seeds: Sequence[int], record: list[Transition]
+    ) -> Iterator[Tensor]:
+        return self.sampler.group(flow, start_seed, seeds, record)
 
     def losses(
         self, flow: Flow, record: list[Transition], advantages: Tensor, fresh: bool
     ) -> Iterator[Loss]:
+        noisy_step, clip = self.sampler.noisy_step, self.settings.clip
         references = []
         if self.settings.kl:
             with self.lora.off():
-                references = [noisy_step(flow, t.before, t.step, self.noise_level) for t in record]
+                references = [noisy_step(flow, taken.before, taken.step) for taken in record]
 
         for index, taken in enumerate(record):
-            policy = noisy_step(flow, taken.before, taken.step, self.noise_level)
+            policy = noisy_step(flow, taken.before, taken.step)
             ratio = (policy.log_prob(taken.after) - taken.log_prob).exp()
-            loss = clipped_loss(ratio, advantages, self.settings.clip)
+            loss = clipped_loss(ratio, advantages[list(taken.members)], clip)
             distance = (ratio.detach() - 1).abs()
-            metrics = {"clip_fraction": (distance > self.settings.clip).float()}
+            metrics = {"clip_fraction": (distance > clip).float()}
             if fresh:
                 self._check_ratio(distance.max().item())
                 metrics["fresh_ratio_error"] = distance
             if references:
-                kl = policy.kl(references[index])
+                kl = policy.kl(references[index]).expand_as(loss)
                 loss = loss + self.settings.kl * kl
                 metrics["kl"] = kl.detach()
-            yield Loss(loss / len(record), metrics)
+            yield Loss(taken.members, loss / len(self.sampler.window), metrics)
+
+    def finish_step(self) -> None:
+        pass
 
     def _check_ratio(self, distance: float) -> None:
         if not distance <= self.settings.ratio_tolerance:

@@ -2,53 +2,87 @@
 
 from contextlib import ExitStack
 
+import torch
+
+from labinstruct.errors import InputError
 from labinstruct.eval.judging import try_out
+from labinstruct.files import remove_leftovers
 from labinstruct.progress import console
+from labinstruct.reward.evaluator import Evaluator
 from labinstruct.reward.judges import Judge
 from labinstruct.train.checkpoints import Checkpoints
+from labinstruct.train.curriculum import Curriculum
 from labinstruct.train.journal import Journal
 from labinstruct.train.learner import Learner
 from labinstruct.train.metrics_file import MetricsFile
 from labinstruct.train.plan import Plan
 from labinstruct.train.policy import Policy
 from labinstruct.train.ranks import Ranks
-from labinstruct.train.rollout import Rollouts
 from labinstruct.train.tracking import Tracker
 from labinstruct.train.trainer import Trainer
 
 
 def train(plan: Plan, judge: Judge, ranks: Ranks) -> None:
     """Start the run in the plan's folder, or resume it."""
-    recipe = plan.recipe
-    inputs = plan.inputs_with(judge.identity)
-    plan.folder.check(recipe, inputs)
+    recipe, inputs = plan.recipe, plan.inputs_with(judge.identity)
     with ExitStack() as stack:
-        evaluator = recipe.judge.evaluator(judge, plan.folder.path, ranks.count)
-        stack.enter_context(evaluator)
-        try_out(evaluator, plan.shots())
+        if ranks.is_main:
+            stack.enter_context(plan.folder.locked())
+            plan.folder.check(recipe, inputs)
+            remove_leftovers(plan.folder.latest.parent)
+        ranks.wait()
+        evaluator = stack.enter_context(
+            recipe.judge.evaluator(judge, plan.folder.path, ranks.count)
+        )
+        ranks.from_main(lambda: _try_the_judge(plan, evaluator))
 
-        policy = Policy.load(plan, ranks.device)
+        policy, curriculum = Policy.load(plan, ranks), Curriculum(plan)
         learner = Learner(policy.lora, policy.objective, recipe.train, ranks)
-        checkpoints = Checkpoints(plan.folder, policy.lora, learner.optimizer)
+        others = {f"objective/{name}": tensor for name, tensor in policy.objective.state.items()}
+        others["curriculum/disagreed"] = torch.from_numpy(curriculum.disagreed)
+        checkpoints = Checkpoints(plan.folder, policy.lora, learner.optimizer, others)
 
         steps_taken = checkpoints.restore()
-        metrics = MetricsFile(plan.folder.metrics)
-        fully_judged = metrics.fully_judged_rounds(until=steps_taken)
-        ranks.wait()  # every rank has read the folder before one writes to it
+        _require_one_folder(ranks.gather([steps_taken]), plan)
+        metrics = MetricsFile(plan.folder.metrics) if ranks.is_main else None
+        [fully_judged] = ranks.gather([metrics.fully_judged_rounds(steps_taken)] if metrics else [])
 
         journal = None
-        if ranks.is_main:
+        if metrics:
             notes = [note for note in (judge.identity.caveat, *plan.caveats) if note]
-            for line in notes + [f"Resuming after step {steps_taken}."] * bool(steps_taken):
+            for line in notes + _remarks(plan, ranks, steps_taken):
                 console.print(line)
             record = plan.folder.claim(recipe, inputs)
             metrics.rewind(steps_taken)
             tracker = Tracker(record, plan.folder.path, notes)
             stack.push(lambda error, *_: tracker.close(failed=error is not None))
             journal = Journal(plan, metrics, tracker)
+        ranks.wait()  # no rank writes before the folder is claimed
 
-        rollouts = Rollouts(plan, policy.family, policy.objective, evaluator)
-        trainer = Trainer(
-            plan, ranks, policy.family, evaluator, rollouts, learner, checkpoints, journal
-        )
+        trainer = Trainer(plan, ranks, policy, evaluator, curriculum, learner, checkpoints, journal)
         trainer.run(steps_taken, fully_judged)
+
+
+def _try_the_judge(plan: Plan, evaluator: Evaluator) -> None:
+    """A run that resumes has passed the trial, and does not pay for it again."""
+    record = plan.folder.record()
+    if record is None or record.recipe.rollout.of_videos() != plan.recipe.rollout.of_videos():
+        try_out(evaluator, plan.shots())
+    elif plan.recipe.judge.base_url:
+        plan.recipe.judge.check()
+
+
+def _require_one_folder(steps_taken: list[int], plan: Plan) -> None:
+    if len(set(steps_taken)) > 1:
+        raise InputError(
+            f"The processes find different checkpoints in {plan.folder.path}. "
+            "Put --out on a file system that all nodes share."
+        )
+
+
+def _remarks(plan: Plan, ranks: Ranks, steps_taken: int) -> list[str]:
+    idle = ranks.count - plan.recipe.rollout.tasks_per_step
+    return [
+        *[f"{idle} processes get no group. Raise rollout.tasks_per_step."] * (idle > 0),
+        *[f"Resuming after step {steps_taken}."] * bool(steps_taken),
+    ]

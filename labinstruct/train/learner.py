@@ -40,6 +40,8 @@ class Learner:
                 if group := groups.get(result.slot):
                     measured += self._backward(group, result, videos, fresh=update == 0)
             measured.append(("grad_norm", self._apply()))
+        self.optimizer.zero_grad()  # the next rollouts can use the memory
+        self._objective.finish_step()
 
         by_name = defaultdict(list)
         for name, value in self._ranks.gather(measured):
@@ -49,17 +51,16 @@ class Learner:
     def _backward(
         self, group: Group, result: GroupResult, videos: int, fresh: bool
     ) -> Iterator[Measurement]:
-        for batch in group.batches:
-            # Unjudged videos stay in the pass, because GPU kernels round by batch shape.
-            known = [result.advantages[member] for member in batch.members]
-            judged = [index for index, advantage in enumerate(known) if advantage is not None]
-            if not judged:
-                continue
-            advantages = torch.tensor([a or 0.0 for a in known], device=self._ranks.device)
-            for loss in self._objective.losses(batch.flow, batch.record, advantages, fresh):
-                self._ranks.backward(loss.values[judged].sum() / videos)
-                for name, values in loss.metrics.items():
-                    yield from ((name, value) for value in values[judged].tolist())
+        if group.flow is None:
+            return
+        # Unjudged videos stay in the pass, because GPU kernels round by batch shape.
+        known = result.advantages
+        advantages = torch.tensor([a or 0.0 for a in known], device=self._ranks.device)
+        for loss in self._objective.losses(group.flow, group.record, advantages, fresh):
+            judged = [n for n, member in enumerate(loss.members) if known[member] is not None]
+            (loss.values[judged].sum() / videos).backward()
+            for name, values in loss.metrics.items():
+                yield from ((name, value) for value in values[judged].tolist())
 
     def _apply(self) -> float:
         self._ranks.sum_gradients(self._weights)

@@ -11,18 +11,30 @@ from labinstruct.models.family import Flow
 
 @dataclass(frozen=True)
 class Loss:
-    """Part of a batch's loss. Each tensor has one entry per video."""
+    """Part of a group's loss. Each tensor has one entry for each of `members`."""
 
+    members: range
     values: Tensor
     metrics: dict[str, Tensor]
 
 
 class Objective(Protocol):
-    def sample(self, flow: Flow, start_seed: int, seeds: Sequence[int]) -> tuple[Tensor, Any]:
-        """A video's latents for each seed, and a record of what `losses` will need."""
+    @property
+    def state(self) -> dict[str, Tensor]:
+        """What it keeps from step to step. It is saved, and restored in place."""
 
-    def losses(self, flow: Flow, record: Any, advantages: Tensor, fresh: bool) -> Iterator[Loss]:
-        """The batch's loss in parts, so that only one part's activations are held at a time.
+    def sample(
+        self, flow: Flow, start_seed: int, seeds: Sequence[int], record: list[Any]
+    ) -> Iterator[Tensor]:
+        """A video's latents for each seed, a batch at a time. Fills `record` for `losses`."""
 
-        `fresh` says that the weights are still those that made the batch.
+    def losses(
+        self, flow: Flow, record: list[Any], advantages: Tensor, fresh: bool
+    ) -> Iterator[Loss]:
+        """The group's loss in parts, so that only one part's activations are held at a time.
+
+        `fresh` says that the weights are still those that made the group.
         """
+
+    def finish_step(self) -> None:
+        """Called after a step's last update."""

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from random import Random
 from typing import Self
 
 from labinstruct.benchmark.folder import load_tasks, prepared, require_inputs, some, spread
@@ -15,7 +14,6 @@ from labinstruct.models.adapter_files import adapter_fingerprint, rank_and_alpha
 from labinstruct.models.catalogue import Model
 from labinstruct.models.generation import Shot, shot_per_level
 from labinstruct.reward.judges import Identity
-from labinstruct.seeds import derive_seed
 from labinstruct.train.recipe import LoraSettings, Recipe
 from labinstruct.train.run_folder import RunFolder
 
@@ -83,25 +81,11 @@ class Plan:
     def steps(self) -> int:
         return self.recipe.train.rounds * self.recipe.train.steps_per_round
 
-    def tasks_at(self, step: int) -> list[Task]:
-        count = self.recipe.rollout.tasks_per_step
-        return tasks_of_step(self.training_tasks, count, self.recipe.seed, step)
-
     def rollout_shot(self, task: Task) -> Shot:
         return self.model.shot(task, self.recipe.rollout)
 
     def evaluation_shot(self, task: Task) -> Shot:
         return self.model.shot(task, self.recipe.eval)
-
-
-def tasks_of_step(tasks: Sequence[Task], count: int, seed: int, step: int) -> list[Task]:
-    """Step 1 and its successors go through all tasks, in a new order each time round."""
-    places = [divmod(n, len(tasks)) for n in range((step - 1) * count, step * count)]
-    orders = {
-        epoch: Random(derive_seed(seed, "task order", epoch)).sample(tasks, len(tasks))
-        for epoch in {epoch for epoch, _ in places}
-    }
-    return [orders[epoch][place] for epoch, place in places]
 
 
 def _check_start(folder: Path, lora: LoraSettings) -> None:

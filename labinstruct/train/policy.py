@@ -4,15 +4,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-import torch
-
 from labinstruct.models.family import Family
 from labinstruct.models.lora import Lora
+from labinstruct.models.noise import NOISES
+from labinstruct.models.placement import place
+from labinstruct.models.sampler import Sampler
 from labinstruct.models.stock import load_family
 from labinstruct.seeds import derive_seed
 from labinstruct.train.grpo import Grpo
+from labinstruct.train.nft import Nft
 from labinstruct.train.objective import Objective
 from labinstruct.train.plan import Plan
+from labinstruct.train.ranks import Ranks
+from labinstruct.train.recipe import Recipe
 
 
 @dataclass(frozen=True)
@@ -22,14 +26,24 @@ class Policy:
     objective: Objective
 
     @classmethod
-    def load(cls, plan: Plan, device: torch.device) -> Self:
+    def load(cls, plan: Plan, ranks: Ranks) -> Self:
         recipe = plan.recipe
-        family = load_family(plan.model, device, recipe.model.dtype, recipe.model)
+        family = load_family(plan.model, ranks.device, recipe.model.dtype, recipe.model)
         lora = Lora(family, recipe.lora.rank, recipe.lora.alpha, derive_seed(recipe.seed, "lora"))
         if recipe.lora.init:
             lora.start_from(Path(recipe.lora.init))
-        if recipe.model.gradient_checkpointing:
-            for transformer in family.transformers.values():
+        for transformer in family.transformers.values():
+            if recipe.model.gradient_checkpointing:
                 transformer.enable_gradient_checkpointing()
-        objective = Grpo(recipe.grpo, lora, recipe.rollout.window, recipe.rollout.noise_level)
-        return cls(family, lora, objective)
+            if recipe.model.shard or ranks.launched_to_shard:
+                ranks.shard(transformer, family.block_classes)
+        place(family, plan.model.traits, ranks.device, recipe.model)
+        return cls(family, lora, _objective(recipe, lora))
+
+
+def _objective(recipe: Recipe, lora: Lora) -> Objective:
+    rollout = recipe.rollout
+    if recipe.train.objective == "nft":
+        return Nft(recipe.nft, lora, rollout.window, rollout.batch_size)
+    noisy_step = NOISES[rollout.noise](rollout.noise_level)
+    return Grpo(recipe.grpo, lora, Sampler(rollout.window, noisy_step, rollout.batch_size))

@@ -18,11 +18,13 @@ class ModelSettings(Loading):
     path: str = Field(min_length=1)
     """A folder, a Hub id, or a short name such as wan2.2."""
     offload: Literal["none", "encoders"] = "none"
-    """Keep the encoders on the CPU. A transformer stays on the GPU while it is trained."""
+    """Keep the encoders and the VAE on the CPU while they are idle."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """Of the frozen weights; auto is bfloat16 on a GPU. Adapters are float32."""
     gradient_checkpointing: bool = False
     """Saves memory by computing each block twice."""
+    shard: bool = False
+    """Divide the transformer's frozen weights among the processes, with FSDP2."""
 
 
 class LoraSettings(Settings):
@@ -62,15 +64,21 @@ class RolloutSettings(Generation):
     group_size: int = Field(8, le=1024)
     """Videos of one task that are compared with each other."""
     batch_size: int = Field(1, ge=1)
-    """Videos in one pass through the model."""
+    """Videos in one pass through the model, forward or backward."""
     window_start: int = Field(0, ge=0)
-    """The first denoising step that gets noise and is trained, from 0."""
+    """The first denoising step that is trained, from 0. In GRPO, it also gets noise."""
     window_size: int = Field(2, ge=1)
-    """How many steps do."""
+    """How many steps are."""
+    noise: Literal["sde", "cps"] = "sde"
+    """The kind of noise, in GRPO: sde or cps."""
     noise_level: float = Field(0.7, gt=0, le=2)
-    """How much noise they get (eta)."""
+    """How much of it (eta). For cps, at most 1."""
+    revisit: float = Field(0, ge=0, lt=1)
+    """The share of a step's groups that goes to tasks whose last group disagreed."""
     keep_groups: int | None = Field(None, ge=0)
     """How many groups of each step stay on disk with their verdicts. By default all."""
+    keep_encodings: bool = True
+    """Keep each task's encoded text and photo on disk, so that it is encoded once."""
 
     @field_validator("group_size")
     @classmethod
@@ -92,6 +100,20 @@ class RolloutSettings(Generation):
             )
         return self
 
+    @model_validator(mode="after")
+    def _cps_has_noise_to_trade(self) -> Self:
+        if self.noise == "cps" and self.noise_level > 1:
+            raise ValueError(
+                f"rollout.noise_level is {self.noise_level:g}, but cps at 1 already replaces all "
+                "the noise. Lower it."
+            )
+        if self.noise == "cps" and self.window.stop == self.steps:
+            raise ValueError(
+                "the window includes the last step, where cps adds no noise. Lower "
+                "rollout.window_size, or add rollout.steps."
+            )
+        return self
+
     @property
     def window(self) -> range:
         return range(self.window_start, self.window_start + self.window_size)
@@ -106,7 +128,18 @@ class GrpoSettings(Settings):
     """The run stops if the ratio is further than this from 1 before a step's first update."""
 
 
+class NftSettings(Settings):
+    beta: float = Field(1, gt=0, le=1)
+    """The lower it is, the further the adapter may move from the one that sampled."""
+    lag: float = Field(0, ge=0, lt=1)
+    """After each step, the adapter that samples keeps this share of its own weights."""
+    kl: float = Field(1e-4, ge=0)
+    """The weight of the squared distance to the base model's velocity. 0 skips that pass."""
+
+
 class TrainSettings(Settings):
+    objective: Literal["grpo", "nft"] = "grpo"
+    """grpo, or nft for DiffusionNFT. Each reads the table of its name."""
     rounds: int = Field(10, ge=1, le=9999)
     """Each ends with a checkpoint and an evaluation."""
     steps_per_round: int = Field(20, ge=1)
@@ -119,6 +152,8 @@ class TrainSettings(Settings):
     """AdamW's."""
     max_grad_norm: float = Field(1, gt=0)
     """Longer gradients are scaled down to this."""
+    keep_checkpoints: int | None = Field(None, ge=1)
+    """Keep only this many of the last rounds' checkpoints, and the best on dev. By default all."""
 
 
 class EvalSettings(Generation):
@@ -153,6 +188,7 @@ class Recipe(Settings):
     reward: RewardSettings = RewardSettings()
     rollout: RolloutSettings = RolloutSettings()
     grpo: GrpoSettings = GrpoSettings()
+    nft: NftSettings = NftSettings()
     train: TrainSettings = TrainSettings()
     eval: EvalSettings = EvalSettings()
     wandb: WandbSettings = WandbSettings()

@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 from labinstruct.benchmark.task import Level, Task
 from labinstruct.errors import RunStopped
 from labinstruct.files import write_bytes
-from labinstruct.models.family import Family, Flow
+from labinstruct.models.family import Flow
 from labinstruct.models.generator import GenerationFailed
 from labinstruct.reward.evaluator import Evaluator, Outcome
 from labinstruct.reward.scoring import Score, reward, score
@@ -19,18 +19,11 @@ from labinstruct.reward.verdict_files import VerdictFile
 from labinstruct.reward.verdicts import Failure
 from labinstruct.seeds import derive_seed
 from labinstruct.train.advantages import advantages
-from labinstruct.train.objective import Objective
+from labinstruct.train.encodings import Encodings
 from labinstruct.train.plan import Plan
+from labinstruct.train.policy import Policy
+from labinstruct.train.ranks import Ranks
 from labinstruct.video.clip import Clip
-
-
-@dataclass(frozen=True)
-class Batch:
-    """Videos that went through the model together. They are replayed together, too."""
-
-    members: range
-    flow: Flow
-    record: Any
 
 
 @dataclass(frozen=True)
@@ -41,7 +34,9 @@ class Group:
     slot: int
     task: Task
     folder: Path
-    batches: list[Batch] = field(default_factory=list)
+    flow: Flow | None = None
+    """None if the model refused the task."""
+    record: list[Any] = field(default_factory=list)
     outcomes: list[Future[Outcome]] = field(default_factory=list)
 
 
@@ -66,39 +61,61 @@ class GroupResult:
 @dataclass(frozen=True)
 class Rollouts:
     plan: Plan
-    family: Family
-    objective: Objective
+    policy: Policy
+    ranks: Ranks
     evaluator: Evaluator
 
-    def roll_out(self, round_: int, step: int, slot: int, task: Task) -> Group:
-        """Returns once the videos are written. The judge works on them meanwhile."""
-        seed, settings = self.plan.recipe.seed, self.plan.recipe.rollout
-        folder = self.plan.folder.rollouts(round_, step) / f"group-{slot:03}" / task.id
-        group = Group(step, slot, task, folder)
-        try:
-            flow = self.family.flow(task, self.plan.rollout_shot(task))
-        except GenerationFailed as refusal:
-            for member in range(settings.group_size):
-                group.outcomes.append(self._submit(group, member, refusal))
-            return group
+    def of_step(self, round_: int, step: int, tasks: Sequence[Task]) -> list[Group]:
+        """This rank's groups. Returns once all are written; the judge works on them meanwhile."""
+        frames = self.plan.recipe.rollout.frames_of
+        slots = self.ranks.share(range(len(tasks)), cost=lambda slot: frames(tasks[slot]))
+        folder = self.plan.folder.rollouts(round_, step)
+        groups = [
+            self._roll_out(Group(step, n, tasks[n], folder / f"group-{n:03}" / tasks[n].id))
+            for n in slots
+        ]
+        self.ranks.wait()  # before waiting for the judge, since others may need this rank's shards
+        return groups
 
-        start_seed = derive_seed(seed, "first noise", step, slot)
-        for first in range(0, settings.group_size, settings.batch_size):
-            members = range(first, min(first + settings.batch_size, settings.group_size))
-            seeds = [derive_seed(seed, "rollout", step, slot, member) for member in members]
-            latents, record = self.objective.sample(flow, start_seed, seeds)
+    def results(self, own: Sequence[Group]) -> list[GroupResult]:
+        """Of every rank's groups. It waits for the judge."""
+        results = self.ranks.gather([self._result(group) for group in own])
+        return sorted(results, key=lambda result: result.slot)
+
+    def prune(self, groups: Sequence[Group]) -> None:
+        keep = self.plan.recipe.rollout.keep_groups
+        for group in groups:
+            if keep is not None and group.slot >= keep:
+                shutil.rmtree(group.folder.parent)
+
+    def _roll_out(self, group: Group) -> Group:
+        seed, settings, family = self.plan.recipe.seed, self.plan.recipe.rollout, self.policy.family
+        task, shot, members = (
+            group.task,
+            self.plan.rollout_shot(group.task),
+            range(settings.group_size),
+        )
+        encodings = Encodings(
+            family, self.plan.folder.encodings if settings.keep_encodings else None
+        )
+        try:
+            flow = family.flow(task, shot, encodings.of(task, shot))
+        except GenerationFailed as refusal:
+            return replace(group, outcomes=[self._submit(group, n, refusal) for n in members])
+
+        start_seed = derive_seed(seed, "first noise", group.step, group.slot)
+        seeds = [derive_seed(seed, "rollout", group.step, group.slot, member) for member in members]
+        for latents in self.policy.objective.sample(flow, start_seed, seeds, group.record):
             if not latents.isfinite().all():
                 raise RunStopped(
                     f"The model's output for {task.id} is not finite. Start again with a lower "
                     "train.learning_rate."
                 )
-            group.batches.append(Batch(members, flow, record))
-            for member, clip in zip(members, flow.decode(latents), strict=True):
-                group.outcomes.append(self._submit(group, member, clip))
-        return group
+            for clip in flow.decode(latents):
+                group.outcomes.append(self._submit(group, len(group.outcomes), clip))
+        return replace(group, flow=flow)
 
-    def result(self, group: Group) -> GroupResult:
-        """Wait for the judge."""
+    def _result(self, group: Group) -> GroupResult:
         recipe = self.plan.recipe
         outcomes = [future.result() for future in group.outcomes]
         judged = {i: o for i, o in enumerate(outcomes) if not isinstance(o, Failure)}
@@ -114,12 +131,6 @@ class Rollouts:
             failures=[outcome.reason for outcome in outcomes if isinstance(outcome, Failure)],
             advantages=advantages([by_member.get(member) for member in range(len(outcomes))]),
         )
-
-    def prune(self, groups: Sequence[Group]) -> None:
-        keep = self.plan.recipe.rollout.keep_groups
-        for group in groups:
-            if keep is not None and group.slot >= keep:
-                shutil.rmtree(group.folder.parent)
 
     def _submit(self, group: Group, member: int, clip: Clip | GenerationFailed) -> Future[Outcome]:
         """A video that was withheld leaves its group, like one that the judge failed on."""

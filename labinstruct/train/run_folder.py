@@ -1,9 +1,14 @@
 """A run's folder: where things lie in it, and whether a recipe may go on in it."""
 
 import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from labinstruct.errors import InputError
 from labinstruct.files import write_json
@@ -13,7 +18,7 @@ from labinstruct.train.recipe import Recipe
 from labinstruct.train.recipe_file import save_recipe
 
 FORMAT = 1
-# Keys, or their beginnings, that change no result.
+# Keys, or their beginnings, that change no result but by rounding.
 FREE = (
     "train.rounds",
     "wandb.",
@@ -27,12 +32,16 @@ FREE = (
     *(f"judge.{limit}" for limit in Limits.model_fields),
     "model.gradient_checkpointing",
     "model.offload",
+    "model.shard",
+    "rollout.batch_size",
+    "rollout.keep_encodings",
+    "train.keep_checkpoints",
     "reward.max_failure_share",
     "rollout.keep_groups",
     "grpo.ratio_tolerance",
 )
 # These leave the base model's evaluation valid, which may have taken hours.
-FREE_UNTIL_FIRST_STEP = ("rollout.", "grpo.", "train.", "reward.", "data.level")
+FREE_UNTIL_FIRST_STEP = ("rollout.", "grpo.", "nft.", "train.", "reward.", "data.level")
 
 
 class RunRecord(Record):
@@ -60,6 +69,15 @@ class RunFolder:
     @property
     def latest(self) -> Path:
         return self.path / "checkpoints" / "latest"
+
+    @property
+    def encodings(self) -> Path:
+        return self.path / "encodings"
+
+    @property
+    def saved_rounds(self) -> list[int]:
+        folders = self.latest.parent.glob("round-[0-9][0-9][0-9][0-9]")
+        return sorted(int(folder.name.removeprefix("round-")) for folder in folders)
 
     def checkpoint(self, round_: int) -> Path:
         return self.path / "checkpoints" / f"round-{round_:04}"
@@ -95,11 +113,29 @@ class RunFolder:
                 f"{self.path} holds another run: {'; '.join(changes)}. "
                 "Undo that to resume, or choose another --out."
             )
-        if self.checkpoint(recipe.train.rounds + 1).exists():
+        if any(round_ > recipe.train.rounds for round_ in self.saved_rounds):
             raise InputError(
                 f"train.rounds is {recipe.train.rounds}, but {self.path} is past that. "
                 f"Resume with --train.rounds {earlier.recipe.train.rounds} or more."
             )
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system frees the lock when its process dies, however that happens."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = self.path / ".lock"
+        try:
+            held = FileLock(lock).acquire(blocking=False)
+        except Timeout:
+            raise InputError(
+                f"Another process is training in {self.path}. Stop it, or choose another --out."
+            ) from None
+        with held:
+            try:
+                yield
+            finally:
+                if set(self.path.iterdir()) == {lock}:  # a run that never began leaves nothing
+                    shutil.rmtree(self.path)
 
     def claim(self, recipe: Recipe, inputs: dict[str, str]) -> RunRecord:
         earlier = self.record()

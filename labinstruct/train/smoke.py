@@ -18,6 +18,7 @@ from labinstruct.models.stock import StockGenerator
 from labinstruct.reward.evaluator import Evaluator
 from labinstruct.reward.judges import Judge
 from labinstruct.reward.judges.settings import CACHE
+from labinstruct.train.curriculum import Curriculum
 from labinstruct.train.learner import Learner
 from labinstruct.train.plan import Plan
 from labinstruct.train.policy import Policy
@@ -63,17 +64,15 @@ class Smoke:
 def smoke(plan: Plan, judge: Judge, ranks: Ranks) -> Smoke:
     """It spends from the run's cap, but has its own folder and cache, so each is timed afresh."""
     run = plan.folder.path
-    folder = next(path for n in count(1) if not (path := run / f"smoke-{n}").exists())
-    ranks.wait()  # every rank has chosen it before one writes to it
+    folders = (run / f"smoke-{number}" for number in count(1))
+    folder = ranks.from_main(lambda: next(path for path in folders if not path.exists()))
     plan = replace(plan, folder=RunFolder(folder))
     settings = plan.recipe.judge.model_copy(update={"cache": str(folder / CACHE)})
     with settings.evaluator(judge, run, ranks.count) as evaluator:
-        try_out(evaluator, plan.shots())
-        policy = Policy.load(plan, ranks.device)
+        ranks.from_main(lambda: try_out(evaluator, plan.shots()))
+        policy = Policy.load(plan, ranks)
         step_seconds, unjudged = _step(plan, policy, evaluator, ranks)
-        [(making, judging, failures)] = ranks.gather(
-            [_longest_video(plan, policy, evaluator)] if ranks.is_main else []
-        )
+        making, judging, failures = ranks.from_main(lambda: _longest_video(plan, policy, evaluator))
 
     frames = list(map(plan.recipe.eval.frames_of, plan.held_out_tasks))
     videos = sum(frames) / max(frames) * plan.recipe.eval.samples  # of the longest's length
@@ -96,16 +95,17 @@ def _step(
     plan: Plan, policy: Policy, evaluator: Evaluator, ranks: Ranks
 ) -> tuple[float, dict[str, str]]:
     """Its seconds, and why any rollout went unjudged."""
-    rollouts = Rollouts(plan, policy.family, policy.objective, evaluator)
+    rollouts = Rollouts(plan, policy, ranks, evaluator)
     learner = Learner(policy.lora, policy.objective, plan.recipe.train, ranks)
-    tasks = plan.tasks_at(1)
+    tasks = Curriculum(plan).draw(1)
     longest = max(plan.training_tasks, key=plan.recipe.rollout.frames_of)
     if longest.level not in {task.level for task in tasks}:
         tasks[0] = longest  # it sets the peak of memory
 
+    ranks.wait()
     started = perf_counter()
-    groups = [rollouts.roll_out(1, 1, slot, tasks[slot]) for slot in ranks.share(range(len(tasks)))]
-    results = sorted(ranks.gather(list(map(rollouts.result, groups))), key=lambda r: r.slot)
+    groups = rollouts.of_step(1, 1, tasks)
+    results = rollouts.results(groups)
     if not any(result.rewards for result in results):
         raise RunStopped(f"No rollout has verdicts. The first reason: {results[0].failures[0]}.")
     learner.learn(groups, [_with_signal(result) for result in results])

@@ -1,20 +1,22 @@
 """The training loop."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
 
 from labinstruct.errors import RunStopped
 from labinstruct.models.adapter_files import adapter_fingerprint
-from labinstruct.models.family import Family
 from labinstruct.models.stock import StockGenerator
 from labinstruct.reward.evaluator import Evaluator
+from labinstruct.signals import sigterm_deferred
 from labinstruct.train.checkpoints import Checkpoints
+from labinstruct.train.curriculum import Curriculum
 from labinstruct.train.journal import Journal
 from labinstruct.train.learner import Learner
 from labinstruct.train.metrics import evaluation_metrics, rollout_metrics
 from labinstruct.train.plan import Plan
+from labinstruct.train.policy import Policy
 from labinstruct.train.ranks import Ranks
 from labinstruct.train.rollout import Rollouts
 
@@ -23,9 +25,9 @@ from labinstruct.train.rollout import Rollouts
 class Trainer:
     plan: Plan
     ranks: Ranks
-    family: Family
+    policy: Policy
     evaluator: Evaluator
-    rollouts: Rollouts
+    curriculum: Curriculum
     learner: Learner
     checkpoints: Checkpoints
     journal: Journal | None
@@ -47,69 +49,71 @@ class Trainer:
                 self._evaluate(round_, last_step, can_generate=weights_are_this_rounds)
             if self.journal and weights_are_this_rounds:
                 self.journal.report()
+                self.checkpoints.prune(settings.keep_checkpoints)
 
     def _step(self, round_: int, step: int) -> None:
-        recipe = self.plan.recipe
-        count = recipe.rollout.tasks_per_step
-        tasks = self.plan.tasks_at(step)
+        rollouts = Rollouts(self.plan, self.policy, self.ranks, self.evaluator)
+        tasks = self.curriculum.draw(step)
         started = perf_counter()
 
-        own_slots = self.ranks.share(range(count))
-        groups = [self.rollouts.roll_out(round_, step, slot, tasks[slot]) for slot in own_slots]
+        groups = rollouts.of_step(round_, step, tasks)
         rolled_out = perf_counter()
 
-        results = self.ranks.gather([self.rollouts.result(group) for group in groups])
-        results.sort(key=lambda result: result.slot)
-        videos = count * recipe.rollout.group_size
+        results = rollouts.results(groups)
+        videos = len(tasks) * self.plan.recipe.rollout.group_size
         self._stop_if_too_many([why for r in results for why in r.failures], videos, f"step {step}")
         judged = perf_counter()
 
         learned = self.learner.learn(groups, results)
+        for task, result in zip(tasks, results, strict=True):
+            self.curriculum.note(task, disagreed=result.has_signal)
         updated = perf_counter()
 
-        if self.journal:
-            self.journal.step(
-                {"round": round_, "step": step, "train/rollouts": step * videos}
-                | rollout_metrics(results)
-                | {f"train/{name}": value for name, value in learned.items()}
-                | {"time/rollout": rolled_out - started, "time/judge": judged - rolled_out}
-                | {"time/update": updated - judged}
-            )
-            self.checkpoints.save_latest(step)
-        self.rollouts.prune(groups)
+        with sigterm_deferred():
+            if self.journal:
+                self.journal.step(
+                    {"round": round_, "step": step, "train/rollouts": step * videos}
+                    | rollout_metrics(results)
+                    | {f"train/{name}": value for name, value in learned.items()}
+                    | {"time/rollout": rolled_out - started, "time/judge": judged - rolled_out}
+                    | {"time/update": updated - judged}
+                )
+                self.checkpoints.save_latest(step)
+            rollouts.prune(groups)
 
     def _save_round(self, round_: int, step: int) -> None:
         if self.ranks.is_main and not self.plan.folder.checkpoint(round_).exists():
             self.checkpoints.save_round(round_, step)
-        self.ranks.wait()
 
     def _evaluate(self, round_: int, step: int, can_generate: bool) -> None:
         """For a round that training has left behind, only ask again about unjudged videos."""
-        started = perf_counter()
+        started, settings = perf_counter(), self.plan.recipe.eval
         evaluations = {split: self.plan.evaluation(round_, split) for split in self.plan.held_out}
-        for whole in evaluations.values():
-            own = replace(whole, tasks=self.ranks.share(whole.tasks))
-            if can_generate:
-                own.run(self._generator(round_), self.evaluator, self.plan.recipe.eval.seed)
-            else:
-                own.judge_the_unjudged(self.evaluator)
+        if can_generate:
+            generator = self._generator(round_)
+            for own in [whole.share(self.ranks, generator) for whole in evaluations.values()]:
+                own.run(generator, self.evaluator, settings.seed)
+        elif self.ranks.is_main:
+            for whole in evaluations.values():
+                whole.judge_the_unjudged(self.evaluator)
         self.ranks.wait()
+        if not self.journal:
+            return
 
         boards = {split: evaluation.scoreboard() for split, evaluation in evaluations.items()}
         for split, board in boards.items() if can_generate else ():
             reasons = list(board.unjudged.values())
             self._stop_if_too_many(reasons, len(board.samples), f"round {round_}'s {split} set")
-        if self.journal:
-            for split, board in boards.items():
-                evaluations[split].save(board)
-            row = {"round": round_, "step": step} | evaluation_metrics(boards)
-            self.journal.evaluation(row | {"time/evaluation": perf_counter() - started}, boards)
+        for split, board in boards.items():
+            evaluations[split].save(board)
+        row = {"round": round_, "step": step} | evaluation_metrics(boards)
+        self.journal.evaluation(row | {"time/evaluation": perf_counter() - started}, boards)
 
     def _generator(self, round_: int) -> StockGenerator:
-        recipe = self.plan.recipe
+        recipe, family = self.plan.recipe, self.policy.family
         adapter = self.plan.folder.checkpoint(round_) if round_ else recipe.lora.init
-        name = adapter_fingerprint(Path(adapter)) if adapter else None
-        return StockGenerator(self.plan.model, recipe.eval, name, lambda: self.family, recipe.model)
+        name = self.ranks.from_main(lambda: adapter_fingerprint(Path(adapter)) if adapter else None)
+        return StockGenerator(self.plan.model, recipe.eval, name, lambda: family, recipe.model)
 
     def _stop_if_too_many(self, failures: Sequence[str], videos: int, where: str) -> None:
         limit = self.plan.recipe.reward.max_failure_share

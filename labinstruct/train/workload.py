@@ -7,7 +7,8 @@ from typing import Any, Self
 from labinstruct.eval.forecast import Forecast
 from labinstruct.reward.judges import Identity
 from labinstruct.reward.usage import Usage
-from labinstruct.train.plan import Plan, tasks_of_step
+from labinstruct.train.curriculum import tasks_of_step
+from labinstruct.train.plan import Plan
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from labinstruct import load_tasks
 from labinstruct.models.catalogue import Model
 from labinstruct.models.generation import Generation
-from labinstruct.models.stock import PLAIN, load_family
+from labinstruct.models.stock import PLAIN
 from labinstruct.sim import networks
+from tests.support import sampling
 from tests.support.data import write_tasks
 from tests.support.pipelines import save_tiny_wan
 
@@ -39,7 +40,7 @@ class TinyModels:
     def load(self, name, dtype="float32", loading=PLAIN, **settings):
         model = self.model(name)
         shot = model.shot(self.task, model.complete(Generation(**settings)))
-        return load_family(model, torch.device("cpu"), dtype, loading), self.task, shot
+        return sampling.load(model, dtype, loading), self.task, shot
 
 
 def save_tiny(folder, name):

@@ -3,7 +3,8 @@
 import tempfile
 from pathlib import Path
 
-from labinstruct.video.sampling import VideoError, sample
+from labinstruct.video.decoding import VideoError
+from labinstruct.video.sampling import sample
 
 
 def is_whole_mp4(content: bytes) -> bool:

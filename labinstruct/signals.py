@@ -1,0 +1,42 @@
+"""SIGTERM, as a scheduler sends it: leave like Ctrl-C does, but never in the middle of saving."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+
+class Terminated(KeyboardInterrupt):
+    pass
+
+
+@contextmanager
+def sigterm_interrupts() -> Iterator[None]:
+    def interrupt(*_: object) -> None:
+        # A scheduler and a launcher each send one, and the second must not cut short the leaving.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        raise Terminated
+
+    with _handling_sigterm(interrupt):
+        yield
+
+
+@contextmanager
+def sigterm_deferred() -> Iterator[None]:
+    received = []
+    with _handling_sigterm(lambda *_: received.append(True)):
+        yield
+    if received:
+        signal.raise_signal(signal.SIGTERM)
+
+
+@contextmanager
+def _handling_sigterm(handler: Callable[..., None]) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():  # no other gets signals
+        yield
+        return
+    earlier = signal.signal(signal.SIGTERM, handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, earlier)

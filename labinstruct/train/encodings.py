@@ -1,0 +1,39 @@
+"""Each task's encoded text and photo, kept on disk, so that memory does not grow with the tasks."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+
+from labinstruct.benchmark.task import Task
+from labinstruct.files import digest, write_bytes
+from labinstruct.models.family import Encoding, Family
+from labinstruct.models.generation import Shot
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Encodings:
+    family: Family
+    folder: Path | None
+    """Within a run, whose model and tasks cannot change."""
+
+    def of(self, task: Task, shot: Shot) -> Encoding:
+        file = None
+        if self.folder:
+            dtype = str(self.family.transformers["transformer"].dtype)
+            file = self.folder / f"v{FORMAT}" / digest(task.id, shot.model_dump_json(), dtype)
+            with suppress(FileNotFoundError, SafetensorError):  # then it is made again
+                return _aligned(load(file.read_bytes()))
+        encoding = _aligned(self.family.encode(task, shot))
+        if file:
+            write_bytes(file, save(encoding))
+        return encoding
+
+
+def _aligned(encoding: Encoding) -> Encoding:
+    """Kernels round by memory layout, which must not tell a stored encoding from a new one."""
+    return {name: tensor.cpu().contiguous().clone() for name, tensor in encoding.items()}
