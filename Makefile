@@ -8,7 +8,7 @@ demo: $(VENV)/.installed
 	$(BIN)/labinstruct demo --out runs/demo
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-slow: $(VENV)/.installed
 	$(BIN)/pytest -m slow

@@ -1,7 +1,4 @@
 import json
-import os
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -201,28 +198,3 @@ def test_training_on_test_tasks_is_said_wherever_scores_are(train, run, recipe):
     for text in (result.out, (run.path / "report.html").read_text()):
         assert "Not held out: test" in text
         assert "default steps: not comparable" in text
-
-
-def test_two_processes_make_the_same_update_as_one(train, run, recipe, tmp_path):
-    flags = ["--rollout.tasks-per-step", "3"]  # so the two get unequal work
-    train(*flags)
-    pair = Run(tmp_path / "pair")
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
-    loopback = [
-        "--rdzv-backend",
-        "c10d",
-        "--rdzv-endpoint",
-        "127.0.0.1:0",
-        "--local-addr",
-        "127.0.0.1",
-    ]
-    command = ["-m", "labinstruct", "train", recipe, "--out", pair.path, *flags]
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    if sys.platform == "linux":
-        environment["GLOO_SOCKET_IFNAME"] = "lo"
-    subprocess.run([*launcher, *loopback, *command], check=True, timeout=300, env=environment)
-
-    torch.testing.assert_close(pair.adapter(), run.adapter(), atol=1e-4, rtol=0)
-    assert pair.untimed_rows[0] == run.untimed_rows[0]
-    assert pair.untimed_rows[1] == pytest.approx(run.untimed_rows[1], rel=1e-4)
-    assert len(pair.rows) == len(run.rows)

@@ -5,13 +5,8 @@ import torch
 
 from labinstruct.models.wan import WanFlow
 from tests.support.data import edit_json
-from tests.support.runs import Run, arbitrary
+from tests.support.runs import Run, arbitrary, assert_same_training
 from tests.support.server import error
-
-
-def assert_same_training(first, second, round_):
-    torch.testing.assert_close(first.adapter(round_), second.adapter(round_), atol=0, rtol=0)
-    assert first.untimed_rows == second.untimed_rows
 
 
 @pytest.mark.parametrize("fault", [error(500, "out of memory"), error(401, "out of memory")])

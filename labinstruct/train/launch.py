@@ -82,7 +82,9 @@ def _require_one_folder(steps_taken: list[int], plan: Plan) -> None:
 
 def _remarks(plan: Plan, ranks: Ranks, steps_taken: int) -> list[str]:
     idle = ranks.count - plan.recipe.rollout.tasks_per_step
+    sharded = ranks.shards(plan.recipe.model.shard)
     return [
+        *[f"The transformer is sharded over {ranks.count} processes."] * sharded,
         *[f"{idle} processes get no group. Raise rollout.tasks_per_step."] * (idle > 0),
         *[f"Resuming after step {steps_taken}."] * bool(steps_taken),
     ]

@@ -35,7 +35,7 @@ class Policy:
         for transformer in family.transformers.values():
             if recipe.model.gradient_checkpointing:
                 transformer.enable_gradient_checkpointing()
-            if recipe.model.shard or ranks.launched_to_shard:
+            if ranks.shards(recipe.model.shard):
                 ranks.shard(transformer, family.block_classes)
         place(family, plan.model.traits, ranks.device, recipe.model)
         return cls(family, lora, _objective(recipe, lora))

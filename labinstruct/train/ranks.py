@@ -32,7 +32,6 @@ class Ranks:
         self.device: torch.device = self._state.device if gpu else torch.device("cpu")
         self.count: int = self._state.num_processes
         self.is_main: bool = self._state.is_main_process
-        self.launched_to_shard = _launched_with("FSDP")
         # All waiting is done here, on the CPU, so NCCL sees only exchanges that all have reached.
         self._talk: Any = self.count > 1 and dist.new_group(backend="gloo", timeout=PATIENCE)
         self._shards = Shards(self._exchange)
@@ -66,10 +65,12 @@ class Ranks:
         if self.count > 1:
             self._shards.serve()
 
+    def shards(self, asked_to: bool) -> bool:
+        return self.count > 1 and (asked_to or _launched_with("FSDP"))
+
     def shard(self, transformer: Any, block_classes: Sequence[str]) -> None:
-        if self.count > 1:
-            self.wait()
-            self._shards.add(transformer, block_classes, self.device)
+        self.wait()
+        self._shards.add(transformer, block_classes, self.device)
 
     def sum_gradients(self, weights: Sequence[Tensor]) -> None:
         """One exchange per update, rather than DDP's per pass: ranks may do unequal work.

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import torch
 from safetensors.torch import load_file
 
 from tests.support.data import reply, write_tasks
@@ -87,3 +88,8 @@ class Run:
 
     def adapter(self, round_=1, expert=""):
         return load_file(self.checkpoint(round_) / expert / "pytorch_lora_weights.safetensors")
+
+
+def assert_same_training(first, second, round_):
+    torch.testing.assert_close(first.adapter(round_), second.adapter(round_), atol=0, rtol=0)
+    assert first.untimed_rows == second.untimed_rows

@@ -39,14 +39,14 @@ def grpo_on(lora, window):
     return Grpo(GrpoSettings(kl=0), lora, Sampler(window, NOISY_STEP, batch_size=8))
 
 
-def gain_from_training_for_redness(flow, lora, objective, steps):
+def gain_from_training_for_redness(flow, lora, objective, steps, rate=2e-2):
     """On unseen noise, in standard errors."""
 
     def redness(latents):
         return [np.mean(clip.pixels @ np.array([1, 0, -1])) for clip in flow.decode(latents)]
 
     before = np.array(redness(without_noise(flow, *range(1000, 1016))))
-    optimizer = torch.optim.AdamW(lora.weights.values(), lr=2e-2, weight_decay=0)
+    optimizer = torch.optim.AdamW(lora.weights.values(), lr=rate, weight_decay=0)
     for step in range(steps):
         record = []
         [latents] = objective.sample(flow, step, range(8 * step, 8 * step + 8), record)

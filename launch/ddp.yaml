@@ -1,0 +1,7 @@
+# One node, the whole model on each GPU:
+#   accelerate launch --config_file launch/ddp.yaml -m labinstruct train RECIPE --out RUN
+compute_environment: LOCAL_MACHINE
+distributed_type: MULTI_GPU
+num_machines: 1
+num_processes: 8
+mixed_precision: "no"  # the recipe's model.dtype sets the precision

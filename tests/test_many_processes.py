@@ -1,0 +1,247 @@
+"""Jobs of real processes, on the CPU and on loopback."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from collections import Counter
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from torch.distributed.tensor import DTensor
+
+from labinstruct.models.wan import WanFlow
+from labinstruct.train.learner import Learner
+from labinstruct.train.policy import Policy
+from tests.support.data import reply, write_tasks
+from tests.support.families import TinyModels
+from tests.support.processes import ON_CPU_AND_LOOPBACK, finish, free_port, start_ranks
+from tests.support.runs import Run, assert_same_training
+from tests.support.server import completion, error
+
+LAUNCH = Path(__file__).parents[1] / "launch"
+UNEQUAL = ["--rollout.tasks-per-step", 3, "--train.steps-per-round", 1]
+SHARD = ["--model.shard", "true"]
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return TinyModels(tmp_path_factory.mktemp("families"))
+
+
+@pytest.fixture
+def job(tmp_path):
+    return Run(tmp_path / "job")
+
+
+@pytest.fixture
+def ranks(recipe, job, tmp_path):
+    def start(*flags, count=2, prepare=None):
+        command = ["train", recipe, "--out", job.path, *flags]
+        return start_ranks(count, tmp_path, *command, prepare=prepare)
+
+    return start
+
+
+def record_gradients(file):
+    """Of each update, as they reach the optimiser. Adam would hide a wrong scale."""
+    apply, seen = Learner._apply, []
+
+    def recording(learner):
+        norm = apply(learner)
+        seen.append(torch.cat([w.grad.flatten() for w in learner._weights]) * max(1, norm))
+        if os.environ.get("RANK", "0") == "0":
+            torch.save(seen, file)
+        return norm
+
+    return recording
+
+
+def spy(file):
+    """In a rank: record its gradients, and the share of the transformer that it holds."""
+    Learner._apply = record_gradients(file)
+    load = Policy.load
+
+    def loading(*arguments):
+        policy = load(*arguments)
+        weights = [w for each in policy.family.transformers.values() for w in each.parameters()]
+        held = sum((w.to_local() if isinstance(w, DTensor) else w).numel() for w in weights)
+        print(f"holds {held / sum(w.numel() for w in weights):.2f}", flush=True)
+        return policy
+
+    Policy.load = loading
+
+
+@pytest.fixture
+def same_update(train, run, ranks, job, tmp_path, monkeypatch):
+    """Runs one process, and then a job with `only_job` added. Returns the job's processes."""
+
+    def compare(*flags, only_job=(), count=2):
+        monkeypatch.setattr(Learner, "_apply", record_gradients(tmp_path / "one"))
+        assert train(*flags).status == 0
+        processes = ranks(*flags, *only_job, count=count, prepare=partial(spy, tmp_path / "many"))
+        finish(processes)
+        one, many = (torch.load(tmp_path / name) for name in ("one", "many"))
+        assert one[0].any()
+        for ours, theirs in zip(one, many, strict=True):
+            assert (ours - theirs).norm() < 1e-3 * ours.norm()
+        torch.testing.assert_close(job.adapter(), run.adapter(), atol=1e-4, rtol=0)
+        assert job.untimed_rows[0] == run.untimed_rows[0]
+        assert job.untimed_rows[1] == pytest.approx(run.untimed_rows[1], rel=1e-3, abs=1e-9)
+        assert len(job.rows) == len(run.rows)
+        return processes
+
+    return compare
+
+
+def test_two_ranks_make_the_update_of_one(same_update):
+    assert all("holds 1.00" in process.output for process in same_update(*UNEQUAL))
+
+
+@pytest.mark.parametrize(
+    ("model", "flags"),
+    [
+        ("a14b", "--rollout.window-size 3 --rollout.guidance 3"),
+        ("a14b", "--train.objective nft --rollout.window-size 3 --model.gradient-checkpointing 1"),
+        ("2.1", "--model.dtype bfloat16 --model.offload encoders"),
+        ("ltx", "--rollout.guidance 3 --model.gradient-checkpointing true"),
+        ("cosmos", "--rollout.guidance 3"),
+        ("minimax", "--rollout.group-size 2 --eval.limit 1"),
+    ],
+)
+def test_two_ranks_with_half_the_model_each_make_the_update_of_one(
+    same_update, tiny, run, job, model, flags
+):
+    path = ["--model.path", tiny.folder(model)]
+    for process in same_update(*UNEQUAL, *path, *flags.split(), only_job=SHARD):
+        assert float(process.output.split("holds ")[1][:4]) < 0.9
+    if model == "a14b":
+        second = (each.adapter(expert="transformer_2") for each in (run, job))
+        torch.testing.assert_close(*second, atol=1e-4, rtol=0)
+
+
+def test_a_rank_without_any_work_serves_its_shards(same_update):
+    one_of_each = ["--rollout.tasks-per-step", 1, "--train.steps-per-round", 1, "--eval.limit", 1]
+    [main, *_] = same_update(*one_of_each, only_job=SHARD, count=3)
+    assert "2 processes get no group" in main.output
+
+
+def test_no_hang_when_one_rank_loses_its_group_to_the_judge(same_update, server, job):
+    healthy = server.respond
+
+    def respond(request):
+        return error(500) if request.task == "train1_L1" else healthy(request)
+
+    server.respond = respond
+    same_update("--reward.max-failure-share", 0.6, "--train.steps-per-round", 1, only_job=SHARD)
+    assert job.steps[0]["train/judge_failures"] == 4
+
+
+def test_micro_batches_make_the_update_of_a_whole_group(train, tmp_path, monkeypatch):
+    """The advantages are fixed, since rounding may change a pixel and with it a verdict."""
+    apply, gradients = Learner._apply, []
+    for size in (1, 3, 4):
+        monkeypatch.setattr(Learner, "_apply", apply)
+        monkeypatch.setattr(Learner, "_apply", record_gradients(file := tmp_path / f"{size}.pt"))
+        monkeypatch.setattr("labinstruct.train.rollout.advantages", lambda _: [1, -2, 0.5, 0.5])
+        flags = ["--rollout.batch-size", size, "--train.steps-per-round", 1]
+        assert train(*flags, out=tmp_path / str(size)).status == 0
+        gradients.append(torch.stack(torch.load(file)))
+    assert all((each - gradients[0]).norm() < 1e-3 * gradients[0].norm() for each in gradients)
+
+
+@pytest.mark.parametrize("command", ["eval", "generate"])
+def test_ranks_make_each_video_once_from_the_same_noise(cli, tiny_wan, server, tmp_path, command):
+    data = write_tasks(tmp_path / "data", "t", ["L1", "L2", "L1", "L1", "L2", "L1", "L1"])
+    judge = ["--judge.model", "vlm", "--judge.base-url", server.url] * (command == "eval")
+    arguments = [command, "--model", tiny_wan(), "--data", data, "--samples", 2, *judge, "--out"]
+    assert cli(*arguments, tmp_path / "one").status == 0
+    asked = Counter(request.task for request in server.requests)
+    server.requests.clear()
+    main, *others = processes = start_ranks(3, tmp_path, *arguments, tmp_path / "many")
+    finish(processes)
+
+    def videos(name):
+        files = (tmp_path / name).rglob("*.mp4")
+        return {file.relative_to(tmp_path / name): file.read_bytes() for file in files}
+
+    assert len(videos("many")) == 14
+    assert videos("many") == videos("one")
+    assert Counter(request.task for request in server.requests) == asked
+    assert ("7/7" if command == "eval" else "14 of 14") in main.output
+    assert not any("7/7" in other.output or "14 of" in other.output for other in others)
+
+
+def fail_on_rank_1():
+    if os.environ["RANK"] == "1":
+        WanFlow.decode = lambda *_: 1 / 0
+
+
+@pytest.mark.parametrize("flags", [[], SHARD])
+def test_one_ranks_error_ends_the_job_with_that_error(ranks, flags):
+    healthy, broken = ranks(*flags, prepare=fail_on_rank_1)
+    assert (healthy.wait(), broken.wait()) == (1, 1)
+    assert "ZeroDivisionError" in broken.output
+    assert "Another process of this job has ended" in healthy.output
+    assert "Traceback" not in healthy.output
+
+
+def test_the_cap_and_the_rate_hold_for_the_whole_job(ranks, server):
+    times = []
+
+    def respond(request):
+        times.append(time.monotonic())
+        return completion(reply(), usage=(9_000, 1_000))
+
+    server.respond = respond
+    limits = ["--judge.max-total-tokens", 120_000, "--judge.requests-per-minute", 300]
+    processes = ranks(*limits)
+    finish(processes, status=1)
+    assert any("past max_total_tokens" in process.output for process in processes)
+    assert 8 <= len(times) <= 12
+    assert times[-1] - times[0] > (len(times) - 3) * 60 / 300
+
+
+def test_a_run_goes_on_with_another_number_of_ranks_and_sharded(train, run, ranks, job):
+    one_step = ["--train.steps-per-round", 1]
+    assert train(*one_step, "--train.rounds", 3).status == 0
+    assert train(*one_step, out=job.path).status == 0
+    finish(ranks(*one_step, "--train.rounds", 2, *SHARD))
+    assert train(*one_step, "--train.rounds", 3, out=job.path).status == 0
+    # With one group in each update, the sum over ranks adds only zeros.
+    assert_same_training(run, job, 3)
+
+
+def test_a_smoke_run_on_two_ranks(ranks, job):
+    main, _ = processes = ranks("--smoke", *SHARD)
+    finish(processes)
+    assert "Projected" in main.output
+    assert len(list(job.path.glob("smoke-1/**/*.mp4"))) == 9
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "accelerate"])
+def test_the_launchers(train, run, recipe, job, launcher):
+    port = free_port()
+    launch = {
+        "torchrun": f"torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 "
+        f"--master-port {port}".split(),
+        "accelerate": [
+            *f"accelerate.commands.launch --num_processes 2 --main_process_port {port}".split(),
+            *["--config_file", LAUNCH / "fsdp.yaml"],
+        ],
+    }[launcher]
+    command = ["-m", "labinstruct", "train", recipe, "--out", job.path, "--json"]
+    result = subprocess.run(
+        [sys.executable, "-m", *launch, *command],
+        env=os.environ | ON_CPU_AND_LOOPBACK,
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout) == train("--json").json
+    assert ("is sharded over 2" in result.stderr) == (launcher == "accelerate")
+    assert_same_training(run, job, 1)

@@ -1,0 +1,129 @@
+"""DiffusionNFT, CPS noise, the draw of tasks, and the work that a step saves."""
+
+import math
+from collections import Counter
+
+import pytest
+import torch
+from diffusers import WanTransformer3DModel
+from hypothesis import given
+from hypothesis import strategies as st
+
+from labinstruct.models.lora import Lora
+from labinstruct.models.noise import Cps
+from labinstruct.models.wan import Wan
+from labinstruct.train.nft import Nft
+from labinstruct.train.recipe import NftSettings
+from tests.support.data import reply, write_tasks
+from tests.support.families import MODELS, TinyModels
+from tests.support.runs import Run, arbitrary, assert_same_training
+from tests.support.sampling import flow_of, gain_from_training_for_redness
+from tests.support.server import completion
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return TinyModels(tmp_path_factory.mktemp("families"))
+
+
+class KnownFlow:
+    """It knows the data and the noise that its latents were mixed from."""
+
+    def __init__(self, sigmas, seed):
+        self.sigmas, self.free = sigmas, torch.arange(6) > 1
+        self.data, self.noise = torch.randn(2, 1, 6, generator=torch.Generator().manual_seed(seed))
+
+    def velocity(self, latents, step):
+        return self.noise - self.data
+
+
+@given(st.floats(0.5, 1), st.floats(0.01, 0.49), st.floats(0.01, 1), st.integers(0, 2**32))
+def test_cps_keeps_the_scheduled_amounts_of_data_and_noise(sigma, next_sigma, level, seed):
+    flow = KnownFlow([sigma, next_sigma], seed)
+    gaussian = Cps(level)(flow, torch.lerp(flow.data, flow.noise, sigma), 0)
+    old_noise = math.sqrt(max(0, next_sigma**2 - gaussian.std**2))
+    kept = torch.where(flow.free, old_noise, next_sigma)
+    assert gaussian.std == pytest.approx(next_sigma * math.sin(level * math.pi / 2))
+    torch.testing.assert_close(gaussian.mean, (1 - next_sigma) * flow.data + kept * flow.noise)
+
+
+def test_a_run_with_cps_starts_at_ratio_one(train, run):
+    assert train("--rollout.noise", "cps").status == 0
+    assert [row["train/fresh_ratio_error"] for row in run.steps] == [0, 0]
+    assert "adds no noise" in train("--rollout.noise", "cps", "--rollout.window-size", 4).err
+    assert "Lower it" in train("--rollout.noise", "cps", "--rollout.noise-level", 1.5).err
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_nft_raises_a_pixel_reward_in_every_family(tiny, name):
+    family, task, shot = tiny.load(name)
+    lora = Lora(family, rank=4, alpha=12, seed=0)
+    nft = Nft(NftSettings(kl=0), lora, window=range(2), batch_size=8)
+    flow = flow_of(family, task, shot)
+    assert gain_from_training_for_redness(flow, lora, nft, steps=10, rate=3e-3) > 3
+
+
+def test_nft_samples_with_the_lagging_adapter_and_an_average_video_moves_nothing(tiny):
+    family, task, shot = tiny.load("5b")
+    flow, lora = flow_of(family, task, shot), Lora(family, rank=4, alpha=12, seed=0)
+    nft = Nft(NftSettings(kl=0, lag=0.75), lora, window=range(1, 2), batch_size=2)
+    [start] = nft.sample(flow, 0, [1, 2], record := [])
+    [loss] = nft.losses(flow, record, torch.zeros(2), fresh=True)
+    loss.values.sum().backward()
+    assert all(weight.grad.abs().max() < 1e-6 for weight in lora.weights.values())
+
+    before = {name: weight.detach().clone() for name, weight in lora.weights.items()}
+    for weight in lora.weights.values():
+        weight.data += 0.1
+    assert torch.equal(next(nft.sample(flow, 0, [1, 2], [])), start)
+    nft.finish_step()
+    torch.testing.assert_close(nft.state, {name: old + 0.025 for name, old in before.items()})
+    assert not torch.equal(next(nft.sample(flow, 0, [1, 2], [])), start)
+
+
+def test_tasks_whose_groups_disagree_are_drawn_more_often(train, run, server, tmp_path):
+    server.respond = lambda r: arbitrary(r) if r.task == "m1_L1" else completion(reply())
+    flags = ["--data.train", write_tasks(tmp_path / "many", "m", ["L1"] * 4)]
+    flags += ["--rollout.tasks-per-step", 4, "--train.steps-per-round", 6]
+
+    def draws(out, *more):
+        assert train(*flags, *more, out=out).status == 0
+        return Counter(task.name for task in out.glob("rollouts/*/*/*/*"))
+
+    assert set(draws(tmp_path / "even").values()) == {6}
+    [(most, count), *others] = draws(run.path, "--rollout.revisit", 0.5).most_common()
+    assert (most, count > 6, len(others)) == ("m1_L1", True, 3)
+
+
+def test_a_group_of_16_takes_198_passes_forward_and_2_backward(train, monkeypatch):
+    forward, passes = WanTransformer3DModel.forward, Counter()
+
+    def counted(model, hidden_states, **inputs):
+        output = forward(model, hidden_states, **inputs)
+        if "attention_kwargs" not in inputs:  # which only evaluation's stock pipeline passes
+            passes["forward"] += len(hidden_states)
+            if output.sample.requires_grad:
+                output.sample.register_hook(lambda grad: passes.update(backward=len(grad)))
+        return output
+
+    monkeypatch.setattr(WanTransformer3DModel, "forward", counted)
+    group = "group-size 16, tasks-per-step 1, steps 8, window-start 1, window-size 1, guidance 3"
+    flags = [word for each in group.split(", ") for word in f"--rollout.{each}".split()]
+    assert train(*flags, "--grpo.kl", 0, "--train.steps-per-round", 1).status == 0
+    assert passes == {"forward": 2 * (2 + 16 * 6) + 2, "backward": 2}
+
+
+def test_a_task_is_encoded_once_even_across_a_restart(train, run, tmp_path, monkeypatch):
+    encode, encoded = Wan.encode, []
+    monkeypatch.setattr(Wan, "encode", lambda *given: encoded.append(given[1].id) or encode(*given))
+    train()
+    train("--train.rounds", 2)
+    assert sorted(encoded) == ["train1_L1", "train2_L2"]
+
+    for file in run.path.glob("encodings/*/*"):
+        file.write_bytes(file.read_bytes()[:-9])
+    train("--train.rounds", 3)
+    afresh = Run(tmp_path / "afresh")
+    train("--train.rounds", 3, "--rollout.keep-encodings", "false", out=afresh.path)
+    assert len(encoded) == 2 + 2 + 12
+    assert_same_training(run, afresh, 3)

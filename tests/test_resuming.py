@@ -1,0 +1,192 @@
+"""A run that is killed, signalled or out of disk ends as an unbroken one does."""
+
+import os
+import resource
+import signal
+import threading
+from collections import Counter
+from functools import partial
+
+import pytest
+
+from labinstruct.models.wan import Wan, WanFlow
+from labinstruct.reward.evaluator import Evaluator
+from labinstruct.train import checkpoints
+from labinstruct.train.journal import Journal
+from labinstruct.train.learner import Learner
+from tests.support.data import reply
+from tests.support.processes import start
+from tests.support.runs import Run, arbitrary, assert_same_training, write_setup
+from tests.support.server import JudgeServer, completion
+
+PLACES = {
+    "evaluation": (Wan, "generate"),
+    "rollout": (WanFlow, "decode"),
+    "update": (Learner, "_apply"),
+    "saving": (checkpoints, "save_file"),
+    "report": (Journal, "report"),
+}
+TWO_ROUNDS = ["--train.rounds", 2, "--wandb.mode", "offline"]
+WITH_STATE = ["--train.objective", "nft", "--nft.lag", 0.5, "--rollout.revisit", 0.5]
+
+
+def signal_at(place, call, number):
+    """In the run's process: send it a signal as that call ends, with no answer in flight."""
+    owner, name = PLACES[place]
+    work, calls = getattr(owner, name), []
+
+    def signalled(*arguments, **options):
+        result = work(*arguments, **options)
+        calls.append(1)
+        if len(calls) == call:
+            if place == "saving" and number == signal.SIGKILL:
+                os.truncate(arguments[1], 100)
+            for future in futures:
+                future.result()
+            os.kill(os.getpid(), number)
+        return result
+
+    submit, futures = Evaluator.submit, []
+    Evaluator.submit = lambda *given: futures.append(submit(*given)) or futures[-1]
+    setattr(owner, name, signalled)
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory, tiny_wan):
+    """The run and its requests, by flags."""
+    folder, made = tmp_path_factory.mktemp("unbroken"), {}
+    with JudgeServer() as server:
+        server.respond = arbitrary
+        recipe = write_setup(folder, tiny_wan(), server.url)
+
+        def of(*flags):
+            if flags not in made:
+                server.requests.clear()
+                run = Run(folder / str(len(made)))
+                command = ["train", recipe, "--out", run.path, *flags, "--wandb.mode", "disabled"]
+                assert start(folder / "log", *command).wait() == 0
+                made[flags] = run, requests_to(server)
+            return made[flags]
+
+        yield of
+
+
+def requests_to(server):
+    return Counter((request.task, *request.jpegs) for request in server.requests)
+
+
+@pytest.fixture
+def process(recipe, run, tmp_path):
+    command = ["train", recipe, "--out", run.path]
+    return lambda *flags, prepare=None: start(tmp_path / "log", *command, *flags, prepare=prepare)
+
+
+@pytest.mark.parametrize("flags", [TWO_ROUNDS, TWO_ROUNDS + WITH_STATE], ids=["grpo", "nft"])
+def test_killed_again_and_again_a_run_ends_bit_for_bit_as_an_unbroken_one(
+    process, run, server, unbroken, flags
+):
+    kills = [
+        ("evaluation", 3, 0),  # in round 0
+        ("rollout", 3, 0),
+        ("saving", 2, 2),  # step 2's row is written, and its state is not
+        ("update", 1, 1),
+        ("saving", 2, 2),  # round 1's checkpoint
+        ("evaluation", 2, 2),
+        ("report", 1, 2),
+        ("rollout", 6, 3),
+    ]
+    for place, call, rows in kills:
+        killed = process(*flags, prepare=partial(signal_at, place, call, signal.SIGKILL))
+        assert (killed.wait(), len(run.steps)) == (-signal.SIGKILL, rows), killed.output
+    assert process(*flags).wait() == 0
+
+    expected, requests = unbroken(*flags)
+    assert_same_training(run, expected, 2)
+    assert requests_to(server) == requests
+    assert list(run.path.glob("checkpoints/**/.*")) == []
+    attempts = [folder.name.split("-")[3] for folder in run.path.glob("wandb/offline-run-*")]
+    assert (len(attempts) > 1, len(set(attempts))) == (True, 1)
+
+
+@pytest.mark.parametrize(("place", "call"), [("rollout", 6), ("saving", 1)])
+def test_sigterm_keeps_the_last_finished_step_and_leaves(
+    process, train, run, server, unbroken, place, call
+):
+    flags = [*TWO_ROUNDS, "--wandb.mode", "disabled"]
+    signalled = process(*flags, prepare=partial(signal_at, place, call, signal.SIGTERM))
+    assert (signalled.wait(), "Traceback" in signalled.output) == (143, False)
+    assert "Resuming after step 1." in train(*flags).err
+    expected, requests = unbroken(*TWO_ROUNDS)
+    assert_same_training(run, expected, 2)
+    assert requests_to(server) == requests
+
+
+def test_sigterm_waits_for_the_answers_in_flight(process, run, server):
+    def respond(request):
+        if request.task == "dev1_L1":
+            running.handle.terminate()
+            while "Waiting for the answers" not in running.output:
+                threading.Event().wait(0.01)
+        return arbitrary(request)
+
+    server.respond = respond
+    running = process()
+    assert running.wait() == 143
+    assert (run.path / "eval/round-0000/dev/verdicts/dev1_L1.json").exists()
+
+
+def refuse_writes_after(place, call, size):
+    """The kernel then fails any write past `size` bytes of a file, as a full disk would."""
+    owner, name = PLACES[place]
+    work, calls = getattr(owner, name), []
+
+    def filling(*arguments, **options):
+        calls.append(1)
+        if len(calls) == call:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+        return work(*arguments, **options)
+
+    setattr(owner, name, filling)
+
+
+@pytest.mark.parametrize(
+    ("place", "call", "size"),
+    [("saving", 2, 20_000), ("rollout", 6, 1_000), ("evaluation", 6, 1_000), ("update", 4, 3_000)],
+)
+def test_a_full_disk_stops_a_run_that_then_resumes_exactly(
+    process, train, run, unbroken, place, call, size
+):
+    flags = [*TWO_ROUNDS, "--wandb.mode", "disabled"]
+    stopped = process(*flags, prepare=partial(refuse_writes_after, place, call, size))
+    assert (stopped.wait(), "Make room on the disk" in stopped.output) == (1, True), stopped.output
+    assert train(*flags).status == 0
+    assert_same_training(run, unbroken(*TWO_ROUNDS)[0], 2)
+
+
+def test_a_second_process_on_the_same_folder_is_refused(process, train, server):
+    arrived, go_on = threading.Event(), threading.Event()
+    server.respond = lambda request: arrived.set() or (go_on.wait(60) and arbitrary(request))
+    first = process()
+    assert arrived.wait(120)
+    second = train()
+    go_on.set()
+    assert (second.status, "Another process is training" in second.err) == (2, True)
+    assert first.wait() == 0
+
+
+def test_pruning_keeps_the_last_checkpoint_and_the_best_on_dev(cli, train, run, server, tmp_path):
+    def best_in_round_2(request):
+        in_round = len(run.evaluations) if (run.path / "metrics.jsonl").exists() else 0
+        if not request.task.startswith("dev"):
+            return arbitrary(request)
+        return completion(reply(q03="yes" if in_round == 2 else "no"))
+
+    server.respond = best_in_round_2
+    flags = ["--train.steps-per-round", 1, "--train.keep-checkpoints", 1]
+    assert train(*flags, "--train.rounds", 4).status == 0
+    kept = sorted(folder.name for folder in (run.path / "checkpoints").iterdir())
+    assert kept == ["latest", "round-0002", "round-0004"]
+    assert "is past that" in train(*flags, "--train.rounds", 2).err
+    assert train(*flags, "--train.rounds", 5).status == 0
+    assert [run.checkpoint(n).exists() for n in (2, 4, 5)] == [True, False, True]
+    assert cli("export", run.path, "--out", tmp_path / "adapter").status == 0
