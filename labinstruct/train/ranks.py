@@ -12,6 +12,7 @@ from accelerate import PartialState
 from torch import Tensor
 
 from labinstruct.errors import InputError, RunStopped
+from labinstruct.train.dealing import deal
 from labinstruct.train.shards import Shards
 
 # A rank that has done its share may wait for a slow judge, or for hours of evaluation. One that
@@ -36,15 +37,10 @@ class Ranks:
         self._talk: Any = self.count > 1 and dist.new_group(backend="gloo", timeout=PATIENCE)
         self._shards = Shards(self._exchange)
 
-    def share(self, items: Sequence[T], cost: Callable[[T], float] = lambda _: 1) -> list[T]:
-        """This rank's items. The costliest go first, each to whoever has the least so far."""
-        loads, own = [0.0] * self.count, set()
-        for index, price in sorted(enumerate(map(cost, items)), key=lambda each: -each[1]):
-            rank = loads.index(min(loads))
-            loads[rank] += price
-            if rank == self._state.process_index:
-                own.add(index)
-        return [item for index, item in enumerate(items) if index in own]
+    def share(self, items: Sequence[T], cost: Callable[[T], float], phases: int = 1) -> list[T]:
+        """This rank's items."""
+        owners = deal(list(map(cost, items)), self.count, phases)
+        return [item for n, item in enumerate(items) if owners[n] == self._state.process_index]
 
     def gather(self, items: Sequence[T]) -> list[T]:
         """The items of all ranks, on every rank."""

@@ -67,8 +67,11 @@ class Rollouts:
 
     def of_step(self, round_: int, step: int, tasks: Sequence[Task]) -> list[Group]:
         """This rank's groups. Returns once all are written; the judge works on them meanwhile."""
-        frames = self.plan.recipe.rollout.frames_of
-        slots = self.ranks.share(range(len(tasks)), cost=lambda slot: frames(tasks[slot]))
+        frames, updates = (
+            self.plan.recipe.rollout.frames_of,
+            self.plan.recipe.train.updates_per_step,
+        )
+        slots = self.ranks.share(range(len(tasks)), lambda slot: frames(tasks[slot]), updates)
         folder = self.plan.folder.rollouts(round_, step)
         groups = [
             self._roll_out(Group(step, n, tasks[n], folder / f"group-{n:03}" / tasks[n].id))
