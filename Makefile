@@ -2,16 +2,20 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow test-gpu lint
 
 demo: $(VENV)/.installed
 	$(BIN)/labinstruct demo --out runs/demo
 
+# These two expect a CPU's exact arithmetic, so they hide any GPU.
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-slow: $(VENV)/.installed
-	$(BIN)/pytest -m slow
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -m slow
+
+test-gpu: $(VENV)/.installed
+	$(BIN)/pytest tests/gpu
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

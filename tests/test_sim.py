@@ -8,8 +8,11 @@ from labinstruct import ChecklistReward, load_tasks
 from labinstruct.benchmark.task import Dimension
 from labinstruct.sim import SimJudge, world
 from labinstruct.sim.data import jobs, write_data
+from labinstruct.sim.demo import prepare_demo
 from labinstruct.sim.demonstrations import Fault, spoil
 from labinstruct.sim.pretraining import Effort, build_base_model
+from labinstruct.train.recipe_file import save_recipe
+from tests.support.processes import finish, start_ranks
 from tests.support.runs import Run
 
 
@@ -106,6 +109,16 @@ def test_the_demo_runs_from_end_to_end_on_a_barely_trained_model(cli, tmp_path, 
     assert "Simulated lab" in (tmp_path / "report.html").read_text()
     assert [row["round"] for row in Run(tmp_path).evaluations] == [0, 1]
     assert "holds the demo of seed 3" in cli("demo", *flags, "--seed", 4).err
+
+
+def test_the_demos_recipe_learns_on_two_ranks(tmp_path):
+    """Its first round, on the real base model. Most of the time goes into building that."""
+    save_recipe(recipe := tmp_path / "recipe.toml", prepare_demo(tmp_path, 5, {}))
+    run = Run(tmp_path / "run")
+    finish(start_ranks(2, tmp_path, "train", recipe, "--out", run.path, "--train.rounds", 1))
+    before, after = run.evaluations
+    assert after["test/judged"] == 204
+    assert after["test/pooled/overall"] >= before["test/pooled/overall"] + 20
 
 
 @pytest.mark.slow

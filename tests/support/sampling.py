@@ -15,9 +15,9 @@ CPU = torch.device("cpu")
 NOISY_STEP = Sde(0.7)
 
 
-def load(model, dtype="float32", loading=PLAIN):
-    family = load_family(model, CPU, dtype, loading)
-    place(family, model.traits, CPU, loading)
+def load(model, dtype="float32", loading=PLAIN, device=CPU):
+    family = load_family(model, device, dtype, loading)
+    place(family, model.traits, device, loading)
     return family
 
 

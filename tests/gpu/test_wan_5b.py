@@ -1,0 +1,82 @@
+"""Wan 2.2 5B in bfloat16, at its real size on a GPU. Shrunk, the same tests run anywhere."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from diffusers import FlowMatchEulerDiscreteScheduler
+
+from labinstruct import load_tasks
+from labinstruct.models.catalogue import Model
+from labinstruct.models.generation import Generation
+from labinstruct.models.loading import Loading
+from labinstruct.models.wan import Wan
+from tests.support.sampling import flow_of, load, without_noise
+from tests.support.wan_5b import REAL, SHRUNK, parts, save_wan_5b
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
+
+
+@dataclass(frozen=True)
+class Saved:
+    folder: Path
+    video: dict[str, int]
+
+
+@pytest.fixture(scope="module", params=[pytest.param("real", marks=needs_gpu), "shrunk"])
+def wan(request, tmp_path_factory):
+    folder, real = tmp_path_factory.mktemp("wan"), request.param == "real"
+    save_wan_5b(folder, REAL if real else SHRUNK, DEVICE)
+    height, width, frames = (256, 448, 97) if real else (32, 64, 5)
+    return Saved(folder, {"height": height, "width": width, "frames": frames, "steps": 4})
+
+
+def open_with_a_task(wan, data, loading):
+    model, task = Model.find(str(wan.folder)), load_tasks(data)[0]
+    shot = model.shot(task, model.complete(Generation(**wan.video)))
+    return load(model, "bfloat16", loading, DEVICE), task, shot
+
+
+def test_the_real_size_is_that_of_the_release():
+    with torch.device("meta"):
+        sizes = {name: sum(w.numel() for w in part.parameters()) for name, part in parts(REAL)}
+    assert sizes["transformer"] == pytest.approx(5.0e9, rel=0.01)
+
+
+def test_a_step_starts_at_ratio_one_and_trains_a_float32_adapter(wan, train, run):
+    videos = [
+        f"--{t}.{key}={value}" for t in ("rollout", "eval") for key, value in wan.video.items()
+    ]
+    saving = "--model.dtype bfloat16 --model.gradient-checkpointing true --model.offload encoders"
+    gently = "--train.learning-rate 1e-4 --eval.limit 1"
+    result = train("--model.path", wan.folder, *videos, *saving.split(), *gently.split())
+    assert result.status == 0, result.err
+    assert all(row["train/fresh_ratio_error"] < 1e-5 for row in run.steps)
+    assert run.steps[-1]["train/kl"] > 0
+    assert {weight.dtype for weight in run.adapter().values()} == {torch.float32}
+
+
+def test_without_noise_the_sampler_follows_the_stock_pipeline(wan, data):
+    """In bfloat16 the two round apart, so the yardstick is a video from other noise."""
+    loaded, task, shot = open_with_a_task(wan, data, Loading())
+    loaded.pipeline.scheduler = FlowMatchEulerDiscreteScheduler()
+    family = Wan(loaded.pipeline)
+    stock = family.generate(task, shot, seed=6).pixels.astype(int)
+    flow = flow_of(family, task, shot)
+    same, other = (np.abs(c.pixels - stock).mean() for c in flow.decode(without_noise(flow, 6, 7)))
+    assert same < other / 4
+
+
+@needs_gpu
+def test_idle_encoders_and_the_vae_are_off_the_gpu(wan, data):
+    family, task, shot = open_with_a_task(wan, data, Loading(offload="encoders"))
+    flow = flow_of(family, task, shot)
+    flow.decode(without_noise(flow, 0))
+    places = {
+        name: {weight.device.type for weight in getattr(family.pipeline, name).parameters()}
+        for name in ("transformer", "text_encoder", "vae")
+    }
+    assert places == {"transformer": {"cuda"}, "text_encoder": {"cpu"}, "vae": {"cpu"}}
