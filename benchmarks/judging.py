@@ -6,8 +6,6 @@ python benchmarks/judging.py
 import json
 import math
 import re
-import subprocess
-import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -15,17 +13,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from inputs import write_tasks, write_videos
+from peak_memory import peak_kib
 
 LATENCY_SECONDS = 3
 CONCURRENCY = 4
-# A child's own peak, which unlike ru_maxrss leaves out what its parent held.
-MEASURED = """
-import sys
-from labinstruct.cli import main
-status = main(sys.argv[1:])
-print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
-sys.exit(status)
-"""
 
 
 class SlowJudge(BaseHTTPRequestHandler):
@@ -48,10 +39,9 @@ def seconds_and_peak(count: int, url: str) -> tuple[float, int]:
     with TemporaryDirectory() as folder:
         write_videos(Path(folder, "videos"), write_tasks(Path(folder, "data"), count))
         flags = f"--data data --videos videos --out out --model slow --concurrency {CONCURRENCY}"
-        command = [sys.executable, "-c", MEASURED, "judge", *flags.split(), "--base-url", url]
         started = time.perf_counter()
-        printed = subprocess.check_output(command, cwd=folder)
-        return time.perf_counter() - started, int(printed.split()[-1])
+        peak = peak_kib("judge", *flags.split(), "--base-url", url, cwd=Path(folder))
+        return time.perf_counter() - started, peak
 
 
 if __name__ == "__main__":

@@ -1,0 +1,64 @@
+"""The time of a round with a judge as slow as generation, over that with an instant judge.
+
+python benchmarks/overlap.py DEMO
+"""
+
+import sys
+import time
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+from unittest.mock import patch
+
+from demo_runs import SIM, train_on
+
+from labinstruct import Task
+from labinstruct.reward.evaluator import Evaluator, Outcome
+from labinstruct.reward.verdicts import Answer
+from labinstruct.video.sampling import Frames
+
+# One video at a time and many steps, as with a real model. The judge too takes one at a time.
+ROUND = {
+    "train.rounds": 1,
+    "train.steps_per_round": 3,
+    "rollout.batch_size": 1,
+    "rollout.window_size": 1,
+    "rollout.steps": 40,
+    "eval.steps": 40,
+    "eval.limit": 16,
+}
+SUBMIT = Evaluator.submit
+
+
+@dataclass(frozen=True)
+class SlowJudge:
+    seconds: float
+    identity = SIM.identity
+
+    def answer(self, task: Task, frames: Frames) -> list[Answer]:
+        time.sleep(self.seconds)
+        return SIM.answer(task, frames)
+
+
+def submit_and_wait(*arguments: Any) -> Future[Outcome]:
+    future = SUBMIT(*arguments)
+    future.result()
+    return future
+
+
+def seconds_of_round_and_rollout(demo: Path, judge: SlowJudge) -> tuple[float, float]:
+    with TemporaryDirectory() as out:
+        _, *steps, evaluation = train_on(demo, Path(out), ROUND, judge)
+    times = [value for row in (*steps, evaluation) for key, value in row.items() if "time/" in key]
+    return sum(times), sum(row["time/rollout"] for row in steps) / steps[-1]["train/rollouts"]
+
+
+if __name__ == "__main__":
+    demo = Path(sys.argv[1])
+    instant, per_rollout = seconds_of_round_and_rollout(demo, SlowJudge(0))
+    overlapped, _ = seconds_of_round_and_rollout(demo, SlowJudge(per_rollout))
+    with patch.object(Evaluator, "submit", submit_and_wait):
+        in_sequence, _ = seconds_of_round_and_rollout(demo, SlowJudge(per_rollout))
+    print(f"Overlapped: {overlapped / instant:.2f}. In sequence: {in_sequence / instant:.2f}")
