@@ -15,8 +15,10 @@ ALL_STEPS = {"rollout.window_size": 8}
 ONE_STEP = {"rollout.window_start": 1, "rollout.window_size": 1}
 CPS = {"rollout.noise": "cps", "rollout.noise_level": 0.8}
 # Values were tuned on seeds 10 and 11, which are not reported.
+TUNED = {"grpo.kl": 0, "grpo.clip": 1e-2, "train.updates_per_step": 8}
 WAYS: dict[str, Changes] = {
     "GRPO, noise on all steps": ALL_STEPS,
+    "GRPO, noise on all steps, tuned": ALL_STEPS | TUNED,
     "GRPO, steps 0 and 1": {},
     "GRPO, step 1 alone": ONE_STEP,
     "GRPO, step 1 alone, CPS": ONE_STEP | CPS,
