@@ -116,6 +116,13 @@ def test_annotations_that_do_not_fit_are_named_before_any_cut(run, data, text):
     assert "002.txt" in result.err
 
 
+@pytest.mark.parametrize("first", ["N/A,1,L1", ",1,L1", "L1,0,1"])
+def test_a_mistyped_first_cut_is_not_taken_for_the_header(run, data, first):
+    (data / "source_annotations" / "001.txt").write_text(f"start,end,level\n{first}\n2,3,L2")
+    add_source(data, "001.mp4")
+    assert "001.txt, line 2" in run("prepare").err
+
+
 def test_a_corrupt_or_short_source_fails_its_own_tasks_alone(run, data):
     add_source(data, "001.mp4").write_bytes(b"<html>")
     write_video(data / "source_videos" / "002.mp4", frames=32)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import dropwhile
 from pathlib import Path
 
 from labinstruct.benchmark.groups import source_name, source_of
@@ -59,9 +60,7 @@ class Source:
             raise InputError(
                 f"{self.folder / ANNOTATIONS / self.id}.txt is missing. It says where to cut."
             )
-        rows = read_rows(path, width=3)
-        while rows and seconds(rows[0].cells[0]) is None:  # the header
-            del rows[0]
+        rows = list(dropwhile(_is_header, read_rows(path, width=3)))
         if len(rows) != len(self.tasks):
             raise InputError(
                 f"{path} has {len(rows)} cuts, and specs/ has {len(self.tasks)} tasks of source "
@@ -93,6 +92,11 @@ def load_sources(folder: Path, tasks: Sequence[Task]) -> list[Source]:
     if unlisted := sorted(by_source.keys() - sources.keys()):
         raise InputError(f"{folder / LIST} has no row for source {', '.join(unlisted)}. Add it.")
     return list(sources.values())
+
+
+def _is_header(row: Row) -> bool:
+    """A row with one mistyped time is not, so that its own error is shown."""
+    return all(seconds(cell) is None for cell in row.cells)
 
 
 def _cut(path: Path, row: Row, task: Task) -> Cut:
