@@ -22,17 +22,19 @@ from tests.support.runs import Run
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
-def test_a_real_model_answers_from_the_pictures_as_with_a_prompt_per_question():
+@pytest.mark.parametrize("preamble", ["Look.\n", "Look.\n\n"])
+def test_a_real_model_answers_from_the_pictures_as_with_a_prompt_per_question(preamble):
+    """Two newlines are one token at the end of a text, and two before a word."""
     questions = [f"Is this picture {colour}? Answer yes or no." for colour in ("red", "blue")]
     red, blue = (Image.new("RGB", (64, 64), colour) for colour in ("red", "blue"))
     vlm = VisionLanguageModel(SMOLVLM, "cpu")
-    on_red, on_blue = (vlm.choose([p], "Look.\n", questions, ["yes", "no"]) for p in (red, blue))
+    on_red, on_blue = (vlm.choose([p], preamble, questions, ["yes", "no"]) for p in (red, blue))
     assert on_red[0][0] > on_blue[0][0]
     assert on_blue[1][0] > on_red[1][0]
 
     processor = AutoProcessor.from_pretrained(SMOLVLM, do_image_splitting=False)
     model = AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
-    content = [{"type": "image"}, {"type": "text", "text": f"Look.\n{questions[1]}"}]
+    content = [{"type": "image"}, {"type": "text", "text": preamble + questions[1]}]
     text = processor.apply_chat_template(
         [{"role": "user", "content": content}], add_generation_prompt=True
     )
@@ -42,7 +44,7 @@ def test_a_real_model_answers_from_the_pictures_as_with_a_prompt_per_question():
         sum(logits[processor.tokenizer.encode(s, add_special_tokens=False)[0]].exp() for s in forms)
         for forms in (("yes", "Yes", " yes", " Yes"), ("no", "No", " no", " No"))
     )
-    assert on_red[1][0] == pytest.approx((yes / (yes + no)).item(), abs=1e-3)
+    assert on_red[1][0] == pytest.approx((yes / (yes + no)).item(), abs=1e-4)
 
 
 def test_a_folder_without_a_model_is_named(tmp_path):

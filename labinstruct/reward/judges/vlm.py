@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -34,6 +35,10 @@ def load_processor(name: str) -> Any:
     return processor
 
 
+def _all_equal(tokens: Sequence[int]) -> bool:
+    return len(set(tokens)) == 1
+
+
 class VisionLanguageModel:
     def __init__(self, name: str, device: str | None) -> None:
         device = device or ("cuda" if torch.cuda.is_available() else "cpu")
@@ -56,10 +61,12 @@ class VisionLanguageModel:
         The pictures are encoded once; each question goes on from their keys and values.
         """
         opening, closing = self._chat(len(images), preamble).split(QUESTION_SLOT)
-        shared = self._processor(
-            text=opening, images=[list(images)], add_special_tokens=False, return_tensors="pt"
-        ).to(self._model.device, self._model.dtype)
-        endings = [self._tokens(question + closing) for question in questions]
+        # Text is tokenised whole: an opening's last tokens may change with what follows.
+        alone = self._tokens(opening)
+        prompts = [self._tokens(opening + question + closing) for question in questions]
+        common = len(list(takewhile(_all_equal, zip(alone, *prompts, strict=False))))
+        shared = self._inputs(opening, images, dropped_tokens=len(alone) - common)
+        endings = [prompt[common:] for prompt in prompts]
         self._check_length(shared["input_ids"].shape[1] + max(map(len, endings)))
         cache = self._model(**shared, use_cache=True, logits_to_keep=1).cache
 
@@ -79,6 +86,19 @@ class VisionLanguageModel:
         text = {"type": "text", "text": preamble + QUESTION_SLOT}
         message = {"role": "user", "content": [*[{"type": "image"}] * pictures, text]}
         return str(self._processor.apply_chat_template([message], add_generation_prompt=True))
+
+    def _inputs(
+        self, text: str, images: Sequence[Image.Image], dropped_tokens: int
+    ) -> dict[str, torch.Tensor]:
+        inputs = self._processor(
+            text=text, images=[list(images)], add_special_tokens=False, return_tensors="pt"
+        ).to(self._model.device, self._model.dtype)
+        per_token = inputs["input_ids"].shape
+        kept = per_token[1] - dropped_tokens
+        return {
+            name: tensor[:, :kept] if tensor.shape == per_token else tensor
+            for name, tensor in inputs.items()
+        }
 
     def _tokens(self, text: str) -> list[int]:
         return list(self._processor.tokenizer.encode(text, add_special_tokens=False))
