@@ -265,7 +265,11 @@ def test_a_restart_never_pays_twice(generate, command, vendor, out, stop, during
         process.wait()
 
     setattr(vendor, f"on_{during}", interrupt)
-    process = subprocess.Popen([sys.executable, "-m", "labinstruct", *command])
+    process = subprocess.Popen(
+        [sys.executable, "-m", "labinstruct", *command],
+        # A background job inherits an ignored SIGINT.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
     assert process.wait(60) in (-stop, 130)
     vendor.behave()
     assert (generate().status, len(vendor.jobs), len(videos(out))) == (status, 3, 3 - status)

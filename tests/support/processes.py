@@ -72,6 +72,8 @@ def free_port():
 
 def _run(log, arguments, environment, prepare):
     os.environ.update(environment)
+    # An earlier test's W&B service would outlive a kill, and hold on to the run.
+    os.environ.pop("WANDB_SERVICE", None)
     with log.open("w") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
