@@ -50,8 +50,8 @@ def passes(demo: Path, group_sizes: list[int]) -> Counter[str]:
 
 def encodings(demo: Path) -> str:
     """Over several passes through the 64 dev tasks."""
-    changes = {"data.train": str(demo / "data" / "dev"), "eval.limit": 2}
-    changes |= {"train.rounds": 1, "train.steps_per_round": 16}
+    changes = {"data.train": str(demo / "data" / "dev"), "data.dev": str(demo / "data" / "test")}
+    changes |= {"eval.limit": 2, "train.rounds": 1, "train.steps_per_round": 16}
     with (
         TemporaryDirectory() as out,
         patch.object(Wan, "encode", autospec=True, side_effect=Wan.encode) as encode,

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import secrets
 import shutil
 import tempfile
@@ -14,6 +15,7 @@ from typing import Any
 from labinstruct.errors import InputError
 
 MAX_DOCUMENT_BYTES = 16 * 2**20
+SAMPLE_BYTES = 2**16
 
 
 def read_json(path: Path) -> Any:
@@ -107,3 +109,11 @@ def digest(*parts: str | bytes) -> str:
         data = part.encode(errors="replace") if isinstance(part, str) else part
         whole.update(hashlib.sha256(data).digest())
     return whole.hexdigest()[:16]
+
+
+def sampled_digest(path: Path) -> str:
+    """Of a file too large to read whole: its size, and its start, middle and end."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        offsets = (0, size // 2, max(0, size - SAMPLE_BYTES))
+        return digest(str(size), *(os.pread(file.fileno(), SAMPLE_BYTES, at) for at in offsets))

@@ -1,8 +1,10 @@
+from dataclasses import replace
 from itertools import islice
 from random import Random
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from labinstruct import ChecklistReward, load_tasks
 from labinstruct.benchmark.task import Dimension
@@ -12,6 +14,7 @@ from labinstruct.sim.demo import prepare_demo
 from labinstruct.sim.demonstrations import Fault, spoil
 from labinstruct.sim.pretraining import Effort, build_base_model
 from labinstruct.train.recipe_file import save_recipe
+from labinstruct.video.likeness import Gallery, Thumbnail
 from tests.support.processes import finish, start_ranks
 from tests.support.runs import Run
 
@@ -45,6 +48,17 @@ def test_no_bench_is_in_two_splits_or_among_the_demonstrations(lab):
     assert len({task.photo().tobytes() for task in tasks}) == len({t.id for t in tasks}) == 780
     everything = list(islice(jobs(0), len(tasks) + Effort().clips))
     assert len({job.bench.wall for job in everything}) == len(everything)
+
+
+def test_the_leak_guard_tells_benches_apart_that_differ_in_one_tone_of_one_tile():
+    """So it passes the demo's splits on every seed."""
+    for job in islice(jobs(0), 20):
+        walls = [np.array(job.bench.wall) for _ in range(13)]
+        for index, wall in enumerate(walls[1:]):
+            wall.flat[index] = 40 if wall.flat[index] == 90 else 90
+        benches = (replace(job.bench, wall=tuple(map(tuple, wall))) for wall in walls)
+        own, *others = (Thumbnail.of(Image.fromarray(world.film(b, [])[0])) for b in benches)
+        assert Gallery(others).find(own) == ([], [])
 
 
 def test_the_reference_clips_score_100(cli, lab, tmp_path):

@@ -193,8 +193,7 @@ def test_a_rollout_that_the_judge_fails_on_is_no_zero(train, run, server):
     assert (step["train/judge_failures"], step["train/reward"], step["train/updates"]) == (2, 1, 0)
 
 
-def test_training_on_test_tasks_is_said_wherever_scores_are(train, run, recipe):
-    result = train("--data.train", recipe.parent / "test", "--eval.steps", 2)
+def test_a_reduced_evaluation_is_said_wherever_scores_are(train, run):
+    result = train("--eval.steps", 2)
     for text in (result.out, (run.path / "report.html").read_text()):
-        assert "Not held out: test" in text
         assert "default steps: not comparable" in text

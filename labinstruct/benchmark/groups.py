@@ -18,15 +18,15 @@ def source_name(written: str) -> str:
 
 def source_of(task: Task) -> str:
     """The video that a task was cut from. A task that names none is its own source."""
-    return source_name(_stated(task, "source_video_id") or _from_id(task, "source") or task.id)
+    return source_name(stated(task, "source_video_id") or _from_id(task, "source") or task.id)
 
 
 def discipline_of(task: Task) -> str:
-    return fold(_stated(task, "discipline") or _from_id(task, "discipline") or UNSTATED)
+    return fold(stated(task, "discipline") or _from_id(task, "discipline") or UNSTATED)
 
 
 def domains_of(task: Task) -> list[str]:
-    names = (fold(name) for name in re.split(r"[|,;]", _stated(task, "domain")))
+    names = (fold(name) for name in re.split(r"[|,;]", stated(task, "domain")))
     return [*dict.fromkeys(filter(None, names))] or [UNSTATED]
 
 
@@ -35,8 +35,9 @@ def grouping_keys(task: Task) -> dict[str, Any]:
     return {fold(key): value for key, value in task.spec.items() if fold(key) in SPEC_KEYS}
 
 
-def _stated(task: Task, key: str) -> str:
-    value = grouping_keys(task).get(key)
+def stated(task: Task, key: str) -> str:
+    """What the spec says under `key`, as text."""
+    value = next((value for name, value in task.spec.items() if fold(name) == key), None)
     if isinstance(value, list):
         return "|".join(map(str, value))
     return "" if value is None else str(value).strip()

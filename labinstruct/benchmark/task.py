@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
-from PIL import Image, ImageOps
+from PIL import Image
 from pydantic import AliasChoices, Field
 
-from labinstruct.errors import InputError
 from labinstruct.schema import Record, Word
+from labinstruct.video.pictures import read_photo
 
 
 class Level(Word):
@@ -63,10 +63,4 @@ class Task:
 
     def photo(self) -> Image.Image:
         """The first frame, upright and in RGB, on white where it is transparent."""
-        try:
-            with Image.open(self.first_frame) as image:
-                upright = ImageOps.exif_transpose(image).convert("RGBA")
-                white = Image.new("RGBA", upright.size, "white")
-                return Image.alpha_composite(white, upright).convert("RGB")
-        except (OSError, Image.DecompressionBombError) as error:
-            raise InputError(f"{self.first_frame} is not a readable picture ({error}).") from None
+        return read_photo(self.first_frame)

@@ -5,6 +5,7 @@ from labinstruct.cli.flags import flags_for, given
 from labinstruct.cli.train import train_and_print
 from labinstruct.extras import require_extra
 from labinstruct.sim.demo import prepare_demo
+from labinstruct.train.plan import Plan
 from labinstruct.train.recipe import TrainSettings
 
 TrainFlags: Any = flags_for(TrainSettings, "train.", defaults=False)
@@ -22,4 +23,4 @@ def run(
     """
     require_extra("train", "The demo")
     changes = {f"train.{key}": value for key, value in given(train).items()}
-    return train_and_print(prepare_demo(out, seed, changes), out, json)
+    return train_and_print(Plan.of(prepare_demo(out, seed, changes), out), json)

@@ -1,6 +1,7 @@
 from pathlib import Path
 from typing import Any
 
+from labinstruct.benchmark.contamination import caveats_of
 from labinstruct.cli.crew import join_crew
 from labinstruct.cli.flags import (
     flags_for,
@@ -57,7 +58,7 @@ def run(
     tasks = tasks_to_film(data, level, only_prepared)
     generator = generator_of(model, lora, video, loading, hosted)
     judging = judge_settings(judge)
-    evaluation = Evaluation(out, tasks, generator.caveats(tasks), samples)
+    evaluation = Evaluation(out, tasks, caveats_of(lora) + generator.caveats(tasks), samples)
     identity = judge_identity(judging)
     for _, verdicts in evaluation.by_sample.values():
         refuse_other_judges(identity, tasks, verdicts)

@@ -1,5 +1,6 @@
 from pathlib import Path
 
+from labinstruct.benchmark.contamination import carry_mark
 from labinstruct.cli.crew import join_crew
 from labinstruct.cli.flags import tasks_to_film
 from labinstruct.cli.model_flags import GenerationFlags, HostingFlags, LoadingFlags, generator_of
@@ -51,6 +52,7 @@ def run(
     if not crew.is_main:
         return 0
 
+    carry_mark(lora, out)
     made = [video_path(folder, task).exists() for folder in folders.values() for task in tasks]
     print(f"{sum(made)} of {len(made)} videos are in {out}")
     return int(not all(made))

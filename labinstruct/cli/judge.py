@@ -2,6 +2,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from labinstruct.benchmark.contamination import carry_mark
 from labinstruct.benchmark.folder import load_tasks
 from labinstruct.cli.flags import flags_for, judge_identity, judge_settings, open_judge
 from labinstruct.cli.printing import list_unjudged, print_either, print_usage
@@ -54,6 +55,7 @@ def run(
         return list_unjudged(forecast.unreadable)
 
     require_writable(out)
+    carry_mark(videos, out)
     with settings.evaluator(open_judge(settings), out) as evaluator:
         for pair in folders:
             judge_videos(evaluator, tasks, *pair)

@@ -29,6 +29,7 @@ def run(
     out: Path | None = None,
     dry_run: bool = False,
     smoke: bool = False,
+    allow_leaks: bool = False,
     json: bool = False,
     keys: RecipeFlags,
 ) -> int:
@@ -39,6 +40,8 @@ def run(
         out: The run's folder. Only a dry run does without.
         dry_run: Check everything, and count the rollouts, requests and tokens. Loads no weights.
         smoke: Run one step and one evaluation video, and print peak memory and projected hours.
+        allow_leaks: Train although held-out tasks leak into the training set. Every result of the
+            run is then marked as contaminated.
         json: Print the last round's test scores, or those figures, as one JSON document.
     """
     if dry_run and smoke:
@@ -47,18 +50,18 @@ def run(
     settings = load_recipe(recipe, given(keys))
     if dry_run:
         with TemporaryDirectory() as empty:
-            return _dry_run(Plan.of(settings, out or Path(empty)), json)
+            return _dry_run(Plan.of(settings, out or Path(empty), allow_leaks), json)
     if out is None:
         raise InputError("--out is missing. Name the run's folder.")
-    return _smoke(Plan.of(settings, out), json) if smoke else train_and_print(settings, out, json)
+    plan = Plan.of(settings, out, allow_leaks)
+    return _smoke(plan, json) if smoke else train_and_print(plan, json)
 
 
-def train_and_print(recipe: Recipe, out: Path, as_json: bool) -> int:
-    plan = Plan.of(recipe, out)
-
+def train_and_print(plan: Plan, as_json: bool) -> int:
     from labinstruct.train.launch import train
     from labinstruct.train.ranks import Ranks
 
+    recipe = plan.recipe
     ranks = Ranks()  # first, so that a local judge finds this process's GPU
     train(plan, open_judge(recipe.judge), ranks)
     ranks.close()

@@ -77,6 +77,7 @@ def agreement(first: Sequence[Entry], second: Sequence[Entry]) -> Document:
     ]
     notes = [
         *dict.fromkeys(j.caveat for e in (*first, *second) for j in e.board.judges if j.caveat),
+        *dict.fromkeys(caveat for e in (*first, *second) for caveat in e.board.caveats),
         *[extent(tasks)] * (not is_whole_benchmark(tasks)),
         "Videos judged by both: {judged} of {total}".format(**coverage)
         + f", of {', '.join(a.name for a, _ in matched)}.",

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from labinstruct.benchmark.contamination import CAVEAT
 from labinstruct.eval.statistics import Interval
 
 
@@ -57,4 +58,6 @@ class Document:
     subset: bool = False
 
     def title_of(self, table: Table) -> str:
-        return table.title + " (subset or other data)" * self.subset
+        contaminated = any(CAVEAT in note for note in self.notes)
+        marks = ["contaminated"] * contaminated + ["subset or other data"] * self.subset
+        return f"{table.title} ({'; '.join(marks)})" if marks else table.title

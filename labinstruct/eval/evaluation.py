@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
+from labinstruct.benchmark.contamination import CAVEAT, mark
 from labinstruct.benchmark.groups import grouping_keys
 from labinstruct.benchmark.task import Item, Level, Task
 from labinstruct.eval.crew import Crew, own_tasks
@@ -108,6 +109,8 @@ class Evaluation:
             )
             for task in self.tasks
         ]
+        for part in (self.videos, self.verdicts) if CAVEAT in self.caveats else ():
+            mark(part, [])  # each may be read without the rest
         manifest = Manifest(samples=self.samples, caveats=list(self.caveats), tasks=tasks)
         write_json(self.folder / MANIFEST, manifest.model_dump(mode="json"))
         write_json(self.folder / SCORES, board.to_json())

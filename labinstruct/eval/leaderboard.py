@@ -6,6 +6,7 @@ from itertools import combinations, pairwise
 from statistics import fmean
 from typing import Any
 
+from labinstruct.benchmark.contamination import CAVEAT
 from labinstruct.eval.document import Cell, Document, Number, Record, Table
 from labinstruct.eval.entries import Entry
 from labinstruct.eval.published import CREDIT, HUMAN, VLM, is_papers_judge, published_models
@@ -36,12 +37,13 @@ class Row:
     judge: str
     published: bool = False
     subset: bool = False
+    contaminated: bool = False
     mean_rank: float | None = None
     tier: str | None = None
 
     @property
     def facts(self) -> Record:
-        keys = ("model", "mean_rank", "tier", "published", "subset", "judge")
+        keys = ("model", "mean_rank", "tier", "published", "subset", "judge", "contaminated")
         return {key: getattr(self, key) for key in keys}
 
 
@@ -97,10 +99,12 @@ def leaderboard(entries: Sequence[Entry], published: bool) -> Document:
 def _row(entry: Entry) -> Row:
     board = entry.board
     marks = [*dict.fromkeys(judge.mark for judge in board.judges if judge.mark)]
-    marks = marks or ["subset"] * board.is_subset
+    contaminated = CAVEAT in board.caveats
+    marks = ["contaminated"] * contaminated + (marks or ["subset"] * board.is_subset)
     label = f"{entry.name} ({', '.join(marks)})" if marks else entry.name
+    judges = "; ".join(map(str, board.judges))
     return Row(
-        entry.name, label, board.views, "; ".join(map(str, board.judges)), subset=board.is_subset
+        entry.name, label, board.views, judges, subset=board.is_subset, contaminated=contaminated
     )
 
 

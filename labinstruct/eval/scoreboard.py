@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+from labinstruct.benchmark.contamination import caveats_of
 from labinstruct.benchmark.extent import extent, is_whole_benchmark
 from labinstruct.benchmark.groups import discipline_of, domains_of
 from labinstruct.benchmark.task import Task
@@ -40,7 +41,10 @@ class Scoreboard:
                 samples.append(Sample(task, number, outcome))
                 if stored and stored.identity not in judges:
                     judges.append(stored.identity)
-        return cls(tasks, samples, judges, caveats)
+        return cls(tasks, samples, judges, caveats).with_caveats(caveats_of(verdicts))
+
+    def with_caveats(self, more: Sequence[str]) -> Self:
+        return replace(self, caveats=[*dict.fromkeys([*more, *self.caveats])])
 
     def of_tasks(self, tasks: Sequence[Task]) -> Self:
         return replace(self, tasks=tasks, samples=[s for s in self.samples if s.task in tasks])

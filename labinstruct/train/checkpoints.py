@@ -10,6 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
+from labinstruct.benchmark.contamination import carry_mark
 from labinstruct.errors import MAKE_ROOM, InputError, RunStopped
 from labinstruct.files import check_format, remove_whole, staged
 from labinstruct.models.lora import Lora
@@ -32,6 +33,7 @@ class Checkpoints:
     def save_round(self, round_: int, step: int) -> None:
         with staged(self.folder.checkpoint(round_)) as stage, _writing(stage):
             self.lora.save(stage)
+            carry_mark(self.folder.path, stage)
             self._save_state(stage / STATE, step)
 
     def save_latest(self, step: int) -> None:

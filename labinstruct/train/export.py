@@ -8,6 +8,7 @@ from typing import Any
 import jinja2
 import tomli_w
 
+from labinstruct.benchmark.contamination import carry_mark, caveats_of
 from labinstruct.errors import InputError
 from labinstruct.eval.document import Number
 from labinstruct.eval.scoreboard import FORMAT
@@ -25,7 +26,7 @@ from labinstruct.train.run_folder import RunFolder
 
 # What a card tells of the recipe. Cards get published, so it has no data folder or server in it.
 SHOWN: dict[str, Any] = {
-    **dict.fromkeys(("seed", "reward", "rollout", "grpo", "train"), True),
+    **dict.fromkeys(("seed", "reward", "rollout", "grpo", "nft", "train"), True),
     "judge": {"model", "temperature", "reasoning_effort", "detail", "votes"},
 }
 
@@ -67,6 +68,7 @@ def export(run: RunFolder, out: Path | None) -> Export:
         settings=record.recipe.eval,
         training=tomli_w.dumps(record.recipe.model_dump(include=SHOWN, exclude_none=True)),
         export=result,
+        warnings=caveats_of(run.path),
         two_experts=len(files) > 1,
         views=VIEW_TITLES,
         overall=_overall,
@@ -76,6 +78,7 @@ def export(run: RunFolder, out: Path | None) -> Export:
     )
     with staged(out.absolute()) as stage:
         write_text(stage / "README.md", card + "\n")
+        carry_mark(run.path, stage)
         for file in files:
             (stage / file).parent.mkdir(exist_ok=True)
             shutil.copyfile(source / file, stage / file)

@@ -4,10 +4,11 @@ from contextlib import ExitStack
 
 import torch
 
+from labinstruct.benchmark.contamination import mark
 from labinstruct.errors import InputError
 from labinstruct.eval.judging import try_out
 from labinstruct.files import remove_leftovers
-from labinstruct.progress import console
+from labinstruct.progress import console, printable
 from labinstruct.reward.evaluator import Evaluator
 from labinstruct.reward.judges import Judge
 from labinstruct.train.checkpoints import Checkpoints
@@ -27,6 +28,8 @@ def train(plan: Plan, judge: Judge, ranks: Ranks) -> None:
     recipe, inputs = plan.recipe, plan.inputs_with(judge.identity)
     with ExitStack() as stack:
         if ranks.is_main:
+            for warning in plan.warnings:
+                console.print(printable(warning))
             stack.enter_context(plan.folder.locked())
             plan.folder.check(recipe, inputs)
             remove_leftovers(plan.folder.latest.parent)
@@ -52,6 +55,8 @@ def train(plan: Plan, judge: Judge, ranks: Ranks) -> None:
             notes = [note for note in (judge.identity.caveat, *plan.caveats) if note]
             for line in notes + _remarks(plan, ranks, steps_taken):
                 console.print(line)
+            if plan.contamination:
+                mark(plan.folder.path, plan.contamination)
             record = plan.folder.claim(recipe, inputs)
             metrics.rewind(steps_taken)
             tracker = Tracker(record, plan.folder.path, notes)

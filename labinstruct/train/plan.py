@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from labinstruct.benchmark.folder import load_tasks, prepared, require_inputs, some, spread
+from labinstruct.benchmark.contamination import CAVEAT
+from labinstruct.benchmark.folder import load_tasks, prepared, require_inputs, spread
+from labinstruct.benchmark.leaks import Split
 from labinstruct.benchmark.task import Task
 from labinstruct.errors import InputError
 from labinstruct.eval.evaluation import Evaluation
@@ -14,6 +16,7 @@ from labinstruct.models.adapter_files import adapter_fingerprint, rank_and_alpha
 from labinstruct.models.catalogue import Model
 from labinstruct.models.generation import Shot, shot_per_level
 from labinstruct.reward.judges import Identity
+from labinstruct.train.guard import guard
 from labinstruct.train.recipe import LoraSettings, Recipe
 from labinstruct.train.run_folder import RunFolder
 
@@ -29,19 +32,27 @@ class Plan:
     """dev and test."""
     caveats: list[str]
     inputs: dict[str, str]
+    contamination: list[str]
+    """What the training shares with held-out tasks."""
+    warnings: list[str]
 
     @classmethod
-    def of(cls, recipe: Recipe, out: Path) -> Self:
+    def of(cls, recipe: Recipe, out: Path, allow_leaks: bool = False) -> Self:
         data = recipe.data
-        splits = {name: load_tasks(getattr(data, name)) for name in ("train", "dev", "test")}
+        folders = {name: Path(getattr(data, name)) for name in ("train", "dev", "test")}
+        splits = whole = {name: load_tasks(folder) for name, folder in folders.items()}
         if data.only_prepared:
-            splits = {name: prepared(tasks) for name, tasks in splits.items()}
+            splits = {name: prepared(tasks) for name, tasks in whole.items()}
         if not (training := [task for task in splits["train"] if data.level in (None, task.level)]):
             raise InputError(f"data.level is {data.level}, but {data.train} has no such task.")
         held_out = {name: spread(splits[name], recipe.eval.limit) for name in ("dev", "test")}
         used = {"train": training, **held_out}
         for tasks in used.values():
             require_inputs(tasks)
+        # A task is held out even if this run does not score it: another evaluation will.
+        guarded = {name: Split(whole[name], folders[name]) for name in held_out}
+        folder, trained = RunFolder(out.resolve()), Split(training, folders["train"])
+        leaks, warnings = guard(recipe, folder, trained, guarded, allow_leaks)
 
         model = Model.find(recipe.model.path)
         model.require_packages(recipe.model)
@@ -56,10 +67,9 @@ class Plan:
         if recipe.lora.init:
             _check_start(Path(recipe.lora.init), recipe.lora)
             inputs["the adapter in lora.init"] = adapter_fingerprint(Path(recipe.lora.init))
-        folder = RunFolder(out.resolve())
         folder.check(recipe, inputs)
-        caveats = model.caveats(held_out["test"], recipe.eval) + _overlaps(training, held_out)
-        return cls(recipe, folder, model, training, held_out, caveats, inputs)
+        caveats = [CAVEAT] * bool(leaks) + model.caveats(held_out["test"], recipe.eval)
+        return cls(recipe, folder, model, training, held_out, caveats, inputs, leaks, warnings)
 
     def inputs_with(self, judge: Identity) -> dict[str, str]:
         return self.inputs | {"the judge's prompt": judge.prompt}
@@ -95,16 +105,6 @@ def _check_start(folder: Path, lora: LoraSettings) -> None:
             f"lora.init names an adapter of rank {rank} and alpha {alpha:g}. "
             f"Set lora.rank = {rank} and lora.alpha = {alpha:g}."
         )
-
-
-def _overlaps(training: Sequence[Task], held_out: dict[str, list[Task]]) -> list[str]:
-    trained = {task.id for task in training}
-    shared = {name: [t.id for t in tasks if t.id in trained] for name, tasks in held_out.items()}
-    return [
-        f"Not held out: {name} shares task ids with train ({some(ids, 3)})."
-        for name, ids in shared.items()
-        if ids
-    ]
 
 
 def _fingerprint(tasks: Sequence[Task]) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from labinstruct.benchmark.contamination import caveats_of
 from labinstruct.errors import InputError
 from labinstruct.eval.entries import Entry, Reader
 from labinstruct.schema import fold
@@ -54,7 +55,8 @@ def open_round(run: RunFolder, round_: int, reader: Reader, split: str = "test")
     if not reader.data and (record := run.record()):
         reader = replace(reader, data=Path(getattr(record.recipe.data, split)))
     name = f"{run.path.resolve().name}:{round_}" + " on dev" * (split == "dev")
-    return reader.evaluation(run.evaluation(round_, split), name)
+    entry = reader.evaluation(run.evaluation(round_, split), name)
+    return replace(entry, board=entry.board.with_caveats(caveats_of(run.path)))
 
 
 def _round(run: RunFolder, choice: str) -> int:

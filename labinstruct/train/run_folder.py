@@ -52,6 +52,8 @@ class RunRecord(Record):
     recipe: Recipe
     inputs: dict[str, str]
     """Fingerprints of what the recipe only names: tasks, judge, starting adapter."""
+    guarded: bool = False
+    """Whether its tasks were checked for leaks before it began."""
 
 
 @dataclass(frozen=True)
@@ -140,7 +142,7 @@ class RunFolder:
     def claim(self, recipe: Recipe, inputs: dict[str, str]) -> RunRecord:
         earlier = self.record()
         run_id = earlier.id if earlier else secrets.token_hex(6)
-        record = RunRecord(id=run_id, recipe=recipe, inputs=inputs)
+        record = RunRecord(id=run_id, recipe=recipe, inputs=inputs, guarded=True)
         write_json(self.path / "run.json", record.model_dump(mode="json"))
         save_recipe(self.path / "recipe.toml", recipe)
         return record

@@ -64,6 +64,7 @@ class Workload:
             *[f"That is over judge.{cap}, where the run would stop."] * bool(cap),
             *["This counts the steps already taken, too."] * self.plan.folder.latest.exists(),
             *self.plan.caveats,
+            *self.plan.warnings,
         ]
 
     def __str__(self) -> str:

@@ -1,5 +1,6 @@
 """Cut a clip and take its first frame, as the official tools do with the ffmpeg program."""
 
+import io
 from collections.abc import Iterator
 from fractions import Fraction
 from itertools import chain, islice
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import av
 from av.container import InputContainer
+from PIL import Image
 
 from labinstruct.video.clip import H264
 from labinstruct.video.decoding import (
@@ -21,6 +23,7 @@ from labinstruct.video.decoding import (
 FIRST_FRAME_QSCALE = 2
 # Some containers seek to the frame after the one asked for, and decode from the next key frame.
 RUN_UP_SECONDS = (0, 10, 60)
+LONGEST_FRAME_SECONDS = 10
 
 
 def cut_clip(source: Path, start: float, end: float, out: Path) -> None:
@@ -41,6 +44,19 @@ def first_frame(clip: Path) -> bytes:
     with opened(clip) as container:
         [picture] = jpegs(islice(decode(container), 1), [], FIRST_FRAME_QSCALE)
     return picture
+
+
+def duration(video: Path) -> float:
+    """In seconds; 0 for a file that does not say."""
+    with opened(video) as container:
+        return (container.duration or 0) / av.time_base
+
+
+def picture_at(video: Path, time: float) -> Image.Image:
+    with opened(video) as container:
+        frames = islice(_between(container, time, time + LONGEST_FRAME_SECONDS), 1)
+        [picture] = jpegs(frames, [], FIRST_FRAME_QSCALE)
+    return Image.open(io.BytesIO(picture))
 
 
 def _between(container: InputContainer, start: float, end: float) -> Iterator[av.VideoFrame]:

@@ -72,3 +72,19 @@ def write_video(path, frames=16, fps=16):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(Clip(numbered_frames(frames), fps).to_mp4())
     return path
+
+
+def scene(seed, size=(320, 180)):
+    """Blobs of colour, as smooth as a photo."""
+    blobs = np.random.default_rng(seed).integers(0, 256, (9, 16, 3), np.uint8)
+    return Image.fromarray(blobs).resize(size, Image.Resampling.BICUBIC)
+
+
+def write_footage(path, seed, seconds=6, size=(160, 96)):
+    """A pan over a scene, at 8 frames a second."""
+    width, height = size
+    wide = np.asarray(scene(seed, (3 * width, height)))
+    starts = np.linspace(0, 2 * width, 8 * seconds).astype(int)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(Clip(np.stack([wide[:, x : x + width] for x in starts]), 8).to_mp4())
+    return path

@@ -1,0 +1,156 @@
+"""What training tasks share with held-out ones."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+
+from labinstruct.benchmark.folder import some
+from labinstruct.benchmark.origins import origins_of, shared_origins
+from labinstruct.benchmark.task import Task
+from labinstruct.schema import fold
+from labinstruct.video.likeness import Gallery, thumbnails
+
+PAIRS_SHOWN = 20
+# Of all the pairs of neighbouring words in two instructions, the share that is in both.
+NEAR_INSTRUCTION = 0.6
+# A shorter instruction, such as "fill the red beaker", fits any bench.
+WORDS_THAT_DESCRIBE_A_BENCH = 30
+
+
+@dataclass(frozen=True)
+class Split:
+    tasks: Sequence[Task]
+    folder: Path | None = None
+    """Where the list and the files of their source videos are."""
+
+    @cached_property
+    def pictured(self) -> list[Task]:
+        return [task for task in self.tasks if task.first_frame.is_file()]
+
+
+@dataclass(frozen=True)
+class Match:
+    task: Task
+    other: Task
+    reason: str
+    is_leak: bool = True
+    """If not, it is worth a warning."""
+
+
+@dataclass
+class Leaks:
+    pairs: list[str] = field(default_factory=list)
+    """One line for each training task and held-out set that it leaks from."""
+    warnings: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        rest = len(self.pairs) - PAIRS_SHOWN
+        lines = [*self.pairs[:PAIRS_SHOWN], *[f"and {rest:,} more"] * (rest > 0)]
+        return "\n".join(f"  {line}" for line in lines)
+
+
+def find_leaks(training: Split, held_out: Mapping[str, Split]) -> Leaks:
+    found, index = Leaks(), Index(training)
+    for name, split in held_out.items():
+        leaks: dict[str, Match] = {}
+        doubts: dict[str, dict[str, Match]] = defaultdict(dict)
+        for match in index.matches(split):
+            (leaks if match.is_leak else doubts[match.reason]).setdefault(match.task.id, match)
+        found.pairs += [f"{id_} and {name}'s {m.other.id}: {m.reason}" for id_, m in leaks.items()]
+        for reason, matches in doubts.items():
+            if pairs := [
+                f"{id_} and {m.other.id}" for id_, m in matches.items() if id_ not in leaks
+            ]:
+                found.warnings.append(
+                    f"Warning: training tasks with {reason} as a {name} task: {len(pairs):,}, "
+                    f"such as {pairs[0]}."
+                )
+        if unseen := [task.id for task in split.tasks if not task.first_frame.is_file()]:
+            found.warnings.append(
+                f"Warning: {name} tasks with no first frame to compare, so that a copy of it "
+                f"would go unnoticed: {some(unseen, 3)}."
+            )
+    return found
+
+
+class Index:
+    """Tasks, arranged for finding others among them."""
+
+    def __init__(self, split: Split) -> None:
+        self._split = split
+        self._gallery = Gallery(thumbnails([task.first_frame for task in split.pictured]))
+        self._origins = origins_of(split.tasks, split.folder)
+
+    def matches(self, others: Split) -> Iterator[Match]:
+        """The plainest reasons come first."""
+        yield from self._same_tasks(others)
+        yield from self.same_material(others)
+        yield from self._near_instructions(others)
+
+    def same_material(self, others: Split) -> Iterator[Match]:
+        theirs = origins_of(others.tasks, others.folder)
+        for ours, other, how in shared_origins(self._origins, theirs):
+            for task in ours.tasks:
+                yield Match(task, other.tasks[0], f"the same source video, by its {how}")
+
+        alike: dict[int, Task] = {}
+        pictures = thumbnails([task.first_frame for task in others.pictured])
+        for task, picture in zip(others.pictured, pictures, strict=True):
+            copies, similar = self._gallery.find(picture)
+            for position in copies:
+                yield Match(self._split.pictured[position], task, "the first frame is a near copy")
+            alike |= dict.fromkeys(similar, task)
+        for position, task in alike.items():
+            yield Match(self._split.pictured[position], task, "much the same view", is_leak=False)
+
+    def _same_tasks(self, others: Split) -> Iterator[Match]:
+        """Ids are local to a folder, so one alone proves nothing."""
+        by_id = {fold(task.id): task for task in others.tasks}
+        # With no picture to tell two benches apart, their description must.
+        by_words = {
+            (_words(task), _questions(task)): task
+            for task in others.tasks
+            if not task.first_frame.is_file() and len(_words(task)) >= WORDS_THAT_DESCRIBE_A_BENCH
+        }
+        for task in self._split.tasks:
+            if other := by_id.get(fold(task.id)):
+                is_same = _words(task) == _words(other) or _questions(task) == _questions(other)
+                yield Match(task, other, "the same task" if is_same else "the same id", is_same)
+            if by_words and (other := by_words.get((_words(task), _questions(task)))):
+                yield Match(task, other, "the same task")
+
+    def _near_instructions(self, others: Split) -> Iterator[Match]:
+        theirs = [_word_pairs(task) for task in others.tasks]
+        sizes = np.array([len(pairs) for pairs in theirs])
+        users = defaultdict(list)
+        for position, pairs in enumerate(theirs):
+            for pair in pairs:
+                users[pair].append(position)
+        arrays = {pair: np.array(positions) for pair, positions in users.items()}
+
+        for task in self._split.tasks:
+            pairs = _word_pairs(task)
+            if known := [arrays[pair] for pair in pairs if pair in arrays]:
+                shared = np.bincount(np.concatenate(known), minlength=len(theirs))
+                likeness = shared / (sizes + len(pairs) - shared)
+                if likeness.max() >= NEAR_INSTRUCTION:
+                    other = others.tasks[int(likeness.argmax())]
+                    yield Match(task, other, "nearly the same instruction", is_leak=False)
+
+
+def _words(task: Task) -> tuple[str, ...]:
+    return tuple(re.findall(r"\w+", task.instruction.casefold()))
+
+
+def _word_pairs(task: Task) -> set[tuple[str, str]]:
+    return set(pairwise(("", *_words(task))))
+
+
+def _questions(task: Task) -> frozenset[str]:
+    return frozenset(fold(item.question) for item in task.checklist)
