@@ -33,3 +33,8 @@ class Problems:
             rest = len(self.messages) - MAX_PROBLEMS_SHOWN
             more = [f"There are {rest} more problems."] * (rest > 0)
             raise InputError("\n".join(self.messages[:MAX_PROBLEMS_SHOWN] + more))
+
+
+def require_within(flag: str, value: float, least: float, most: float) -> None:
+    if not least <= value <= most:
+        raise InputError(f"{flag} is {value:g}. Use {least:,} to {most:,}.")

@@ -12,6 +12,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 from labinstruct.errors import InputError
 
 MAX_DOCUMENT_BYTES = 16 * 2**20
@@ -53,6 +55,18 @@ def require_writable(folder: Path) -> None:
     """Find out before the costly work that its result would have nowhere to go."""
     folder.mkdir(parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=folder).close()
+
+
+@contextmanager
+def sole_use(lock: Path, refusal: str) -> Iterator[None]:
+    """The system frees the lock when its process dies, however that happens."""
+    lock.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        held = FileLock(lock).acquire(blocking=False)
+    except Timeout:
+        raise InputError(refusal) from None
+    with held:
+        yield
 
 
 @contextmanager
@@ -99,7 +113,12 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_json(path: Path, document: Any) -> None:
-    write_text(path, json.dumps(document, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+    write_bytes(path, json_bytes(document))
+
+
+def json_bytes(document: Any) -> bytes:
+    text = json.dumps(document, indent=2, ensure_ascii=False, allow_nan=False)
+    return f"{text}\n".encode(errors="replace")
 
 
 def digest(*parts: str | bytes) -> str:

@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 
 from labinstruct.errors import InputError
@@ -13,6 +14,8 @@ from labinstruct.schema import fold
 
 # The comma comes last, so that it loses a tie: it may be a decimal comma.
 SEPARATORS = "\t;,"
+UNHEADED = ""
+"""The key of the cells that stand under no heading."""
 TIME = re.compile(r"(?:(?:(\d+):)?(\d+):)?(\d+(?:[.,]\d*)?|[.,]\d+)")
 
 
@@ -34,10 +37,12 @@ def read_rows(path: Path, width: int) -> list[Row]:
 
 def read_records(path: Path, required: Sequence[str]) -> dict[int, dict[str, str]]:
     """The rows below the header, by line, each as cells by column name."""
-    rows = read_rows(path, len(required))
+    rows = read_rows(path, max(2, len(required)))
     for index, row in enumerate(rows):
         if set(required) <= set(names := [fold(cell) for cell in row.cells]):
-            return {r.line: dict(zip(names, r.cells, strict=False)) for r in rows[index + 1 :]}
+            if twice := [name for name in names if name and names.count(name) > 1]:
+                raise InputError(f"{path} has two columns named {twice[0]}. Remove one.")
+            return {below.line: _record(names, below.cells) for below in rows[index + 1 :]}
     raise InputError(f"{path} needs a header with the columns {', '.join(required)}.")
 
 
@@ -53,3 +58,8 @@ def _split(text: str, separator: str) -> list[Row]:
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
     rows = (Row(reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
     return [row for row in rows if any(row.cells)]
+
+
+def _record(names: Sequence[str], cells: Sequence[str]) -> dict[str, str]:
+    pairs = list(zip_longest(names, cells, fillvalue=""))
+    return dict(pairs) | {UNHEADED: " ".join(cell for name, cell in pairs if not name).strip()}

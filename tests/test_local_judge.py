@@ -126,6 +126,6 @@ def test_an_official_task_is_generated_judged_scored_and_trained_on(
         train = {{ rounds = 1, steps_per_round = 1 }}
     """)
     run = Run(tmp_path / "run")
-    assert cli("train", tmp_path / "recipe.toml", "--out", run.path).status == 0
+    assert cli("train", tmp_path / "recipe.toml", "--out", run.path, "--allow-leaks").status == 0
     assert run.evaluations[0]["test/pooled/overall"] == scores["pooled"]["overall"]
     assert (run.steps[0]["train/rollouts"], run.steps[0]["train/judge_failures"]) == (8, 0)

@@ -26,18 +26,31 @@ class SpecFile(Record):
     )
 
 
+class ListedItem(Item):
+    question_zh: Any = None
+
+
 class ChecklistFile(Record):
     task_id: str | None = None
     task_level: Level | None = None
-    items: list[Item] = Field(
+    items: list[ListedItem] = Field(
         min_length=1, max_length=MAX_ITEMS, validation_alias=AliasChoices("items", "qa_items")
     )
 
     @field_validator("items")
     @classmethod
-    def _ids_are_unique(cls, items: list[Item]) -> list[Item]:
+    def _ids_are_unique(cls, items: list[ListedItem]) -> list[ListedItem]:
         refuse_repeats(item.qa_id for item in items)
         return items
+
+    @property
+    def checklist(self) -> tuple[Item, ...]:
+        """As a judge gets it, and as verdicts are keyed: in English alone."""
+        return tuple(Item(**item.model_dump()) for item in self.items)
+
+    @property
+    def chinese(self) -> dict[str, str]:
+        return {item.qa_id: str(item.question_zh) for item in self.items if item.question_zh}
 
 
 F = TypeVar("F", SpecFile, ChecklistFile)
@@ -87,9 +100,10 @@ def read_tasks(folder: Path, problems: Problems) -> list[Task]:
                     id=id_,
                     level=_level(id_, spec, checklist, spec_path),
                     instruction=spec.prompt_for_gen or "",
-                    checklist=tuple(checklist.items),
+                    checklist=checklist.checklist,
                     first_frame=_first_frame(id_, spec, spec_path, photos.get(id_)),
                     spec=written or {},
+                    chinese=checklist.chinese,
                 )
                 tasks.append(task)
     return tasks

@@ -7,8 +7,9 @@ from labinstruct.benchmark.task import Task
 from labinstruct.schema import fold
 
 OFFICIAL_ID = re.compile(r"\d+_L[12]_(?P<source>\d+)_(?P<discipline>.+)", re.IGNORECASE)
-SPEC_KEYS = ("source_video_id", "discipline", "domain")
+SPEC_KEYS = ("source_video_id", "discipline", "domain", "labels")
 UNSTATED = "unstated"
+MODEL_LABELLED, APPROVED = "model-labelled", "approved"
 
 
 def source_name(written: str) -> str:
@@ -28,6 +29,10 @@ def discipline_of(task: Task) -> str:
 def domains_of(task: Task) -> list[str]:
     names = (fold(name) for name in re.split(r"[|,;]", stated(task, "domain")))
     return [*dict.fromkeys(filter(None, names))] or [UNSTATED]
+
+
+def is_model_labelled(task: Task) -> bool:
+    return fold(stated(task, "labels")) == fold(MODEL_LABELLED)
 
 
 def grouping_keys(task: Task) -> dict[str, Any]:

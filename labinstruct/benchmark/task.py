@@ -60,6 +60,8 @@ class Task:
     """Where the photo belongs. The official release comes without it."""
     spec: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
     """The spec file as written, with the keys that we don't use."""
+    chinese: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
+    """The questions in Chinese, by qa_id, for human raters."""
 
     def photo(self) -> Image.Image:
         """The first frame, upright and in RGB, on white where it is transparent."""

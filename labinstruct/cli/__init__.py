@@ -14,6 +14,8 @@ COMMANDS = {
     "data sources": "list the source videos that are still to collect",
     "data prepare": "cut clips and first frames from the source videos",
     "data check": "list every problem of a data folder",
+    "author": "draft training tasks from your own lab videos and photos",
+    "approve": "record that you have checked drafted tasks",
     "frames": "write the frames of a video that a judge would see",
     "generate": "generate a video for each task",
     "judge": "answer each task's checklist about its video",

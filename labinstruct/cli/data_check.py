@@ -2,30 +2,58 @@ from pathlib import Path
 
 from labinstruct.benchmark.check import check
 from labinstruct.benchmark.extent import extent, is_whole_benchmark
-from labinstruct.benchmark.folder import some
-from labinstruct.cli.printing import print_either
+from labinstruct.benchmark.folder import load_tasks, some
+from labinstruct.benchmark.groups import is_model_labelled
+from labinstruct.benchmark.mix import known_mix, mix
+from labinstruct.cli.printing import Output
+from labinstruct.eval.document import Cell, Document, Number, Table
 from labinstruct.progress import console, printable
 
+KNOWN_MIX = (
+    "The benchmark's levels are the paper's. Its other shares are of three released tasks: for "
+    "all 204, name their data folder with --benchmark."
+)
 
-def run(*, data: Path = Path("data"), json: bool = False) -> int:
-    """List every problem of a data folder, and say whether it is the whole benchmark.
+
+def run(*, data: Path = Path("data"), benchmark: Path | None = None, json: bool = False) -> int:
+    """List every problem of a data folder, and show its mix of tasks beside the benchmark's.
 
     Args:
         data: A data folder.
+        benchmark: The official data folder, to take the benchmark's mix from.
         json: Print one JSON document.
     """
     found = check(data)
     for problem in found.problems:
         console.print(printable(problem))
-    lines = [extent(found.tasks), f"Problems: {len(found.problems) or 'none'}."]
+    whole = is_whole_benchmark(found.tasks)
+    official = load_tasks(benchmark) if benchmark else found.tasks if whole else []
+    own, theirs = mix(found.tasks), mix(official) if official else known_mix()
+    unapproved = [task.id for task in found.tasks if is_model_labelled(task)]
+
+    notes = [extent(found.tasks), f"Problems: {len(found.problems) or 'none'}."]
+    if not is_whole_benchmark(official):
+        notes.insert(0, f"--benchmark: {extent(official)}" if official else KNOWN_MIX)
+    if unapproved:
+        notes.append(f"Model-labelled, and not yet approved: {len(unapproved):,}.")
     if waiting := found.without_first_frame:
-        lines.append(f"Without a first frame, needed to generate: {some(waiting)}.")
+        notes.append(f"Without a first frame, needed to generate: {some(waiting)}.")
+    rows: list[list[Cell]] = [
+        [kind[0].upper() + kind[1:], Number(share), Number(theirs[group][kind])]
+        for group, shares in own.items()
+        for kind, share in shares.items()
+    ]
+    table = Table("Tasks by level and items by kind, in %", ["", "These", "Benchmark"], rows)
     result = {
         "tasks": len(found.tasks),
         "items": sum(len(task.checklist) for task in found.tasks),
-        "whole_benchmark": is_whole_benchmark(found.tasks),
+        "whole_benchmark": whole,
         "problems": found.problems,
         "without_first_frame": waiting,
+        "model_labelled": unapproved,
+        "mix": own,
+        "benchmark_mix": theirs,
+        "notes": notes,
     }
-    print_either(json, result, "\n".join(lines))
+    Output(json=json).show(Document(result, [], [table], notes))
     return 2 if found.problems else 0

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
+from pydantic import Field
+
 from labinstruct.benchmark.contamination import CAVEAT, mark
 from labinstruct.benchmark.groups import grouping_keys
 from labinstruct.benchmark.task import Item, Level, Task
@@ -30,6 +32,15 @@ class ListedTask(Record):
     instruction: str
     checklist: tuple[Item, ...]
     spec: dict[str, Any]
+    chinese: dict[str, str] = Field(default_factory=dict)
+
+    @classmethod
+    def of(cls, task: Task) -> Self:
+        keys = {key: getattr(task, key) for key in cls.model_fields}
+        return cls(**keys | {"spec": grouping_keys(task)})
+
+    def task(self) -> Task:
+        return Task(**dict(self), first_frame=Path())
 
 
 class Manifest(Record):
@@ -61,7 +72,7 @@ class Evaluation:
     @classmethod
     def saved_in(cls, folder: Path) -> Self:
         manifest = read_record(Manifest, folder / MANIFEST, FORMAT)
-        tasks = [Task(**dict(listed), first_frame=Path()) for listed in manifest.tasks]
+        tasks = [listed.task() for listed in manifest.tasks]
         return cls(folder, tasks, manifest.caveats, manifest.samples)
 
     @property
@@ -99,18 +110,9 @@ class Evaluation:
         return Scoreboard.read(self.tasks, self.verdicts, self.caveats, self.samples)
 
     def save(self, board: Scoreboard) -> None:
-        tasks = [
-            ListedTask(
-                id=task.id,
-                level=task.level,
-                instruction=task.instruction,
-                checklist=task.checklist,
-                spec=grouping_keys(task),
-            )
-            for task in self.tasks
-        ]
         for part in (self.videos, self.verdicts) if CAVEAT in self.caveats else ():
             mark(part, [])  # each may be read without the rest
+        tasks = list(map(ListedTask.of, self.tasks))
         manifest = Manifest(samples=self.samples, caveats=list(self.caveats), tasks=tasks)
         write_json(self.folder / MANIFEST, manifest.model_dump(mode="json"))
         write_json(self.folder / SCORES, board.to_json())

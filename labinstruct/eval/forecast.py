@@ -87,4 +87,4 @@ class Forecast:
         if self._hosted:
             return self._hosted.estimate(task, frames, size)
         questions = " ".join(item.question for item in task.checklist)
-        return estimate(questions, (), frames, size, low_detail=False)
+        return estimate(questions, 0, frames, size, low_detail=False)

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from labinstruct.benchmark.contamination import caveats_of
 from labinstruct.benchmark.extent import extent, is_whole_benchmark
-from labinstruct.benchmark.groups import discipline_of, domains_of
+from labinstruct.benchmark.groups import discipline_of, domains_of, is_model_labelled
 from labinstruct.benchmark.task import Task
 from labinstruct.eval.causes import Causes
 from labinstruct.eval.judging import verdict_file
@@ -95,6 +95,8 @@ class Scoreboard:
             notes.append("These verdicts come from different judges, so their mean is no one's.")
         if self.is_subset:
             notes.append(extent(self.tasks))
+        if drafted := sum(map(is_model_labelled, self.tasks)):
+            notes.append(f"Tasks that are model-labelled, and not approved: {drafted:,}.")
         if self.samples_per_task > 1:
             notes.append(f"A task's figures are means over {self.samples_per_task} samples.")
         if self.unjudged:

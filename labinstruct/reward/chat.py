@@ -1,5 +1,7 @@
 """One metered call to an OpenAI-compatible chat endpoint, with bounded retries."""
 
+import base64
+import json
 import os
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -15,11 +17,11 @@ from labinstruct.reward.faults import (
     is_refused,
     words_of,
 )
+from labinstruct.reward.judges import KEY_VARIABLE
 from labinstruct.reward.meter import Meter
 from labinstruct.reward.usage import Usage
 from labinstruct.reward.verdicts import Failure, JudgeError
 
-KEY_VARIABLE = "OPENAI_API_KEY"
 # Anything shorter is a local server's placeholder, and hiding it would garble ordinary words.
 MIN_SECRET_LENGTH = 8
 MAX_BAD_REPLIES = 3
@@ -32,13 +34,29 @@ class BadReply(JudgeError):
     """The server answered, but not usably. Asking again may help."""
 
 
+def image_part(jpeg: bytes, detail: str | None) -> dict[str, Any]:
+    url = f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
+    return {"type": "image_url", "image_url": {"url": url} | ({"detail": detail} if detail else {})}
+
+
+def json_in(text: str) -> Any:
+    """Servers that ignore `response_format` put fences or a sentence around the object."""
+    try:
+        return json.loads(text[text.find("{") : text.rfind("}") + 1])
+    except (ValueError, RecursionError):
+        raise BadReply(f"the reply is not JSON: {text[:80]!r}") from None
+
+
 class ChatClient:
-    def __init__(self, model: str, base_url: str, timeout: float, retries: int) -> None:
+    def __init__(
+        self, model: str, base_url: str, timeout: float, retries: int, key_variable: str
+    ) -> None:
         self._model = model
         self._base_url = _checked(base_url)
-        self._key = os.environ.get(KEY_VARIABLE, "").strip()
+        self._key_variable = key_variable
+        self._key = os.environ.get(key_variable, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
-            raise InputError(f"{KEY_VARIABLE} holds characters that no key has. Copy it again.")
+            raise InputError(f"{key_variable} holds characters that no key has. Copy it again.")
         self._client = openai.OpenAI(
             api_key=self._key or "none", base_url=base_url, timeout=timeout, max_retries=0
         )
@@ -99,7 +117,7 @@ class ChatClient:
         if is_out_of_quota(error):
             remedy = "The account's quota is used up. Add credit, and run the same command again."
         elif is_refused(error):
-            remedy = f"Check {KEY_VARIABLE}, the model's name and the base URL."
+            remedy = f"Check {self._key_variable}, the model's name and the base URL."
         else:
             return
         said = Failure.of(self._without_key(words_of(error))).reason

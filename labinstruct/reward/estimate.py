@@ -1,9 +1,7 @@
 """What a request to a judge will use, before any server has counted it."""
 
 import math
-from collections.abc import Sequence
 
-from labinstruct.benchmark.task import Item
 from labinstruct.reward.usage import Usage
 
 # OpenAI's recent models and Qwen3-VL both spend a token on 32 x 32 pixels.
@@ -14,7 +12,7 @@ OUTPUT_TOKENS_PER_ITEM = 70
 
 
 def estimate(
-    text: str, checklist: Sequence[Item], frames: int, size: tuple[int, int], low_detail: bool
+    text: str, output_tokens: int, frames: int, size: tuple[int, int], low_detail: bool
 ) -> Usage:
     """A model's hidden reasoning cannot be foreseen, and is left out."""
     scale = min(1, LOW_DETAIL_SIDE / max(size)) if low_detail else 1
@@ -22,6 +20,6 @@ def estimate(
     return Usage(
         requests=1,
         input_tokens=frames * per_frame + math.ceil(len(text) / CHARACTERS_PER_TOKEN),
-        output_tokens=OUTPUT_TOKENS_PER_ITEM * len(checklist),
+        output_tokens=output_tokens,
         estimated_requests=1,
     )

@@ -8,10 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from labinstruct.errors import InputError
-from labinstruct.files import write_json
+from labinstruct.files import sole_use, write_json
 from labinstruct.reward.usage import Limits
 from labinstruct.schema import Record, flatten, read_record
 from labinstruct.train.recipe import Recipe
@@ -23,6 +21,7 @@ FREE = (
     "train.rounds",
     "wandb.",
     "judge.base_url",
+    "judge.key_variable",
     "judge.timeout",
     "judge.retries",
     "judge.concurrency",
@@ -123,16 +122,9 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The system frees the lock when its process dies, however that happens."""
-        self.path.mkdir(parents=True, exist_ok=True)
         lock = self.path / ".lock"
-        try:
-            held = FileLock(lock).acquire(blocking=False)
-        except Timeout:
-            raise InputError(
-                f"Another process is training in {self.path}. Stop it, or choose another --out."
-            ) from None
-        with held:
+        busy = f"Another process is training in {self.path}. Stop it, or choose another --out."
+        with sole_use(lock, busy):
             try:
                 yield
             finally:

@@ -20,6 +20,7 @@ JUDGE_FPS = 4
 MAX_FRAMES = 128
 JPEG_QSCALE = 3
 MAX_SECONDS = 3600
+GENERATED_PIXELS = 864 * 480
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,19 @@ def sample(video: Video) -> Frames:
     # A clip goes through the encoder, so that a reward sees the pixels that a leaderboard would.
     with opened(video.to_mp4() if isinstance(video, Clip) else video) as container:
         return _pick(decode(container), (container.duration or 0) / av.time_base)
+
+
+def shrunk(frames: Frames) -> Frames:
+    """No larger than a generated video: a camera's frames would cost many times the tokens."""
+    if (scale := math.sqrt(GENERATED_PIXELS / math.prod(frames.size))) >= 1:
+        return frames
+    width, height = (max(1, round(side * scale)) for side in frames.size)
+
+    def smaller(picture: Image.Image) -> bytes:
+        picture.resize((width, height)).save(file := io.BytesIO(), "JPEG", quality=90)
+        return file.getvalue()
+
+    return Frames(tuple(smaller(Image.open(io.BytesIO(j))) for j in frames.jpegs), frames.fps)
 
 
 def frame_count(seconds: float) -> int:

@@ -21,7 +21,7 @@ class Request:
 
     @property
     def parts(self):
-        return self.body["messages"][-1]["content"]
+        return self.body["messages"][1]["content"]
 
     @property
     def text(self):

@@ -8,6 +8,8 @@ from labinstruct.reward.verdicts import Answer
 from labinstruct.schema import Record
 from labinstruct.video.sampling import Frames
 
+KEY_VARIABLE = "OPENAI_API_KEY"
+
 
 class Identity(Record):
     """All that makes one judge's verdicts differ from another's. It is saved with each of them."""

@@ -1,17 +1,14 @@
 """A judge behind an OpenAI-compatible endpoint: one request per video."""
 
-import base64
-import json
 import os
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from labinstruct.benchmark.task import Task
 from labinstruct.errors import InputError
-from labinstruct.reward.chat import BadReply, ChatClient
-from labinstruct.reward.estimate import estimate
-from labinstruct.reward.judges import Identity
+from labinstruct.reward.chat import BadReply, ChatClient, image_part, json_in
+from labinstruct.reward.estimate import OUTPUT_TOKENS_PER_ITEM, estimate
+from labinstruct.reward.judges import KEY_VARIABLE, Identity
 from labinstruct.reward.judges.prompt import OwnPrompt
 from labinstruct.reward.judges.prompt_file import PromptFile
 from labinstruct.reward.meter import Meter
@@ -22,7 +19,7 @@ from labinstruct.video.sampling import JUDGE_FPS, Frames
 
 
 class ApiJudge:
-    """The key, where the server wants one, comes from OPENAI_API_KEY.
+    """The key, where the server wants one, comes from the environment's `key_variable`.
 
     As in the official request, the four options of the model are sent only when set.
     `prompt_file` is your copy of the official prompt; without it, the prompt is our own.
@@ -40,6 +37,7 @@ class ApiJudge:
         prompt_file: str | os.PathLike[str] | None = None,
         timeout: float = 600,
         retries: int = 4,
+        key_variable: str = KEY_VARIABLE,
     ) -> None:
         options = {
             "temperature": temperature,
@@ -52,11 +50,12 @@ class ApiJudge:
         self.identity = Identity(
             model=model, prompt=self._prompt.fingerprint, options=self._options | self._detail
         )
-        self._chat = ChatClient(model, base_url, timeout, retries)
+        self._chat = ChatClient(model, base_url, timeout, retries, key_variable)
 
     def answer(self, task: Task, frames: Frames) -> list[Answer]:
         system, user = self._prompt.texts(task, len(frames.jpegs), frames.fps)
-        parts = [*map(self._image, frames.jpegs), {"type": "text", "text": user}]
+        images = (image_part(jpeg, self._detail.get("detail")) for jpeg in frames.jpegs)
+        parts = [*images, {"type": "text", "text": user}]
         return self._chat.ask(
             [{"role": "system", "content": system}, {"role": "user", "content": parts}],
             partial(_parse, task=task),
@@ -70,19 +69,12 @@ class ApiJudge:
 
     def estimate(self, task: Task, count: int, size: tuple[int, int]) -> Usage:
         text = "".join(self._prompt.texts(task, count, JUDGE_FPS))
-        return estimate(text, task.checklist, count, size, self._detail.get("detail") == "low")
-
-    def _image(self, jpeg: bytes) -> dict[str, Any]:
-        url = f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
-        return {"type": "image_url", "image_url": {"url": url, **self._detail}}
+        written = OUTPUT_TOKENS_PER_ITEM * len(task.checklist)
+        return estimate(text, written, count, size, self._detail.get("detail") == "low")
 
 
 def _parse(text: str, task: Task) -> list[Answer]:
-    # Servers that ignore `response_format` put fences or a sentence around the object.
-    outermost = text[text.find("{") : text.rfind("}") + 1]
     try:
-        return validate(Reply, json.loads(outermost), "the reply").answers(task.checklist)
+        return validate(Reply, json_in(text), "the reply").answers(task.checklist)
     except (InputError, JudgeError) as error:
         raise BadReply(str(error)) from None
-    except (ValueError, RecursionError):
-        raise BadReply(f"the reply is not JSON: {text[:80]!r}") from None

@@ -1,20 +1,22 @@
 """Which judge to use and how, as a recipe or the flags say it."""
 
+import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from labinstruct.errors import InputError
 from labinstruct.files import require_writable
 from labinstruct.reward.evaluator import Evaluator
-from labinstruct.reward.judges import Identity, Judge, Metered
+from labinstruct.reward.judges import KEY_VARIABLE, Identity, Judge, Metered
 from labinstruct.reward.judges.local import LocalJudge, check_local, local_identity
 from labinstruct.reward.meter import Meter
 from labinstruct.reward.usage import Limits
 from labinstruct.schema import Settings
 
 if TYPE_CHECKING:
+    from labinstruct.reward.chat import ChatClient
     from labinstruct.reward.judges.api import ApiJudge
 
 MAX_VOTES = 25
@@ -27,7 +29,9 @@ class JudgeChoice(Settings):
     model: str = Field(min_length=1)
     """A model at base_url; without that, a local model's Hub id or folder, or `sim`."""
     base_url: str | None = None
-    """An OpenAI-compatible endpoint. Its key comes from OPENAI_API_KEY."""
+    """An OpenAI-compatible endpoint."""
+    key_variable: str = KEY_VARIABLE
+    """The name of the environment variable that holds the endpoint's key."""
     prompt_file: str | None = None
     """Your copy of the official rules/vlm_judge.txt, for figures comparable with the paper's."""
     temperature: float | None = Field(None, ge=0)
@@ -50,6 +54,13 @@ class JudgeChoice(Settings):
     """Where a local judge runs, such as cuda:1. By default the GPU, if there is one."""
     cache: str | None = None
     """A folder of answers to share with other commands. By default each --out has its own."""
+
+    @field_validator("key_variable")
+    @classmethod
+    def _a_name_and_not_the_key(cls, name: str) -> str:
+        if not re.fullmatch(r"[A-Z][A-Z0-9_]*", name):  # the message must not quote a key
+            raise ValueError("this is a variable's name, such as GEMINI_API_KEY, not its value.")
+        return name
 
     @model_validator(mode="after")
     def _a_prompt_file_needs_an_endpoint(self) -> Self:
@@ -79,11 +90,21 @@ class JudgeSettings(Limits, JudgeChoice):
     def check(self) -> None:
         """That the judge can be reached, at no cost and with no weights loaded."""
         if self.base_url:
-            from labinstruct.reward.chat import ChatClient
-
-            ChatClient(self.model, self.base_url, self.timeout, self.retries).check()
+            self.chat().check()
         else:
             check_local(self.identity().model)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Those of the model that are set."""
+        names = {"temperature", "reasoning_effort", "max_completion_tokens"}
+        return self.model_dump(include=names, exclude_none=True)
+
+    def chat(self) -> "ChatClient":
+        from labinstruct.reward.chat import ChatClient
+
+        url = self.base_url or ""
+        return ChatClient(self.model, url, self.timeout, self.retries, self.key_variable)
 
     def hosted(self) -> "ApiJudge | None":
         if not self.base_url:
@@ -93,13 +114,12 @@ class JudgeSettings(Limits, JudgeChoice):
         return ApiJudge(
             self.model,
             self.base_url,
-            temperature=self.temperature,
-            reasoning_effort=self.reasoning_effort,
-            max_completion_tokens=self.max_completion_tokens,
             detail=self.detail,
             prompt_file=self.prompt_file,
             timeout=self.timeout,
             retries=self.retries,
+            key_variable=self.key_variable,
+            **self.options,
         )
 
     def cache_folder(self, out: Path) -> Path:
