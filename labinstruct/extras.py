@@ -6,6 +6,7 @@ from labinstruct.errors import InputError
 
 MODULES = {
     "local-judge": ("torch", "torchvision", "transformers", "accelerate"),
+    "distill": ("torch", "torchvision", "transformers", "accelerate", "peft", "trl"),
     "train": ("torch", "diffusers", "transformers", "peft", "accelerate", "wandb"),
 }
 

@@ -28,6 +28,7 @@ COMMANDS = {
     "report": "write a page with tables, curves and videos",
     "train": "fine-tune a LoRA adapter on the checklist reward, or resume",
     "export": "copy out a run's best adapter, with a model card",
+    "distill": "fine-tune a local judge on a run's verdicts",
 }
 STOPPED = "stopped, with all that was saved intact."
 USAGE = "\n".join(

@@ -72,7 +72,10 @@ class Plan:
         return cls(recipe, folder, model, training, held_out, caveats, inputs, leaks, warnings)
 
     def inputs_with(self, judge: Identity) -> dict[str, str]:
-        return self.inputs | {"the judge's prompt": judge.prompt}
+        inputs = self.inputs | {"the judge's prompt": judge.prompt}
+        if "distilled" in judge.options:
+            inputs["the distilled judge"] = str(judge.options["distilled"])
+        return inputs
 
     def evaluation(self, round_: int, split: str) -> Evaluation:
         folder = self.folder.evaluation(round_, split)

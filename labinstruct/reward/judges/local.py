@@ -1,19 +1,46 @@
 """A judge on this machine: any transformers vision-language model that takes several images."""
 
 import threading
+from collections.abc import Sequence
+from pathlib import Path
 
-from labinstruct.benchmark.task import Task
+from labinstruct.benchmark.task import Item, Task
 from labinstruct.extras import require_extra
 from labinstruct.files import digest
 from labinstruct.reward.judges import Identity, prompt
 from labinstruct.reward.verdicts import Answer, Verdict
+from labinstruct.schema import Record, read_record
 from labinstruct.video.sampling import Frames
 
 DEFAULT_MODEL = "Qwen/Qwen3-VL-8B-Instruct"
+DISTILLED = "distilled.json"
+FORMAT = 1
+
+
+class Distilled(Record):
+    """In a folder that `distill` wrote."""
+
+    format: int = FORMAT
+    origin: str
+    """The fingerprint of its data and settings."""
+    teacher: Identity
 
 
 def local_identity(model: str) -> Identity:
-    return Identity(model=model, prompt=digest(prompt.ROLE, prompt.RULES, prompt.ONE_QUESTION))
+    fingerprint = digest(prompt.ROLE, prompt.RULES, prompt.ONE_QUESTION)
+    if not Path(model, DISTILLED).exists():
+        return Identity(model=model, prompt=fingerprint)
+    # One folder may hold one judge after another, and their verdicts must not mix.
+    record = read_record(Distilled, Path(model, DISTILLED), FORMAT)
+    options: dict[str, str | float] = {"distilled": record.origin}
+    return Identity(model=model, prompt=fingerprint, options=options, caveat=record.teacher.caveat)
+
+
+def wording(items: Sequence[Item], frames: Frames) -> tuple[str, list[str]]:
+    """What follows the frames, and then each question."""
+    rules = prompt.RULES.format(count=len(frames.jpegs), fps=frames.fps)
+    questions = [prompt.ONE_QUESTION.format(question=item.question) for item in items]
+    return f"{prompt.ROLE}\n{rules}\n", questions
 
 
 def check_local(model: str) -> None:
@@ -38,13 +65,9 @@ class LocalJudge:
         self._one_video_at_a_time = threading.Lock()
 
     def answer(self, task: Task, frames: Frames) -> list[Answer]:
-        rules = prompt.RULES.format(count=len(frames.jpegs), fps=frames.fps)
         with self._one_video_at_a_time:
             odds = self._vlm.choose(
-                frames.images(),
-                preamble=f"{prompt.ROLE}\n{rules}\n",
-                questions=[prompt.ONE_QUESTION.format(question=i.question) for i in task.checklist],
-                words=list(Verdict),
+                frames.images(), *wording(task.checklist, frames), list(Verdict)
             )
         best = [max(zip(shares, Verdict, strict=True)) for shares in odds]
         return [

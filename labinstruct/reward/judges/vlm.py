@@ -42,9 +42,9 @@ def _all_equal(tokens: Sequence[int]) -> bool:
 class VisionLanguageModel:
     def __init__(self, name: str, device: str | None) -> None:
         device = device or ("cuda" if torch.cuda.is_available() else "cpu")
-        self._processor = load_processor(name)
+        self.processor = load_processor(name)
         with _loading(name):
-            self._model = AutoModelForImageTextToText.from_pretrained(
+            self.model = AutoModelForImageTextToText.from_pretrained(
                 name, dtype=torch.float32 if device == "cpu" else "auto", device_map=device
             ).eval()
 
@@ -60,6 +60,25 @@ class VisionLanguageModel:
 
         The pictures are encoded once; each question goes on from their keys and values.
         """
+        shared, endings = self.prompts(images, preamble, questions)
+        cache = self.model(**shared, use_cache=True, logits_to_keep=1).cache
+
+        beginnings = [self._first_tokens(word) for word in words]
+        odds = []
+        for ending in endings:
+            ids = torch.tensor([ending], device=self.model.device)
+            output = self.model(input_ids=ids, cache=copy.deepcopy(cache), logits_to_keep=1)
+            logits = output.logits[0, -1].float()
+            shares = torch.stack([logits[tokens].logsumexp(0) for tokens in beginnings]).softmax(0)
+            if not shares.isfinite().all():
+                raise JudgeError("the model's probabilities are not finite")
+            odds.append(shares.tolist())
+        return odds
+
+    def prompts(
+        self, images: Sequence[Image.Image], preamble: str, questions: Sequence[str]
+    ) -> tuple[dict[str, torch.Tensor], list[list[int]]]:
+        """The inputs that all questions begin with, and the tokens that end each."""
         opening, closing = self._chat(len(images), preamble).split(QUESTION_SLOT)
         # Text is tokenised whole: an opening's last tokens may change with what follows.
         alone = self._tokens(opening)
@@ -68,31 +87,24 @@ class VisionLanguageModel:
         shared = self._inputs(opening, images, dropped_tokens=len(alone) - common)
         endings = [prompt[common:] for prompt in prompts]
         self._check_length(shared["input_ids"].shape[1] + max(map(len, endings)))
-        cache = self._model(**shared, use_cache=True, logits_to_keep=1).cache
+        return shared, endings
 
-        beginnings = [self._first_tokens(word) for word in words]
-        odds = []
-        for ending in endings:
-            ids = torch.tensor([ending], device=self._model.device)
-            output = self._model(input_ids=ids, cache=copy.deepcopy(cache), logits_to_keep=1)
-            logits = output.logits[0, -1].float()
-            shares = torch.stack([logits[tokens].logsumexp(0) for tokens in beginnings]).softmax(0)
-            if not shares.isfinite().all():
-                raise JudgeError("the model's probabilities are not finite")
-            odds.append(shares.tolist())
-        return odds
+    def reply_token(self, word: str) -> int:
+        """Of the spellings that `choose` counts, the one that a reply would begin with."""
+        space = "" if self._chat(0, "")[-1].isspace() else " "
+        return self._word_tokens(space + word.capitalize())[0]
 
     def _chat(self, pictures: int, preamble: str) -> str:
         text = {"type": "text", "text": preamble + QUESTION_SLOT}
         message = {"role": "user", "content": [*[{"type": "image"}] * pictures, text]}
-        return str(self._processor.apply_chat_template([message], add_generation_prompt=True))
+        return str(self.processor.apply_chat_template([message], add_generation_prompt=True))
 
     def _inputs(
         self, text: str, images: Sequence[Image.Image], dropped_tokens: int
     ) -> dict[str, torch.Tensor]:
-        inputs = self._processor(
+        inputs = self.processor(
             text=text, images=[list(images)], add_special_tokens=False, return_tensors="pt"
-        ).to(self._model.device, self._model.dtype)
+        ).to(self.model.device, self.model.dtype)
         per_token = inputs["input_ids"].shape
         kept = per_token[1] - dropped_tokens
         return {
@@ -101,15 +113,17 @@ class VisionLanguageModel:
         }
 
     def _tokens(self, text: str) -> list[int]:
-        return list(self._processor.tokenizer.encode(text, add_special_tokens=False))
+        return list(self.processor.tokenizer.encode(text, add_special_tokens=False))
 
     def _first_tokens(self, word: str) -> list[int]:
         spellings = (space + form for space in ("", " ") for form in (word, word.capitalize()))
-        firsts = {self._tokens(spelling)[0] for spelling in spellings}
+        return sorted({self._word_tokens(spelling)[0] for spelling in spellings})
+
+    def _word_tokens(self, spelling: str) -> list[int]:
         # A space that is a token of its own would begin every word alike.
-        return sorted(t for t in firsts if self._processor.tokenizer.decode([t]).strip())
+        return [t for t in self._tokens(spelling) if self.processor.tokenizer.decode([t]).strip()]
 
     def _check_length(self, tokens: int) -> None:
-        limit = self._model.config.get_text_config().max_position_embeddings
+        limit = self.model.config.get_text_config().max_position_embeddings
         if tokens > limit:
             raise JudgeError(f"the video takes {tokens} tokens, and the model reads {limit}")

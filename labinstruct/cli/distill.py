@@ -1,0 +1,47 @@
+import os
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from labinstruct.cli.flags import flags_for, given
+from labinstruct.cli.printing import Output, list_unjudged
+from labinstruct.distill.distilling import distill
+from labinstruct.distill.settings import Tuning
+from labinstruct.errors import InputError
+from labinstruct.extras import require_extra
+from labinstruct.progress import console
+from labinstruct.schema import validate
+from labinstruct.train.run_folder import RunFolder
+
+TuningFlags: Any = flags_for(Tuning)
+
+
+def run(
+    run: Path,
+    /,
+    *,
+    out: Path,
+    ratings: tuple[Path, ...] = (),
+    json: bool = False,
+    tuning: TuningFlags,
+) -> int:
+    """Fine-tune a local judge on a run's rollouts and their verdicts, and test it on other tasks.
+
+    Args:
+        run: A run's folder.
+        out: The folder for the judge, its data set and its agreement with the teacher.
+        ratings: The --out of `rate RUN/rollouts`. People's answers replace the teacher's.
+        json: Print one JSON document.
+    """
+    require_extra("distill", "Distilling")
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        raise InputError("distill runs as one process. Start it without a launcher.")
+    # trl refuses one process that sees several GPUs.
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    settings = validate(Tuning, given(tuning), "flags")
+    with redirect_stdout(sys.stderr):  # the trainer prints its log
+        document = distill(RunFolder(run), ratings, settings, out)
+    Output(json=json).show(document)
+    console.print(f"Before you train with --judge.model {out}, test it with `labinstruct audit`.")
+    return list_unjudged(document.json["unjudged"])

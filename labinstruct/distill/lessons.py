@@ -1,0 +1,135 @@
+"""The data set: a run's rollouts with their verdicts, and the tasks that are set aside."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Self
+
+from labinstruct.benchmark.contamination import reasons_in
+from labinstruct.benchmark.folder import load_tasks
+from labinstruct.benchmark.groups import source_of
+from labinstruct.benchmark.leaks import Split, find_leaks
+from labinstruct.benchmark.task import Task
+from labinstruct.errors import InputError
+from labinstruct.eval.study import STUDY, Study
+from labinstruct.files import sampled_digest
+from labinstruct.reward.judges import Identity
+from labinstruct.reward.verdict_files import VerdictFile
+from labinstruct.reward.verdicts import Answer, Failure
+from labinstruct.seeds import derive_seed
+from labinstruct.train.kept import kept_rollouts
+from labinstruct.train.run_folder import RunFolder
+
+UNSEEN_SHARE = 0.2
+MAX_UNSEEN_VIDEOS = 300
+WHY_NOT = "A judge that has learnt from held-out tasks would pass them on to the model it rewards."
+
+
+@dataclass(frozen=True)
+class Lesson:
+    task: Task
+    video: Path
+    answers: Sequence[Answer]
+    teacher: Identity | None
+    """None for a person."""
+
+
+@dataclass(frozen=True)
+class Lessons:
+    training: list[Lesson]
+    unseen: list[Lesson]
+    """The teacher's, on tasks of source videos that training does not have."""
+
+    @classmethod
+    def of(cls, run: RunFolder, ratings: Sequence[Path], limit: int | None, seed: int) -> Self:
+        """`limit` is on the teacher's videos. People's ratings are all used, in its place."""
+        rollouts = _held_out_of_nothing(run)
+        human = [lesson for folder in ratings for lesson in _rated(folder, rollouts)]
+        rated_sources = {source_of(lesson.task) for lesson in human}
+        sources = sorted(
+            {source_of(task) for task, _ in rollouts},
+            key=lambda source: (source in rated_sources, derive_seed(seed, "unseen", source)),
+        )
+        if len(sources) < 2:
+            raise InputError(f"{run.path} has rollouts of one source, and one must be set aside.")
+        aside = set(sources[: max(1, round(UNSEEN_SHARE * len(sources)))])
+
+        rollouts.sort(key=lambda r: derive_seed(seed, "lesson", *r[1].parts[-4:]))
+        total = limit or len(rollouts)
+        checks = min(MAX_UNSEEN_VIDEOS, max(1, round(UNSEEN_SHARE * total)))
+        unseen = list(islice(_judged([r for r in rollouts if source_of(r[0]) in aside]), checks))
+        rated = {lesson.video for lesson in human}
+        others = [r for r in rollouts if source_of(r[0]) not in aside and r[1] not in rated]
+        training = list(islice(_judged(others), total - len(unseen)))
+        training += [lesson for lesson in human if source_of(lesson.task) not in aside]
+        if not (training and unseen):
+            raise InputError(
+                f"{run.path} has too few judged rollouts to learn from and to test on."
+            )
+        return cls(training, unseen)
+
+    @property
+    def teacher(self) -> Identity:
+        return next(lesson.teacher for lesson in self.unseen if lesson.teacher)
+
+    def to_jsonl(self, run: RunFolder) -> str:
+        rows = (
+            {
+                "split": split,
+                "task_id": lesson.task.id,
+                "video": lesson.video.relative_to(run.path).as_posix(),
+                "labelled_by": lesson.teacher.model if lesson.teacher else "human",
+                "questions": [answer.item.question for answer in lesson.answers],
+                "verdicts": [answer.verdict for answer in lesson.answers],
+            }
+            for split, lessons in (("train", self.training), ("unseen", self.unseen))
+            for lesson in lessons
+        )
+        return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+def _held_out_of_nothing(run: RunFolder) -> list[tuple[Task, Path]]:
+    """The run's rollouts, provided that none is of a held-out task."""
+    if (record := run.record()) is None:
+        raise InputError(
+            f"{run.path} is not a run. Name train's --out: only its rollouts can be distilled, "
+            "since an evaluation's verdicts are on held-out tasks."
+        )
+    if reasons := reasons_in(run.path):
+        raise InputError(f"{run.path} is contaminated: {reasons[0]}. {WHY_NOT}")
+    train, *held_out = (Path(getattr(record.recipe.data, s)) for s in ("train", "dev", "test"))
+    rollouts = kept_rollouts(run, train)
+    tasks = list({task.id: task for task, _ in rollouts}.values())
+    splits = {
+        name: Split(load_tasks(f), f) for name, f in zip(("dev", "test"), held_out, strict=True)
+    }
+    if (leaks := find_leaks(Split(tasks, train), splits)).pairs:
+        raise InputError(f"These rollouts share material with held-out tasks:\n{leaks}\n{WHY_NOT}")
+    return rollouts
+
+
+def _judged(rollouts: Sequence[tuple[Task, Path]]) -> Iterator[Lesson]:
+    for task, video in rollouts:
+        if stored := VerdictFile(video.with_suffix(".json"), task).read():
+            answers = stored.answers_to(task)
+            if not isinstance(answers, Failure):
+                yield Lesson(task, video, answers, stored.identity)
+
+
+def _rated(folder: Path, rollouts: Sequence[tuple[Task, Path]]) -> Iterator[Lesson]:
+    """A lesson for each rater, so that where they differ the judge learns to be unsure."""
+    if (study := Study.saved_in(folder)) is None:
+        raise InputError(f"{folder} has no {STUDY}. Name the --out of `rate RUN/rollouts`.")
+    ids = {video.task for subject in study.subjects for video in subject.videos}
+    own = {(t.id, sampled_digest(video)): (t, video) for t, video in rollouts if t.id in ids}
+    for subject in study.subjects:
+        for video in subject.videos:
+            if (video.task, video.digest) not in own:
+                raise InputError(
+                    f"{folder} rates {video.path}, which is no rollout of this run, and may be "
+                    f"held-out. {WHY_NOT} Rate RUN/rollouts into an --out of its own."
+                )
+            for sample in study.ratings(study.raters, subject, video):
+                yield Lesson(*own[video.task, video.digest], sample.answers, None)

@@ -1,0 +1,60 @@
+"""A video and all its questions as one training sequence, in which no question sees another.
+
+Each is then answered exactly as the local judge would answer it, and the frames are read once.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from labinstruct.reward.judges.vlm import VisionLanguageModel
+
+# Those whose attention is plainly causal and whose positions are set below. Tests compare each
+# with the judge. Any other model gets one question to a sequence.
+PACKABLE = ("idefics3", "qwen3_vl")
+UNTRAINED = -100
+
+
+def can_pack(vlm: VisionLanguageModel) -> bool:
+    return vlm.model.config.model_type in PACKABLE
+
+
+def pack(
+    vlm: VisionLanguageModel,
+    shared: dict[str, Any],
+    endings: Sequence[list[int]],
+    words: Sequence[str],
+) -> dict[str, Any]:
+    """`shared` and `endings` are from `vlm.prompts`. Only each ending's word is trained."""
+    opening = shared["input_ids"].shape[1]
+    parts = [[*ending, vlm.reply_token(word)] for ending, word in zip(endings, words, strict=True)]
+    tail = torch.tensor([[token for part in parts for token in part]])
+    fillers = {"input_ids": tail, "attention_mask": torch.ones_like(tail)}
+    inputs = {
+        name: torch.cat([tensor.cpu(), fillers.get(name, torch.zeros_like(tail))], dim=1)
+        if tensor.shape == (1, opening)
+        else tensor.cpu()
+        for name, tensor in shared.items()
+    }
+    lengths = torch.tensor([opening, *map(len, parts)])
+    ends = lengths.cumsum(0)[1:] - 1
+    inputs["labels"] = torch.full_like(inputs["input_ids"], UNTRAINED)
+    inputs["labels"][0, ends] = inputs["input_ids"][0, ends]
+    if len(parts) == 1:
+        return inputs
+
+    part_of = torch.repeat_interleave(lengths)
+    visible = (part_of[:, None] == part_of) | (part_of == 0)
+    # Each question's positions go on from the opening's.
+    skipped = torch.cat([torch.tensor([0, 0]), lengths[1:-1].cumsum(0)])[part_of]
+    positions = _positions(vlm, inputs) - skipped
+    return inputs | {"attention_mask": visible.tril()[None, None], "position_ids": positions}
+
+
+def _positions(vlm: VisionLanguageModel, inputs: dict[str, Any]) -> torch.Tensor:
+    """Qwen numbers an image's tokens by row and column."""
+    if numbering := getattr(vlm.model.model, "get_rope_index", None):
+        positions: torch.Tensor = numbering(**inputs)[0]
+        return positions
+    return torch.arange(inputs["input_ids"].shape[1])[None]

@@ -1,0 +1,99 @@
+"""A human evaluation on disk: which videos are rated, and each rater's verdicts on them."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+from labinstruct.benchmark.task import Task
+from labinstruct.eval.evaluation import ListedTask
+from labinstruct.eval.judging import verdict_file
+from labinstruct.eval.ratings import HUMAN
+from labinstruct.eval.samples import Sample, sample_folder
+from labinstruct.eval.scoreboard import Scoreboard
+from labinstruct.files import write_json
+from labinstruct.reward.verdict_files import VerdictFile
+from labinstruct.reward.verdicts import Failure
+from labinstruct.schema import Record, read_record
+
+FORMAT = 1
+STUDY = "study.json"
+
+
+class ListedVideo(Record):
+    task: str
+    number: int
+    """Among the task's videos, from 1."""
+    path: Path
+    digest: str
+
+
+class Subject(Record):
+    """One model's part of a study."""
+
+    name: str
+    caveats: list[str]
+    tasks: list[ListedTask]
+    videos: list[ListedVideo]
+
+    @cached_property
+    def task_by_id(self) -> dict[str, Task]:
+        return {listed.id: listed.task() for listed in self.tasks}
+
+
+class StudyFile(Record):
+    format: int = FORMAT
+    subjects: list[Subject]
+
+
+def subject_name(model: str) -> str:
+    """Fit to name a folder, and to follow the colon of `RATINGS:MODEL`."""
+    return re.sub(r"[^\w.-]+", "_", model).strip("._")
+
+
+@dataclass(frozen=True)
+class Study:
+    folder: Path
+    subjects: Sequence[Subject]
+
+    @classmethod
+    def saved_in(cls, folder: Path) -> Self | None:
+        file = folder / STUDY
+        return cls(folder, read_record(StudyFile, file, FORMAT).subjects) if file.exists() else None
+
+    def save(self) -> None:
+        document = StudyFile(subjects=list(self.subjects)).model_dump(mode="json")
+        write_json(self.folder / STUDY, document)
+
+    @property
+    def raters(self) -> list[str]:
+        folders = sorted(self.folder.glob("[!.]*/"))
+        return [f.name for f in folders if any((f / s.name).is_dir() for s in self.subjects)]
+
+    def file(self, rater: str, subject: Subject, video: ListedVideo) -> VerdictFile:
+        folder = sample_folder(self.folder / rater / subject.name, video.number)
+        return verdict_file(folder, subject.task_by_id[video.task])
+
+    def ratings(self, raters: Sequence[str], subject: Subject, video: ListedVideo) -> list[Sample]:
+        """One for each rater who has answered every question about the video."""
+        task = subject.task_by_id[video.task]
+        files = (self.file(rater, subject, video).read() for rater in raters)
+        samples = (
+            Sample(task, video.number, stored.answers_to(task)) for stored in files if stored
+        )
+        return [sample for sample in samples if sample.answers]
+
+    def scoreboard(self, raters: Sequence[str], subject: Subject) -> Scoreboard:
+        """Raters' scores are averaged. A vote would turn their disagreements into misses."""
+        samples = [
+            sample
+            for video in subject.videos
+            for sample in self.ratings(raters, subject, video)
+            or [Sample(subject.task_by_id[video.task], video.number, Failure("not fully rated"))]
+        ]
+        who = f"Rated by {', '.join(raters) or 'no one yet'}."
+        who += " A video's figures are means over those who finished it." * (len(raters) > 1)
+        tasks = list(subject.task_by_id.values())
+        return Scoreboard(tasks, samples, [HUMAN], [*subject.caveats, who])
