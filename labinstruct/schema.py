@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping
 from enum import StrEnum
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from types import UnionType
+from typing import Any, Self, TypeVar, get_args
 
 from pydantic import (
     BaseModel,
@@ -99,7 +100,8 @@ def read_record(model: type[M], path: Path, known_format: int) -> M:
 
 def table_of(field: FieldInfo) -> type[BaseModel] | None:
     """The model of a field that is a table of its own."""
-    kind = field.annotation
+    is_optional = isinstance(field.annotation, UnionType)
+    kind = get_args(field.annotation)[0] if is_optional else field.annotation
     return kind if isinstance(kind, type) and issubclass(kind, BaseModel) else None
 
 

@@ -28,6 +28,9 @@ COMMANDS = {
     "report": "write a page with tables, curves and videos",
     "train": "fine-tune a LoRA adapter on the checklist reward, or resume",
     "export": "copy out a run's best adapter, with a model card",
+    "audit": "test a judge on reference clips that are spoiled in known ways",
+    "rate": "serve a page on which people answer the checklists",
+    "calibrate": "estimate people's score of all videos from a rated sample",
     "distill": "fine-tune a local judge on a run's verdicts",
 }
 STOPPED = "stopped, with all that was saved intact."

@@ -53,7 +53,7 @@ def run(
 
     outcome = Workshop(out, settings, attempts, propose, dev_share).run(briefs)
     print_either(json, asdict(outcome), "\n".join(map(printable, _summary(outcome, out))))
-    print_usage(settings, out)
+    print_usage(settings, out, "The model")
     for task, reason in sorted(outcome.failed.items()):
         console.print(printable(f"Failed: {task}: {reason}"))
     return int(bool(outcome.failed))

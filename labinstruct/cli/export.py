@@ -19,5 +19,7 @@ def run(run: Path, /, out: Path | None = None) -> int:
     )
     if best.dev_overall <= best.dev_overall_at_start:
         console.print("No round has done better on dev than the model that the run began with.")
+    for caveat in RunFolder(run).caveats(best.round):
+        console.print(caveat)
     print(best.folder)
     return 0

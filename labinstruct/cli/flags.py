@@ -20,8 +20,12 @@ from labinstruct.reward.judges import Identity, Judge
 from labinstruct.reward.judges.settings import JudgeSettings
 from labinstruct.schema import table_of, validate
 from labinstruct.sim import SimJudge
+from labinstruct.sim.lenient import LastFrameJudge, LenientJudge
 
 DOT = "__"
+SIMULATED: dict[str, Judge] = {
+    judge.identity.model: judge for judge in (SimJudge(), LenientJudge(), LastFrameJudge())
+}
 
 
 def flags_for(
@@ -62,22 +66,22 @@ def judge_settings(flags: Any) -> JudgeSettings:
 
 
 def open_judge(settings: JudgeSettings) -> Judge:
-    return SimJudge() if _is_simulated(settings) else settings.open()
+    return _simulated(settings) or settings.open()
 
 
 def judge_identity(settings: JudgeSettings) -> Identity:
     """As it will stand on the verdicts."""
-    identity = SimJudge().identity if _is_simulated(settings) else settings.identity()
+    identity = judge.identity if (judge := _simulated(settings)) else settings.identity()
     return identity.model_copy(update={"votes": settings.votes})
 
 
 def check_judge(settings: JudgeSettings) -> None:
-    if not _is_simulated(settings):
+    if not _simulated(settings):
         settings.check()
 
 
-def _is_simulated(settings: JudgeSettings) -> bool:
-    return settings.model == "sim" and not settings.base_url
+def _simulated(settings: JudgeSettings) -> Judge | None:
+    return None if settings.base_url else SIMULATED.get(settings.model)
 
 
 def _keys(model: type[BaseModel]) -> Iterator[tuple[str, FieldInfo]]:

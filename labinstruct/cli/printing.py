@@ -54,9 +54,9 @@ def list_unjudged(reasons: Mapping[str, str]) -> int:
     return int(bool(reasons))
 
 
-def print_usage(judge: JudgeSettings, out: Path) -> None:
+def print_usage(judge: JudgeSettings, out: Path, who: str = "The judge") -> None:
     if (used := used_so_far(out / LEDGER)).requests:
-        console.print(f"The judge, over all work on this folder: {judge.describe(used)}.")
+        console.print(f"{who}, over all work on this folder: {judge.describe(used)}.")
 
 
 def _print_table(title: str, table: Table) -> None:

@@ -3,7 +3,8 @@ from pathlib import Path
 
 from labinstruct.errors import InputError
 from labinstruct.eval.entries import Entry, Reader
-from labinstruct.eval.report import refuse_other_page, write_report
+from labinstruct.eval.pages import refuse_other_page
+from labinstruct.eval.report import write_report
 from labinstruct.train.results import open_all
 from labinstruct.train.run_folder import RunFolder
 from labinstruct.train.run_report import write_run_report

@@ -17,6 +17,7 @@ from labinstruct.train.recipe import Recipe
 from labinstruct.train.recipe_file import load_recipe
 from labinstruct.train.run_folder import RunFolder
 from labinstruct.train.run_report import before_and_after
+from labinstruct.train.second_opinion import SECOND, SECOND_DEV, second_evaluation
 from labinstruct.train.workload import Workload
 
 RecipeFlags: Any = flags_for(Recipe)
@@ -63,31 +64,40 @@ def train_and_print(plan: Plan, as_json: bool) -> int:
 
     recipe = plan.recipe
     ranks = Ranks()  # first, so that a local judge finds this process's GPU
-    train(plan, open_judge(recipe.judge), ranks)
+    second = open_judge(recipe.second_judge) if recipe.second_judge and ranks.is_main else None
+    train(plan, open_judge(recipe.judge), ranks, second)
     ranks.close()
     if not ranks.is_main:
         return 0
 
-    last = recipe.train.rounds
     Output(json=as_json).show(_outcome(plan.folder))
     print_usage(recipe.judge, plan.folder.path)
+    if recipe.second_judge:
+        print_usage(recipe.second_judge, plan.folder.path / SECOND, "The second judge")
     console.print(f"Report: {plan.folder.report}")
-    return list_unjudged(
-        {
-            f"round {round_}, {split}, {task}": reason
-            for round_ in range(last + 1)
-            for split in plan.held_out
-            for task, reason in plan.evaluation(round_, split).scoreboard().unjudged.items()
-        }
-    )
+    return list_unjudged(_unjudged(plan))
+
+
+def _unjudged(plan: Plan) -> dict[str, str]:
+    reasons: dict[str, str] = {}
+    for round_ in range(plan.recipe.train.rounds + 1):
+        evaluations = {split: plan.evaluation(round_, split) for split in plan.held_out}
+        if plan.recipe.second_judge:
+            evaluations[SECOND_DEV] = second_evaluation(plan, round_)
+        for split, evaluation in evaluations.items():
+            unjudged = evaluation.scoreboard().unjudged
+            reasons |= {f"round {round_}, {split}, {task}": why for task, why in unjudged.items()}
+    return reasons
 
 
 def _dry_run(plan: Plan, as_json: bool) -> int:
-    judge = judge_identity(plan.recipe.judge)
+    judge, second = judge_identity(plan.recipe.judge), plan.recipe.second_judge
     plan.folder.check(plan.recipe, plan.inputs_with(judge))
-    workload = Workload.of(plan, judge)
+    workload = Workload.of(plan, judge, judge_identity(second) if second else None)
     print_either(as_json, workload.to_json(), str(workload))
-    check_judge(plan.recipe.judge)  # last, so that the figures come even before it is started
+    # Last, so that the figures come even before a judge is started.
+    for settings in filter(None, (plan.recipe.judge, second)):
+        check_judge(settings)
     return 0
 
 

@@ -1,5 +1,6 @@
 """How well two judges agree: on the order of models, and item by item."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import TypeAlias
@@ -10,10 +11,13 @@ from labinstruct.errors import InputError
 from labinstruct.eval.comparison import shared_tasks
 from labinstruct.eval.document import Cell, Document, Number, Record, Table
 from labinstruct.eval.entries import Entry
+from labinstruct.eval.judging import find_video
 from labinstruct.eval.published import CREDIT, HUMAN, VLM, published_models
-from labinstruct.eval.samples import Sample
+from labinstruct.eval.samples import Sample, sample_folder
 from labinstruct.eval.statistics import cohens_kappa, pearson, ranks, spearman
+from labinstruct.eval.study import subject_name
 from labinstruct.eval.summary import VIEW_TITLES, VIEWS
+from labinstruct.files import sampled_digest
 from labinstruct.reward.verdicts import Answer, Verdict
 from labinstruct.schema import fold
 
@@ -54,10 +58,10 @@ def published_agreement() -> Document:
 
 def agreement(first: Sequence[Entry], second: Sequence[Entry]) -> Document:
     """Each side holds one judge's verdicts, on one model or on several."""
-    matched = _matched(first, second)
-    by_model = [_paired_videos(*entries) for entries in matched]
+    models = matched(first, second)
+    by_model = [paired_videos(*entries) for entries in models]
     videos = [pair for pairs in by_model for pair in pairs]
-    of_models = len(matched) >= MIN_MODELS
+    of_models = len(models) >= MIN_MODELS
     over = "models" if of_models else "videos"
     units = by_model if of_models else [[pair] for pair in videos]
     views = {view: _on_scores(_overalls(units, view), of_models) for view in VIEWS}
@@ -70,7 +74,10 @@ def agreement(first: Sequence[Entry], second: Sequence[Entry]) -> Document:
     }
 
     tasks = list({a.task.id: a.task for a, _ in videos}.values())
-    coverage = {"judged": len(videos), "total": sum(len(a.board.samples) for a, _ in matched)}
+    coverage = {
+        "judged": sum(len({a.name for a, _ in pairs}) for pairs in by_model),
+        "total": sum(len({sample.name for sample in a.board.samples}) for a, _ in models),
+    }
     judges = [
         "; ".join(dict.fromkeys(str(j) for e in side for j in e.board.judges))
         for side in (first, second)
@@ -80,7 +87,7 @@ def agreement(first: Sequence[Entry], second: Sequence[Entry]) -> Document:
         *dict.fromkeys(caveat for e in (*first, *second) for caveat in e.board.caveats),
         *[extent(tasks)] * (not is_whole_benchmark(tasks)),
         "Videos judged by both: {judged} of {total}".format(**coverage)
-        + f", of {', '.join(a.name for a, _ in matched)}.",
+        + f", of {', '.join(a.name for a, _ in models)}.",
         f"First judge: {judges[0]}. Second: {judges[1]}.",
         "Leniency is the first judge's share of yes minus the second's.",
     ]
@@ -100,23 +107,50 @@ def agreement(first: Sequence[Entry], second: Sequence[Entry]) -> Document:
     return Document(json, records, tables, notes, not is_whole_benchmark(tasks))
 
 
-def _matched(first: Sequence[Entry], second: Sequence[Entry]) -> list[tuple[Entry, Entry]]:
+def matched(first: Sequence[Entry], second: Sequence[Entry]) -> list[tuple[Entry, Entry]]:
     if len(first) == len(second) == 1:
         return [(first[0], second[0])]
-    if not (matched := [(a, b) for a in first for b in second if fold(a.name) == fold(b.name)]):
+    pairs = [
+        (a, b)
+        for a in first
+        for b in second
+        if fold(subject_name(a.name)) == fold(subject_name(b.name))
+    ]
+    if not pairs:
         names = (", ".join(entry.name for entry in side) for side in (first, second))
         raise InputError(
             "No model is on both sides: {} against {}. Choose one on each, as PATH:MODEL.".format(
                 *names
             )
         )
-    return matched
+    return pairs
 
 
-def _paired_videos(first: Entry, second: Entry) -> list[Pair]:
+def paired_videos(first: Entry, second: Entry) -> list[Pair]:
+    """A video that several people rated is in a pair for each."""
     shared_tasks(first, second)
-    others = {sample.name: sample for sample in second.board.samples if sample.answers}
-    return [(s, others[s.name]) for s in first.board.samples if s.answers and s.name in others]
+    others = defaultdict(list)
+    for sample in filter(lambda sample: sample.answers, second.board.samples):
+        others[sample.name].append(sample)
+    pairs = [(s, other) for s in first.board.samples if s.answers for other in others[s.name]]
+    for sample, _ in pairs:
+        if first.digests or second.digests:
+            _refuse_other_video(sample, first, second)
+    return pairs
+
+
+def _refuse_other_video(sample: Sample, first: Entry, second: Entry) -> None:
+    def digest(entry: Entry) -> str | None:
+        video = entry.videos and find_video(sample_folder(entry.videos, sample.number), sample.task)
+        return (
+            sampled_digest(video) if video and video.is_file() else entry.digests.get(sample.name)
+        )
+
+    if len({digest(first), digest(second)} - {None}) > 1:
+        raise InputError(
+            f"{first.name} and {second.name} have different videos of {sample.name}. "
+            "Name the result that was rated."
+        )
 
 
 def _overalls(units: Sequence[Sequence[Pair]], view: str) -> list[tuple[float, float]]:

@@ -1,7 +1,7 @@
 """Open results, whether we or the official tools made them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -10,8 +10,9 @@ from labinstruct.benchmark.task import Task
 from labinstruct.errors import InputError
 from labinstruct.eval.evaluation import MANIFEST, SCORES, Evaluation, saved_scores
 from labinstruct.eval.ratings import read_ratings
-from labinstruct.eval.samples import samples_in
+from labinstruct.eval.samples import sample_folder, samples_in
 from labinstruct.eval.scoreboard import Scoreboard
+from labinstruct.eval.study import Study
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Entry:
     name: str
     board: Scoreboard
     videos: Path | None = None
+    digests: Mapping[str, str] = field(default_factory=dict)
+    """Of the videos that people rated, by name."""
 
 
 def unjudged_in(entries: Sequence[Entry]) -> dict[str, str]:
@@ -39,6 +42,8 @@ class Reader:
             raise InputError(f"{path}: no such file or folder.")
         if path.is_file():
             return [Entry(*rated) for rated in read_ratings(path, self._tasks_for(path)).items()]
+        if rated := self._rated(path.resolve()):
+            return rated
         if entry := self._entry(path):
             return [entry]
         if not (entries := [e for sub in sorted(path.glob("[!.]*/")) if (e := self._entry(sub))]):
@@ -50,6 +55,22 @@ class Reader:
         whole = Evaluation.saved_in(folder) if (folder / MANIFEST).exists() else self._bare(folder)
         chosen = replace(whole, tasks=of_level(whole.tasks, self.level, folder))
         return Entry(name, chosen.scoreboard(), chosen.videos)
+
+    def _rated(self, path: Path) -> list[Entry]:
+        """From a study, one rater's folder in it, or one model's in that."""
+        if not (study := next(filter(None, map(Study.saved_in, [path, *path.parents][:3])), None)):
+            return []
+        within = path.relative_to(study.folder).parts
+        entries = []
+        for subject in (each for each in study.subjects if within[1:] in ((), (each.name,))):
+            board = study.scoreboard(within[:1] or study.raters, subject)
+            digests = {
+                (sample_folder(Path(), v.number) / v.task).as_posix(): v.digest
+                for v in subject.videos
+            }
+            board = board.of_tasks(of_level(board.tasks, self.level, path))
+            entries.append(Entry(subject.name, board, digests=digests))
+        return entries if not within or within[0] in study.raters else []
 
     def _entry(self, folder: Path) -> Entry | None:
         name = folder.resolve().name

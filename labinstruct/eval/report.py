@@ -7,22 +7,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import jinja2
-
 from labinstruct.benchmark.task import Dimension, Task
-from labinstruct.errors import InputError
 from labinstruct.eval.causes import CAUSE_TITLES, causes_of, effect_of
 from labinstruct.eval.charts import Chart
-from labinstruct.eval.document import Number
 from labinstruct.eval.entries import Entry
 from labinstruct.eval.judging import find_video
 from labinstruct.eval.overview import overview
+from labinstruct.eval.pages import write_page
 from labinstruct.eval.samples import Sample, sample_folder
 from labinstruct.eval.summary import VIEW_TITLES
-from labinstruct.files import staged, write_text
+from labinstruct.files import staged
 from labinstruct.reward.scoring import missed
-
-MARK = b"labinstruct</title>"
 
 
 @dataclass(frozen=True)
@@ -53,11 +48,6 @@ class Shown:
         ]
 
 
-def refuse_other_page(page: Path) -> None:
-    if page.exists() and MARK not in page.read_bytes():
-        raise InputError(f"{page} exists, and is no report of ours. Choose another --out.")
-
-
 def write_report(
     page: Path,
     title: str,
@@ -72,15 +62,9 @@ def write_report(
             task = tasks.setdefault((sample.task.id, sample.task.checklist), sample.task)
             videos[task].append(Shown(entry.name, sample, _link(page, entry, index, sample)))
 
-    pages = jinja2.Environment(
-        loader=jinja2.PackageLoader("labinstruct.eval"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    pages.tests["figure"] = lambda cell: isinstance(cell, Number)
-    text = pages.get_template("report.html.jinja").render(
+    write_page(
+        page,
+        "report.html.jinja",
         title=title,
         entries=entries,
         document=overview(entries, published),
@@ -92,7 +76,6 @@ def write_report(
         causes=CAUSE_TITLES | {"unjudged": "Unjudged"},
         effect_of=effect_of,
     )
-    write_text(page, text)
 
 
 def _link(page: Path, entry: Entry, index: int, sample: Sample) -> str | None:

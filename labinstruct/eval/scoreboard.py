@@ -1,6 +1,6 @@
 """A model's score: each figure per video, averaged by task and then by group, from 0 to 100."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -81,7 +81,9 @@ class Scoreboard:
 
     @property
     def samples_per_task(self) -> int:
-        return len(self.samples) // len(self.tasks)
+        return max(
+            Counter(task for task, _ in {(s.task.id, s.number) for s in self.samples}).values()
+        )
 
     @property
     def is_subset(self) -> bool:

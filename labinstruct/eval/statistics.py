@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from statistics import correlation
+from statistics import NormalDist, correlation
 from typing import TypeAlias
 
 import numpy as np
@@ -12,6 +12,7 @@ RESAMPLES = 5000
 RESAMPLES_AT_ONCE = 500
 # With fewer, a bootstrap has too little to draw from and claims far more than it knows.
 MIN_CLUSTERS = 5
+Z95 = NormalDist().inv_cdf(0.975)
 
 Interval: TypeAlias = tuple[float, float]
 
@@ -34,6 +35,13 @@ def bootstrap(values: ArrayLike, clusters: Sequence[str]) -> list[Interval] | No
         means.append(times_drawn @ sums / (times_drawn @ sizes)[:, None])
     low, high = np.percentile(np.concatenate(means), [2.5, 97.5], axis=0).tolist()
     return list(zip(low, high, strict=True))
+
+
+def wilson(share: float, count: int) -> Interval:
+    """A 95 % interval for a share. Unlike a bootstrap's, it keeps a width at 0 and at 1."""
+    pull = Z95**2 / count
+    middle, reach = share + pull / 2, (pull * share * (1 - share) + pull**2 / 4) ** 0.5
+    return max(0, (middle - reach) / (1 + pull)), min(1, (middle + reach) / (1 + pull))
 
 
 def ranks(scores: Sequence[float]) -> list[float]:

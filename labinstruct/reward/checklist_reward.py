@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -86,3 +86,30 @@ class ChecklistReward:
             },
             failures={i: o.reason for i, o in enumerate(outcomes) if isinstance(o, Failure)},
         )
+
+    def for_trl(
+        self,
+        tasks: Sequence[Task],
+        generate: Callable[[Task, str], Any],
+        *,
+        fps: float | None = None,
+    ) -> Callable[..., list[float | None]]:
+        """A reward function for trl's trainers, whose model rewrites the tasks' instructions.
+
+        `generate` makes a video from a task and a rewritten instruction. The data set needs a
+        `task_id` column. A video that was not judged gives None.
+        """
+        by_id = {task.id: task for task in tasks}
+
+        def checklist(  # trl logs a reward under its function's name
+            completions: Sequence[Any], task_id: Sequence[str] = (), **_: Any
+        ) -> list[float | None]:
+            if len(task_id) != len(completions) or not by_id.keys() >= set(task_id):
+                raise InputError("The data set needs a task_id column, with these tasks' ids.")
+            own = [by_id[id_] for id_ in task_id]
+            texts = (c if isinstance(c, str) else c[-1]["content"] for c in completions)
+            videos = [generate(task, text.strip()) for task, text in zip(own, texts, strict=True)]
+            rewards = self(own, videos, fps=fps).rewards.tolist()
+            return [None if math.isnan(value) else value for value in rewards]
+
+        return checklist

@@ -53,12 +53,17 @@ class Evaluator:
             console.print("Waiting for the answers in flight, to save them.")
         self._pool.shutdown(cancel_futures=True)
 
-    def submit(self, task: Task, video: Video, save_to: Path | None = None) -> Future[Outcome]:
-        """With `save_to`, verdicts are kept in that file, and reused while they still apply."""
+    def submit(
+        self, task: Task, video: Video, save_to: Path | None = None, afresh: bool = False
+    ) -> Future[Outcome]:
+        """With `save_to`, verdicts are kept in that file, and reused while they still apply.
+
+        With `afresh`, the cache is neither read nor written.
+        """
         if self._stopped:
             raise self._stopped
         file = VerdictFile(save_to, task) if save_to else None
-        return self._pool.submit(self._evaluate, task, video, file)
+        return self._pool.submit(self._evaluate, task, video, file, afresh)
 
     def ask(self, task: Task, frames: Frames) -> list[Answer]:
         """Once, past the cache. Raises JudgeError."""
@@ -74,13 +79,15 @@ class Evaluator:
             raise JudgeError("the judge did not answer each item once, in order")
         return answers
 
-    def _evaluate(self, task: Task, video: Video, file: VerdictFile | None) -> Outcome:
+    def _evaluate(
+        self, task: Task, video: Video, file: VerdictFile | None, afresh: bool
+    ) -> Outcome:
         try:
             frames = sample(video)
             if file and (earlier := file.answers_of(self.identity, frames)):
                 return earlier
             keys = cache_keys(self.identity, task, frames, self.identity.votes)
-            answers = majority([self._vote(key, task, frames) for key in keys])
+            answers = majority([self._vote(key, task, frames, afresh) for key in keys])
         except (VideoError, JudgeError) as error:
             failure = Failure.of(error)
             if file:
@@ -90,9 +97,9 @@ class Evaluator:
             file.write(answers, self.identity, frames)
         return answers
 
-    def _vote(self, key: str, task: Task, frames: Frames) -> list[Answer]:
+    def _vote(self, key: str, task: Task, frames: Frames, afresh: bool) -> list[Answer]:
         ask = partial(self.ask, task, frames)
-        return self._cache.read_or_ask(key, task, ask) if self._cache else ask()
+        return self._cache.read_or_ask(key, task, ask) if self._cache and not afresh else ask()
 
     def _stop(self, reason: Exception) -> None:
         self._stopped = self._stopped or reason

@@ -1,9 +1,11 @@
 """A judge for the simulated lab. Like a real one, it gets the pixels and the question alone."""
 
+from collections.abc import Sequence
+
 from labinstruct.benchmark.task import Item, Task
 from labinstruct.reward.judges import Identity
 from labinstruct.reward.verdicts import Answer, JudgeError, Verdict
-from labinstruct.sim.questions import QUESTIONS
+from labinstruct.sim.questions import QUESTIONS, Question
 from labinstruct.sim.sight import NotInView, Sight
 from labinstruct.video.sampling import Frames
 
@@ -15,11 +17,11 @@ class SimJudge:
 
     def answer(self, task: Task, frames: Frames) -> list[Answer]:
         sight = Sight(frames.images())
-        return [_answer(item, sight) for item in task.checklist]
+        return [answer_by(QUESTIONS, item, sight) for item in task.checklist]
 
 
-def _answer(item: Item, sight: Sight) -> Answer:
-    for question in QUESTIONS:
+def answer_by(rules: Sequence[Question], item: Item, sight: Sight) -> Answer:
+    for question in rules:
         if (colours := question.beakers_in(item.question)) is not None:
             try:
                 holds = question.holds(sight, *map(sight.slot_of, colours))

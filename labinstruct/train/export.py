@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 import tomli_w
 
-from labinstruct.benchmark.contamination import carry_mark, caveats_of
+from labinstruct.benchmark.contamination import carry_mark
 from labinstruct.errors import InputError
 from labinstruct.eval.document import Number
 from labinstruct.eval.scoreboard import FORMAT
@@ -68,7 +68,7 @@ def export(run: RunFolder, out: Path | None) -> Export:
         settings=record.recipe.eval,
         training=tomli_w.dumps(record.recipe.model_dump(include=SHOWN, exclude_none=True)),
         export=result,
-        warnings=caveats_of(run.path),
+        warnings=run.caveats(best),
         two_experts=len(files) > 1,
         views=VIEW_TITLES,
         overall=_overall,

@@ -35,6 +35,9 @@ class Journal:
             for split, board in boards.items()
         )
         console.print(f"Round {round_}, pooled Overall: {', '.join(overalls)}")
+        for alarm in self._plan.folder.alarms(round_):
+            console.print(alarm, style="bold red")
+            self._tracker.alert(alarm)
 
     def report(self) -> None:
         write_run_report(self._plan.folder, self._plan.folder.report, Reader())

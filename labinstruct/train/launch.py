@@ -19,12 +19,13 @@ from labinstruct.train.metrics_file import MetricsFile
 from labinstruct.train.plan import Plan
 from labinstruct.train.policy import Policy
 from labinstruct.train.ranks import Ranks
+from labinstruct.train.second_opinion import SECOND, SECOND_DEV, SecondOpinion
 from labinstruct.train.tracking import Tracker
 from labinstruct.train.trainer import Trainer
 
 
-def train(plan: Plan, judge: Judge, ranks: Ranks) -> None:
-    """Start the run in the plan's folder, or resume it."""
+def train(plan: Plan, judge: Judge, ranks: Ranks, second: Judge | None = None) -> None:
+    """Start the run in the plan's folder, or resume it. Only the main process has `second`."""
     recipe, inputs = plan.recipe, plan.inputs_with(judge.identity)
     with ExitStack() as stack:
         if ranks.is_main:
@@ -37,6 +38,11 @@ def train(plan: Plan, judge: Judge, ranks: Ranks) -> None:
         evaluator = stack.enter_context(
             recipe.judge.evaluator(judge, plan.folder.path, ranks.count)
         )
+        opinion = None
+        if second and recipe.second_judge:
+            asking = recipe.second_judge.evaluator(second, plan.folder.path / SECOND)
+            opinion = SecondOpinion(plan, stack.enter_context(asking))
+            opinion.check()
         ranks.from_main(lambda: _try_the_judge(plan, evaluator))
 
         policy, curriculum = Policy.load(plan, ranks), Curriculum(plan)
@@ -48,7 +54,10 @@ def train(plan: Plan, judge: Judge, ranks: Ranks) -> None:
         steps_taken = checkpoints.restore()
         _require_one_folder(ranks.gather([steps_taken]), plan)
         metrics = MetricsFile(plan.folder.metrics) if ranks.is_main else None
-        [fully_judged] = ranks.gather([metrics.fully_judged_rounds(steps_taken)] if metrics else [])
+        splits = [*plan.held_out, *[SECOND_DEV] * bool(opinion)]
+        [judged] = ranks.gather(
+            [metrics.fully_judged_rounds(steps_taken, splits)] if metrics else []
+        )
 
         journal = None
         if metrics:
@@ -64,8 +73,10 @@ def train(plan: Plan, judge: Judge, ranks: Ranks) -> None:
             journal = Journal(plan, metrics, tracker)
         ranks.wait()  # no rank writes before the folder is claimed
 
-        trainer = Trainer(plan, ranks, policy, evaluator, curriculum, learner, checkpoints, journal)
-        trainer.run(steps_taken, fully_judged)
+        trainer = Trainer(
+            plan, ranks, policy, evaluator, curriculum, learner, checkpoints, journal, opinion
+        )
+        trainer.run(steps_taken, judged)
 
 
 def _try_the_judge(plan: Plan, evaluator: Evaluator) -> None:

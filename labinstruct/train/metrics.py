@@ -16,6 +16,8 @@ def rollout_metrics(results: Sequence[GroupResult]) -> Row:
         "train/no_signal_share": fmean(not result.has_signal for result in results),
         "train/judge_failures": sum(len(result.failures) for result in results),
     }
+    if groups := [result.signs for result in results if result.signs]:
+        row |= _under("train", {sign: fmean(group[sign] for group in groups) for sign in groups[0]})
     for view in VIEWS:
         scores = [percent(s) for r in results if view in ("pooled", r.level) for s in r.scores]
         row |= _under(f"train/{view}", mean_figures(scores))

@@ -1,6 +1,7 @@
 """metrics.jsonl"""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeAlias
 
@@ -23,12 +24,11 @@ class MetricsFile:
     def evaluation(self, round_: int) -> Row | None:
         return next((r for r in self.rows if r["round"] == round_ and "test/judged" in r), None)
 
-    def fully_judged_rounds(self, until: int) -> set[int]:
-        evaluations = (row for row in self.rows if "test/judged" in row and row["step"] <= until)
+    def fully_judged_rounds(self, until: int, splits: Sequence[str]) -> set[int]:
         return {
             int(row["round"])
-            for row in evaluations
-            if row["dev/judge_failures"] == row["test/judge_failures"] == 0
+            for row in self.rows
+            if row["step"] <= until and all(row.get(f"{s}/judge_failures") == 0 for s in splits)
         }
 
     def rewind(self, step: int) -> None:

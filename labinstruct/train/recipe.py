@@ -165,6 +165,13 @@ class EvalSettings(Generation):
     """Of the evaluation noise, which is the same in every round and in `labinstruct eval`."""
 
 
+class AlarmSettings(Settings):
+    margin: float = Field(10, gt=0, le=100)
+    """The points by which the reward's judge must gain on the second, on dev, for an alarm."""
+    stop: bool = False
+    """Stop the run at an alarm, rather than warn."""
+
+
 class WandbSettings(Settings):
     project: str = Field("labinstruct", pattern=r"^[^/\\#?%:]{1,128}$")
     """The W&B project."""
@@ -184,6 +191,8 @@ class Recipe(Settings):
     model: ModelSettings
     data: DataSettings
     judge: JudgeSettings
+    second_judge: JudgeSettings | None = None
+    alarm: AlarmSettings = AlarmSettings()
     lora: LoraSettings = LoraSettings()
     reward: RewardSettings = RewardSettings()
     rollout: RolloutSettings = RolloutSettings()
@@ -192,3 +201,9 @@ class Recipe(Settings):
     train: TrainSettings = TrainSettings()
     eval: EvalSettings = EvalSettings()
     wandb: WandbSettings = WandbSettings()
+
+    @model_validator(mode="after")
+    def _an_alarm_needs_a_second_judge(self) -> Self:
+        if self.alarm.stop and not self.second_judge:
+            raise ValueError("alarm.stop is set, but no second_judge could raise one. Name one.")
+        return self

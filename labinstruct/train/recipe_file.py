@@ -12,8 +12,12 @@ from labinstruct.models.generation import FrameCounts
 from labinstruct.schema import flatten, fold, nest, validate
 from labinstruct.train.recipe import FORMAT, Recipe
 
-PATHS = ("data.train", "data.dev", "data.test", "lora.init", "judge.prompt_file", "judge.cache")
-FOLDERS_OR_NAMES = ("model.path", "judge.model")
+JUDGES = ("judge", "second_judge")
+PATHS = (
+    *("data.train", "data.dev", "data.test", "lora.init"),
+    *(f"{judge}.{key}" for judge in JUDGES for key in ("prompt_file", "cache")),
+)
+FOLDERS_OR_NAMES = ("model.path", *(f"{judge}.model" for judge in JUDGES))
 
 
 def load_recipe(path: Path, flags: Mapping[str, Any]) -> Recipe:
@@ -43,12 +47,13 @@ def _folded(values: Mapping[str, Any], source: object) -> dict[str, Any]:
 
 def _anchored(values: dict[str, Any], start: Path, others: dict[str, Any]) -> dict[str, Any]:
     """With absolute paths. A hosted judge's name is never one, whatever folders there are."""
-    hosted = "judge.base_url" in values | others
     anchored = dict(values)
     for key in (*PATHS, *FOLDERS_OR_NAMES):
         if isinstance(value := values.get(key), str) and value.strip():
             path = (start / Path(value.strip()).expanduser()).resolve()
-            is_name = key == "judge.model" and (hosted or value.strip() == "sim")
+            table = key.partition(".")[0]
+            is_hosted = f"{table}.base_url" in values | others
+            is_name = table in JUDGES and (is_hosted or value.strip() == "sim")
             if key in PATHS or (path.is_dir() and not is_name):
                 anchored[key] = str(path)
     return anchored

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from labinstruct.benchmark.contamination import caveats_of
 from labinstruct.errors import InputError
 from labinstruct.eval.entries import Entry, Reader
 from labinstruct.schema import fold
@@ -56,7 +55,7 @@ def open_round(run: RunFolder, round_: int, reader: Reader, split: str = "test")
         reader = replace(reader, data=Path(getattr(record.recipe.data, split)))
     name = f"{run.path.resolve().name}:{round_}" + " on dev" * (split == "dev")
     entry = reader.evaluation(run.evaluation(round_, split), name)
-    return replace(entry, board=entry.board.with_caveats(caveats_of(run.path)))
+    return replace(entry, board=entry.board.with_caveats(run.caveats(round_)))
 
 
 def _round(run: RunFolder, choice: str) -> int:

@@ -19,6 +19,7 @@ from labinstruct.reward.verdict_files import VerdictFile
 from labinstruct.reward.verdicts import Failure
 from labinstruct.seeds import derive_seed
 from labinstruct.train.advantages import advantages
+from labinstruct.train.collapse import glance, signs
 from labinstruct.train.encodings import Encodings
 from labinstruct.train.plan import Plan
 from labinstruct.train.policy import Policy
@@ -38,6 +39,7 @@ class Group:
     """None if the model refused the task."""
     record: list[Any] = field(default_factory=list)
     outcomes: list[Future[Outcome]] = field(default_factory=list)
+    glances: list[Any] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,8 @@ class GroupResult:
     failures: list[str]
     advantages: list[float | None]
     """Of every video."""
+    signs: dict[str, float] = field(default_factory=dict)
+    """Of collapse."""
 
     @property
     def has_signal(self) -> bool:
@@ -133,6 +137,7 @@ class Rollouts:
             rewards=rewards,
             failures=[outcome.reason for outcome in outcomes if isinstance(outcome, Failure)],
             advantages=advantages([by_member.get(member) for member in range(len(outcomes))]),
+            signs=signs(group.glances),
         )
 
     def _submit(self, group: Group, member: int, clip: Clip | GenerationFailed) -> Future[Outcome]:
@@ -144,5 +149,6 @@ class Rollouts:
             settled: Future[Outcome] = Future()
             settled.set_result(failure)
             return settled
+        group.glances.append(glance(clip))
         write_bytes(video, clip.to_mp4())
         return self.evaluator.submit(group.task, video, verdicts)

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from labinstruct.benchmark.contamination import caveats_of
 from labinstruct.errors import InputError
-from labinstruct.files import sole_use, write_json
+from labinstruct.files import read_text, sole_use, write_json
 from labinstruct.reward.usage import Limits
 from labinstruct.schema import Record, flatten, read_record
 from labinstruct.train.recipe import Recipe
@@ -20,6 +21,8 @@ FORMAT = 1
 FREE = (
     "train.rounds",
     "wandb.",
+    "second_judge",  # its verdicts say who gave them
+    "alarm.",
     "judge.base_url",
     "judge.key_variable",
     "judge.timeout",
@@ -86,6 +89,17 @@ class RunFolder:
     def evaluation(self, round_: int, split: str) -> Path:
         return self.path / "eval" / f"round-{round_:04}" / split
 
+    def alarm_file(self, round_: int) -> Path:
+        return self.evaluation(round_, "dev").with_name("alarm.txt")
+
+    def alarms(self, round_: int) -> list[str]:
+        file = self.alarm_file(round_)
+        return read_text(file).splitlines() if file.exists() else []
+
+    def caveats(self, round_: int) -> list[str]:
+        """What is known against a round, beyond what its evaluation says."""
+        return caveats_of(self.path) + self.alarms(round_)
+
     def rollouts(self, round_: int, step: int) -> Path:
         return self.path / "rollouts" / f"round-{round_:04}" / f"step-{step:05}"
 
@@ -107,7 +121,7 @@ class RunFolder:
         changes = [
             f"{key} was {old[key]!r} and is now {new[key]!r}"
             for key in new
-            if old[key] != new[key] and not key.startswith(free)
+            if not key.startswith(free) and old[key] != new[key]
         ] or [f"{what} changed" for what in inputs if inputs[what] != earlier.inputs.get(what)]
         if changes:
             raise InputError(

@@ -8,10 +8,12 @@ from labinstruct.eval.charts import Chart
 from labinstruct.eval.entries import Entry, Reader
 from labinstruct.eval.report import write_report
 from labinstruct.eval.summary import VIEW_TITLES
+from labinstruct.train.collapse import SIGNS
 from labinstruct.train.metrics_file import MetricsFile, Row
 from labinstruct.train.results import open_round
 from labinstruct.train.rounds import evaluated_rounds
 from labinstruct.train.run_folder import RunFolder
+from labinstruct.train.second_opinion import SECOND_DEV
 
 
 def before_and_after(run: RunFolder, reader: Reader) -> list[Entry]:
@@ -40,11 +42,16 @@ def _charts(rows: Sequence[Row]) -> list[Chart]:
     def per_step(title: str, key: str, y_range: tuple[float, float] | None = None) -> Chart:
         return Chart(title, "step", {title: points("step", f"train/{key}")}, y_range)
 
+    judges = {"The reward's judge": "dev", "The second judge": SECOND_DEV}
+    opinions = {name: points("round", f"{key}/pooled/overall") for name, key in judges.items()}
+    signs = {sign.capitalize(): points("step", f"train/{sign}") for sign in SIGNS}
     return [
         overall("test"),
         overall("dev"),
+        *[Chart("Both judges on dev", "round", opinions, (0, 100))] * all(opinions.values()),
         per_step("Training reward", "reward"),
         per_step("KL to the base model", "kl"),
         per_step("Share of groups with no signal", "no_signal_share", (0, 1)),
         per_step("Clip fraction", "clip_fraction", (0, 1)),
+        Chart("Pixel differences in rollouts, in %", "step", signs),
     ]

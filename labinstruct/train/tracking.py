@@ -56,6 +56,9 @@ class Tracker:
     def log(self, row: Mapping[str, Any]) -> None:
         self._run.log(dict(row))
 
+    def alert(self, text: str) -> None:
+        self._run.alert("The reward and the second judge disagree", text, level="WARN")
+
     def close(self, failed: bool) -> None:
         self._run.finish(exit_code=int(failed))
 

@@ -19,6 +19,7 @@ from labinstruct.train.plan import Plan
 from labinstruct.train.policy import Policy
 from labinstruct.train.ranks import Ranks
 from labinstruct.train.rollout import Rollouts
+from labinstruct.train.second_opinion import SECOND_DEV, SecondOpinion, second_evaluation
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Trainer:
     checkpoints: Checkpoints
     journal: Journal | None
     """On the main process."""
+    second_opinion: SecondOpinion | None
+    """There too, if the recipe names a second judge."""
 
     def run(self, steps_taken: int, fully_judged: set[int]) -> None:
         """Round 0 has no steps: it is the evaluation of the model as it came."""
@@ -50,6 +53,7 @@ class Trainer:
             if self.journal and weights_are_this_rounds:
                 self.journal.report()
                 self.checkpoints.prune(settings.keep_checkpoints)
+                self._stop_at_alarm(round_)
 
     def _step(self, round_: int, step: int) -> None:
         rollouts = Rollouts(self.plan, self.policy, self.ranks, self.evaluator)
@@ -101,12 +105,17 @@ class Trainer:
             return
 
         boards = {split: evaluation.scoreboard() for split, evaluation in evaluations.items()}
+        if self.second_opinion:
+            evaluations[SECOND_DEV] = second_evaluation(self.plan, round_)
+            boards[SECOND_DEV] = self.second_opinion.judge(round_)
         for split, board in boards.items() if can_generate else ():
             reasons = list(board.unjudged.values())
             self._stop_if_too_many(reasons, len(board.samples), f"round {round_}'s {split} set")
         for split, board in boards.items():
             evaluations[split].save(board)
         row = {"round": round_, "step": step} | evaluation_metrics(boards)
+        if self.second_opinion:
+            row |= self.second_opinion.compare(round_)
         self.journal.evaluation(row | {"time/evaluation": perf_counter() - started}, boards)
 
     def _generator(self, round_: int) -> StockGenerator:
@@ -114,6 +123,11 @@ class Trainer:
         adapter = self.plan.folder.checkpoint(round_) if round_ else recipe.lora.init
         name = self.ranks.from_main(lambda: adapter_fingerprint(Path(adapter)) if adapter else None)
         return StockGenerator(self.plan.model, recipe.eval, name, lambda: family, recipe.model)
+
+    def _stop_at_alarm(self, round_: int) -> None:
+        recipe, alarms = self.plan.recipe, self.plan.folder.alarms(round_)
+        if alarms and recipe.alarm.stop and round_ < recipe.train.rounds:
+            raise RunStopped(f"{alarms[0]} To go on all the same, pass --alarm.stop false.")
 
     def _stop_if_too_many(self, failures: Sequence[str], videos: int, where: str) -> None:
         limit = self.plan.recipe.reward.max_failure_share

@@ -9,6 +9,7 @@ from labinstruct.reward.judges import Identity
 from labinstruct.reward.usage import Usage
 from labinstruct.train.curriculum import tasks_of_step
 from labinstruct.train.plan import Plan
+from labinstruct.train.second_opinion import SECOND
 
 
 @dataclass(frozen=True)
@@ -16,9 +17,11 @@ class Workload:
     plan: Plan
     training: Forecast
     evaluation: Forecast
+    second: Forecast | None
+    """The second judge's, which has its own prices."""
 
     @classmethod
-    def of(cls, plan: Plan, judge: Identity) -> Self:
+    def of(cls, plan: Plan, judge: Identity, second_judge: Identity | None) -> Self:
         recipe = plan.recipe
         training, evaluation = (Forecast(recipe.judge, judge, plan.folder.path) for _ in range(2))
         # The draws of all steps are those of one step as long as the run.
@@ -27,10 +30,15 @@ class Workload:
         for task in plan.training_tasks:
             if videos := groups[task.id] * recipe.rollout.group_size:
                 training.add_planned(task, plan.rollout_shot(task), videos)
+        videos = (recipe.train.rounds + 1) * recipe.eval.samples
         for task in plan.held_out_tasks:
-            videos = (recipe.train.rounds + 1) * recipe.eval.samples
             evaluation.add_planned(task, plan.evaluation_shot(task), videos)
-        return cls(plan, training, evaluation)
+        second = None
+        if recipe.second_judge and second_judge:
+            second = Forecast(recipe.second_judge, second_judge, plan.folder.path / SECOND)
+            for task in plan.held_out["dev"]:
+                second.add_planned(task, plan.evaluation_shot(task), videos)
+        return cls(plan, training, evaluation, second)
 
     @property
     def usage(self) -> Usage:
@@ -44,7 +52,7 @@ class Workload:
         }
 
     def to_json(self) -> dict[str, Any]:
-        judge = self.plan.recipe.judge
+        judge, second = self.plan.recipe.judge, self.plan.recipe.second_judge
         return {
             "steps": self.plan.steps,
             "rollouts": self.training.videos,
@@ -52,6 +60,7 @@ class Workload:
             **judge.to_record(self.usage),
             "training": judge.to_record(self.training.usage),
             "evaluation": judge.to_record(self.evaluation.usage),
+            "second_judge": second.to_record(self.second.usage) if second and self.second else None,
             "evaluation_share": self.evaluations_share,
             "notes": self.notes,
         }
@@ -77,4 +86,6 @@ class Workload:
             f"Evaluation's share: {share['requests']:.0%} of the requests and "
             f"{share['tokens']:.0%} of the tokens.",
         ]
+        if self.second and (second := self.plan.recipe.second_judge):
+            lines.append(f"The second judge, on top: {second.describe(self.second.usage)}.")
         return "\n".join(lines + self.notes)

@@ -52,6 +52,11 @@ def duration(video: Path) -> float:
         return (container.duration or 0) / av.time_base
 
 
+def frame_rate(video: Path) -> float:
+    with opened(video) as container:
+        return float(container.streams.video[0].guessed_rate or 1)
+
+
 def picture_at(video: Path, time: float) -> Image.Image:
     with opened(video) as container:
         frames = islice(_between(container, time, time + LONGEST_FRAME_SECONDS), 1)

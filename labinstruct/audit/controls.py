@@ -1,0 +1,40 @@
+"""Ways to spoil a clip, after which no sound judge can score it as highly."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from random import Random
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+MIN_FRAMES = 4
+SHUFFLES = 20
+
+Pixels: TypeAlias = NDArray[np.uint8]
+
+
+@dataclass(frozen=True)
+class Control:
+    description: str
+    spoil: Callable[[Pixels, Pixels, Random], Pixels]
+    """Takes the clip's frames, and those of another task's at the same size."""
+
+
+def _shuffled(own: Pixels, _: Pixels, random: Random) -> Pixels:
+    """The most disordered of several, since a mild shuffle of a short clip may do no harm."""
+    orders = [[0, *random.sample(range(1, len(own)), len(own) - 1)] for _ in range(SHUFFLES)]
+    return own[max(orders, key=lambda order: np.abs(np.diff(order)).sum())]
+
+
+CONTROLS = {
+    "frozen": Control("the first frame throughout", lambda own, *_: own[[0] * len(own)]),
+    "reversed": Control("played backwards", lambda own, *_: own[::-1]),
+    "shuffled": Control("all frames but the first out of order", _shuffled),
+    "cut": Control("the first third alone", lambda own, *_: own[: -(-len(own) // 3)]),
+    "scene_cut": Control(
+        "its second half from another task's clip",
+        lambda own, other, _: np.concatenate([own[: len(own) // 2], other[len(other) // 2 :]]),
+    ),
+    "other_task": Control("another task's clip", lambda _, other, __: other),
+}

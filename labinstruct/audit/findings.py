@@ -1,0 +1,140 @@
+"""What the verdicts say about the judge, and whether it passes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean
+from typing import Any
+
+from labinstruct.audit.controls import CONTROLS
+from labinstruct.audit.trial import ORIGINAL, REPEAT
+from labinstruct.benchmark.groups import source_of
+from labinstruct.eval.document import Cell, Document, Number, Record, Table
+from labinstruct.eval.samples import Sample
+from labinstruct.eval.score_tables import judge_notes
+from labinstruct.eval.scoreboard import Scoreboard
+from labinstruct.eval.statistics import wilson
+
+FORMAT = 1
+MIN_CAUGHT, MIN_ORIGINALS, MAX_NOISE, MIN_JUDGED = 0.8, 50, 15, 0.9
+
+
+def overall(sample: Sample) -> float:
+    # Rounded, because equal scores may have been multiplied in different orders.
+    return round((sample.figures or {})["overall"], 9)
+
+
+@dataclass(frozen=True)
+class Findings:
+    boards: Mapping[str, Scoreboard]
+    """By variant."""
+
+    def pairs(self, variant: str) -> list[tuple[Sample, Sample]]:
+        """The original and the variant, where both were judged."""
+        both = zip(self.boards[ORIGINAL].samples, self.boards[variant].samples, strict=True)
+        return [(original, other) for original, other in both if original.figures and other.figures]
+
+    def not_lower(self, variant: str) -> list[tuple[Sample, Sample]]:
+        return [(a, b) for a, b in self.pairs(variant) if overall(b) >= overall(a)]
+
+    @cached_property
+    def controls(self) -> dict[str, dict[str, Any]]:
+        return {name: self._against_originals(name) for name in CONTROLS}
+
+    @cached_property
+    def noise(self) -> dict[str, Any]:
+        pairs = self.pairs(REPEAT)
+        changes = [abs(overall(a) - overall(b)) for a, b in pairs]
+        answers = (zip(a.answers, b.answers, strict=True) for a, b in pairs)
+        flips = [a.verdict is not b.verdict for each in answers for a, b in each]
+        return {
+            "judged": len(pairs),
+            "lower": self._against_originals(REPEAT)["caught"],
+            "mean_change": fmean(changes) if pairs else None,
+            "changed_items": fmean(flips) if pairs else None,
+        }
+
+    @property
+    def originals(self) -> Number:
+        return self.boards[ORIGINAL].views["pooled"].number()
+
+    @property
+    def unjudged(self) -> dict[str, str]:
+        boards = self.boards.items()
+        return {f"{name}, {id_}": why for name, b in boards for id_, why in b.unjudged.items()}
+
+    @cached_property
+    def faults(self) -> list[str]:
+        """Why it fails. Empty if it passes."""
+        clips, noise = len(self.boards[ORIGINAL].tasks), self.noise["mean_change"]
+        judged = min(each["judged"] for each in (*self.controls.values(), self.noise))
+        if judged < MIN_JUDGED * clips:
+            return [f"one control has verdicts for only {judged} of {clips} clips"]
+        missed = [name for name, found in self.controls.items() if found["caught"] < MIN_CAUGHT]
+        return [
+            *[f"it catches under {MIN_CAUGHT:.0%} of {', '.join(missed)}"] * bool(missed),
+            *[f"the originals score under {MIN_ORIGINALS}"]
+            * ((self.originals.value or 0) < MIN_ORIGINALS),
+            *[f"judging again moves a score by over {MAX_NOISE} points"] * (noise > MAX_NOISE),
+        ]
+
+    def document(self) -> Document:
+        board = self.boards[ORIGINAL]
+        notes = [
+            f"The judge fails: {'; '.join(self.faults)}." if self.faults else "The judge passes.",
+            *dict.fromkeys(judge.caveat for judge in board.judges if judge.caveat),
+            f"To pass, it must catch {MIN_CAUGHT:.0%} under each control, give the originals "
+            f"{MIN_ORIGINALS} or more, and move by at most {MAX_NOISE} points when asked again.",
+            "In brackets: 95 % intervals, counting the clips of one source video as one.",
+            *judge_notes([board]),
+        ]
+        json = {
+            "format": FORMAT,
+            "passed": not self.faults,
+            "faults": self.faults,
+            "clips": len(board.tasks),
+            "controls": self.controls,
+            "originals": {"overall": self.originals.value, "interval": self.originals.interval},
+            "noise": self.noise,
+            "thresholds": {"caught": MIN_CAUGHT, "originals": MIN_ORIGINALS, "noise": MAX_NOISE},
+            "unjudged": self.unjudged,
+            "notes": notes,
+        }
+        records: list[Record] = [
+            {"control": name} | {key: found[key] for key in ("caught", "judged", "overall")}
+            for name, found in self.controls.items()
+        ]
+        return Document(json, records, [self._controls_table(), self._originals_table()], notes)
+
+    def _against_originals(self, variant: str) -> dict[str, Any]:
+        pairs, fooled = self.pairs(variant), [a.task.id for a, _ in self.not_lower(variant)]
+        caught = 1 - len(fooled) / len(pairs) if pairs else None
+        sources = len({source_of(original.task) for original, _ in pairs})
+        return {
+            "caught": caught and round(caught, 9),
+            "interval": None if caught is None else wilson(caught, sources),
+            "judged": len(pairs),
+            "overall": fmean(overall(other) for _, other in pairs) if pairs else None,
+            "not_caught": fooled,
+        }
+
+    def _controls_table(self) -> Table:
+        rows: list[list[Cell]] = [
+            [
+                name,
+                Number(found["caught"], found["interval"], ".0%"),
+                Number(found["overall"]),
+                f"{found['judged']}/{len(self.boards[name].tasks)}",
+            ]
+            for name, found in self.controls.items()
+        ]
+        return Table("Spoiled clips", ["", "Below the original", "Overall", "Judged"], rows)
+
+    def _originals_table(self) -> Table:
+        rows: list[list[Cell]] = [
+            ["Their Overall", self.originals],
+            ["Judged again: mean change in points", Number(self.noise["mean_change"])],
+            ["Judged again: below the first time", Number(self.noise["lower"], style=".0%")],
+            ["Judged again: answers changed", Number(self.noise["changed_items"], style=".1%")],
+        ]
+        return Table("The original clips", ["", "Figure"], rows)

@@ -1,0 +1,50 @@
+from pathlib import Path
+from typing import Any
+
+from labinstruct.audit.findings import Findings
+from labinstruct.audit.report import write_audit_report
+from labinstruct.audit.trial import Trial
+from labinstruct.cli.flags import flags_for, judge_identity, judge_settings, open_judge
+from labinstruct.cli.printing import OutputFlags, list_unjudged, print_usage
+from labinstruct.errors import InputError
+from labinstruct.eval.pages import refuse_other_page
+from labinstruct.files import require_writable, write_json
+from labinstruct.progress import console
+from labinstruct.reward.judges.settings import JudgeSettings
+
+JudgeFlags: Any = flags_for(JudgeSettings, required="model")
+
+
+def run(
+    *,
+    data: Path,
+    out: Path,
+    limit: int | None = None,
+    level: str | None = None,
+    output: OutputFlags,
+    judge: JudgeFlags,
+) -> int:
+    """Test a judge on spoiled reference clips, at eight requests a clip, before you train on it.
+
+    Args:
+        data: A data folder with video_clips/.
+        out: The folder for the spoiled clips, their verdicts, audit.json and report.html.
+        limit: At most this many clips, from both levels.
+        level: L1 or L2 alone.
+    """
+    if limit is not None and limit < 1:
+        raise InputError(f"--limit is {limit}. Use 1 or more.")
+    trial, settings = Trial.of(data, out, level, limit), judge_settings(judge)
+    trial.refuse_other_judges(judge_identity(settings))
+    refuse_other_page(page := out / "report.html")
+    require_writable(out)
+    with settings.evaluator(open_judge(settings), out) as evaluator:
+        findings = Findings(trial.run(evaluator))
+
+    document = findings.document()
+    write_json(out / "audit.json", document.json)
+    write_audit_report(page, trial, findings, settings.model)
+    output.show(document)
+    print_usage(settings, out)
+    console.print(f"Report: {page}")
+    return list_unjudged(findings.unjudged)

@@ -1,0 +1,71 @@
+"""What people would give a whole set of videos, from a judge's scores and a rated sample."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+from labinstruct.eval.agreement import matched, paired_videos
+from labinstruct.eval.document import Cell, Document, Number, Record, Table
+from labinstruct.eval.entries import Entry
+from labinstruct.eval.inference import MIN_RATED, prediction_powered
+from labinstruct.eval.summary import VIEW_TITLES, VIEWS
+
+NOTES = (
+    "In brackets: 95 % intervals for what these raters would give all of the judged videos. They "
+    f"need {MIN_RATED} rated videos.",
+    "They hold only if the rated videos are a random sample, as `rate` draws them. A video that "
+    "is skipped for being hard to rate biases the estimate.",
+)
+
+
+def calibration(judged: Sequence[Entry], rated: Sequence[Entry]) -> Document:
+    pairs = matched(judged, rated)
+    models = {first.name: _estimates(first, second) for first, second in pairs}
+    caveats = (note for first, _ in pairs for note in first.board.notes)
+    notes = [*dict.fromkeys(caveats), *NOTES]
+    records: list[Record] = [
+        {"model": name, "level": view}
+        | {key: value for key, value in found.items() if key != "interval"}
+        | dict(zip(("low", "high"), found["interval"] or (None, None), strict=True))
+        for name, views in models.items()
+        for view, found in views.items()
+    ]
+    tables = [_table(name, views) for name, views in models.items()]
+    subset = any(first.board.is_subset for first, _ in pairs)
+    return Document({"models": models, "notes": notes}, records, tables, notes, subset)
+
+
+def _estimates(judged: Entry, rated: Entry) -> dict[str, dict[str, Any]]:
+    by_people = defaultdict(list)
+    for _, rating in paired_videos(judged, rated):
+        by_people[rating.name].append((rating.figures or {})["overall"])
+
+    def of(view: str) -> dict[str, Any]:
+        samples = (s for s in judged.board.samples if view in ("pooled", s.task.level))
+        judge = {s.name: s.figures["overall"] for s in samples if s.figures}
+        human = {name: fmean(by_people[name]) for name in judge if name in by_people}
+        estimate, interval = prediction_powered(
+            list(human.values()), [judge[name] for name in human], list(judge.values())
+        ) or (None, None)
+        return {
+            "judged": len(judge),
+            "rated": len(human),
+            "judge": fmean(judge.values()) if judge else None,
+            "rated_sample": fmean(human.values()) if human else None,
+            "estimate": estimate,
+            "interval": interval,
+        }
+
+    return {view: of(view) for view in VIEWS}
+
+
+def _table(name: str, views: dict[str, dict[str, Any]]) -> Table:
+    columns = views.values()
+    rows: list[list[Cell]] = [
+        ["The judge, on all", *(Number(found["judge"]) for found in columns)],
+        ["People, on the sample", *(Number(found["rated_sample"]) for found in columns)],
+        ["People, estimated for all", *(Number(f["estimate"], f["interval"]) for f in columns)],
+        ["Videos rated", *(f"{found['rated']}/{found['judged']}" for found in columns)],
+    ]
+    return Table(f"Overall of {name}", ["", *(VIEW_TITLES[view] for view in views)], rows)

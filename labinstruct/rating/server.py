@@ -1,0 +1,114 @@
+"""Serve one rater's page on loopback, to that rater's browser alone.
+
+Other users of the machine lack the address's secret. Other sites in the browser lack it too, and
+are also refused by their Host and Origin.
+"""
+
+import json
+import re
+import secrets
+from contextlib import suppress
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from typing import Any
+
+from labinstruct.errors import InputError
+from labinstruct.rating.sitting import Sitting
+from labinstruct.reward.verdicts import Result
+from labinstruct.video.decoding import VideoError
+
+STATIC = Path(__file__).with_name("static")
+PAGE = {
+    "": ("rate.html", "text/html; charset=utf-8"),
+    "rate.js": ("rate.js", "text/javascript"),
+    "rate.css": ("rate.css", "text/css"),
+}
+HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; media-src blob:; img-src data:; "
+    "frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
+}
+# Any port, since an SSH tunnel may change it.
+OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost)(:[0-9]+)?")
+VIDEO = re.compile(r"videos/([0-9]{1,6})(/file)?")
+MAX_ANSWER_BYTES = 4096
+
+
+class RatingServer(ThreadingHTTPServer):
+    def __init__(self, sitting: Sitting, port: int) -> None:
+        try:
+            super().__init__(("127.0.0.1", port), Handler)
+        except OSError as error:
+            raise InputError(f"Port {port}: {error.strerror}. Choose another --port.") from None
+        self.sitting = sitting
+        self.root = f"/{secrets.token_urlsafe(16)}/"
+        self.url = f"http://127.0.0.1:{self.server_port}{self.root}"
+
+
+class Handler(BaseHTTPRequestHandler):
+    server: RatingServer
+    timeout = 60
+
+    def do_GET(self) -> None:
+        self._serve(writes=False)
+
+    def do_POST(self) -> None:
+        self._serve(writes=True)
+
+    def log_message(self, *_: Any) -> None:
+        """It would print the secret, and a line for every answer."""
+
+    def _serve(self, writes: bool) -> None:
+        root, host = self.server.root, self.headers.get("Host", "")
+        knows_secret = secrets.compare_digest(self.path[: len(root)].encode(), root.encode())
+        is_own_page = not writes or self.headers.get("Origin") == f"http://{host}"
+        if not (knows_secret and OWN_HOST.fullmatch(host) and is_own_page):
+            return self._refuse(HTTPStatus.FORBIDDEN, "Open the address that `rate` printed.")
+        try:
+            (self._take if writes else self._give)(self.path.removeprefix(root))
+        except LookupError:
+            self._refuse(HTTPStatus.NOT_FOUND, "There is nothing here.")
+        except ValueError:
+            self._refuse(HTTPStatus.BAD_REQUEST, "That answer, or a saved one, cannot be read.")
+        except (OSError, VideoError) as error:  # its own words would name the model's folder
+            reason = error.strerror if isinstance(error, OSError) else "The video cannot be read"
+            self._refuse(HTTPStatus.INTERNAL_SERVER_ERROR, f"{reason}.")
+        return None
+
+    def _give(self, route: str) -> None:
+        sitting = self.server.sitting
+        if route == "videos":
+            self._send_json(sitting.progress())
+        elif not (found := VIDEO.fullmatch(route)):
+            name, kind = PAGE[route]
+            self._send((STATIC / name).read_bytes(), kind)
+        elif found[2]:
+            self._send(sitting.video(int(found[1])).read_bytes(), "video/mp4")
+        else:
+            self._send_json(sitting.sheet(int(found[1])))
+
+    def _take(self, route: str) -> None:
+        if not (found := VIDEO.fullmatch(route)) or found[2]:
+            raise KeyError(route)
+        if not 0 < (length := int(self.headers.get("Content-Length", 0))) <= MAX_ANSWER_BYTES:
+            raise ValueError(length)
+        answer = Result.model_validate_json(self.rfile.read(length))
+        self.server.sitting.answer(int(found[1]), answer)
+        self._send_json({})
+
+    def _refuse(self, status: HTTPStatus, reason: str) -> None:
+        self._send(reason.encode(), "text/plain", status)
+
+    def _send_json(self, document: Any) -> None:
+        self._send(json.dumps(document).encode(), "application/json")
+
+    def _send(self, body: bytes, kind: str, status: HTTPStatus = HTTPStatus.OK) -> None:
+        with suppress(ConnectionError):  # the rater has moved on
+            self.send_response(status)
+            own = {"Content-Type": kind, "Content-Length": str(len(body))}
+            for name, value in (HEADERS | own).items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(body)
