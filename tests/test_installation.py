@@ -54,7 +54,7 @@ def test_the_wheel_without_extras_scores_and_says_what_training_needs(data, tmp_
 
     [package] = tmp_path.glob("venv/lib/*/site-packages/labinstruct")
     assert not (package.parent / "torch").exists()
-    for pattern in ("*.css", "*.csv", "*.jinja", "*.js", "*.toml"):
+    for pattern in ("*.css", "*.csv", "*.html", "*.jinja", "*.js", "*.toml"):
         assert len(list(package.rglob(pattern))) == len(list((ROOT / "labinstruct").rglob(pattern)))
 
     def labinstruct(*arguments):

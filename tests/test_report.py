@@ -1,22 +1,12 @@
-import os
 import shutil
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 from tests.support.data import edit_json, reply, write_video
 from tests.support.results import NAMES, write_benchmark, write_verdicts, zeros
 from tests.support.server import completion
 
 ATTACK = "<img src=x onerror=\"document.title='run'\"> & {{ 7 * 7 }}"
-
-
-@pytest.fixture
-def page():
-    if not (chromium := shutil.which("chromium")) and not os.environ.get("CI"):
-        pytest.skip("needs chromium")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium).new_page()
 
 
 def play_all(page):

@@ -136,7 +136,7 @@ def test_the_demos_recipe_learns_on_two_ranks(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_demo_learns_both_levels(cli, tmp_path):
+def test_the_demo_learns_both_levels_and_only_a_fooled_judge_raises_the_alarm(cli, tmp_path):
     assert cli("demo", "--out", tmp_path, "--seed", 7).status == 0
     before, *_, after = Run(tmp_path).evaluations
     gains = {
@@ -145,3 +145,11 @@ def test_the_demo_learns_both_levels(cli, tmp_path):
     assert after["test/judged"] == 204
     assert gains["pooled"] >= 20
     assert min(gains.values()) > 10
+
+    def alarms(out, judge):
+        flags = ["--judge.model", judge, "--second-judge.model", "sim"]
+        assert cli("train", tmp_path / "recipe.toml", "--out", out, *flags).status == 0
+        return [row["dev/second_judge/alarm"] for row in Run(out).evaluations]
+
+    assert not any(alarms(tmp_path, "sim"))
+    assert any(alarms(tmp_path / "lenient", "sim-lenient"))

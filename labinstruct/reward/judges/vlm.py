@@ -63,7 +63,7 @@ class VisionLanguageModel:
         shared, endings = self.prompts(images, preamble, questions)
         cache = self.model(**shared, use_cache=True, logits_to_keep=1).cache
 
-        beginnings = [self._first_tokens(word) for word in words]
+        beginnings = [self.first_tokens(word) for word in words]
         odds = []
         for ending in endings:
             ids = torch.tensor([ending], device=self.model.device)
@@ -115,7 +115,7 @@ class VisionLanguageModel:
     def _tokens(self, text: str) -> list[int]:
         return list(self.processor.tokenizer.encode(text, add_special_tokens=False))
 
-    def _first_tokens(self, word: str) -> list[int]:
+    def first_tokens(self, word: str) -> list[int]:
         spellings = (space + form for space in ("", " ") for form in (word, word.capitalize()))
         return sorted({self._word_tokens(spelling)[0] for spelling in spellings})
 

@@ -1,0 +1,103 @@
+import json
+from itertools import count
+
+import pytest
+
+from labinstruct.sim.data import write_data
+from tests.support.data import edit_json, frame_number, reply, write_video
+from tests.support.server import completion, error
+
+CONTROLS = ["frozen", "reversed", "shuffled", "cut", "scene_cut", "other_task"]
+
+
+@pytest.fixture(scope="module")
+def dev(tmp_path_factory):
+    write_data(folder := tmp_path_factory.mktemp("lab") / "data", seed=1)
+    return folder / "dev"
+
+
+@pytest.fixture
+def audit(cli, dev, out, server):
+    def run(*flags, data=dev, model="vlm"):
+        url = ["--base-url", server.url, "--retries", 0] * (model == "vlm")
+        return cli("audit", "--data", data, "--out", out, "--model", model, *url, "--json", *flags)
+
+    return run
+
+
+def test_the_simulated_judge_passes(audit, out):
+    result = audit("--limit", 20, model="sim")
+    assert (result.status, result.json["passed"], result.json["clips"]) == (0, True, 20)
+    assert {name: c["caught"] for name, c in result.json["controls"].items()} == dict.fromkeys(
+        CONTROLS, 1
+    )
+    assert result.json["controls"]["cut"]["interval"] == pytest.approx([0.8389, 1], abs=1e-4)
+    assert (result.json["originals"]["overall"], result.json["noise"]["mean_change"]) == (100, 0)
+    assert sum("_L2_" in path.name for path in out.glob("frozen/videos/*")) == 10
+    assert json.loads((out / "audit.json").read_bytes()) == result.json
+
+
+@pytest.mark.parametrize(("verdict", "originals"), [("yes", 100), ("no", 0)])
+def test_a_judge_with_one_answer_fails(audit, server, verdict, originals):
+    server.respond = lambda r: completion(reply(r.ids, **dict.fromkeys(r.ids, verdict)))
+    result = audit("--limit", 4)
+    assert (result.status, result.json["passed"]) == (0, False)
+    assert {control["caught"] for control in result.json["controls"].values()} == {0}
+    assert result.json["originals"]["overall"] == originals
+
+
+def test_the_report_plays_the_clips_that_fooled_the_judge(audit, out, page):
+    found = audit("--limit", 4, model="sim-lenient").json
+    assert (found["controls"]["frozen"]["caught"], found["controls"]["scene_cut"]["caught"]) == (0, 1)
+    page.goto((out / "report.html").as_uri())
+    assert "failed" in page.locator("h1").inner_text()
+    for name, control in found["controls"].items():
+        assert page.locator(f"video[src^='{name}/']").count() == len(control["not_caught"])
+    video = page.locator("video").last.element_handle()
+    video.scroll_into_view_if_needed()
+    page.wait_for_function("video => video.currentTime > 0", arg=video)
+
+
+def test_what_each_control_shows_the_judge(audit, data, server):
+    write_video(data / "video_clips/t1_L1.mp4", frames=9, fps=4)
+    write_video(data / "video_clips/t2_L2.mp4", frames=18, fps=4)
+    audit("--concurrency", 1, data=data)
+    seen = [list(map(frame_number, r.images)) for r in server.requests if r.task == "t1_L1"]
+    own, other = list(range(9)), list(range(18))
+    for expected in (own, own, [0] * 9, own[::-1], own[:3], own[:4] + other[9:], other):
+        seen.remove(expected)
+    [shuffled] = seen
+    assert sorted(shuffled) == own != shuffled and shuffled[0] == 0
+
+
+def test_noise_is_measured_past_the_cache_and_paid_for_once(audit, server, tmp_path):
+    asked = {}
+
+    def says_no_the_second_time(request):
+        again = next(asked.setdefault((request.task, *request.jpegs), count()))
+        return completion(reply(request.ids, q01="no" if again else "yes"))
+
+    server.respond = says_no_the_second_time
+    flags = ["--limit", 2, "--cache", tmp_path / "cache"]
+    found = audit(*flags).json
+    assert found["noise"]["mean_change"] == 100
+    assert any("judging again" in fault for fault in found["faults"])
+    assert (audit(*flags).json, len(server.requests)) == (found, 16)
+    assert "Give each judge its own --out" in audit("--limit", 2, model="sim").err
+
+
+def test_a_failure_is_no_catch(audit, server):
+    server.respond = lambda r: error(500) if len(r.jpegs) < 4 else completion(reply(r.ids))
+    result = audit("--limit", 2)
+    assert (result.status, result.json["passed"]) == (1, False)
+    assert (result.json["controls"]["cut"]["caught"], len(result.json["unjudged"])) == (None, 2)
+
+
+def test_tasks_without_clips_and_broken_clips(audit, data):
+    assert "at least two reference clips" in audit(data=data).err
+    for task in ("t1_L1", "t2_L2", "t3_L2"):
+        write_video(data / "video_clips" / f"{task}.mp4")
+    (data / "video_clips/t2_L2.mp4").write_bytes(b"")
+    edit_json(data / "specs/t2_L2_spec.json", lambda d: d.update(prompt_for_gen="Lend a clip."))
+    result = audit(data=data)
+    assert (result.status, result.json["controls"]["other_task"]["judged"]) == (1, 2)
