@@ -35,12 +35,17 @@ def read_rows(path: Path, width: int) -> list[Row]:
     return max(splits, key=lambda rows: sum(len(row.cells) >= width for row in rows))
 
 
-def read_records(path: Path, required: Sequence[str]) -> dict[int, dict[str, str]]:
-    """The rows below the header, by line, each as cells by column name."""
+def read_records(
+    path: Path, required: Sequence[str], once: Sequence[str] = ()
+) -> dict[int, dict[str, str]]:
+    """The rows below the header, by line, each as cells by column name.
+
+    The columns named in `once` may not be repeated.
+    """
     rows = read_rows(path, max(2, len(required)))
     for index, row in enumerate(rows):
         if set(required) <= set(names := [fold(cell) for cell in row.cells]):
-            if twice := [name for name in names if name and names.count(name) > 1]:
+            if twice := [name for name in once if names.count(name) > 1]:
                 raise InputError(f"{path} has two columns named {twice[0]}. Remove one.")
             return {below.line: _record(names, below.cells) for below in rows[index + 1 :]}
     raise InputError(f"{path} needs a header with the columns {', '.join(required)}.")

@@ -48,7 +48,10 @@ def test_a_judge_with_one_answer_fails(audit, server, verdict, originals):
 
 def test_the_report_plays_the_clips_that_fooled_the_judge(audit, out, page):
     found = audit("--limit", 4, model="sim-lenient").json
-    assert (found["controls"]["frozen"]["caught"], found["controls"]["scene_cut"]["caught"]) == (0, 1)
+    assert (found["controls"]["frozen"]["caught"], found["controls"]["scene_cut"]["caught"]) == (
+        0,
+        1,
+    )
     page.goto((out / "report.html").as_uri())
     assert "failed" in page.locator("h1").inner_text()
     for name, control in found["controls"].items():

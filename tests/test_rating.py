@@ -116,7 +116,10 @@ def test_it_serves_its_own_videos_and_takes_answers_from_its_own_page(flags, stu
                 fetch(f"{url}videos/0", answer, Origin="http://other.invalid"),
                 fetch(f"{url}videos/0", answer, Origin=""),
             ],
-            404: [fetch(url + route) for route in ("videos/6/file", "../server.py", "study.json")],
+            404: [
+                fetch(url + route)
+                for route in ("videos/6/file", "../server.py", "rating_study.json")
+            ],
             400: [
                 fetch(f"{url}videos/0", answer | wrong)
                 for wrong in ({"verdict": "maybe"}, {"qa_id": "q99"}, {"rationale": "x" * 5000})
@@ -154,7 +157,7 @@ def test_several_raters_are_read_like_any_verdicts(cli, flags, study, data):
 def test_a_study_keeps_its_videos(cli, flags, study, tmp_path):
     def listed(*more):
         with rating(*flags, "--rater", "a", *more):
-            subjects = json.loads((study / "study.json").read_bytes())["subjects"]
+            subjects = json.loads((study / "rating_study.json").read_bytes())["subjects"]
         return [{video["task"] for video in subject["videos"]} for subject in subjects]
 
     one, same = listed("--sample", 1)

@@ -28,12 +28,12 @@ def _shuffled(own: Pixels, _: Pixels, random: Random) -> Pixels:
 
 
 CONTROLS = {
-    "frozen": Control("the first frame throughout", lambda own, *_: own[[0] * len(own)]),
+    "frozen": Control("the first frame alone", lambda own, *_: own[[0] * len(own)]),
     "reversed": Control("played backwards", lambda own, *_: own[::-1]),
-    "shuffled": Control("all frames but the first out of order", _shuffled),
+    "shuffled": Control("frames out of order", _shuffled),
     "cut": Control("the first third alone", lambda own, *_: own[: -(-len(own) // 3)]),
     "scene_cut": Control(
-        "its second half from another task's clip",
+        "ends in another clip",
         lambda own, other, _: np.concatenate([own[: len(own) // 2], other[len(other) // 2 :]]),
     ),
     "other_task": Control("another task's clip", lambda _, other, __: other),

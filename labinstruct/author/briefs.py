@@ -74,7 +74,7 @@ def read_briefs(inputs: Sequence[Path], level: str = "", discipline: str = "") -
 def _in_table(path: Path) -> Iterator[tuple[str, Path, dict[str, str]]]:
     if path.suffix.lower() in (*VIDEO_SUFFIXES, *PICTURE_SUFFIXES, ".xlsx", ".xls", ".ods"):
         raise InputError(f"{path} is neither a CSV file nor a folder. Name one of those.")
-    if not (records := read_records(path, ["file"])):
+    if not (records := read_records(path, ["file"], once=COLUMNS)):
         raise InputError(f"{path} has no row below its header.")
     for line, record in records.items():
         where = f"{path}, line {line}"

@@ -56,6 +56,7 @@ class Workshop:
         if taken and not (self.out / FOLDER).exists():
             raise InputError(f"{self.out} already holds {', '.join(taken)}. Choose another --out.")
         read_places(self.out)
+        self.settings.check()
         judge = self.settings.open()
         with _locked(self.out), self.settings.evaluator(judge, self.out) as evaluator:
             try:
@@ -94,10 +95,13 @@ class Workshop:
         return []
 
     def _publish(self) -> None:
-        finished = sorted(self._finished, key=lambda stages: stages.draft.brief.id)
-        tasks = [replace(s.draft.task(), spec=origin_keys(s.draft)) for s in finished]
-        places = place(self.out, tasks, self.dev_share)
-        for stages, task in zip(finished, tasks, strict=True):
+        finished = []
+        for stages in sorted(self._finished, key=lambda stages: stages.draft.brief.id):
+            with self.outcome.noting_failure(stages.draft.brief.id):  # it may be half edited now
+                task = replace(stages.draft.task(), spec=origin_keys(stages.draft))
+                finished.append((stages, task))
+        places = place(self.out, [task for _, task in finished], self.dev_share)
+        for stages, task in finished:
             with self.outcome.noting_failure(task.id):
                 publish(stages.draft, places[source_of(task)])
                 self.outcome.placed[task.id] = places[source_of(task)]

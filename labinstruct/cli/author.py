@@ -3,16 +3,27 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from pydantic import Field
+
 from labinstruct.author.briefs import read_briefs
 from labinstruct.author.workshop import Outcome, Workshop
 from labinstruct.benchmark.folder import some
-from labinstruct.cli.flags import flags_for, judge_settings
+from labinstruct.cli.flags import flags_for, given
 from labinstruct.cli.printing import print_either, print_usage
 from labinstruct.errors import InputError, require_within
 from labinstruct.progress import console, printable
 from labinstruct.reward.judges.settings import JudgeSettings
+from labinstruct.schema import validate
 
-ModelFlags: Any = flags_for(JudgeSettings, required="model")
+
+class Endpoint(JudgeSettings):
+    model: str = Field(min_length=1)
+    """A vision-language model at base_url. It drafts, and judges the reference clips."""
+    base_url: str = Field(min_length=1)
+    """An OpenAI-compatible endpoint. Required."""
+
+
+ModelFlags: Any = flags_for(Endpoint, required="model")
 
 
 def run(
@@ -46,9 +57,7 @@ def run(
     require_within("--propose", propose, 0, 20)
     require_within("--dev-share", dev_share, 0, 0.5)
     require_within("--attempts", attempts, 1, 10)
-    settings = judge_settings(model)
-    if not settings.base_url:
-        raise InputError("--base-url is missing. Name an OpenAI-compatible endpoint for the model.")
+    settings = validate(Endpoint, given(model), "flags")
     briefs = read_briefs(inputs, level, discipline)
 
     outcome = Workshop(out, settings, attempts, propose, dev_share).run(briefs)

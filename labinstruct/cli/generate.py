@@ -46,13 +46,13 @@ def run(
     own = own_tasks(crew, generator, tasks, list(folders.values()))
     for number, folder in folders.items():
         for task in generate_videos(generator, own, folder, sample_seed(seed, number)):
+            carry_mark(lora, out)  # with the first video, since there may be no last
             if reason := why_no_video(folder, task):
                 console.print(f"Failed: {(folder / task.id).relative_to(out)}: {reason}")
     crew.close()
     if not crew.is_main:
         return 0
 
-    carry_mark(lora, out)
     made = [video_path(folder, task).exists() for folder in folders.values() for task in tasks]
     print(f"{sum(made)} of {len(made)} videos are in {out}")
     return int(not all(made))

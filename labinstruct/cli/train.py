@@ -12,6 +12,7 @@ from labinstruct.eval.entries import Reader
 from labinstruct.eval.score_tables import scores_document
 from labinstruct.extras import require_extra
 from labinstruct.progress import console
+from labinstruct.reward.judges import Judge
 from labinstruct.train.plan import Plan
 from labinstruct.train.recipe import Recipe
 from labinstruct.train.recipe_file import load_recipe
@@ -64,8 +65,7 @@ def train_and_print(plan: Plan, as_json: bool) -> int:
 
     recipe = plan.recipe
     ranks = Ranks()  # first, so that a local judge finds this process's GPU
-    second = open_judge(recipe.second_judge) if recipe.second_judge and ranks.is_main else None
-    train(plan, open_judge(recipe.judge), ranks, second)
+    train(plan, open_judge(recipe.judge), ranks, _second_judge(recipe, ranks.is_main))
     ranks.close()
     if not ranks.is_main:
         return 0
@@ -76,6 +76,10 @@ def train_and_print(plan: Plan, as_json: bool) -> int:
         print_usage(recipe.second_judge, plan.folder.path / SECOND, "The second judge")
     console.print(f"Report: {plan.folder.report}")
     return list_unjudged(_unjudged(plan))
+
+
+def _second_judge(recipe: Recipe, is_main: bool) -> Judge | None:
+    return open_judge(recipe.second_judge) if recipe.second_judge and is_main else None
 
 
 def _unjudged(plan: Plan) -> dict[str, str]:
@@ -106,7 +110,9 @@ def _smoke(plan: Plan, as_json: bool) -> int:
     from labinstruct.train.smoke import smoke
 
     ranks = Ranks()
+    second = _second_judge(plan.recipe, ranks.is_main)  # a local one takes memory
     measured = smoke(plan, open_judge(plan.recipe.judge), ranks)
+    del second
     ranks.close()
     if not ranks.is_main:
         return 0

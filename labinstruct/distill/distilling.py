@@ -15,6 +15,7 @@ from labinstruct.progress import track
 from labinstruct.reward.evaluator import Evaluator, Outcome
 from labinstruct.reward.judges.local import DISTILLED, FORMAT, Distilled, LocalJudge, check_local
 from labinstruct.reward.judges.settings import CACHE
+from labinstruct.reward.verdicts import Failure
 from labinstruct.schema import read_record
 from labinstruct.train.run_folder import RunFolder
 
@@ -34,6 +35,8 @@ def distill(run: RunFolder, ratings: Sequence[Path], settings: Tuning, out: Path
     require_writable(out)
 
     before = _verdicts(settings.model, lessons.unseen, out)
+    if len(failures := [o.reason for o in before if isinstance(o, Failure)]) == len(before):
+        raise InputError(f"{settings.model} can judge none of these videos: {failures[0]}.")
     if not (out / DISTILLED).exists():
         write_text(out / DATASET, dataset)
         _train(lessons, settings, out, origin)
@@ -74,5 +77,5 @@ def _refuse_other_content(out: Path, origin: str) -> None:
             raise InputError(
                 f"{out} holds a judge of other data or settings. Choose another --out."
             )
-    elif any(out.glob("[!.]*")) and not (out / DATASET).exists():
+    elif any(out.glob("[!.]*")) and not ((out / DATASET).exists() and (out / CACHE).exists()):
         raise InputError(f"{out} already holds something else. Choose another --out.")

@@ -45,7 +45,7 @@ class Lessons:
     @classmethod
     def of(cls, run: RunFolder, ratings: Sequence[Path], limit: int | None, seed: int) -> Self:
         """`limit` is on the teacher's videos. People's ratings are all used, in its place."""
-        rollouts = _held_out_of_nothing(run)
+        rollouts = _checked_rollouts(run)
         human = [lesson for folder in ratings for lesson in _rated(folder, rollouts)]
         rated_sources = {source_of(lesson.task) for lesson in human}
         sources = sorted(
@@ -90,7 +90,7 @@ class Lessons:
         return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
 
-def _held_out_of_nothing(run: RunFolder) -> list[tuple[Task, Path]]:
+def _checked_rollouts(run: RunFolder) -> list[tuple[Task, Path]]:
     """The run's rollouts, provided that none is of a held-out task."""
     if (record := run.record()) is None:
         raise InputError(

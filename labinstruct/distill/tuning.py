@@ -13,9 +13,11 @@ from trl import SFTConfig, SFTTrainer
 from labinstruct.distill.lessons import Lesson
 from labinstruct.distill.packing import can_pack, pack
 from labinstruct.distill.settings import Tuning
-from labinstruct.errors import RunStopped
+from labinstruct.errors import InputError, RunStopped
 from labinstruct.reward.judges.local import wording
 from labinstruct.reward.judges.vlm import VisionLanguageModel
+from labinstruct.reward.verdicts import JudgeError
+from labinstruct.video.decoding import VideoError
 from labinstruct.video.sampling import sample
 
 
@@ -26,15 +28,18 @@ def fine_tune(lessons: Sequence[Lesson], settings: Tuning, out: Path) -> list[fl
     rows = [
         {"lesson": number, "items": items}
         for number, lesson in enumerate(lessons)
-        for everything in [list(range(len(lesson.answers)))]
-        for items in ([everything] if can_pack(vlm) else [[item] for item in everything])
+        for items in _sequences(len(lesson.answers), can_pack(vlm))
     ]
 
     def collate(batch: list[dict[str, Any]]) -> dict[str, Any]:
         [row] = batch
         lesson = lessons[row["lesson"]]
-        frames, answers = sample(lesson.video), [lesson.answers[item] for item in row["items"]]
-        asked = vlm.prompts(frames.images(), *wording([a.item for a in answers], frames))
+        answers = [lesson.answers[item] for item in row["items"]]
+        try:
+            frames = sample(lesson.video)
+            asked = vlm.prompts(frames.images(), *wording([a.item for a in answers], frames))
+        except (VideoError, JudgeError) as error:
+            raise InputError(f"{lesson.video} cannot be learnt from: {error}.") from None
         return pack(vlm, *asked, [answer.verdict for answer in answers])
 
     on_gpu = vlm.model.device.type == "cuda"
@@ -71,6 +76,10 @@ def fine_tune(lessons: Sequence[Lesson], settings: Tuning, out: Path) -> list[fl
     trainer.model.save_pretrained(out)
     vlm.processor.save_pretrained(out)
     return losses
+
+
+def _sequences(questions: int, packed: bool) -> list[list[int]]:
+    return [list(range(questions))] if packed else [[item] for item in range(questions)]
 
 
 def _language_layers(model: Any) -> list[str]:

@@ -19,7 +19,7 @@ from labinstruct.reward.verdicts import Failure
 from labinstruct.schema import Record, read_record
 
 FORMAT = 1
-STUDY = "study.json"
+STUDY = "rating_study.json"
 
 
 class ListedVideo(Record):

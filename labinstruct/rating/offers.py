@@ -10,6 +10,7 @@ from labinstruct.benchmark.folder import load_tasks, of_level
 from labinstruct.benchmark.task import Task
 from labinstruct.errors import InputError
 from labinstruct.eval.entries import Entry, Reader
+from labinstruct.eval.evaluation import SCORES
 from labinstruct.eval.judging import find_video
 from labinstruct.eval.samples import sample_folder, sample_numbers, samples_in
 from labinstruct.rating.choosing import Offer
@@ -26,16 +27,19 @@ def offers_of(references: Sequence[str], reader: Reader) -> list[Offer]:
         if path.name == "rollouts" and (record := RunFolder(path.parent).record()):
             data = reader.data or Path(record.recipe.data.train)
             offers.append(_of_rollouts(RunFolder(path.parent), data, reader.level))
-        elif folders := [f for f in (path, *sorted(path.glob("[!.]*/"))) if _videos(f, known)]:
-            is_evaluation = folders[0].name == "videos" and (path / "verdicts").is_dir()
-            if is_evaluation:
-                results.append(reference)
-            else:
-                own = folders[:1] if folders[0] == path else folders
-                offers += [Offer(f.name, _videos(f, known), caveats_of(f)) for f in own]
+        elif folders := _folders_of_videos(path, known):
+            offers += [Offer(f.name, _videos(f, known), caveats_of(f)) for f in folders]
         else:
             results.append(reference)
     return offers + [_of_entry(entry, known) for entry in open_all(results, reader)]
+
+
+def _folders_of_videos(path: Path, tasks: Sequence[Task]) -> list[Path]:
+    """It, or one for each model within it. An evaluation is opened as a result instead."""
+    if (path / SCORES).exists():
+        return []
+    within = (folder for folder in sorted(path.glob("[!.]*/")) if _videos(folder, tasks))
+    return [path] if _videos(path, tasks) else list(within)
 
 
 def _videos(folder: Path, tasks: Sequence[Task]) -> dict[tuple[Task, int], Path]:

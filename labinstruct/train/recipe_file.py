@@ -26,7 +26,8 @@ def load_recipe(path: Path, flags: Mapping[str, Any]) -> Recipe:
     if isinstance(version := values.get("format"), int):
         check_format(path, version, FORMAT)
     changes = _folded(flags, "the flags")
-    values = _anchored(values, path.parent, changes) | _anchored(changes, Path(), values)
+    whole = values | changes
+    values = _anchored(values, path.parent, whole) | _anchored(changes, Path(), whole)
     source = f"{path} with its flags" if flags else path
     return validate(Recipe, nest(values, source), source)
 
@@ -45,14 +46,14 @@ def _folded(values: Mapping[str, Any], source: object) -> dict[str, Any]:
     return FrameCounts.spelt_out(folded)
 
 
-def _anchored(values: dict[str, Any], start: Path, others: dict[str, Any]) -> dict[str, Any]:
+def _anchored(values: dict[str, Any], start: Path, whole: dict[str, Any]) -> dict[str, Any]:
     """With absolute paths. A hosted judge's name is never one, whatever folders there are."""
     anchored = dict(values)
     for key in (*PATHS, *FOLDERS_OR_NAMES):
         if isinstance(value := values.get(key), str) and value.strip():
             path = (start / Path(value.strip()).expanduser()).resolve()
             table = key.partition(".")[0]
-            is_hosted = f"{table}.base_url" in values | others
+            is_hosted = bool(whole.get(f"{table}.base_url"))
             is_name = table in JUDGES and (is_hosted or value.strip() == "sim")
             if key in PATHS or (path.is_dir() and not is_name):
                 anchored[key] = str(path)

@@ -133,7 +133,7 @@ $("items").addEventListener("click", ({ target }) => {
   inTurn(() => sheet === clicked && (verdict ? answer(verdict, index) : choose(index)));
 });
 
-// Caught on the way down, before the video's own controls or a focused button act on the key.
+// Caught on the way down, before the slider or a focused button acts on the key.
 function onKey(event) {
   const key = event.key.toLowerCase();
   if (!keys[key] || event.ctrlKey || event.metaKey || event.altKey) return;
@@ -145,7 +145,12 @@ function onKey(event) {
 addEventListener("keydown", onKey, true);
 addEventListener("keyup", onKey, true);
 
-video.addEventListener("timeupdate", () => ($("frame").textContent = `Frame ${frame() + 1}`));
+// The browser's own controls would cover the bench in a paused video.
+$("scrub").addEventListener("input", () => step(Math.floor($("scrub").value * video.duration * sheet.fps) - frame()));
+video.addEventListener("timeupdate", () => {
+  $("frame").textContent = `Frame ${frame() + 1}`;
+  $("scrub").value = video.currentTime / video.duration || 0;
+});
 video.addEventListener("error", () => complain("This browser cannot play this video. It should be H.264 in MP4."));
 
 inTurn(async () => {
