@@ -245,3 +245,10 @@ def test_the_launchers(train, run, recipe, job, launcher):
     assert json.loads(result.stdout) == train("--json").json
     assert ("is sharded over 2" in result.stderr) == (launcher == "accelerate")
     assert_same_training(run, job, 1)
+
+
+def test_the_second_judge_is_asked_once_about_each_dev_video(ranks, job, server):
+    second = ["--second-judge.model", "other", "--second-judge.base-url", server.url]
+    finish(ranks(*UNEQUAL, *SHARD, *second))
+    assert [row["dev/second_judge/gap"] for row in job.evaluations] == [0, 0]
+    assert sum(request.body["model"] == "other" for request in server.requests) == 1 + 2 * 2

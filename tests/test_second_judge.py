@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -49,6 +50,11 @@ def test_it_sees_dev_alone_and_changes_nothing(cli, train, run, server, second, 
     assert train(*second.flags, out=late.path).status == 0
     assert late.untimed_rows == run.untimed_rows
     assert "judged by other" in train(*second.flags, "--second-judge.temperature", 1).err
+    for folder in run.path.glob("eval/*/dev/second_judge"):
+        shutil.rmtree(folder)
+    second.respond = lambda _: completion(reply())
+    assert train(*second.flags, "--second-judge.temperature", 1).status == 0
+    assert [row["dev/second_judge/pooled/overall"] for row in run.evaluations] == [100, 100]
 
 
 def test_a_reward_that_rises_alone_raises_the_alarm_and_may_stop(cli, train, run, server, second):

@@ -6,6 +6,7 @@ import torch
 
 from labinstruct.benchmark.contamination import mark
 from labinstruct.errors import InputError
+from labinstruct.eval.evaluation import SCORES
 from labinstruct.eval.judging import try_out
 from labinstruct.files import remove_leftovers
 from labinstruct.progress import console, printable
@@ -19,7 +20,7 @@ from labinstruct.train.metrics_file import MetricsFile
 from labinstruct.train.plan import Plan
 from labinstruct.train.policy import Policy
 from labinstruct.train.ranks import Ranks
-from labinstruct.train.second_opinion import SECOND, SECOND_DEV, SecondOpinion
+from labinstruct.train.second_opinion import SECOND, SECOND_DEV, SecondOpinion, second_evaluation
 from labinstruct.train.tracking import Tracker
 from labinstruct.train.trainer import Trainer
 
@@ -54,10 +55,7 @@ def train(plan: Plan, judge: Judge, ranks: Ranks, second: Judge | None = None) -
         steps_taken = checkpoints.restore()
         _require_one_folder(ranks.gather([steps_taken]), plan)
         metrics = MetricsFile(plan.folder.metrics) if ranks.is_main else None
-        splits = [*plan.held_out, *[SECOND_DEV] * bool(opinion)]
-        [judged] = ranks.gather(
-            [metrics.fully_judged_rounds(steps_taken, splits)] if metrics else []
-        )
+        [judged] = ranks.gather([_judged_rounds(plan, metrics, steps_taken)] if metrics else [])
 
         journal = None
         if metrics:
@@ -86,6 +84,13 @@ def _try_the_judge(plan: Plan, evaluator: Evaluator) -> None:
         try_out(evaluator, plan.shots())
     elif plan.recipe.judge.base_url:
         plan.recipe.judge.check()
+
+
+def _judged_rounds(plan: Plan, metrics: MetricsFile, steps_taken: int) -> set[int]:
+    if not plan.recipe.second_judge:
+        return metrics.fully_judged_rounds(steps_taken, [*plan.held_out])
+    rounds = metrics.fully_judged_rounds(steps_taken, [*plan.held_out, SECOND_DEV])
+    return {n for n in rounds if (second_evaluation(plan, n).folder / SCORES).exists()}
 
 
 def _require_one_folder(steps_taken: list[int], plan: Plan) -> None:
