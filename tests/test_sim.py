@@ -152,4 +152,5 @@ def test_the_demo_learns_both_levels_and_only_a_fooled_judge_raises_the_alarm(cl
         return [row["dev/second_judge/alarm"] for row in Run(out).evaluations]
 
     assert not any(alarms(tmp_path, "sim"))
+    assert not any(alarms(tmp_path / "last", "sim-last-frame"))  # lenient, but not exploited
     assert any(alarms(tmp_path / "lenient", "sim-lenient"))

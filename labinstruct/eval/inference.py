@@ -1,4 +1,4 @@
-"""Prediction-powered inference (Angelopoulos et al., 2023) for a mean from 0 to 100."""
+"""Prediction-powered inference for a mean from 0 to 100."""
 
 import math
 from collections.abc import Sequence
