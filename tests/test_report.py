@@ -33,7 +33,7 @@ def test_the_report_plays_offline_after_a_move_and_keeps_text_as_text(
     page.goto((run.path.rename(tmp_path / "moved") / "report.html").as_uri())
     play_all(page)
     assert page.locator("video").count() == 4
-    assert page.evaluate("[...document.images].filter(image => image.naturalWidth).length") == 4
+    assert page.evaluate("[...document.images].filter(image => image.naturalWidth).length") == 5
     assert page.locator(".headline b").all_inner_texts() == ["42.0 → 42.0"] * 3
     assert page.locator("body").inner_text().count(ATTACK) == 5
     assert all(url.startswith(("file:", "data:")) for url in requests)
