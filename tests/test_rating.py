@@ -11,6 +11,7 @@ from playwright.sync_api import expect
 
 from labinstruct.eval.inference import prediction_powered
 from tests.support.data import (
+    IDS,
     TASKS,
     edit_json,
     frame_number,
@@ -185,6 +186,17 @@ def test_the_human_score_of_the_whole_set_is_estimated(cli, study, tmp_path):
     assert low < found["pooled"]["estimate"] == pytest.approx(50 * 0.5**0.25) and high < 70
     assert found["L2"]["estimate"] is None
     assert cli("calibrate", study, "--ratings", tmp_path / "wan", "--data", data).status == 2
+
+
+def test_a_sample_of_one_level_says_nothing_of_both(cli, tmp_path):
+    data = write_tasks(tmp_path / "many", "m", ["L1", "L2"] * 20)
+    tasks = [spec.name.removesuffix("_spec.json") for spec in sorted(data.glob("specs/*"))]
+    for task in tasks:
+        write_json(tmp_path / "wan" / f"{task}.json", reply())
+    rated = {task: {"wan": dict.fromkeys(IDS, "yes")} for task in tasks if task.endswith("L1")}
+    write_json(file := tmp_path / "ratings.json", rated)
+    found = cli("calibrate", tmp_path / "wan", "--ratings", file, "--data", data, "--json").json
+    assert [view["estimate"] for view in found["models"]["wan"].values()] == [100, None, None]
 
 
 def test_ratings_are_never_paired_with_other_videos(cli, train, run, study):

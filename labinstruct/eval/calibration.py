@@ -11,9 +11,11 @@ from labinstruct.eval.entries import Entry
 from labinstruct.eval.inference import MIN_RATED, prediction_powered
 from labinstruct.eval.summary import VIEW_TITLES, VIEWS
 
+LOPSIDED = 3
+"""Standard deviations."""
 NOTES = (
     "In brackets: 95 % intervals for what these raters would give all of the judged videos. They "
-    f"need {MIN_RATED} rated videos.",
+    f"need {MIN_RATED} rated videos, and the pooled one needs both levels in proportion.",
     "They hold only if the rated videos are a random sample, as `rate` draws them. A video that "
     "is skipped for being hard to rate biases the estimate.",
 )
@@ -57,7 +59,17 @@ def _estimates(judged: Entry, rated: Entry) -> dict[str, dict[str, Any]]:
             "interval": interval,
         }
 
-    return {view: of(view) for view in VIEWS}
+    views = {view: of(view) for view in VIEWS}
+    if _is_lopsided(views["L1"], views["pooled"]):
+        views["pooled"] |= {"estimate": None, "interval": None}
+    return views
+
+
+def _is_lopsided(level: dict[str, Any], pooled: dict[str, Any]) -> bool:
+    """Whether the sample has far more of one level than chance gives, as after `rate --level`."""
+    share = level["judged"] / pooled["judged"]
+    expected = share * pooled["rated"]
+    return bool(abs(level["rated"] - expected) > LOPSIDED * (expected * (1 - share)) ** 0.5)
 
 
 def _table(name: str, views: dict[str, dict[str, Any]]) -> Table:

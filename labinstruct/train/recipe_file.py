@@ -13,6 +13,7 @@ from labinstruct.schema import flatten, fold, nest, validate
 from labinstruct.train.recipe import FORMAT, Recipe
 
 JUDGES = ("judge", "second_judge")
+BUILT_IN = ("sim", "sim-lenient", "sim-last-frame")
 PATHS = (
     *("data.train", "data.dev", "data.test", "lora.init"),
     *(f"{judge}.{key}" for judge in JUDGES for key in ("prompt_file", "cache")),
@@ -54,7 +55,7 @@ def _anchored(values: dict[str, Any], start: Path, whole: dict[str, Any]) -> dic
             path = (start / Path(value.strip()).expanduser()).resolve()
             table = key.partition(".")[0]
             is_hosted = bool(whole.get(f"{table}.base_url"))
-            is_name = table in JUDGES and (is_hosted or value.strip() == "sim")
+            is_name = table in JUDGES and (is_hosted or value.strip() in BUILT_IN)
             if key in PATHS or (path.is_dir() and not is_name):
                 anchored[key] = str(path)
     return anchored
