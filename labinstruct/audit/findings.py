@@ -82,7 +82,7 @@ class Findings:
         board = self.boards[ORIGINAL]
         notes = [
             f"The judge fails: {'; '.join(self.faults)}." if self.faults else "The judge passes.",
-            *dict.fromkeys(judge.caveat for judge in board.judges if judge.caveat),
+            *board.judge_caveats,
             f"To pass, it must catch {MIN_CAUGHT:.0%} under each control, give the originals "
             f"{MIN_ORIGINALS} or more, and move by at most {MAX_NOISE} points when asked again.",
             "In brackets: 95 % intervals, counting the clips of one source video as one.",

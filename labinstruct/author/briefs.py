@@ -97,7 +97,7 @@ def _in_folder(folder: Path) -> Iterator[tuple[str, Path, dict[str, str]]]:
     files = [path for path in paths if not any(part.startswith(".") for part in path.parts)]
     texts = {path.with_suffix(""): path for path in files if path.suffix.lower() == ".txt"}
     clips = {path.with_suffix("") for path in files if path.suffix.lower() in VIDEO_SUFFIXES}
-    photos = [path for path in files if _is_photo(path) and path.with_suffix("") not in clips]
+    photos = {path for path in files if _is_photo(path) and path.with_suffix("") not in clips}
     if not (clips or photos):
         raise InputError(f"{folder} holds no video or photo.")
     for path in files:

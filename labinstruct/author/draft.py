@@ -105,7 +105,8 @@ class Draft:
     @property
     def is_approved(self) -> bool:
         """An approval lapses when the task changes."""
-        return self.ledger.entries.approved == self.fingerprint()
+        approved = self.ledger.entries.approved
+        return bool(approved) and approved == self.fingerprint()
 
     def _read(self, model: type[M], name: str) -> M:
         with own_fault():

@@ -67,7 +67,8 @@ def place(out: Path, tasks: Sequence[Task], dev_share: float) -> dict[str, str]:
 def _inseparable(tasks: Sequence[Task]) -> list[list[str]]:
     """The sources, joined wherever the leak guard would refuse to see them apart."""
     group_of = {source: [source] for source in map(source_of, tasks)}
-    for match in Index(Split(tasks)).same_material(Split(tasks)):
+    split = Split(tasks)
+    for match in Index(split).same_material(split):
         first, second = (group_of[source_of(task)] for task in (match.task, match.other))
         if match.is_leak and first is not second:
             first += second

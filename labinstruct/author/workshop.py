@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -49,7 +49,8 @@ class Workshop:
     proposals: int
     dev_share: float
     outcome: Outcome = field(default_factory=Outcome)
-    _finished: list[Stages] = field(default_factory=list)
+    _finished: list[tuple[Draft, list[str]]] = field(default_factory=list)
+    """With their outdated files. Their stages hold frames, and are let go."""
 
     def run(self, briefs: Sequence[Brief]) -> Outcome:
         taken = [name for name in (*SPLITS, "drafts") if (self.out / name).exists()]
@@ -86,7 +87,7 @@ class Workshop:
         brief = stages.draft.brief
         with self.outcome.noting_failure(brief.id):
             stages.write_task()
-            self._finished.append(stages)
+            self._finished.append((stages.draft, stages.outdated))
             with self.outcome.noting_failure(brief.id):
                 stages.judge_reference()
             if self.proposals and not brief.parent:
@@ -96,18 +97,18 @@ class Workshop:
 
     def _publish(self) -> None:
         finished = []
-        for stages in sorted(self._finished, key=lambda stages: stages.draft.brief.id):
-            with self.outcome.noting_failure(stages.draft.brief.id):  # it may be half edited now
-                task = replace(stages.draft.task(), spec=origin_keys(stages.draft))
-                finished.append((stages, task))
-        places = place(self.out, [task for _, task in finished], self.dev_share)
-        for stages, task in finished:
+        for draft, outdated in sorted(self._finished, key=lambda each: each[0].brief.id):
+            with self.outcome.noting_failure(draft.brief.id):  # it may be half edited now
+                task = replace(draft.task(), spec=origin_keys(draft))
+                finished.append((draft, outdated, task))
+        places = place(self.out, [task for *_, task in finished], self.dev_share)
+        for draft, outdated, task in finished:
             with self.outcome.noting_failure(task.id):
-                publish(stages.draft, places[source_of(task)])
+                publish(draft, places[source_of(task)])
                 self.outcome.placed[task.id] = places[source_of(task)]
-                if stages.draft.is_approved:
+                if draft.is_approved:
                     self.outcome.approved.append(task.id)
-                elif doubts := [*map(_outdated, stages.outdated), *stages.draft.doubts()]:
+                elif doubts := [*map(_outdated, outdated), *draft.doubts()]:
                     self.outcome.review[task.id] = doubts
 
     def _withdraw_the_rest(self) -> None:
@@ -142,10 +143,8 @@ def approve(out: Path, task_ids: Sequence[str]) -> None:
             draft.ledger.save()
 
 
-@contextmanager
-def _locked(out: Path) -> Iterator[None]:
-    with sole_use(out / FOLDER / ".lock", f"Another process is writing in {out}. Let it finish."):
-        yield
+def _locked(out: Path) -> AbstractContextManager[None]:
+    return sole_use(out / FOLDER / ".lock", f"Another process is writing in {out}. Let it finish.")
 
 
 def _outdated(name: str) -> str:

@@ -46,7 +46,7 @@ class ChecklistFile(Record):
     @property
     def checklist(self) -> tuple[Item, ...]:
         """As a judge gets it, and as verdicts are keyed: in English alone."""
-        return tuple(Item(**item.model_dump()) for item in self.items)
+        return tuple(Item.model_construct(**dict(item)) for item in self.items)
 
     @property
     def chinese(self) -> dict[str, str]:

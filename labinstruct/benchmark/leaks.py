@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from labinstruct.benchmark.folder import some
-from labinstruct.benchmark.origins import origins_of, shared_origins
+from labinstruct.benchmark.origins import Origin, origins_of, shared_origins
 from labinstruct.benchmark.task import Task
 from labinstruct.schema import fold
-from labinstruct.video.likeness import Gallery, thumbnails
+from labinstruct.video.likeness import Gallery, Thumbnail, thumbnails
 
 PAIRS_SHOWN = 20
 # Of all the pairs of neighbouring words in two instructions, the share that is in both.
@@ -32,6 +32,14 @@ class Split:
     @cached_property
     def pictured(self) -> list[Task]:
         return [task for task in self.tasks if task.first_frame.is_file()]
+
+    @cached_property
+    def pictures(self) -> list[Thumbnail]:
+        return thumbnails([task.first_frame for task in self.pictured])
+
+    @cached_property
+    def origins(self) -> list[Origin]:
+        return origins_of(self.tasks, self.folder)
 
 
 @dataclass(frozen=True)
@@ -84,8 +92,7 @@ class Index:
 
     def __init__(self, split: Split) -> None:
         self._split = split
-        self._gallery = Gallery(thumbnails([task.first_frame for task in split.pictured]))
-        self._origins = origins_of(split.tasks, split.folder)
+        self._gallery = Gallery(split.pictures)
 
     def matches(self, others: Split) -> Iterator[Match]:
         """The plainest reasons come first."""
@@ -94,14 +101,12 @@ class Index:
         yield from self._near_instructions(others)
 
     def same_material(self, others: Split) -> Iterator[Match]:
-        theirs = origins_of(others.tasks, others.folder)
-        for ours, other, how in shared_origins(self._origins, theirs):
+        for ours, other, how in shared_origins(self._split.origins, others.origins):
             for task in ours.tasks:
                 yield Match(task, other.tasks[0], f"the same source video, by its {how}")
 
         alike: dict[int, Task] = {}
-        pictures = thumbnails([task.first_frame for task in others.pictured])
-        for task, picture in zip(others.pictured, pictures, strict=True):
+        for task, picture in zip(others.pictured, others.pictures, strict=True):
             copies, similar = self._gallery.find(picture)
             for position in copies:
                 yield Match(self._split.pictured[position], task, "the first frame is a near copy")

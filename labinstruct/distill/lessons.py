@@ -44,7 +44,7 @@ class Lessons:
 
     @classmethod
     def of(cls, run: RunFolder, ratings: Sequence[Path], limit: int | None, seed: int) -> Self:
-        """`limit` is on the teacher's videos. People's ratings are all used, in its place."""
+        """`limit` is on the teacher's videos. People's ratings come on top, in its place."""
         rollouts = _checked_rollouts(run)
         human = [lesson for folder in ratings for lesson in _rated(folder, rollouts)]
         rated_sources = {source_of(lesson.task) for lesson in human}
@@ -124,6 +124,7 @@ def _rated(folder: Path, rollouts: Sequence[tuple[Task, Path]]) -> Iterator[Less
         raise InputError(f"{folder} has no {STUDY}. Name the --out of `rate RUN/rollouts`.")
     ids = {video.task for subject in study.subjects for video in subject.videos}
     own = {(t.id, sampled_digest(video)): (t, video) for t, video in rollouts if t.id in ids}
+    raters = study.raters
     for subject in study.subjects:
         for video in subject.videos:
             if (video.task, video.digest) not in own:
@@ -131,5 +132,5 @@ def _rated(folder: Path, rollouts: Sequence[tuple[Task, Path]]) -> Iterator[Less
                     f"{folder} rates {video.path}, which is no rollout of this run, and may be "
                     f"held-out. {WHY_NOT} Rate RUN/rollouts into an --out of its own."
                 )
-            for sample in study.ratings(study.raters, subject, video):
+            for sample in study.ratings(raters, subject, video):
                 yield Lesson(*own[video.task, video.digest], sample.answers, None)

@@ -83,7 +83,7 @@ def agreement(first: Sequence[Entry], second: Sequence[Entry]) -> Document:
         for side in (first, second)
     ]
     notes = [
-        *dict.fromkeys(j.caveat for e in (*first, *second) for j in e.board.judges if j.caveat),
+        *dict.fromkeys(caveat for e in (*first, *second) for caveat in e.board.judge_caveats),
         *dict.fromkeys(caveat for e in (*first, *second) for caveat in e.board.caveats),
         *[extent(tasks)] * (not is_whole_benchmark(tasks)),
         "Videos judged by both: {judged} of {total}".format(**coverage)
@@ -133,8 +133,8 @@ def paired_videos(first: Entry, second: Entry) -> list[Pair]:
     for sample in filter(lambda sample: sample.answers, second.board.samples):
         others[sample.name].append(sample)
     pairs = [(s, other) for s in first.board.samples if s.answers for other in others[s.name]]
-    for sample, _ in pairs:
-        if first.digests or second.digests:
+    if first.digests or second.digests:
+        for sample, _ in pairs:
             _refuse_other_video(sample, first, second)
     return pairs
 

@@ -10,7 +10,7 @@ from labinstruct.benchmark.task import Task
 from labinstruct.errors import InputError
 from labinstruct.eval.evaluation import MANIFEST, SCORES, Evaluation, saved_scores
 from labinstruct.eval.ratings import read_ratings
-from labinstruct.eval.samples import sample_folder, samples_in
+from labinstruct.eval.samples import sample_name, samples_in
 from labinstruct.eval.scoreboard import Scoreboard
 from labinstruct.eval.study import Study
 
@@ -64,10 +64,7 @@ class Reader:
         entries = []
         for subject in (each for each in study.subjects if within[1:] in ((), (each.name,))):
             board = study.scoreboard(within[:1] or study.raters, subject)
-            digests = {
-                (sample_folder(Path(), v.number) / v.task).as_posix(): v.digest
-                for v in subject.videos
-            }
+            digests = {sample_name(v.task, v.number): v.digest for v in subject.videos}
             board = board.of_tasks(of_level(board.tasks, self.level, path))
             entries.append(Entry(subject.name, board, digests=digests))
         return entries if not within or within[0] in study.raters else []

@@ -31,7 +31,7 @@ class Sample:
 
     @property
     def name(self) -> str:
-        return (sample_folder(Path(), self.number) / self.task.id).as_posix()
+        return sample_name(self.task.id, self.number)
 
     @property
     def answers(self) -> list[Answer]:
@@ -55,6 +55,10 @@ def sample_numbers(count: int) -> range:
 def sample_folder(folder: Path, number: int) -> Path:
     """The first sample lies as the official tools lay it, and the others in folders beside it."""
     return folder if number == 1 else folder / f"sample-{number}"
+
+
+def sample_name(task_id: str, number: int) -> str:
+    return (sample_folder(Path(), number) / task_id).as_posix()
 
 
 def sample_seed(seed: int, number: int) -> int:

@@ -90,9 +90,13 @@ class Scoreboard:
         return not is_whole_benchmark(self.tasks)
 
     @property
+    def judge_caveats(self) -> list[str]:
+        return [*dict.fromkeys(judge.caveat for judge in self.judges if judge.caveat)]
+
+    @property
     def notes(self) -> list[str]:
         """What a reader must know before quoting these figures."""
-        notes = [*dict.fromkeys(judge.caveat for judge in self.judges if judge.caveat)]
+        notes = self.judge_caveats
         if len(self.judges) > 1:
             notes.append("These verdicts come from different judges, so their mean is no one's.")
         if self.is_subset:

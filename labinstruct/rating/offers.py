@@ -55,9 +55,7 @@ def _of_entry(entry: Entry, known: Sequence[Task]) -> Offer:
     tasks = [replace(t, chinese=chinese.get((t.id, t.checklist), t.chinese)) for t in board.tasks]
     if not (videos := _videos(entry.videos, tasks) if entry.videos else {}):
         raise InputError(f"{entry.name} has no videos. Name their folder, and its --data.")
-    return Offer(
-        entry.name, videos, [*(j.caveat for j in board.judges if j.caveat), *board.caveats]
-    )
+    return Offer(entry.name, videos, [*board.judge_caveats, *board.caveats])
 
 
 def _of_rollouts(run: RunFolder, data: Path, level: str | None) -> Offer:
