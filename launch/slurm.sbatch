@@ -2,6 +2,10 @@
 # Two nodes, each with its own judge as in node.sh. From the checkout, with RUN on a shared disk:
 #   sbatch launch/slurm.sbatch RECIPE --out RUN [FLAGS]
 # After a time-out or a pre-emption, the same command resumes.
+#
+# Slurm gives its notice to every process, and SIGTERM would end the judge with answers in flight.
+# All but node.sh ignore SIGURG, and it then stops the trainer first.
+#SBATCH --signal=URG@300
 #SBATCH --job-name=labinstruct
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
@@ -10,9 +14,11 @@
 #SBATCH --mem=0
 #SBATCH --time=24:00:00
 #SBATCH --requeue
-#SBATCH --signal=TERM@300
 set -euo pipefail
 
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
-export RENDEZVOUS="--nnodes $SLURM_JOB_NUM_NODES --rdzv-backend c10d --rdzv-id $SLURM_JOB_ID --rdzv-endpoint $first_node:29500"
-srun --kill-on-bad-exit launch/node.sh "$@"
+# A node joins once its judge is up, which may be long after another's if it downloads the weights.
+export RENDEZVOUS="--nnodes $SLURM_JOB_NUM_NODES --rdzv-backend c10d --rdzv-id $SLURM_JOB_ID \
+--rdzv-endpoint $first_node:29500 --rdzv-conf join_timeout=3600,read_timeout=3600"
+# Once one node has ended, the others get as long as the notice to save their work.
+srun --kill-on-bad-exit=0 --wait=300 launch/node.sh "$@"

@@ -240,3 +240,17 @@ def test_a_hosted_name_without_a_url_is_explained(cli, data, videos, out):
     result = cli("judge", "--data", data, "--videos", videos, "--out", out, "--model", "gpt-5")
     assert result.status == 2
     assert "base URL" in result.err
+
+
+def test_a_proxy_in_the_environment_is_not_used_for_this_machines_own_server(judge, monkeypatch):
+    with JudgeServer() as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url.removesuffix("/v1"))
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.delenv(name, raising=False)
+        assert (judge().status, proxy.requests) == (0, [])
+
+
+def test_a_proxy_is_used_for_any_other_server(judge, server, monkeypatch):
+    monkeypatch.setenv("http_proxy", server.url.removesuffix("/v1"))
+    assert judge(url="http://judge.invalid/v1").status == 0
+    assert len(server.requests) == 3

@@ -31,6 +31,7 @@ def test_without_a_login_wandb_is_offline_and_gets_every_row(recipe, run, tmp_pa
     environment |= {
         "HOME": str(tmp_path),
         "XDG_CONFIG_HOME": str(tmp_path),
+        "XDG_DATA_HOME": str(tmp_path),
         "NETRC": str(tmp_path / "netrc"),
         "OPENAI_API_KEY": key,
         "WANDB_ERROR_REPORTING": "false",
@@ -47,7 +48,7 @@ def test_without_a_login_wandb_is_offline_and_gets_every_row(recipe, run, tmp_pa
     )
     assert result.returncode == 0, result.stderr
     assert json.loads(result.stdout)["coverage"]["judged"] == 2
-    assert "W&B is offline" in result.stderr
+    assert f"W&B is offline. To upload: wandb sync {run.path}/wandb/offline-run-*" in result.stderr
 
     [file] = run.path.glob("wandb/offline-run-*/*.wandb")
     for ours, theirs in zip(run.rows, logged_rows(file), strict=True):
@@ -58,4 +59,6 @@ def test_without_a_login_wandb_is_offline_and_gets_every_row(recipe, run, tmp_pa
     assert sorted(row["round"] for row in rows) == [0, 0, 1, 1]
     assert all(row["video"] for row in rows)
     assert all((row["overall"] < 100) == ("met?" in row["failed_questions"]) for row in rows)
+    staged = list(tmp_path.rglob("artifacts/staging/*"))
+    assert staged and all(run.path in file.parents for file in staged)
     assert not any(key.encode() in p.read_bytes() for p in run.path.rglob("*") if p.is_file())

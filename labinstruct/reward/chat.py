@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 import openai
 
 from labinstruct.errors import InputError
+from labinstruct.liveness import waiting
 from labinstruct.reward.faults import (
     backoff,
     delay_before_retry,
@@ -26,6 +27,7 @@ from labinstruct.reward.verdicts import Failure, JudgeError
 MIN_SECRET_LENGTH = 8
 MAX_BAD_REPLIES = 3
 CHECK_SECONDS = 20
+LOOPBACK = ("all://localhost", "all://127.0.0.1", "all://[::1]")
 
 T = TypeVar("T")
 
@@ -58,11 +60,17 @@ class ChatClient:
         if not (self._key.isascii() and self._key.isprintable()):
             raise InputError(f"{key_variable} holds characters that no key has. Copy it again.")
         self._client = openai.OpenAI(
-            api_key=self._key or "none", base_url=base_url, timeout=timeout, max_retries=0
+            api_key=self._key or "none",
+            base_url=base_url,
+            timeout=timeout,
+            max_retries=0,
+            # A proxy that the environment names cannot reach this machine's own server.
+            http_client=openai.DefaultHttpxClient(mounts=dict.fromkeys(LOOPBACK)),
         )
         self._retries = retries
         self.meter = Meter()
 
+    @waiting()
     def ask(
         self, messages: list[Any], parse: Callable[[str], T], estimate: Usage, **options: Any
     ) -> T:

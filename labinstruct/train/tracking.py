@@ -1,9 +1,12 @@
 """Weights & Biases."""
 
 import os
+import shlex
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Literal
+from unittest.mock import patch
 
 import wandb
 
@@ -30,8 +33,14 @@ AXES = {
 class Tracker:
     def __init__(self, record: RunRecord, folder: Path, notes: Sequence[str]) -> None:
         settings = record.recipe.wandb
+        self._environment = ExitStack()
         try:
             mode = _usual_mode() if settings.mode == "auto" else settings.mode
+            if mode == "offline":
+                # Videos wait there for the upload. By default that is in this node's home folder.
+                self._environment.enter_context(
+                    patch.dict(os.environ, WANDB_DATA_DIR=str(folder / "wandb" / "data"))
+                )
             self._run = wandb.init(
                 id=record.id,
                 resume="allow" if mode == "online" else None,
@@ -51,7 +60,9 @@ class Tracker:
         if mode == "online":
             console.print(f"W&B: {self._run.url}")
         elif mode == "offline":
-            console.print(f"W&B is offline. To upload: wandb sync {Path(self._run.dir).parent}")
+            # Each resume makes another folder.
+            parts = f"{shlex.quote(str(folder / 'wandb'))}/offline-run-*"
+            console.print(f"W&B is offline. To upload: wandb sync {parts}")
 
     def log(self, row: Mapping[str, Any]) -> None:
         self._run.log(dict(row))
@@ -61,6 +72,7 @@ class Tracker:
 
     def close(self, failed: bool) -> None:
         self._run.finish(exit_code=int(failed))
+        self._environment.close()
 
 
 def _usual_mode() -> Literal["online", "offline", "disabled"]:
