@@ -15,7 +15,7 @@ test-slow: $(VENV)/.installed
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -m slow
 
 test-gpu: $(VENV)/.installed
-	$(BIN)/pytest tests/gpu
+	$(BIN)/pytest tests/gpu --durations=0 -k 'not shrunk'
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -21,5 +21,5 @@ def train_on(demo: Path, out: Path, changes: Changes, judge: Judge = SIM) -> lis
     """Train or resume with these changes to the demo's recipe. Returns the rows of metrics."""
     torch.set_num_threads(1)
     recipe = load_recipe(demo / "recipe.toml", {"wandb.mode": "disabled"} | changes)
-    train(Plan.of(recipe, out), judge, Ranks())
+    train(Plan.of(recipe, out), judge, Ranks(torch.device("cpu")))
     return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]

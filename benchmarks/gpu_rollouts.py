@@ -1,80 +1,120 @@
-"""Wan 2.2 5B with random weights in bfloat16: a group's rollouts against the stock pipeline.
+"""Wan 2.2 5B with random weights on a GPU: seconds and memory, beside those of its rehearsal.
 
 python -m benchmarks.gpu_rollouts
 """
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 
-from labinstruct import load_tasks
-from labinstruct.models.catalogue import Model
-from labinstruct.models.generation import Generation
-from labinstruct.models.loading import Loading
-from labinstruct.models.lora import Lora
-from labinstruct.models.noise import Sde
-from labinstruct.models.placement import place
-from labinstruct.models.sampler import Sampler, Transition
-from labinstruct.models.stock import load_family
-from labinstruct.train.grpo import Grpo
-from labinstruct.train.recipe import GrpoSettings
-from tests.support.data import write_tasks
+from labinstruct.train.plan import Plan
+from labinstruct.train.planning.assumptions import Assumptions
+from labinstruct.train.planning.dry_run import plan_with
+from labinstruct.train.planning.hardware import Hardware
+from labinstruct.train.planning.rehearsal import Work, rehearse_training
+from labinstruct.train.policy import Policy
+from labinstruct.train.ranks import Ranks
+from labinstruct.train.recipe_file import load_recipe
 from tests.support.wan_5b import REAL, save_wan_5b
 
-GROUP = 8
-VIDEO = Generation(height=256, width=448, steps=10)
+RECIPE = Path(__file__).parents[1] / "recipes" / "wan2.2-ti2v-5b.toml"
+GROUP = 2
+# The recipe's rollouts at Level 2, and a few steps of an evaluation video at Level 1.
+BRIEF = {"rollout.group_size": GROUP, "eval.steps": 4, "model.dtype": "bfloat16"}
 
 
-@contextmanager
-def measured(name: str, seconds: dict[str, float]) -> Iterator[None]:
-    torch.cuda.synchronize()
-    torch.cuda.reset_peak_memory_stats()
-    started = time.perf_counter()
-    yield
-    torch.cuda.synchronize()
-    seconds[name] = (time.perf_counter() - started) / GROUP
-    peak = torch.cuda.max_memory_allocated() / 1e9
-    print(f"{name}: {seconds[name]:.2f} s per video, {peak:.1f} GB at the peak")
+class Stopwatch:
+    def __init__(self, device: torch.device) -> None:
+        self._is_gpu = device.type == "cuda"
+        self.seconds: dict[str, float] = {}
+        self.gigabytes: dict[str, float] = {}
+        """The peak, beyond what was held at the start. A CPU gives none."""
+
+    @contextmanager
+    def timing(self, name: str) -> Iterator[None]:
+        if self._is_gpu:
+            torch.cuda.synchronize()
+            torch.cuda.reset_peak_memory_stats()
+            held = torch.cuda.memory_allocated()
+        started = time.perf_counter()
+        yield
+        if self._is_gpu:
+            torch.cuda.synchronize()
+            self.gigabytes[name] = (torch.cuda.max_memory_allocated() - held) / 1e9
+        self.seconds[name] = time.perf_counter() - started
 
 
-def main(folder: Path, device: torch.device) -> None:
-    save_wan_5b(folder / "model", REAL, device)
-    model = Model.find(str(folder / "model"))
-    [task] = load_tasks(write_tasks(folder / "data", "t", ["L1"]))
-    shot = model.shot(task, model.complete(VIDEO))
-    family = load_family(model, device, "bfloat16")
-    place(family, model.traits, device, Loading())
-    family.generate(task, shot, seed=0)  # warms up
+def compare(model: Path, scratch: Path, device: torch.device, keys: Mapping[str, Any]) -> str:
+    absent = {f"data.{split}": str(scratch / split) for split in ("train", "dev", "test")}
+    recipe = load_recipe(RECIPE, {"model.path": str(model), **absent, **BRIEF, **keys})
+    plan = plan_with(Assumptions(scratch), recipe, scratch / "run", allow_leaks=False)
+    long, short = plan.training_tasks[-1], plan.training_tasks[0]
+    rehearsal = rehearse_training(
+        plan.model,
+        plan.recipe,
+        {long.level: (long, plan.rollout_shot(long))},
+        {short.level: (short, plan.evaluation_shot(short))},
+    )
+    group = rehearsal.groups[long.level]
+    rehearsed = {
+        "rollouts": group.sampling,
+        "decoding": group.decoding,
+        "update": group.update,
+        "evaluation": rehearsal.videos[short.level],
+    }
+    watch = _measure(plan, device)
+    rollout = (watch.seconds["rollouts"] + watch.seconds["decoding"]) / GROUP
+    return "\n".join(
+        [
+            f"{'':<12}{'seconds':>10}{'rehearsed':>11}{'peak GB':>10}{'rehearsed':>11}",
+            *(_row(name, watch, work) for name, work in rehearsed.items()),
+            f"A rollout takes {rollout:.1f} s, and the stock pipeline {watch.seconds['stock']:.1f} "
+            f"s at the same settings: a ratio of {rollout / watch.seconds['stock']:.2f}.",
+        ]
+    )
 
-    seconds: dict[str, float] = {}
-    with measured("Stock", seconds):
-        for seed in range(GROUP):
-            family.generate(task, shot, seed)
 
-    family.transformers["transformer"].enable_gradient_checkpointing()
-    sampler = Sampler(range(1, 2), Sde(0.9), batch_size=1)
-    unchecked = GrpoSettings(ratio_tolerance=1e9)  # the distance is printed instead
-    grpo = Grpo(unchecked, Lora(family, rank=64, alpha=128, seed=0), sampler)
-    record: list[Transition] = []
-    with measured("Rollout", seconds):
-        flow = family.flow(task, shot, family.encode(task, shot))
-        for latents in grpo.sample(flow, 0, range(GROUP), record):
+def _measure(plan: Plan, device: torch.device) -> Stopwatch:
+    long, short = plan.training_tasks[-1], plan.training_tasks[0]
+    policy, watch = Policy.load(plan, Ranks(device)), Stopwatch(device)
+    family, shot = policy.family, plan.rollout_shot(long)
+    family.generate(short, plan.rollout_shot(short).model_copy(update={"steps": 1}), 0)  # warms up
+
+    with watch.timing("stock"), policy.lora.off():
+        family.generate(long, shot, seed=0)
+    flow, record = family.flow(long, shot, family.encode(long, shot)), []
+    with watch.timing("rollouts"):
+        batches = list(policy.objective.sample(flow, 0, range(GROUP), record))
+    with watch.timing("decoding"):
+        for latents in batches:
             flow.decode(latents)
-    with measured("Update", seconds):
-        [loss] = grpo.losses(flow, record, torch.linspace(-1, 1, GROUP, device=device), fresh=True)
-        loss.values.mean().backward()
-    print(f"A rollout's time over a stock video's: {seconds['Rollout'] / seconds['Stock']:.2f}")
-    print(f"The ratio's distance from 1: {loss.metrics['fresh_ratio_error'].max():.1e}")
+    advantages = torch.linspace(-1, 1, GROUP, device=device)
+    with watch.timing("update"):
+        for loss in policy.objective.losses(flow, record, advantages, fresh=False):
+            loss.values.sum().backward()
+    with watch.timing("evaluation"):
+        family.generate(short, plan.evaluation_shot(short), seed=0)
+    return watch
+
+
+def _row(name: str, watch: Stopwatch, work: Work) -> str:
+    seconds = 3600 * Hardware().hours(work.flops.sum())
+    gigabytes = max(work.peak_bytes, work.vae_peak_bytes) / 1e9
+    measured = f"{watch.gigabytes[name]:.1f}" if name in watch.gigabytes else "-"
+    return f"{name:<12}{watch.seconds[name]:>10.1f}{seconds:>11.1f}{measured:>10}{gigabytes:>11.1f}"
 
 
 if __name__ == "__main__":
     if torch.cuda.is_available():
         print(torch.cuda.get_device_name())
         with TemporaryDirectory() as temporary:
-            main(Path(temporary), torch.device("cuda"))
+            gpu, folder = torch.device("cuda"), Path(temporary)
+            save_wan_5b(folder / "model", REAL, gpu)
+            print(compare(folder / "model", folder, gpu, {}))
     else:
         print("Skipped: it needs a GPU.")

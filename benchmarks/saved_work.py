@@ -18,8 +18,8 @@ from labinstruct.models.catalogue import Model
 from labinstruct.models.generation import Generation
 from labinstruct.models.lora import Lora
 from labinstruct.models.noise import Sde
+from labinstruct.models.registry import load_family
 from labinstruct.models.sampler import Sampler, Transition
-from labinstruct.models.stock import load_family
 from labinstruct.models.wan import Wan
 from labinstruct.train.grpo import Grpo
 from labinstruct.train.recipe import GrpoSettings
@@ -32,7 +32,7 @@ def passes(demo: Path, group_sizes: list[int]) -> Counter[str]:
     shot = model.shot(task, Generation(steps=8, guidance=3).over(model.defaults))
     flow = family.flow(task, shot, family.encode(task, shot))
     sampler = Sampler(range(1, 2), Sde(0.7), batch_size=4)
-    grpo = Grpo(GrpoSettings(kl=0), Lora(family, rank=8, alpha=8, seed=0), sampler)
+    grpo = Grpo(GrpoSettings(kl=0), Lora(family, rank=8, alpha=8, seed=0), sampler, 1e-3)
 
     def count(_: Any, __: Any, output: Any) -> None:
         counts["forward"] += len(output.sample)

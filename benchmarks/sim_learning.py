@@ -14,8 +14,8 @@ import torch
 
 from labinstruct import ChecklistReward, load_tasks
 from labinstruct.models.catalogue import Model
+from labinstruct.models.registry import load_family
 from labinstruct.models.sampler import denoise
-from labinstruct.models.stock import load_family
 from labinstruct.sim import SimJudge
 
 VIEWS = ("L1", "L2", "pooled")

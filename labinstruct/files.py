@@ -15,6 +15,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from labinstruct.errors import InputError
+from labinstruct.liveness import note_progress
 
 MAX_DOCUMENT_BYTES = 16 * 2**20
 SAMPLE_BYTES = 2**16
@@ -77,6 +78,7 @@ def staged(path: Path) -> Iterator[Path]:
     try:
         yield stage
         stage.replace(path)
+        note_progress()
     finally:
         _remove(stage)
 

@@ -1,11 +1,23 @@
-"""`train --dry-run` and `train --smoke`."""
+"""`train --dry-run`, `train --smoke`, and what a run checks before its first round."""
 
 import shutil
+from types import SimpleNamespace
 
+import numpy as np
+import psutil
 import pytest
+import torch
+from diffusers import WanTransformer3DModel
+from PIL import Image
 
+from labinstruct import load_tasks
+from labinstruct.models.advice import video_warnings
+from labinstruct.models.catalogue import Model
+from labinstruct.models.generation import Generation
 from labinstruct.train.grpo import Grpo
-from tests.support.data import reply, write_tasks
+from labinstruct.video.sampling import sample
+from tests.support.data import edit_json, reply, write_json, write_tasks
+from tests.support.real_size import write_configuration
 from tests.support.server import JudgeServer, completion, error
 
 PRICES = ["--judge.input-price", 2, "--judge.output-price", 10]
@@ -82,18 +94,32 @@ def test_a_dry_run_finds_a_local_judge_that_is_no_model(cli, recipe, server, tmp
     assert (result.status, "cannot be loaded" in result.err) == (2, True)
 
 
-def test_a_smoke_run_projects_from_one_step_and_one_video(train, run, server):
+def test_a_smoke_run_projects_from_one_group_and_one_video(train, run, server):
     result = train("--smoke", "--json", "--train.rounds", 4, "--judge.concurrency", 512)
     measured, folder = result.json, run.path / "smoke-1"
     assert result.status == 0
-    assert len(list(folder.glob("rollouts/**/*.mp4"))) == 8
+    assert len(list(folder.glob("rollouts/**/*.mp4"))) == 4
     assert [video.parent.name for video in folder.glob("eval/**/*.mp4")] == ["dev2_L2"]
     assert 0.1 < measured["peak_host_gb"] < 100
 
+    # A step has a group of 9 frames, like the one that was timed, and one of 5.
+    assert 1 < measured["step_seconds"] / measured["group_seconds"] <= 1 + 5 / 9
     assert measured["training_hours"] == pytest.approx(8 * measured["step_seconds"] / 3600)
     videos = 5 * 2 * (1 + 5 / 9)  # rounds 0 to 4; dev and test; 9 frames and 5
     assert measured["evaluation_hours"] == pytest.approx(videos * measured["video_seconds"] / 3600)
     assert measured["projected_hours"] == measured["training_hours"] + measured["evaluation_hours"]
+
+
+def test_a_smoke_run_shows_its_rollouts_below_an_evaluation_video(train, run):
+    sheet = Image.open(train("--smoke", "--json").json["contact_sheet"])
+    videos = [
+        *run.path.glob("smoke-1/eval/**/*.mp4"),
+        *sorted(run.path.glob("smoke-1/rollouts/**/*.mp4")),
+    ]
+    rows = np.split(np.asarray(sheet), len(videos))
+    for row, video in zip(rows, videos, strict=True):
+        last_frame = sample(video).images()[-1].resize((320, 320))
+        assert np.array_equal(row[-320:, -320:], last_frame)
 
 
 def test_a_smoke_run_leaves_the_run_as_it_would_have_been(train, run, server, tmp_path):
@@ -124,3 +150,97 @@ def test_a_smoke_run_whose_rollouts_are_all_unjudged_projects_nothing(train, ser
     result = train("--smoke")
     assert (result.status, result.out) == (1, "")
     assert "No rollout has verdicts" in result.err
+
+
+@pytest.mark.parametrize(
+    ("too_large", "message"),
+    [
+        (lambda latents: torch.is_grad_enabled() and latents.shape[2] == 3, "A training pass"),
+        (lambda latents: latents.shape[2:4] == (3, 8), "An evaluation pass at 32 x 64 and 9"),
+    ],
+)
+def test_a_lack_of_memory_at_the_longest_size_is_found_before_round_0(
+    train, run, monkeypatch, too_large, message
+):
+    forward = WanTransformer3DModel.forward
+
+    def limited(model, hidden_states, **inputs):
+        if too_large(hidden_states):
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return forward(model, hidden_states, **inputs)
+
+    monkeypatch.setattr(WanTransformer3DModel, "forward", limited)
+    result = train("--eval.height", 64, "--eval.width", 32)
+    assert (result.status, message in result.err) == (2, True), result.err
+    assert not list(run.path.rglob("*.mp4"))
+
+    monkeypatch.undo()
+    assert train().status == 0  # with other settings, since no run was begun
+
+
+def test_too_little_host_memory_is_found_before_any_weights_load(
+    train, server, tmp_path, monkeypatch
+):
+    """Wan 2.2 A14B's transformers are stored in float32, and its text encoder in bfloat16."""
+    model = write_configuration(tmp_path / "a14b", "wan2.2-i2v-a14b")
+    for part, size in {"transformer": 57e9, "transformer_2": 57e9, "text_encoder": 11e9}.items():
+        write_json(model / part / "a.safetensors.index.json", {"metadata": {"total_size": size}})
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=8e9))
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
+    result = train("--model.path", model, "--model.dtype", "bfloat16")
+    assert result.status == 2
+    assert "in 8 process(es) needs at least 66 GB of host memory" in result.err
+    assert not server.requests
+
+
+def test_a_package_that_a_model_needs_is_named_before_its_weights_load(
+    cli, data, tmp_path, monkeypatch
+):
+    model = write_configuration(tmp_path / "h3", "minimax-h3")
+    monkeypatch.setattr("labinstruct.models.catalogue.find_spec", lambda module: None)
+    result = cli("generate", "--model", model, "--data", data, "--out", tmp_path / "out")
+    assert (result.status, "pip install torchvision" in result.err) == (2, True)
+
+
+def test_a_package_that_a_local_judge_lacks_is_named(cli, recipe, server, monkeypatch):
+    def lacking(*_):
+        raise ImportError("Package `num2words` is required to run SmolVLM processor.")
+
+    monkeypatch.setattr("transformers.AutoProcessor.from_pretrained", lacking)
+    recipe.write_text(recipe.read_text().replace(f'base_url = "{server.url}"', ""))
+    result = cli("train", recipe, "--out", recipe.parent / "run", "--judge.model", recipe.parent)
+    assert (result.status, "num2words" in result.err) == (2, True)
+
+
+def test_a_size_that_the_maker_does_not_support_is_warned_of(tmp_path, data):
+    model = Model.find(str(write_configuration(tmp_path / "5b", "wan2.2-ti2v-5b")))
+
+    def warnings(**size):
+        return video_warnings(
+            model, load_tasks(data), model.complete(Generation(guidance=1, **size))
+        )
+
+    assert warnings() == warnings(height=1280, width=704) == []
+    [warning] = warnings(height=448, width=832)
+    assert "832 x 448, but the model's maker supports only 1280 x 704" in warning
+
+
+def test_an_instruction_that_the_text_encoder_would_cut_is_warned_of(train, cli, recipe, tiny_wan):
+    assert "will not see the end" not in train("--dry-run").out
+    spec = recipe.parent / "test/specs/test2_L2_spec.json"
+    edit_json(spec, lambda spec: spec.update(prompt_for_gen="fill the red beaker " * 3))
+    warning = "reads 8 tokens, so the model will not see the end of 1 instruction(s): test2_L2"
+    assert warning in train().err
+    places = ["--data", recipe.parent / "test", "--out", recipe.parent / "videos"]
+    assert warning in cli("generate", "--model", tiny_wan(), *places).err
+
+
+@pytest.mark.parametrize(("start", "size"), [(0, 1), (0, 2), (1, 2), (2, 2), (3, 1)])
+def test_an_expert_is_warned_of_exactly_if_it_does_not_learn(train, run, tiny_wan, start, size):
+    window = ["--rollout.window-start", start, "--rollout.window-size", size, "--rollout.shift", 5]
+    short = ["--train.steps-per-round", 1, "--eval.limit", 1]
+    result = train("--model.path", tiny_wan("a14b"), *window, *short)
+    for name, folder in {"first (high-noise)": "", "second (low-noise)": "transformer_2"}.items():
+        learnt = any(w.any() for key, w in run.adapter(expert=folder).items() if "lora_B" in key)
+        assert (f"The {name} expert runs in no trained step" in result.err) is not learnt
+    assert ("window_start = 1 and" in result.err) == (start != 1)

@@ -11,6 +11,8 @@ from labinstruct import InputError, load_tasks
 from labinstruct.models.generation import Generation
 from labinstruct.models.loading import Loading
 from labinstruct.models.lora import Lora
+from labinstruct.models.placement import networks, place
+from labinstruct.models.registry import load_family
 from labinstruct.models.stock import StockGenerator
 from labinstruct.seeds import derive_seed
 from labinstruct.video.clip import Clip
@@ -235,3 +237,14 @@ def test_every_adapter_weight_lies_in_a_named_block(tiny, name):
     blocks = [module for module in modules if type(module).__name__ in family.block_classes]
     assert {type(block).__name__ for block in blocks} == set(family.block_classes)
     assert set(lora.weights.values()) <= {w for block in blocks for w in block.parameters()}
+
+
+def test_offloaded_weights_go_back_to_the_memory_that_they_were_loaded_into(tiny):
+    """To torch, cpu:1 is another device, so a visit to it makes copies, as one to a GPU does."""
+    model, loading, device = tiny.model("2.1"), Loading(offload="all"), torch.device("cpu", 1)
+    family = load_family(model, device, "float32", loading)
+    weights = [weight for part in networks(family).values() for weight in part.parameters()]
+    before = [weight.data_ptr() for weight in weights]
+    place(family, model.traits, device, loading)
+    family.generate(tiny.task, model.shot(tiny.task, model.defaults), seed=0)
+    assert [weight.data_ptr() for weight in weights] == before

@@ -14,12 +14,12 @@ from PIL import Image
 from labinstruct import load_tasks
 from labinstruct.models.catalogue import Model
 from labinstruct.models.generation import Generation
-from labinstruct.models.loading import Loading
+from labinstruct.models.loading import PLAIN, Loading
 from labinstruct.models.lora import Lora
-from labinstruct.models.stock import PLAIN
 from labinstruct.sim import networks
 from labinstruct.video.clip import Clip
 from tests.support import sampling
+from tests.support.accelerator import on_fake_accelerator
 from tests.support.data import edit_json
 from tests.support.families import SIZE, SPECIAL, WIDTH, WORDS, language_model, tokenizer
 from tests.support.sampling import (
@@ -252,3 +252,21 @@ def test_a_run_starts_at_ratio_one_and_its_card_gives_the_trained_models_video(
     places = ["--model", model.name, "--data", recipe.parent / "test", "--out", tmp_path / "again"]
     cli("generate", *places, "--lora", ".", "--guidance", 3, "--level", task.level)
     assert (tmp_path / "again" / task.id / "video.mp4").read_bytes() == after.read_bytes()
+
+
+@pytest.mark.parametrize("objective", ["grpo", "nft"])
+def test_the_dense_model_trains_on_the_fake_accelerator(train, run, models, objective, monkeypatch):
+    monkeypatch.setattr("labinstruct.train.rollout.advantages", lambda _: [1.0, -1.0, 0.0, 0.0])
+    flags = ["--train.objective", objective, "--model.gradient-checkpointing", "true"]
+    with on_fake_accelerator():
+        result = train("--model.path", models / "dense", "--train.steps-per-round", 1, *flags)
+    assert result.status == 0, result.err
+    assert run.steps[0]["train/updates"] == 2
+
+
+@both_models
+def test_only_the_dense_model_can_be_rehearsed(train, models, name):
+    """Which expert a token goes to depends on the weights."""
+    result = train("--model.path", models / name, "--dry-run", "--json")
+    assert result.status == 0
+    assert bool(result.json["rehearsal"]) == (name == "dense"), result.json["notes"]

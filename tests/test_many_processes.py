@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import signal
 import subprocess
 import sys
 import time
@@ -13,6 +15,7 @@ import pytest
 import torch
 from torch.distributed.tensor import DTensor
 
+from labinstruct.models.placement import networks
 from labinstruct.models.wan import WanFlow
 from labinstruct.train.learner import Learner
 from labinstruct.train.policy import Policy
@@ -48,7 +51,7 @@ def ranks(recipe, job, tmp_path):
 
 def record_gradients(file):
     """Of each update, as they reach the optimiser. Adam would hide a wrong scale."""
-    apply, seen = Learner._apply, []
+    apply, seen = Learner.apply, []
 
     def recording(learner):
         norm = apply(learner)
@@ -62,7 +65,7 @@ def record_gradients(file):
 
 def spy(file):
     """In a rank: record its gradients, and the share of the transformer that it holds."""
-    Learner._apply = record_gradients(file)
+    Learner.apply = record_gradients(file)
     load = Policy.load
 
     def loading(*arguments):
@@ -80,7 +83,7 @@ def same_update(train, run, ranks, job, tmp_path, monkeypatch):
     """Runs one process, and then a job with `only_job` added. Returns the job's processes."""
 
     def compare(*flags, only_job=(), count=2):
-        monkeypatch.setattr(Learner, "_apply", record_gradients(tmp_path / "one"))
+        monkeypatch.setattr(Learner, "apply", record_gradients(tmp_path / "one"))
         assert train(*flags).status == 0
         processes = ranks(*flags, *only_job, count=count, prepare=partial(spy, tmp_path / "many"))
         finish(processes)
@@ -142,10 +145,10 @@ def test_no_hang_when_one_rank_loses_its_group_to_the_judge(same_update, server,
 
 def test_micro_batches_make_the_update_of_a_whole_group(train, tmp_path, monkeypatch):
     """The advantages are fixed, since rounding may change a pixel and with it a verdict."""
-    apply, gradients = Learner._apply, []
+    apply, gradients = Learner.apply, []
     for size in (1, 3, 4):
-        monkeypatch.setattr(Learner, "_apply", apply)
-        monkeypatch.setattr(Learner, "_apply", record_gradients(file := tmp_path / f"{size}.pt"))
+        monkeypatch.setattr(Learner, "apply", apply)
+        monkeypatch.setattr(Learner, "apply", record_gradients(file := tmp_path / f"{size}.pt"))
         monkeypatch.setattr("labinstruct.train.rollout.advantages", lambda _: [1, -2, 0.5, 0.5])
         flags = ["--rollout.batch-size", size, "--train.steps-per-round", 1]
         assert train(*flags, out=tmp_path / str(size)).status == 0
@@ -186,7 +189,64 @@ def test_one_ranks_error_ends_the_job_with_that_error(ranks, flags):
     assert (healthy.wait(), broken.wait()) == (1, 1)
     assert "ZeroDivisionError" in broken.output
     assert "Another process of this job has ended" in healthy.output
+    assert re.search(r"The collective says: .*(closed|reset) by peer", healthy.output)
     assert "Traceback" not in healthy.output
+
+
+def hang_on_rank_1(how):
+    if os.environ["RANK"] == "1":
+        freeze = partial(os.kill, os.getpid(), signal.SIGSTOP)
+        Learner.learn = lambda *_: time.sleep(3600) if how == "in a call" else freeze()
+
+
+@pytest.mark.parametrize("how", ["in a call", "frozen"])
+def test_a_rank_that_hangs_is_named_and_the_job_ends(ranks, how):
+    healthy, hung = ranks("--train.hang-timeout", 10, prepare=partial(hang_on_rank_1, how))
+    assert healthy.wait() == 1
+    assert "no progress for 10 s from rank 1 on" in healthy.output
+    if how == "frozen":
+        hung.handle.kill()
+    else:
+        assert hung.wait() == 1
+        assert "in _step" in hung.output
+
+
+def test_waiting_for_a_slow_judge_is_no_hang(ranks, server):
+    healthy, slow = server.respond, iter([15])
+
+    def respond(request):
+        time.sleep(next(slow, 0) if request.task == "train1_L1" else 0)
+        return healthy(request)
+
+    server.respond = respond
+    finish(ranks("--train.hang-timeout", 10, "--train.steps-per-round", 1))
+
+
+def report_private_weights():
+    load = Policy.load
+
+    def loading(*arguments):
+        policy = load(*arguments)
+        maps = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
+        files = [([int(at, 16) for at in m[0].split("-")], m[4]) for m in maps if m[4] != "0"]
+        parts = networks(policy.family).values()
+        frozen = [w for part in parts for name, w in part.named_parameters() if "lora" not in name]
+        inodes = [next((i for (a, b), i in files if a <= w.data_ptr() < b), None) for w in frozen]
+        print(f"private {inodes.count(None)}; files {sorted(set(inodes) - {None})};", flush=True)
+        return policy
+
+    Policy.load = loading
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_ranks_share_one_copy_of_weights_that_loading_converts(ranks, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(scratch := tmp_path / "scratch"))
+    scratch.mkdir()
+    converting = ["--model.dtype", "bfloat16", "--train.steps-per-round", 1]
+    finish(processes := ranks(*converting, count=3, prepare=report_private_weights))
+    [report] = {re.search(r"private .*", process.output)[0] for process in processes}
+    assert report.startswith("private 0;")
+    assert not list(scratch.glob("*.safetensors"))
 
 
 def test_the_cap_and_the_rate_hold_for_the_whole_job(ranks, server):
@@ -216,10 +276,11 @@ def test_a_run_goes_on_with_another_number_of_ranks_and_sharded(train, run, rank
 
 
 def test_a_smoke_run_on_two_ranks(ranks, job):
-    main, _ = processes = ranks("--smoke", *SHARD)
+    main, _ = processes = ranks("--smoke", *SHARD, "--rollout.tasks-per-step", 7)
     finish(processes)
     assert "Projected" in main.output
     assert len(list(job.path.glob("smoke-1/**/*.mp4"))) == 9
+    assert (job.path / "smoke-1" / "contact-sheet.png").exists()
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", "accelerate"])

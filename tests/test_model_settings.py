@@ -51,6 +51,11 @@ def offline_hub(cache, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
 
 
+def without_negative_prompt(file):
+    keys = {f"{table}.negative_prompt_file": None for table in ("rollout", "eval")}
+    return load_recipe(file, keys)
+
+
 def default_shot(name, task):
     model = Model.find(name)
     return model.shot(task, model.complete(Generation()))
@@ -77,7 +82,7 @@ def test_what_is_no_known_model_is_refused_with_the_names_that_are(cache, tmp_pa
     [
         ("wan2.1", (832, 464), [65, 193], (16, 30, 5, 5)),
         ("wan2.2", (832, 464), [65, 193], (16, 30, 5, 5)),
-        ("wan2.2-5b", (832, 448), [97, 289], (24, 30, 5, 5)),
+        ("wan2.2-5b", (1280, 704), [97, 289], (24, 30, 5, 5)),
         ("ltx2.3", (832, 448), [97, 289], (24, 30, 3, None)),
         ("cosmos3-nano", (832, 480), [97, 289], (24, 35, 6, 10)),
         ("minimax-h3", (864, 480), [124, 294], (24, 29, 1, None)),
@@ -152,15 +157,23 @@ def test_what_is_transparent_becomes_white(data, mode):
 
 @pytest.mark.parametrize("name", HUB)
 def test_each_model_has_a_recipe_with_legal_settings(name):
-    recipes = [load_recipe(file, {}) for file in RECIPES.glob("*.toml")]
+    recipes = [without_negative_prompt(file) for file in RECIPES.glob("*.toml")]
     [recipe] = [recipe for recipe in recipes if recipe.model.path == HUB[name][0]]
     model = Model.find(recipe.model.path)
     assert model.complete(recipe.rollout, "rollout.").frames == model.defaults.frames
     assert model.complete(recipe.eval, "eval.").of_videos() == model.defaults.of_videos()
 
 
+@pytest.mark.parametrize("name", HUB)
+def test_a_recipe_names_a_file_if_no_library_has_the_vendors_negative_prompt(name):
+    recipes = [load_recipe(file, {}) for file in RECIPES.glob("*.toml")]
+    [recipe] = [recipe for recipe in recipes if recipe.model.path == HUB[name][0]]
+    assert recipe.rollout.negative_prompt_file == recipe.eval.negative_prompt_file
+    assert bool(recipe.eval.negative_prompt_file) == name.startswith(("wan", "cosmos"))
+
+
 def test_the_window_of_the_a14b_recipe_reaches_both_experts():
-    recipe = load_recipe(RECIPES / "wan2.2-i2v-a14b.toml", {})
+    recipe = without_negative_prompt(RECIPES / "wan2.2-i2v-a14b.toml")
     rollout = Model.find("wan2.2").complete(recipe.rollout)
     scheduler = UniPCMultistepScheduler(use_flow_sigmas=True, flow_shift=rollout.shift)
     scheduler.set_timesteps(rollout.steps)

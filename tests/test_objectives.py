@@ -58,7 +58,7 @@ def test_a_run_with_cps_starts_at_ratio_one(train, run):
 def test_nft_raises_a_pixel_reward_in_every_family(tiny, name):
     family, task, shot = tiny.load(name)
     lora = Lora(family, rank=4, alpha=12, seed=0)
-    nft = Nft(NftSettings(kl=0), lora, window=range(2), batch_size=8)
+    nft = Nft(NftSettings(kl=0), lora, window=range(2), batch_size=8, velocity_tolerance=1e-3)
     flow = flow_of(family, task, shot)
     assert gain_from_training_for_redness(flow, lora, nft, steps=10, rate=3e-3) > 3
 
@@ -66,7 +66,9 @@ def test_nft_raises_a_pixel_reward_in_every_family(tiny, name):
 def test_nft_samples_with_the_lagging_adapter_and_an_average_video_moves_nothing(tiny):
     family, task, shot = tiny.load("5b")
     flow, lora = flow_of(family, task, shot), Lora(family, rank=4, alpha=12, seed=0)
-    nft = Nft(NftSettings(kl=0, lag=0.75), lora, window=range(1, 2), batch_size=2)
+    nft = Nft(
+        NftSettings(kl=0, lag=0.75), lora, window=range(1, 2), batch_size=2, velocity_tolerance=1e-3
+    )
     [start] = nft.sample(flow, 0, [1, 2], record := [])
     [loss] = nft.losses(flow, record, torch.zeros(2), fresh=True)
     loss.values.sum().backward()
@@ -96,6 +98,7 @@ def test_tasks_whose_groups_disagree_are_drawn_more_often(train, run, server, tm
 
 
 def test_a_group_of_16_takes_198_passes_forward_and_2_backward(train, monkeypatch):
+    monkeypatch.setattr("labinstruct.train.launch.preflight", lambda *_: None)
     forward, passes = WanTransformer3DModel.forward, Counter()
 
     def counted(model, hidden_states, **inputs):
@@ -114,6 +117,7 @@ def test_a_group_of_16_takes_198_passes_forward_and_2_backward(train, monkeypatc
 
 
 def test_a_task_is_encoded_once_even_across_a_restart(train, run, tmp_path, monkeypatch):
+    monkeypatch.setattr("labinstruct.train.launch.preflight", lambda *_: None)
     encode, encoded = Wan.encode, []
     monkeypatch.setattr(Wan, "encode", lambda *given: encoded.append(given[1].id) or encode(*given))
     train()

@@ -22,7 +22,7 @@ from tests.support.server import JudgeServer, completion
 PLACES = {
     "evaluation": (Wan, "generate"),
     "rollout": (WanFlow, "decode"),
-    "update": (Learner, "_apply"),
+    "update": (Learner, "apply"),
     "saving": (checkpoints, "save_file"),
     "report": (Journal, "report"),
 }

@@ -10,12 +10,14 @@ from itertools import count
 import pytest
 import torch
 from diffusers.pipelines.cosmos import pipeline_cosmos3_omni
+from huggingface_hub import constants, hf_api
 
 from labinstruct import load_tasks
 from labinstruct.models.catalogue import Model
 from tests.support import sampling
 from tests.support.data import edit_json
 from tests.support.families import save_tiny
+from tests.support.hub import serve_hub
 from tests.support.sampling import (
     flow_of,
     without_noise,
@@ -54,6 +56,7 @@ def checker(monkeypatch):
             blurred[:, :8] = 0
             return blurred
 
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     package = module_from_spec(ModuleSpec("cosmos_guardrail", None))
     monkeypatch.setitem(sys.modules, "cosmos_guardrail", package)
     monkeypatch.setattr(pipeline_cosmos3_omni, "CosmosSafetyChecker", Checker)
@@ -112,7 +115,7 @@ def test_a_rollout_is_blurred_as_the_pipelines_video_is(checked, checker, data):
 
 def test_blocked_rollouts_get_no_reward_and_the_rest_train(train, run, recipe, checked, checker):
     name_a_brand(recipe.parent / "train/specs/train2_L2_spec.json")
-    checker.blocks = {3}  # dev and test come first, with a video each
+    checker.blocks = {4}  # after the preflight's video, and one each of dev and test
     short = ["--train.steps-per-round", 1, "--eval.limit", 1, "--reward.max-failure-share", 0.7]
     assert train("--model.path", checked, *short).status == 0
     [step] = run.steps
@@ -122,3 +125,17 @@ def test_blocked_rollouts_get_no_reward_and_the_rest_train(train, run, recipe, c
     passed = {f"train1_L1/00{n}.{suffix}" for n in (0, 2, 3) for suffix in ("mp4", "json")}
     blocked = {"train1_L1/001.failed", *(f"train2_L2/00{n}.failed" for n in range(4))}
     assert files == passed | blocked
+
+
+def test_the_checkers_gated_weights_are_asked_for_before_any_are_loaded(
+    generate, checked, checker, monkeypatch, tmp_path
+):
+    for file in checked.glob("*/*.safetensors"):
+        file.unlink()
+    with serve_hub({}) as url:
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setattr(hf_api.api, "endpoint", url)
+        result = generate(checked)
+    assert result.status == 2
+    assert "nvidia/Cosmos-1.0-Guardrail is gated. Accept its terms" in result.err

@@ -53,10 +53,10 @@ def test_unipcs_first_sigma_does_not_blow_up_the_noise(wan):
 def test_log_probability_and_kl_are_those_of_a_normal_distribution(seed, std):
     mean, other, point = torch.randn(3, 2, 4, 5, generator=torch.Generator().manual_seed(seed))
     free = torch.ones(4, 5, dtype=torch.bool)
-    ours, normal = Gaussian(mean, std, free), torch.distributions.Normal(mean, std)
+    ours, normal = Gaussian(mean, std, free, mean), torch.distributions.Normal(mean, std)
     kl = torch.distributions.kl_divergence(normal, torch.distributions.Normal(other, std))
     torch.testing.assert_close(ours.log_prob(point), normal.log_prob(point).mean((1, 2)))
-    torch.testing.assert_close(ours.kl(Gaussian(other, std, free)), kl.mean((1, 2)))
+    torch.testing.assert_close(ours.kl(Gaussian(other, std, free, other)), kl.mean((1, 2)))
 
 
 @dataclass

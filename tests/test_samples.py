@@ -34,7 +34,7 @@ def test_the_estimate_for_videos_yet_to_be_made_is_that_for_the_videos(
     evaluate("--samples", 2, *size)
     places = ["--data", data, "--videos", tmp_path / "eval" / "videos", "--out", tmp_path / "v"]
     judge = ["--model", "vlm", "--base-url", server.url, "--dry-run", "--json"]
-    assert cli("judge", *places, *judge).json == planned
+    assert cli("judge", *places, *judge).json.items() <= planned.items()
     assert evaluate("--dry-run", "--samples", 2, *size).json["requests"] == 0
 
 

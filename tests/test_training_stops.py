@@ -128,3 +128,28 @@ def test_a_wrong_gradient_never_reaches_the_weights(train, run, spoil_replay, ch
     assert message in result.err
     assert state.read_bytes() == saved
     assert len(run.steps) == 2
+
+
+@pytest.mark.parametrize("objective", ["grpo", "nft"])
+@pytest.mark.parametrize(("error", "status"), [(0.02, 0), (0.1, 1)])
+def test_a_replay_may_differ_by_the_rounding_of_bfloat16_and_no_more(
+    train, run, spoil_replay, objective, error, status
+):
+    """At real size the ratio is a mean over so many latents that it would notice neither."""
+    spoil_replay(lambda velocity: velocity * (1 + error))
+    flags = ["--model.dtype", "bfloat16", "--rollout.guidance", 5, "--grpo.ratio-tolerance", 1]
+    result = train(*flags, "--train.objective", objective, "--train.steps-per-round", 1)
+    assert result.status == status
+    if status:
+        assert "train.velocity_tolerance (0.064)" in result.err
+        assert not run.steps
+        assert (
+            train(*flags, "--train.objective", objective, "--train.velocity-tolerance", 0.2).status
+            == 0
+        )
+    assert run.steps[0]["train/fresh_velocity_error"] == pytest.approx(error, rel=1e-3)
+
+
+def test_a_lagging_sampler_is_replayed_with_its_own_weights(train, run):
+    assert train("--train.objective", "nft", "--nft.lag", 0.5).status == 0
+    assert [row["train/fresh_velocity_error"] for row in run.steps] == [0, 0]

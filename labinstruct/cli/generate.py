@@ -3,11 +3,18 @@ from pathlib import Path
 from labinstruct.benchmark.contamination import carry_mark
 from labinstruct.cli.crew import join_crew
 from labinstruct.cli.flags import tasks_to_film
-from labinstruct.cli.model_flags import GenerationFlags, HostingFlags, LoadingFlags, generator_of
+from labinstruct.cli.model_flags import (
+    GenerationFlags,
+    HostingFlags,
+    LoadingFlags,
+    generator_of,
+    video_settings,
+)
 from labinstruct.eval.crew import own_tasks
 from labinstruct.eval.generating import generate_videos, video_path, why_no_video
 from labinstruct.eval.samples import sample_folder, sample_numbers, sample_seed
-from labinstruct.progress import console
+from labinstruct.liveness import HANG_TIMEOUT
+from labinstruct.progress import console, printable
 
 
 def run(
@@ -20,6 +27,7 @@ def run(
     seed: int = 0,
     samples: int = 1,
     only_prepared: bool = False,
+    hang_timeout: float = HANG_TIMEOUT,
     video: GenerationFlags,
     loading: LoadingFlags,
     hosted: HostingFlags,
@@ -35,12 +43,15 @@ def run(
         seed: With the task's id, it decides the noise.
         samples: Videos per task. Those after the first go in OUT/sample-2/ and so on.
         only_prepared: Leave out the tasks that have no first frame yet.
+        hang_timeout: A job of several processes ends if one of them makes no progress for this
+            many seconds.
     """
     tasks = tasks_to_film(data, level, only_prepared)
-    generator = generator_of(model, lora, video, loading, hosted)
-    crew = join_crew()
-    for caveat in generator.caveats(tasks) if crew.is_main else ():
-        console.print(caveat)
+    generator = generator_of(model, lora, video_settings(video), loading, hosted, out)
+    crew = join_crew(hang_timeout)
+    if crew.is_main:
+        for note in generator.caveats(tasks) + generator.warnings(tasks):
+            console.print(printable(note))
 
     folders = {number: sample_folder(out, number) for number in sample_numbers(samples)}
     own = own_tasks(crew, generator, tasks, list(folders.values()))

@@ -1,26 +1,48 @@
-"""The flags with which `generate` and `eval` choose a model's settings."""
+"""The flags that choose a model's settings, and the GPUs that a dry run plans for."""
 
 from pathlib import Path
 from typing import Any
 
 from labinstruct.cli.flags import flags_for, given
+from labinstruct.errors import InputError
+from labinstruct.eval.generating import begun_in
 from labinstruct.models.choosing import open_generator
 from labinstruct.models.generation import FrameCounts, Generation
 from labinstruct.models.generator import Generator
 from labinstruct.models.hosted.settings import Hosting
 from labinstruct.models.loading import Loading
 from labinstruct.schema import nest, validate
+from labinstruct.train.planning.hardware import Hardware
 
 GenerationFlags: Any = flags_for(Generation)
 LoadingFlags: Any = flags_for(Loading)
 HostingFlags: Any = flags_for(Hosting, "hosted.")
+HardwareFlags: Any = flags_for(Hardware)
 
 
-def generator_of(model: str, lora: Path | None, video: Any, loading: Any, hosted: Any) -> Generator:
+def video_settings(video: Any) -> Generation:
+    return validate(Generation, nest(FrameCounts.spelt_out(given(video)), "flags"), "flags")
+
+
+def generator_of(
+    model: str, lora: Path | None, settings: Generation, loading: Any, hosted: Any, videos: Path
+) -> Generator:
+    """It goes on as the videos that are already in `videos` were made."""
     return open_generator(
         model,
-        validate(Generation, nest(FrameCounts.spelt_out(given(video)), "flags"), "flags"),
+        settings,
         lora,
         validate(Loading, given(loading), "flags"),
         validate(Hosting, given(hosted), "flags"),
+        begun_in(videos),
     )
+
+
+def hardware_of(flags: Any, dry_run: bool) -> Hardware:
+    if given(flags) and not dry_run:
+        names = ", ".join(f"--{name.replace('_', '-')}" for name in given(flags))
+        raise InputError(
+            f"{names} has an effect only with --dry-run. A launcher such as torchrun decides "
+            "how many GPUs a run uses."
+        )
+    return validate(Hardware, given(flags), "flags")

@@ -4,6 +4,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from labinstruct.cli.flags import check_judge, flags_for, given, judge_identity, open_judge
+from labinstruct.cli.model_flags import HardwareFlags, hardware_of
 from labinstruct.cli.printing import Output, list_unjudged, print_either, print_usage
 from labinstruct.errors import InputError
 from labinstruct.eval.comparison import Comparison, can_be_paired
@@ -14,12 +15,15 @@ from labinstruct.extras import require_extra
 from labinstruct.progress import console
 from labinstruct.reward.judges import Judge
 from labinstruct.train.plan import Plan
+from labinstruct.train.planning.assumptions import Assumptions
+from labinstruct.train.planning.dry_run import plan_with, rehearsed_training
+from labinstruct.train.planning.hardware import Hardware
+from labinstruct.train.planning.workload import Workload
 from labinstruct.train.recipe import Recipe
 from labinstruct.train.recipe_file import load_recipe
 from labinstruct.train.run_folder import RunFolder
 from labinstruct.train.run_report import before_and_after
 from labinstruct.train.second_opinion import SECOND, SECOND_DEV, second_evaluation
-from labinstruct.train.workload import Workload
 
 RecipeFlags: Any = flags_for(Recipe)
 
@@ -33,6 +37,7 @@ def run(
     smoke: bool = False,
     allow_leaks: bool = False,
     json: bool = False,
+    hardware: HardwareFlags,
     keys: RecipeFlags,
 ) -> int:
     """Fine-tune a LoRA adapter. Run again, it resumes. Any key of the recipe is also a flag.
@@ -40,19 +45,24 @@ def run(
     Args:
         recipe: A TOML file.
         out: The run's folder. Only a dry run does without.
-        dry_run: Check everything, and count the rollouts, requests and tokens. Loads no weights.
-        smoke: Run one step and one evaluation video, and print peak memory and projected hours.
+        dry_run: Check everything, estimate the judge's bill, and rehearse the GPUs' memory and
+            hours. Loads no weights, and needs no data yet.
+        smoke: Run one group on each GPU and one evaluation video. Prints peak memory and projected
+            hours, and leaves a contact sheet.
         allow_leaks: Train although held-out tasks leak into the training set. Every result of the
             run is then marked as contaminated.
         json: Print the last round's test scores, or those figures, as one JSON document.
     """
     if dry_run and smoke:
         raise InputError("--dry-run loads no weights, and --smoke does. Give one of them.")
+    gpus = hardware_of(hardware, dry_run)
     require_extra("train", "Training")
     settings = load_recipe(recipe, given(keys))
     if dry_run:
-        with TemporaryDirectory() as empty:
-            return _dry_run(Plan.of(settings, out or Path(empty), allow_leaks), json)
+        with TemporaryDirectory() as scratch:
+            assumptions = Assumptions(Path(scratch))
+            plan = plan_with(assumptions, settings, out or Path(scratch), allow_leaks)
+            return _dry_run(plan, gpus, assumptions.notes, json)
     if out is None:
         raise InputError("--out is missing. Name the run's folder.")
     plan = Plan.of(settings, out, allow_leaks)
@@ -64,7 +74,7 @@ def train_and_print(plan: Plan, as_json: bool) -> int:
     from labinstruct.train.ranks import Ranks
 
     recipe = plan.recipe
-    ranks = Ranks()  # first, so that a local judge finds this process's GPU
+    ranks = Ranks.join(recipe.train.hang_timeout)  # first, so that a local judge finds its GPU
     train(plan, open_judge(recipe.judge), ranks, _second_judge(recipe, ranks.is_main))
     ranks.close()
     if not ranks.is_main:
@@ -94,11 +104,12 @@ def _unjudged(plan: Plan) -> dict[str, str]:
     return reasons
 
 
-def _dry_run(plan: Plan, as_json: bool) -> int:
+def _dry_run(plan: Plan, gpus: Hardware, assumed: list[str], as_json: bool) -> int:
     judge, second = judge_identity(plan.recipe.judge), plan.recipe.second_judge
     plan.folder.check(plan.recipe, plan.inputs_with(judge))
     workload = Workload.of(plan, judge, judge_identity(second) if second else None)
-    print_either(as_json, workload.to_json(), str(workload))
+    rehearsed, notes = rehearsed_training(plan, gpus), assumed + workload.notes
+    print_either(as_json, *rehearsed.beside(workload, notes))
     # Last, so that the figures come even before a judge is started.
     for settings in filter(None, (plan.recipe.judge, second)):
         check_judge(settings)
@@ -106,10 +117,10 @@ def _dry_run(plan: Plan, as_json: bool) -> int:
 
 
 def _smoke(plan: Plan, as_json: bool) -> int:
+    from labinstruct.train.planning.smoke import smoke
     from labinstruct.train.ranks import Ranks
-    from labinstruct.train.smoke import smoke
 
-    ranks = Ranks()
+    ranks = Ranks.join(plan.recipe.train.hang_timeout)
     second = _second_judge(plan.recipe, ranks.is_main)  # a local one takes memory
     measured = smoke(plan, open_judge(plan.recipe.judge), ranks)
     del second

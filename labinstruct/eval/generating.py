@@ -14,7 +14,7 @@ from labinstruct.files import (
     write_json,
     write_text,
 )
-from labinstruct.models.generator import GenerationFailed, Generator, Order, differences
+from labinstruct.models.generator import Begun, GenerationFailed, Generator, Order, differences
 from labinstruct.progress import track
 from labinstruct.reward.verdicts import Failure
 from labinstruct.seeds import derive_seed
@@ -32,6 +32,14 @@ def why_no_video(folder: Path, task: Task) -> str | None:
     if video_path(folder, task).exists() or not note.exists():
         return None
     return note.read_text("utf-8", "replace").strip()
+
+
+def begun_in(folder: Path) -> Begun | None:
+    """What the videos that are already there were made with."""
+    meta = min(folder.glob("*/meta.json"), default=None)
+    if meta is None or not isinstance(found := read_json(meta), dict):
+        return None
+    return Begun(found.get("model", ""), found.get("revision"), found.get("defaults") or 1)
 
 
 def generate_videos(

@@ -9,6 +9,7 @@ Canvas = Callable[[Size, int], Size]
 
 PAPER_AREA = 832 * 480
 COSMOS_SIZES = ((640, 640), (736, 544), (544, 736), (832, 480), (480, 832))
+WAN_5B_SIZES = ((1280, 704), (704, 1280))
 MINIMAX_MAX_RATIO = 4
 
 
@@ -28,6 +29,12 @@ def ltx_canvas(photo: Size, multiple: int) -> Size:
 
 def cosmos_canvas(photo: Size, multiple: int) -> Size:
     return min(COSMOS_SIZES, key=lambda size: abs(size[0] / size[1] - photo[0] / photo[1]))
+
+
+def wan_5b_canvas(photo: Size, multiple: int) -> Size:
+    """Its native size. The paper did not run this model."""
+    wide, upright = WAN_5B_SIZES
+    return wide if photo[0] >= photo[1] else upright
 
 
 def minimax_canvas(photo: Size, multiple: int) -> Size:

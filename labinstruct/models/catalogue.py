@@ -10,7 +10,10 @@ from labinstruct.benchmark.task import Task
 from labinstruct.errors import InputError
 from labinstruct.files import digest, read_json, read_toml
 from labinstruct.models.generation import Generation, Shot
+from labinstruct.models.generator import Begun
+from labinstruct.models.hub import file_of, is_folder, require_access
 from labinstruct.models.loading import Loading
+from labinstruct.models.negative_prompts import InLibrary, Published, read_negative_prompt
 from labinstruct.models.traits import COSMOS, LINGBOT, LTX, MINIMAX, WAN, WAN_2_1, WAN_5B, Traits
 from labinstruct.schema import Record, validate
 
@@ -34,6 +37,9 @@ TRAITS_BY_TRANSFORMER = {
 }
 # The end of each weights file stands for the whole, which may be tens of gigabytes.
 TAIL_BYTES = 2**22
+# Of the default settings. The first had no negative prompts, and ran Wan 2.2 5B at about 480p.
+EDITION = 2
+GUARDRAIL_WEIGHTS = ("nvidia/Cosmos-1.0-Guardrail", "face_blur_filter/Resnet50_Final.pth")
 
 G = TypeVar("G", bound=Generation)
 
@@ -42,6 +48,7 @@ class ModelIndex(Record):
     """With the defaults of the pipelines that read these keys."""
 
     expand_timesteps: bool = False
+    boundary_ratio: float | None = None
     enable_safety_checker: bool = True
 
 
@@ -53,12 +60,22 @@ class Model:
     """Changes when other weights take the same name."""
     defaults: Generation
     traits: Traits
-    has_safety_checker: bool
+    index: ModelIndex
+    edition: int
+    """Of the defaults."""
 
     @classmethod
-    def find(cls, name: str) -> Self:
+    def find(cls, name: str, revision: str | None = None, begun: Begun | None = None) -> Self:
+        """Work that has `begun` with this model goes on with its revision and its defaults."""
         name = full_name(name)
-        transformer = _required_file(name, "transformer/config.json")
+        if revision and is_folder(name):
+            raise InputError(f"revision is {revision}, but {name} is a folder. Leave it out.")
+        edition = EDITION
+        if begun and begun.model == name:
+            revision, edition = revision or begun.revision, begun.edition
+
+        transformer = _required_file(name, "transformer/config.json", revision)
+        revision = _revision(name, transformer.parents[1])
         config = read_json(transformer)
         kind = config.get("_class_name") if isinstance(config, dict) else None
         if (traits := TRAITS_BY_TRANSFORMER.get(str(kind))) is None:
@@ -67,32 +84,46 @@ class Model:
             )
 
         index_name = "modular_model_index.json" if traits is MINIMAX else "model_index.json"
-        index_file = _required_file(name, index_name)
+        index_file = _required_file(name, index_name, revision)
         index = validate(ModelIndex, read_json(index_file), index_file)
         if traits is WAN:
             traits = _wan_variant(name, config, index)
         defaults = traits.paper
-        if own := _file_of(name, "generation.toml"):
+        if isinstance(traits.negative_prompt, InLibrary) and edition > 1:
+            defaults = Generation(negative_prompt=traits.negative_prompt.text).over(defaults)
+        if own := file_of(name, "generation.toml", revision, required=False):
             # A model with settings of its own keeps its scheduler, unless they say otherwise.
             without_shift = defaults.model_copy(update={"shift": None})
-            defaults = validate(Generation, read_toml(own), own).over(without_shift)
-        has_checker = traits is COSMOS and index.enable_safety_checker
-        return cls(name, _revision(name, index_file.parent), defaults, traits, has_checker)
+            settings = validate(Generation, read_toml(own), own)
+            defaults = _with_file_read(settings, traits, "", own.parent).over(without_shift)
+        return cls(name, revision, defaults, traits, index, edition)
+
+    @property
+    def commit(self) -> str | None:
+        """What to pass to a loader as `revision`."""
+        return None if is_folder(self.name) else self.revision
 
     def complete(self, chosen: G, prefix: str = "--") -> G:
         """Fill in the defaults, and refuse what this model cannot do."""
-        settings = chosen.over(self.defaults)
+        settings = _with_file_read(chosen, self.traits, prefix).over(self.defaults)
         self.traits.check(settings, prefix)
         return settings
 
     def shot(self, task: Task, settings: Generation) -> Shot:
-        return Shot.of(task, settings, self.traits.side_multiple, self.traits.canvas)
+        canvas = self.traits.canvas
+        if self.edition == 1 and self.traits.first_canvas:
+            canvas = self.traits.first_canvas
+        return Shot.of(task, settings, self.traits.side_multiple, canvas)
 
     def caveats(self, tasks: Sequence[Task], settings: Generation) -> list[str]:
         """What to know before setting the scores beside the paper's."""
         usual = self.defaults.of_videos()
         changed = [key for key, value in settings.of_videos().items() if value != usual.get(key)]
+        if self.traits.negative_prompt:  # which is judged by the vendor's
+            changed = [key for key in changed if key != "negative_prompt"]
         reasons = [f"Not the model's default {', '.join(changed)}"] if changed else []
+        if self.lacks_vendors_negative_prompt(settings):
+            reasons.append("Not the vendor's negative prompt")
         plain = sum(not task.instruction.startswith("{") for task in tasks)
         if plain and self.traits.json_captions:
             reasons.append(
@@ -101,19 +132,27 @@ class Model:
             )
         return [f"{reason}: not comparable with the paper." for reason in reasons]
 
+    def lacks_vendors_negative_prompt(self, settings: Generation) -> bool:
+        vendors = self.traits.negative_prompt
+        if vendors is None or settings.guidance == 1:
+            return False
+        return not vendors.matches(settings.negative_prompt or "")
+
     def is_checked(self, loading: Loading) -> bool:
-        return self.has_safety_checker and loading.safety_checker
+        return self.traits is COSMOS and self.index.enable_safety_checker and loading.safety_checker
 
     def require_packages(self, loading: Loading) -> None:
         """A pipeline would notice only after loading its weights."""
         if missing := [pip for module, pip in self.traits.needs.items() if not find_spec(module)]:
             raise InputError(f"{self.name} needs more. Run: pip install {' '.join(missing)}")
-        if self.is_checked(loading) and not find_spec("cosmos_guardrail"):
-            raise InputError(
-                f"{self.name} is configured to run NVIDIA's safety checker, which is not "
-                "installed. Run: pip install cosmos_guardrail. Read NVIDIA's licence before you "
-                "set safety_checker to false instead."
-            )
+        if self.is_checked(loading):
+            if not find_spec("cosmos_guardrail"):
+                raise InputError(
+                    f"{self.name} is configured to run NVIDIA's safety checker, which is not "
+                    "installed. Run: pip install cosmos_guardrail. Read NVIDIA's licence before "
+                    "you set safety_checker to false instead."
+                )
+            require_access(*GUARDRAIL_WEIGHTS)
 
 
 def full_name(name: str) -> str:
@@ -132,7 +171,7 @@ def _wan_variant(name: str, transformer: dict[str, Any], index: ModelIndex) -> T
 
 
 def _revision(model: str, folder: Path) -> str:
-    if not Path(model).is_absolute():
+    if not is_folder(model):
         return folder.name  # the Hub's cache names a snapshot after its commit
 
     def tail(file: Path) -> bytes:
@@ -143,8 +182,8 @@ def _revision(model: str, folder: Path) -> str:
     return digest(*map(tail, sorted(folder.glob("*/*.safetensors"))))
 
 
-def _required_file(model: str, name: str) -> Path:
-    if file := _file_of(model, name):
+def _required_file(model: str, name: str, revision: str | None) -> Path:
+    if file := file_of(model, name, revision):
         return file
     raise InputError(
         f"{model} is not a diffusers pipeline: it lacks {name}. Name a model's folder, a Hub id "
@@ -152,21 +191,18 @@ def _required_file(model: str, name: str) -> Path:
     )
 
 
-def _file_of(model: str, name: str) -> Path | None:
-    if Path(model).is_absolute():
-        path = Path(model, name)
-        return path if path.is_file() else None
-    if model.count("/") != 1:
-        return None
-
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import RemoteEntryNotFoundError
-
-    try:
-        return Path(hf_hub_download(model, name))
-    except RemoteEntryNotFoundError:
-        return None
-    except (OSError, ValueError) as error:
-        if name == "generation.toml" and isinstance(error, FileNotFoundError):
-            return None  # offline, and never cached
-        raise InputError(f"{model} is no folder, and the Hub does not give it: {error}") from None
+def _with_file_read(settings: G, traits: Traits, prefix: str, start: Path = Path()) -> G:
+    """The text replaces the file's name, so that what is recorded does not depend on the file."""
+    if settings.negative_prompt_file is None or "negative_prompt_file" in traits.unused:
+        return settings
+    file = start / Path(settings.negative_prompt_file).expanduser()
+    if not file.is_file():
+        vendors = traits.negative_prompt
+        where = f"The vendor's is {vendors.where}. " if isinstance(vendors, Published) else ""
+        flag = "--negative-prompt" if prefix == "--" else f"--{prefix}negative-prompt"
+        raise InputError(
+            f"The negative prompt's file {file} is missing. {where}"
+            f"To go without one, pass {flag} ''."
+        )
+    text = read_negative_prompt(file)
+    return settings.model_copy(update={"negative_prompt": text, "negative_prompt_file": None})

@@ -6,7 +6,7 @@ from labinstruct.errors import InputError
 from labinstruct.extras import require_extra
 from labinstruct.models.catalogue import Model
 from labinstruct.models.generation import Generation
-from labinstruct.models.generator import Generator
+from labinstruct.models.generator import Begun, Generator
 from labinstruct.models.hosted.generator import HostedGenerator
 from labinstruct.models.hosted.settings import Hosting
 from labinstruct.models.hosted.vendors import VENDORS
@@ -15,7 +15,12 @@ from labinstruct.schema import Settings
 
 
 def open_generator(
-    name: str, settings: Generation, lora: Path | None, loading: Loading, hosting: Hosting
+    name: str,
+    settings: Generation,
+    lora: Path | None,
+    loading: Loading,
+    hosting: Hosting,
+    begun: Begun | None = None,
 ) -> Generator:
     """Refuse what the model cannot do, before any weights load or any job is paid for."""
     if (short_name := name.casefold()) in VENDORS:
@@ -26,7 +31,7 @@ def open_generator(
 
     _refuse_unused(hosting, "--hosted.", f"{name} is not {' or '.join(VENDORS)}")
     require_extra("train", "Generating videos")
-    model = Model.find(name)
+    model = Model.find(name, loading.revision, begun)
     settings = model.complete(settings)
 
     from labinstruct.models.stock import StockGenerator

@@ -34,7 +34,11 @@ class Cosmos:
     def load(cls, name: str, dtype: torch.dtype, loading: Loading) -> Self:
         unchecked = {} if loading.safety_checker else {"enable_safety_checker": False}
         pipeline = Cosmos3OmniPipeline.from_pretrained(
-            name, dtype={"default": dtype, "vae": torch.float32}, use_safetensors=True, **unchecked
+            name,
+            revision=loading.revision,
+            dtype={"default": dtype, "vae": torch.float32},
+            use_safetensors=True,
+            **unchecked,
         )
         return cls(pipeline)
 

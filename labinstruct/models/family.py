@@ -41,7 +41,7 @@ class Flow(Protocol):
 class Family(Protocol):
     @classmethod
     def load(cls, name: str, dtype: torch.dtype, loading: Loading) -> Self:
-        """Onto the CPU."""
+        """Onto the CPU, every part at `loading.revision`."""
 
     @property
     def pipeline(self) -> Any: ...

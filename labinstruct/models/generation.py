@@ -6,6 +6,7 @@ from typing import Any, Self
 from PIL import Image, ImageOps
 from pydantic import Field, model_validator
 
+from labinstruct.benchmark.folder import spread
 from labinstruct.benchmark.task import Level, Task
 from labinstruct.models.canvas import Canvas, same_area
 from labinstruct.schema import Settings, validate
@@ -13,6 +14,7 @@ from labinstruct.video.clip import MAX_FPS
 
 MAX_SIDE = 4096
 MAX_FRAMES = 2001
+MAX_PHOTOS_OPENED = 300
 
 
 class FrameCounts(Settings):
@@ -38,7 +40,7 @@ class Generation(Settings):
     """What is unset comes from the model's generation.toml, or else from the paper."""
 
     height: int | None = Field(None, ge=1, le=MAX_SIDE)
-    """With width. Without them, a video's size follows its photo, at about 480p."""
+    """With width. Without them, the model's default size for the photo's shape is used."""
     width: int | None = Field(None, ge=1, le=MAX_SIDE)
     """With height."""
     frames: FrameCounts = FrameCounts()
@@ -53,8 +55,16 @@ class Generation(Settings):
     """The shift of the noise schedule."""
     negative_prompt: str | None = None
     """What guidance steers away from."""
+    negative_prompt_file: str | None = None
+    """A file that holds the negative prompt, such as your copy of the vendor's."""
     text_tokens: int | None = Field(None, ge=1, le=4096)
     """The length to which instructions are cut or padded."""
+
+    @model_validator(mode="after")
+    def _one_negative_prompt(self) -> Self:
+        if self.negative_prompt is not None and self.negative_prompt_file is not None:
+            raise ValueError("negative_prompt and negative_prompt_file are both set. Remove one.")
+        return self
 
     def over(self, defaults: "Generation") -> Self:
         """These settings, with the gaps filled from `defaults`."""
@@ -94,9 +104,23 @@ class Shot(Settings):
             chosen["width"], chosen["height"] = (min(side, MAX_SIDE) for side in size)
         return cls(**chosen)
 
+    @property
+    def pixels(self) -> int:
+        return self.frames * self.height * self.width
+
+    @property
+    def dimensions(self) -> str:
+        return f"{self.width} x {self.height} and {self.frames} frames"
+
     def fit(self, photo: Image.Image) -> Image.Image:
         """Crop about the centre; the pipeline itself would stretch."""
         return ImageOps.fit(photo, (self.width, self.height), Image.Resampling.LANCZOS)
+
+
+def largest(tasks: Sequence[Task], shot: Callable[[Task], Shot]) -> tuple[Task, Shot]:
+    """The task with the most pixels, and of those the longest instruction."""
+    shots = ((task, shot(task)) for task in spread(tasks, MAX_PHOTOS_OPENED))
+    return max(shots, key=lambda each: (each[1].pixels, len(each[0].instruction)))
 
 
 def shot_per_level(tasks: Sequence[Task], shot: Callable[[Task], Shot]) -> list[tuple[Task, Shot]]:

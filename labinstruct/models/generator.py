@@ -14,6 +14,16 @@ class GenerationFailed(Exception):
 
 
 @dataclass(frozen=True)
+class Begun:
+    """What a run, or a folder of videos, was begun with."""
+
+    model: str
+    revision: str | None
+    edition: int
+    """Of the model's default settings."""
+
+
+@dataclass(frozen=True)
 class Order:
     """A video that is wanted."""
 
@@ -36,6 +46,9 @@ class Generator(Protocol):
 
     def caveats(self, tasks: Sequence[Task]) -> list[str]:
         """What to know before setting this model's scores beside the paper's."""
+
+    def warnings(self, tasks: Sequence[Task]) -> list[str]:
+        """What may spoil the videos."""
 
     def deliver(self, orders: Sequence[Order]) -> Iterator[Delivery]:
         """Settle each order once, in any sequence."""

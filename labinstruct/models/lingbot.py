@@ -41,7 +41,8 @@ class LingBot:
         _refuse_what_it_gets_wrong(loading)
         from lingbot_video import FlowUniPCMultistepScheduler, LingBotVideoImageToVideoPipeline
 
-        schedule = FlowUniPCMultistepScheduler.load_config(name, subfolder="scheduler")
+        at = {"revision": loading.revision}
+        schedule = FlowUniPCMultistepScheduler.load_config(name, subfolder="scheduler", **at)
         if (kind := schedule.get("_class_name")) != FlowUniPCMultistepScheduler.__name__:
             raise InputError(
                 f"its scheduler is a {kind}, but its videos would be sampled with UniPC. "
@@ -49,13 +50,15 @@ class LingBot:
             )
 
         def weights(kind: Any, part: str, dtype: torch.dtype) -> Any:
-            return kind.from_pretrained(name, subfolder=part, dtype=dtype, use_safetensors=True)
+            return kind.from_pretrained(
+                name, subfolder=part, dtype=dtype, use_safetensors=True, **at
+            )
 
         pipeline = LingBotVideoImageToVideoPipeline(
             transformer=weights(_trainable_transformer(), "transformer", dtype),
             text_encoder=weights(AutoModelForImageTextToText, "text_encoder", dtype),
             vae=weights(AutoencoderKLWan, "vae", torch.float32),
-            processor=AutoProcessor.from_pretrained(name, subfolder="processor"),
+            processor=AutoProcessor.from_pretrained(name, subfolder="processor", **at),
             scheduler=FlowUniPCMultistepScheduler.from_config(schedule),
         )
         return cls(pipeline)

@@ -77,9 +77,10 @@ class Ltx:
     @classmethod
     def load(cls, name: str, dtype: torch.dtype, loading: Loading) -> Self:
         # The pipeline gives the VAE the photo in the text's dtype, so it cannot be float32 alone.
-        return cls(
-            LTX2ImageToVideoPipeline.from_pretrained(name, dtype=dtype, use_safetensors=True)
+        pipeline = LTX2ImageToVideoPipeline.from_pretrained(
+            name, revision=loading.revision, dtype=dtype, use_safetensors=True
         )
+        return cls(pipeline)
 
     def generate(self, task: Task, shot: Shot, seed: int) -> Clip:
         self.pipeline.scheduler = with_shift(self._stock_scheduler, shot.shift)

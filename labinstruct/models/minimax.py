@@ -35,8 +35,17 @@ class MiniMax:
     @classmethod
     def load(cls, name: str, dtype: torch.dtype, loading: Loading) -> Self:
         # Without the workflow, a second transformer of 62 GB would be loaded too.
-        pipeline = MiniMaxH3ModularPipeline.from_pretrained(name, workflow="fl2va")
-        pipeline.load_components(dtype=dtype, use_safetensors=True)
+        pipeline = MiniMaxH3ModularPipeline.from_pretrained(
+            name, workflow="fl2va", revision=loading.revision
+        )
+        # Each part names its own repository, and would take that one's newest revision.
+        own = [
+            part
+            for part in pipeline.pretrained_component_names
+            if pipeline.get_component_spec(part).pretrained_model_name_or_path == name
+        ]
+        pinned = {"revision": dict.fromkeys(own, loading.revision)} if loading.revision else {}
+        pipeline.load_components(dtype=dtype, use_safetensors=True, **pinned)
         if missing := pipeline.null_component_names:  # the loader only warns
             raise InputError(f"{', '.join(missing)} did not load. Copy the model again.")
         return cls(pipeline)

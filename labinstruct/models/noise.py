@@ -17,6 +17,8 @@ class Gaussian:
     mean: Tensor
     std: float
     free: Tensor
+    velocity: Tensor
+    """The model's prediction, from which the mean follows."""
 
     def log_prob(self, latents: Tensor) -> Tensor:
         normaliser = math.log(self.std * math.sqrt(2 * math.pi))
@@ -47,7 +49,9 @@ class Sde:
         velocity = flow.velocity(latents, step)
         predicted_noise = latents + (1 - sigma) * velocity
         drift = velocity + diffusion**2 / (2 * sigma) * predicted_noise * flow.free
-        return Gaussian(latents - stride * drift, diffusion * math.sqrt(stride), flow.free)
+        return Gaussian(
+            latents - stride * drift, diffusion * math.sqrt(stride), flow.free, velocity
+        )
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,7 @@ class Cps:
         predicted_noise = latents + (1 - sigma) * velocity
         traded = sigma_next * (1 - math.cos(angle)) * predicted_noise * flow.free
         mean = latents - (sigma - sigma_next) * velocity - traded
-        return Gaussian(mean, sigma_next * math.sin(angle), flow.free)
+        return Gaussian(mean, sigma_next * math.sin(angle), flow.free, velocity)
 
 
 NOISES: dict[str, Callable[[float], NoisyStep]] = {"sde": Sde, "cps": Cps}

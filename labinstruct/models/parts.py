@@ -20,6 +20,13 @@ def with_shift(scheduler: Any, shift: float | None) -> Any:
     )
 
 
+def is_second_experts(timestep: Tensor, scheduler: Any, boundary_ratio: float | None) -> bool:
+    """diffusers hands the low-noise steps to `transformer_2`."""
+    if boundary_ratio is None:
+        return False
+    return bool(timestep < boundary_ratio * scheduler.config.num_train_timesteps)
+
+
 def for_each(videos: Tensor, shared: Tensor) -> Tensor:
     """Repeat a batch of one, without copying it."""
     return shared.expand(len(videos), *shared.shape[1:])

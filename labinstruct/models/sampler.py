@@ -20,6 +20,8 @@ class Transition:
     """A batch of one, if they all left from the same point."""
     after: Tensor
     log_prob: Tensor
+    velocity: Tensor
+    """At `before`."""
 
 
 def batches(count: int, size: int) -> list[range]:
@@ -82,4 +84,4 @@ class Sampler:
         gaussian = self.noisy_step(flow, before, step)
         noise = draw(flow, [generators[member] for member in members])
         after = gaussian.mean + gaussian.std * noise * flow.free
-        return Transition(members, step, before, after, gaussian.log_prob(after))
+        return Transition(members, step, before, after, gaussian.log_prob(after), gaussian.velocity)

@@ -1,4 +1,4 @@
-"""Load a model, and generate with its stock pipeline."""
+"""Generate with a model's stock pipeline."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -6,59 +6,28 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
-import diffusers.utils.logging
 import torch
-import transformers.utils.logging
 from safetensors import SafetensorError
 
 from labinstruct.benchmark.task import Task
 from labinstruct.errors import InputError
 from labinstruct.files import digest
 from labinstruct.models.adapter_files import adapter_files, adapter_fingerprint
+from labinstruct.models.advice import video_warnings
 from labinstruct.models.catalogue import Model
-from labinstruct.models.cosmos import Cosmos
 from labinstruct.models.family import Family
 from labinstruct.models.generation import Generation, Shot
 from labinstruct.models.generator import Delivery, GenerationFailed, Order
-from labinstruct.models.lingbot import LingBot
-from labinstruct.models.loading import Loading
+from labinstruct.models.host_memory import (
+    require_host_memory,
+    share_converted_weights,
+    turn_to_load,
+)
+from labinstruct.models.loading import PLAIN, Loading
 from labinstruct.models.lora import load_adapter
-from labinstruct.models.ltx import Ltx
-from labinstruct.models.minimax import MiniMax
 from labinstruct.models.placement import place
-from labinstruct.models.wan import Wan
+from labinstruct.models.registry import load_family
 from labinstruct.video.clip import Clip
-
-FAMILIES: dict[str, type[Family]] = {
-    "wan": Wan,
-    "ltx": Ltx,
-    "cosmos": Cosmos,
-    "minimax": MiniMax,
-    "lingbot": LingBot,
-}
-PLAIN = Loading()
-
-
-def hide_loading_bars() -> None:
-    diffusers.utils.logging.disable_progress_bar()
-    transformers.utils.logging.disable_progress_bar()
-
-
-def load_family(
-    model: Model, device: torch.device, dtype: str = "auto", loading: Loading = PLAIN
-) -> Family:
-    """Onto the CPU, in the precision for `device`. Add any adapter, and then `place` it."""
-    if dtype == "auto":
-        dtype = "bfloat16" if device.type == "cuda" else "float32"
-    hide_loading_bars()
-    try:
-        family = FAMILIES[model.traits.family].load(model.name, getattr(torch, dtype), loading)
-    except (OSError, ValueError, SafetensorError) as error:
-        raise InputError(f"{model.name} cannot be loaded: {error}") from None
-    family.pipeline.set_progress_bar_config(disable=True)
-    if loading.vae_tiling:
-        family.pipeline.vae.enable_tiling()
-    return family
 
 
 @dataclass(frozen=True)
@@ -80,10 +49,13 @@ class StockGenerator:
         @cache
         def family() -> Family:
             device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-            loaded = load_family(model, device, "auto", loading)
-            if lora:
-                _load_adapter(loaded, lora, model)
-            place(loaded, model.traits, device, loading)
+            require_host_memory(model, device, "auto", loading)
+            with turn_to_load():
+                loaded = load_family(model, device, "auto", loading)
+                if lora:
+                    _load_adapter(loaded, lora, model)
+                share_converted_weights(loaded, model, device, loading)
+                place(loaded, model.traits, device, loading)
             return loaded
 
         return cls(model, settings, adapter_fingerprint(lora) if lora else None, family, loading)
@@ -99,6 +71,7 @@ class StockGenerator:
             # Off is null, which is also how a key reads that a video's record lacks.
             "vae_tiling": self.loading.vae_tiling or None,
             "safety_checker": self.model.is_checked(self.loading) or None,
+            "defaults": self.model.edition if self.model.edition > 1 else None,
         }
 
     def shot(self, task: Task) -> Shot:
@@ -106,6 +79,9 @@ class StockGenerator:
 
     def caveats(self, tasks: Sequence[Task]) -> list[str]:
         return self.model.caveats(tasks, self.settings)
+
+    def warnings(self, tasks: Sequence[Task]) -> list[str]:
+        return video_warnings(self.model, tasks, self.settings)
 
     def deliver(self, orders: Sequence[Order]) -> Iterator[Delivery]:
         for order in orders:

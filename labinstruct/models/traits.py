@@ -4,8 +4,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from labinstruct.errors import InputError
-from labinstruct.models.canvas import Canvas, cosmos_canvas, ltx_canvas, minimax_canvas, same_area
+from labinstruct.models import negative_prompts
+from labinstruct.models.canvas import (
+    Canvas,
+    Size,
+    cosmos_canvas,
+    ltx_canvas,
+    minimax_canvas,
+    same_area,
+    wan_5b_canvas,
+)
 from labinstruct.models.generation import MAX_FRAMES, FrameCounts, Generation
+from labinstruct.models.negative_prompts import InLibrary, Published
 
 
 @dataclass(frozen=True)
@@ -16,6 +26,12 @@ class Traits:
     canvas: Canvas
     frames: range
     side_multiple: int
+    supported_sizes: tuple[Size, ...] = ()
+    """Where its maker lists them. Each stands for its area, in any shape."""
+    first_canvas: Canvas | None = None
+    """That of the first defaults, if it was another."""
+    negative_prompt: InLibrary | Published | None = None
+    """Its vendor's."""
     token_multiple: int = 1
     min_steps: int = 1
     fixed: Mapping[str, float] = field(default_factory=dict)
@@ -66,6 +82,8 @@ WAN = Traits(
     canvas=same_area,
     frames=range(1, MAX_FRAMES + 1, 4),
     side_multiple=16,
+    supported_sizes=((832, 480), (1280, 720)),
+    negative_prompt=negative_prompts.WAN,
 )
 # Its attention takes the last 512 tokens to be text and the rest to be the photo.
 WAN_2_1 = replace(WAN, fixed={"text_tokens": 512})
@@ -73,8 +91,11 @@ WAN_5B = replace(
     WAN,
     # The paper did not run this model. These are the same 4 and 12 seconds at its own rate.
     paper=Generation(frames=FrameCounts(L1=97, L2=289), fps=24).over(WAN.paper),
+    canvas=wan_5b_canvas,
+    first_canvas=same_area,
     frames=range(5, MAX_FRAMES + 1, 4),
     side_multiple=32,
+    supported_sizes=((1280, 704),),
 )
 LTX = Traits(
     family="ltx",
@@ -84,6 +105,7 @@ LTX = Traits(
     canvas=ltx_canvas,
     frames=range(9, MAX_FRAMES + 1, 8),
     side_multiple=32,
+    negative_prompt=negative_prompts.LTX,
     token_multiple=128,  # its connectors pad the text with whole sets of 128 registers
     min_steps=2,  # the schedule of a single step is 0 / 0
 )
@@ -94,6 +116,8 @@ COSMOS = Traits(
     canvas=cosmos_canvas,
     frames=range(5, MAX_FRAMES + 1, 4),
     side_multiple=16,
+    supported_sizes=((320, 192), (832, 480), (1280, 720), (1360, 768)),
+    negative_prompt=negative_prompts.COSMOS,
     unused=("text_tokens",),
 )
 MINIMAX = Traits(
@@ -104,7 +128,8 @@ MINIMAX = Traits(
     frames=range(124, 346, 17),
     side_multiple=32,
     fixed={"fps": 24, "guidance": 1},
-    unused=("negative_prompt", "text_tokens"),
+    unused=("negative_prompt", "negative_prompt_file", "text_tokens"),
+    needs={"torchvision": "torchvision"},  # for its processor
 )
 LINGBOT = Traits(
     family="lingbot",

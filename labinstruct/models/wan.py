@@ -11,7 +11,7 @@ from labinstruct.benchmark.task import Task
 from labinstruct.models.family import Encoding
 from labinstruct.models.generation import Shot
 from labinstruct.models.loading import Loading
-from labinstruct.models.parts import decode_wan, for_each, with_shift
+from labinstruct.models.parts import decode_wan, for_each, is_second_experts, with_shift
 from labinstruct.video.clip import Clip
 
 
@@ -31,7 +31,10 @@ class Wan:
     def load(cls, name: str, dtype: torch.dtype, loading: Loading) -> Self:
         # The class is named because the 5B model is saved as a text-to-video pipeline.
         pipeline = WanImageToVideoPipeline.from_pretrained(
-            name, dtype={"default": dtype, "vae": torch.float32}, use_safetensors=True
+            name,
+            revision=loading.revision,
+            dtype={"default": dtype, "vae": torch.float32},
+            use_safetensors=True,
         )
         return cls(pipeline)
 
@@ -138,8 +141,5 @@ class WanFlow:
 
     def _expert(self, timestep: Tensor) -> Any:
         pipeline = self._pipeline
-        ratio = pipeline.config.boundary_ratio
-        late = (
-            ratio is not None and timestep < ratio * pipeline.scheduler.config.num_train_timesteps
-        )
+        late = is_second_experts(timestep, pipeline.scheduler, pipeline.config.boundary_ratio)
         return pipeline.transformer_2 if late else pipeline.transformer

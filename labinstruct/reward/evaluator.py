@@ -9,6 +9,7 @@ from typing import Self, TypeAlias
 
 from labinstruct.benchmark.task import Task
 from labinstruct.errors import InputError, RunStopped
+from labinstruct.liveness import note_progress
 from labinstruct.progress import console
 from labinstruct.reward.cache import VerdictCache, cache_keys
 from labinstruct.reward.judges import Judge
@@ -75,6 +76,7 @@ class Evaluator:
             except (InputError, RunStopped) as reason:  # a wrong key is wrong for every video
                 self._stop(reason)
                 raise
+        note_progress()
         if [answer.item for answer in answers] != list(task.checklist):
             raise JudgeError("the judge did not answer each item once, in order")
         return answers

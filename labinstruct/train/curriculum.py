@@ -20,6 +20,12 @@ def tasks_of_step(tasks: Sequence[Task], count: int, seed: int, step: int) -> li
     return [orders[epoch][place] for epoch, place in places]
 
 
+def tasks_of_run(plan: Plan) -> list[Task]:
+    """One for each group, without revisits. They are those of one step as long as the run."""
+    groups = plan.steps * plan.recipe.rollout.tasks_per_step
+    return tasks_of_step(plan.training_tasks, groups, plan.recipe.seed, 1)
+
+
 class Curriculum:
     """A group that ties teaches nothing, and a task whose group did not is likelier to teach."""
 

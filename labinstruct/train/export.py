@@ -21,6 +21,7 @@ from labinstruct.models.adapter_files import (
     adapter_fingerprint,
 )
 from labinstruct.models.catalogue import full_name
+from labinstruct.models.hub import is_folder
 from labinstruct.train.rounds import best_round, dev_overalls
 from labinstruct.train.run_folder import RunFolder
 
@@ -64,7 +65,7 @@ def export(run: RunFolder, out: Path | None) -> Export:
         recipe=record.recipe,
         model=model,
         family=adapter_family(source),
-        hub_model=not Path(model).is_absolute(),
+        revision=None if is_folder(model) else record.begun.revision,
         settings=record.recipe.eval,
         training=tomli_w.dumps(record.recipe.model_dump(include=SHOWN, exclude_none=True)),
         export=result,

@@ -12,6 +12,7 @@ from labinstruct.models.lora import Lora
 from labinstruct.models.sampler import Sampler, Transition
 from labinstruct.train.objective import Loss
 from labinstruct.train.recipe import GrpoSettings
+from labinstruct.train.replay import velocity_error
 
 
 def clipped_loss(ratio: Tensor, advantages: Tensor, clip: float) -> Tensor:
@@ -23,6 +24,7 @@ class Grpo:
     settings: GrpoSettings
     lora: Lora
     sampler: Sampler
+    velocity_tolerance: float
     state: dict[str, Tensor] = field(default_factory=dict)
 
     def sample(
@@ -48,6 +50,9 @@ class Grpo:
             if fresh:
                 self._check_ratio(distance.max().item())
                 metrics["fresh_ratio_error"] = distance
+                metrics["fresh_velocity_error"] = velocity_error(
+                    policy.velocity, taken.velocity, flow.free, self.velocity_tolerance
+                ).expand_as(loss)
             if references:
                 kl = policy.kl(references[index]).expand_as(loss)
                 loss = loss + self.settings.kl * kl

@@ -9,6 +9,7 @@ from labinstruct.errors import InputError
 from labinstruct.eval.evaluation import SCORES
 from labinstruct.eval.judging import try_out
 from labinstruct.files import remove_leftovers
+from labinstruct.models.host_memory import require_host_memory
 from labinstruct.progress import console, printable
 from labinstruct.reward.evaluator import Evaluator
 from labinstruct.reward.judges import Judge
@@ -19,6 +20,7 @@ from labinstruct.train.learner import Learner
 from labinstruct.train.metrics_file import MetricsFile
 from labinstruct.train.plan import Plan
 from labinstruct.train.policy import Policy
+from labinstruct.train.preflight import preflight
 from labinstruct.train.ranks import Ranks
 from labinstruct.train.second_opinion import SECOND, SECOND_DEV, SecondOpinion, second_evaluation
 from labinstruct.train.tracking import Tracker
@@ -30,11 +32,12 @@ def train(plan: Plan, judge: Judge, ranks: Ranks, second: Judge | None = None) -
     recipe, inputs = plan.recipe, plan.inputs_with(judge.identity)
     with ExitStack() as stack:
         if ranks.is_main:
-            for warning in plan.warnings:
+            for warning in plan.warnings():
                 console.print(printable(warning))
             stack.enter_context(plan.folder.locked())
             plan.folder.check(recipe, inputs)
             remove_leftovers(plan.folder.latest.parent)
+        require_host_memory(plan.model, ranks.device, recipe.model.dtype, recipe.model)
         ranks.wait()
         evaluator = stack.enter_context(
             recipe.judge.evaluator(judge, plan.folder.path, ranks.count)
@@ -47,6 +50,7 @@ def train(plan: Plan, judge: Judge, ranks: Ranks, second: Judge | None = None) -
         ranks.from_main(lambda: _try_the_judge(plan, evaluator))
 
         policy, curriculum = Policy.load(plan, ranks), Curriculum(plan)
+        preflight(plan, policy, ranks)
         learner = Learner(policy.lora, policy.objective, recipe.train, ranks)
         others = {f"objective/{name}": tensor for name, tensor in policy.objective.state.items()}
         others["curriculum/disagreed"] = torch.from_numpy(curriculum.disagreed)
@@ -64,7 +68,7 @@ def train(plan: Plan, judge: Judge, ranks: Ranks, second: Judge | None = None) -
                 console.print(line)
             if plan.contamination:
                 mark(plan.folder.path, plan.contamination)
-            record = plan.folder.claim(recipe, inputs)
+            record = plan.folder.claim(recipe, inputs, plan.model.edition)
             metrics.rewind(steps_taken)
             tracker = Tracker(record, plan.folder.path, notes)
             stack.push(lambda error, *_: tracker.close(failed=error is not None))

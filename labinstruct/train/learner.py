@@ -39,7 +39,7 @@ class Learner:
             for result in part:
                 if group := groups.get(result.slot):
                     measured += self._backward(group, result, videos, fresh=update == 0)
-            measured.append(("grad_norm", self._apply()))
+            measured.append(("grad_norm", self.apply()))
         self.optimizer.zero_grad()  # the next rollouts can use the memory
         self._objective.finish_step()
 
@@ -62,7 +62,8 @@ class Learner:
             for name, values in loss.metrics.items():
                 yield from ((name, value) for value in values[judged].tolist())
 
-    def _apply(self) -> float:
+    def apply(self) -> float:
+        """Take an optimiser step with all ranks' gradients, and return their norm."""
         self._ranks.sum_gradients(self._weights)
         norm = torch.nn.utils.clip_grad_norm_(self._weights, self._settings.max_grad_norm)
         if not norm.isfinite():

@@ -1,6 +1,6 @@
 """Everything about a run that can be checked before a model is loaded."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -18,7 +18,9 @@ from labinstruct.models.generation import Shot, shot_per_level
 from labinstruct.reward.judges import Identity
 from labinstruct.train.guard import guard
 from labinstruct.train.recipe import LoraSettings, Recipe
-from labinstruct.train.run_folder import RunFolder
+from labinstruct.train.run_folder import WEIGHTS, RunFolder
+
+SPLITS = ("train", "dev", "test")
 
 
 @dataclass(frozen=True)
@@ -34,13 +36,20 @@ class Plan:
     inputs: dict[str, str]
     contamination: list[str]
     """What the training shares with held-out tasks."""
-    warnings: list[str]
+    leak_warnings: list[str]
 
     @classmethod
-    def of(cls, recipe: Recipe, out: Path, allow_leaks: bool = False) -> Self:
-        data = recipe.data
-        folders = {name: Path(getattr(data, name)) for name in ("train", "dev", "test")}
-        splits = whole = {name: load_tasks(folder) for name, folder in folders.items()}
+    def of(
+        cls,
+        recipe: Recipe,
+        out: Path,
+        allow_leaks: bool = False,
+        assumed: Mapping[str, list[Task]] | None = None,
+    ) -> Self:
+        """`assumed` tasks stand in for the splits that a dry run does not have yet."""
+        data, assumed = recipe.data, assumed or {}
+        folders = {name: Path(getattr(data, name)) for name in SPLITS}
+        splits = whole = {name: assumed.get(name) or load_tasks(folders[name]) for name in SPLITS}
         if data.only_prepared:
             splits = {name: prepared(tasks) for name, tasks in whole.items()}
         if not (training := [task for task in splits["train"] if data.level in (None, task.level)]):
@@ -50,11 +59,18 @@ class Plan:
         for tasks in used.values():
             require_inputs(tasks)
         # A task is held out even if this run does not score it: another evaluation will.
-        guarded = {name: Split(whole[name], folders[name]) for name in held_out}
+        guarded = {
+            name: Split(whole[name], folders[name]) for name in held_out if name not in assumed
+        }
         folder, trained = RunFolder(out.resolve()), Split(training, folders["train"])
-        leaks, warnings = guard(recipe, folder, trained, guarded, allow_leaks)
+        leaks: list[str] = []
+        warnings: list[str] = []
+        if "train" not in assumed:
+            leaks, warnings = guard(recipe, folder, trained, guarded, allow_leaks)
 
-        model = Model.find(recipe.model.path)
+        record = folder.record()
+        begun = record.begun if record else None
+        model = Model.find(recipe.model.path, recipe.model.revision, begun)
         model.require_packages(recipe.model)
         completed = {
             "rollout": model.complete(recipe.rollout, "rollout."),
@@ -63,13 +79,26 @@ class Plan:
         recipe = recipe.model_copy(update=completed)
 
         inputs = {f"the tasks in data.{name}": _fingerprint(splits[name]) for name in splits}
-        inputs["the weights in model.path"] = model.revision
+        inputs[WEIGHTS] = model.revision
         if recipe.lora.init:
             _check_start(Path(recipe.lora.init), recipe.lora)
             inputs["the adapter in lora.init"] = adapter_fingerprint(Path(recipe.lora.init))
         folder.check(recipe, inputs)
         caveats = [CAVEAT] * bool(leaks) + model.caveats(held_out["test"], recipe.eval)
         return cls(recipe, folder, model, training, held_out, caveats, inputs, leaks, warnings)
+
+    def warnings(self) -> list[str]:
+        """What is legal, but likely to waste the run."""
+        from labinstruct.models.advice import idle_expert_warnings, video_warnings  # loads torch
+
+        model, recipe = self.model, self.recipe
+        warnings = [
+            *self.leak_warnings,
+            *video_warnings(model, self.training_tasks, recipe.rollout, "Rollouts"),
+            *video_warnings(model, self.held_out_tasks, recipe.eval, "Evaluation videos"),
+            *idle_expert_warnings(model, recipe.rollout, recipe.rollout.window),
+        ]
+        return list(dict.fromkeys(warnings))
 
     def inputs_with(self, judge: Identity) -> dict[str, str]:
         inputs = self.inputs | {"the judge's prompt": judge.prompt}

@@ -4,12 +4,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+import torch
+
 from labinstruct.models.family import Family
+from labinstruct.models.host_memory import share_converted_weights, turn_to_load
 from labinstruct.models.lora import Lora
 from labinstruct.models.noise import NOISES
 from labinstruct.models.placement import place
+from labinstruct.models.registry import load_family, precision
 from labinstruct.models.sampler import Sampler
-from labinstruct.models.stock import load_family
 from labinstruct.seeds import derive_seed
 from labinstruct.train.grpo import Grpo
 from labinstruct.train.nft import Nft
@@ -17,6 +20,7 @@ from labinstruct.train.objective import Objective
 from labinstruct.train.plan import Plan
 from labinstruct.train.ranks import Ranks
 from labinstruct.train.recipe import Recipe
+from labinstruct.train.replay import default_tolerance
 
 
 @dataclass(frozen=True)
@@ -27,23 +31,37 @@ class Policy:
 
     @classmethod
     def load(cls, plan: Plan, ranks: Ranks) -> Self:
-        recipe = plan.recipe
-        family = load_family(plan.model, ranks.device, recipe.model.dtype, recipe.model)
-        lora = Lora(family, recipe.lora.rank, recipe.lora.alpha, derive_seed(recipe.seed, "lora"))
-        if recipe.lora.init:
-            lora.start_from(Path(recipe.lora.init))
+        recipe, model, device = plan.recipe, plan.model, ranks.device
+        mesh = ranks.mesh() if ranks.shards(recipe.model.shard) else None
+        with turn_to_load():
+            family = load_family(model, device, recipe.model.dtype, recipe.model)
+            lora = add_adapter(family, recipe)
+            if recipe.lora.init:
+                lora.start_from(Path(recipe.lora.init))
+            if mesh:
+                for transformer in family.transformers.values():
+                    ranks.shard(transformer, family.block_classes, mesh)
+            share_converted_weights(family, model, device, recipe.model)
+            place(family, model.traits, device, recipe.model)
+        ranks.wait()
+        return cls(family, lora, objective_of(recipe, lora, device))
+
+
+def add_adapter(family: Family, recipe: Recipe) -> Lora:
+    lora = Lora(family, recipe.lora.rank, recipe.lora.alpha, derive_seed(recipe.seed, "lora"))
+    if recipe.model.gradient_checkpointing:
         for transformer in family.transformers.values():
-            if recipe.model.gradient_checkpointing:
-                transformer.enable_gradient_checkpointing()
-            if ranks.shards(recipe.model.shard):
-                ranks.shard(transformer, family.block_classes)
-        place(family, plan.model.traits, ranks.device, recipe.model)
-        return cls(family, lora, _objective(recipe, lora))
+            transformer.enable_gradient_checkpointing()
+    return lora
 
 
-def _objective(recipe: Recipe, lora: Lora) -> Objective:
+def objective_of(recipe: Recipe, lora: Lora, device: torch.device) -> Objective:
     rollout = recipe.rollout
+    tolerance = recipe.train.velocity_tolerance or default_tolerance(
+        precision(recipe.model.dtype, device), rollout.guidance or 1
+    )
     if recipe.train.objective == "nft":
-        return Nft(recipe.nft, lora, rollout.window, rollout.batch_size)
+        return Nft(recipe.nft, lora, rollout.window, rollout.batch_size, tolerance)
     noisy_step = NOISES[rollout.noise](rollout.noise_level)
-    return Grpo(recipe.grpo, lora, Sampler(rollout.window, noisy_step, rollout.batch_size))
+    sampler = Sampler(rollout.window, noisy_step, rollout.batch_size)
+    return Grpo(recipe.grpo, lora, sampler, tolerance)

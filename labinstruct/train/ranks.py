@@ -1,46 +1,63 @@
 """The one file that knows about processes."""
 
+import atexit
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 import torch.distributed as dist
 from accelerate import PartialState
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from labinstruct.errors import InputError, RunStopped
+from labinstruct.liveness import MAX_HANG_TIMEOUT, waiting
 from labinstruct.train.dealing import deal
 from labinstruct.train.shards import Shards
+from labinstruct.train.watchdog import Watchdog
 
 # A rank that has done its share may wait for a slow judge, or for hours of evaluation. One that
-# dies needs no time-out to be noticed: its sockets close.
-PATIENCE = timedelta(days=7)
+# dies closes its sockets, and one that hangs is named by the watchdog.
+COLLECTIVE_TIMEOUT = timedelta(seconds=MAX_HANG_TIMEOUT)
 
 T = TypeVar("T")
 
 
 class Ranks:
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device, index: int = 0, count: int = 1) -> None:
+        """A process on its own. `join` gives those of a launcher."""
+        self.device, self.index, self.count = device, index, count
+        self.is_main = index == 0
+        self._talk: Any = None
+        self._leaving = ExitStack()
+        self._shards = Shards(self._exchange)
+
+    @classmethod
+    def join(cls, hang_timeout: float) -> Self:
         if _launched_with("DEEPSPEED") or _launched_with("MEGATRON_LM"):
             raise InputError(
                 "accelerate is set up for DeepSpeed or Megatron. Use MULTI_GPU or FSDP."
             )
         gpu = torch.cuda.is_available()
-        self._state = PartialState(cpu=not gpu, timeout=PATIENCE)
-        self.device: torch.device = self._state.device if gpu else torch.device("cpu")
-        self.count: int = self._state.num_processes
-        self.is_main: bool = self._state.is_main_process
-        # All waiting is done here, on the CPU, so NCCL sees only exchanges that all have reached.
-        self._talk: Any = self.count > 1 and dist.new_group(backend="gloo", timeout=PATIENCE)
-        self._shards = Shards(self._exchange)
+        state = PartialState(cpu=not gpu, timeout=COLLECTIVE_TIMEOUT)
+        device = state.device if gpu else torch.device("cpu")
+        ranks = cls(device, state.process_index, state.num_processes)
+        ranks._leaving.callback(state.destroy_process_group)
+        if ranks.count > 1:
+            # All waiting is done on the CPU, so NCCL sees only exchanges that all have reached.
+            ranks._talk = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
+            watchdog = Watchdog(ranks.index, ranks.count, hang_timeout)
+            ranks._leaving.callback(watchdog.stop)
+            atexit.register(watchdog.stop)  # after an error too
+        return ranks
 
     def share(self, items: Sequence[T], cost: Callable[[T], float], phases: int = 1) -> list[T]:
         """This rank's items."""
         owners = deal(list(map(cost, items)), self.count, phases)
-        return [item for n, item in enumerate(items) if owners[n] == self._state.process_index]
+        return [item for n, item in enumerate(items) if owners[n] == self.index]
 
     def gather(self, items: Sequence[T]) -> list[T]:
         """The items of all ranks, on every rank."""
@@ -48,7 +65,7 @@ class Ranks:
             return list(items)
         self.wait()
         parts: list[Any] = [None] * self.count
-        with _peers_may_have_ended():
+        with _collective(), waiting():
             dist.all_gather_object(parts, list(items), self._talk)
         return [item for part in parts for item in part]
 
@@ -64,9 +81,14 @@ class Ranks:
     def shards(self, asked_to: bool) -> bool:
         return self.count > 1 and (asked_to or _launched_with("FSDP"))
 
-    def shard(self, transformer: Any, block_classes: Sequence[str]) -> None:
+    def mesh(self) -> DeviceMesh:
+        """All ranks must ask for it together."""
         self.wait()
-        self._shards.add(transformer, block_classes, self.device)
+        return init_device_mesh(self.device.type, (self.count,))
+
+    def shard(self, transformer: Any, block_classes: Sequence[str], mesh: DeviceMesh) -> None:
+        """Exchanges nothing, so ranks may do it one after another."""
+        self._shards.add(transformer, block_classes, mesh)
 
     def sum_gradients(self, weights: Sequence[Tensor]) -> None:
         """One exchange per update, rather than DDP's per pass: ranks may do unequal work.
@@ -77,17 +99,18 @@ class Ranks:
         total = torch.cat([grad.flatten() for grad in own])
         if self.count > 1:
             self.wait()
-            dist.all_reduce(total)
+            with _collective():
+                dist.all_reduce(total)
         for weight, grad in zip(weights, total.split([w.numel() for w in weights]), strict=True):
             weight.grad = grad.view_as(weight)
 
     def close(self) -> None:
         self.wait()
-        self._state.destroy_process_group()
+        self._leaving.close()
 
     def _exchange(self, number: int) -> list[int]:
         numbers = [torch.tensor([0]) for _ in range(self.count)]
-        with _peers_may_have_ended():
+        with _collective(), waiting():
             dist.all_gather(numbers, torch.tensor([number]), self._talk)
         return list(map(int, numbers))
 
@@ -97,9 +120,14 @@ def _launched_with(plugin: str) -> bool:
 
 
 @contextmanager
-def _peers_may_have_ended() -> Iterator[None]:
-    """Keeps the error that matters from being buried under a traceback from every other rank."""
+def _collective() -> Iterator[None]:
+    """One line from each rank, so that the error that matters is not buried under tracebacks."""
     try:
         yield
-    except RuntimeError:
-        raise RunStopped("Another process of this job has ended: see its error.") from None
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise RunStopped(
+            "Another process of this job has ended (see its error), or the exchange with it "
+            f"failed. The collective says: {error}"
+        ) from None

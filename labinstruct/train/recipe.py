@@ -6,6 +6,7 @@ from pydantic import Field, field_validator, model_validator
 
 from labinstruct.benchmark.task import Level
 from labinstruct.eval.samples import MAX_SAMPLES
+from labinstruct.liveness import HANG_TIMEOUT, MAX_HANG_TIMEOUT
 from labinstruct.models.generation import Generation
 from labinstruct.models.loading import Loading
 from labinstruct.reward.judges.settings import JudgeSettings
@@ -152,6 +153,11 @@ class TrainSettings(Settings):
     """AdamW's."""
     max_grad_norm: float = Field(1, gt=0)
     """Longer gradients are scaled down to this."""
+    velocity_tolerance: float | None = Field(None, gt=0)
+    """The run stops if a step's first update does not repeat the rollouts' velocities to within
+    this share of their size. By default a little above the rounding of model.dtype."""
+    hang_timeout: float = Field(HANG_TIMEOUT, ge=1, le=MAX_HANG_TIMEOUT)
+    """A job of several processes ends if one of them makes no progress for this many seconds."""
     keep_checkpoints: int | None = Field(None, ge=1)
     """Keep only this many of the last rounds' checkpoints, and the best on dev. By default all."""
 

@@ -13,9 +13,11 @@ from labinstruct.schema import flatten, fold, nest, validate
 from labinstruct.train.recipe import FORMAT, Recipe
 
 JUDGES = ("judge", "second_judge")
+VIDEO_TABLES = ("rollout", "eval")
 BUILT_IN = ("sim", "sim-lenient", "sim-last-frame")
 PATHS = (
     *("data.train", "data.dev", "data.test", "lora.init"),
+    *(f"{table}.negative_prompt_file" for table in VIDEO_TABLES),
     *(f"{judge}.{key}" for judge in JUDGES for key in ("prompt_file", "cache")),
 )
 FOLDERS_OR_NAMES = ("model.path", *(f"{judge}.model" for judge in JUDGES))
@@ -27,10 +29,19 @@ def load_recipe(path: Path, flags: Mapping[str, Any]) -> Recipe:
     if isinstance(version := values.get("format"), int):
         check_format(path, version, FORMAT)
     changes = _folded(flags, "the flags")
+    for table in VIDEO_TABLES:  # a flag for the text replaces a file, and the other way round
+        either = {f"{table}.negative_prompt", f"{table}.negative_prompt_file"}
+        if either & changes.keys():
+            values = {key: value for key, value in values.items() if key not in either}
     whole = values | changes
     values = _anchored(values, path.parent, whole) | _anchored(changes, Path(), whole)
     source = f"{path} with its flags" if flags else path
     return validate(Recipe, nest(values, source), source)
+
+
+def with_keys(recipe: Recipe, keys: Mapping[str, Any]) -> Recipe:
+    values = flatten(recipe.model_dump()) | dict(keys)
+    return validate(Recipe, nest(values, "the recipe"), "the recipe")
 
 
 def save_recipe(path: Path, recipe: Recipe) -> None:

@@ -11,12 +11,15 @@ from typing import Any
 from labinstruct.benchmark.contamination import caveats_of
 from labinstruct.errors import InputError
 from labinstruct.files import read_text, sole_use, write_json
+from labinstruct.models.catalogue import full_name
+from labinstruct.models.generator import Begun
 from labinstruct.reward.usage import Limits
 from labinstruct.schema import Record, flatten, read_record
 from labinstruct.train.recipe import Recipe
 from labinstruct.train.recipe_file import save_recipe
 
 FORMAT = 1
+WEIGHTS = "the weights in model.path"
 # Keys, or their beginnings, that change no result but by rounding.
 FREE = (
     "train.rounds",
@@ -35,6 +38,9 @@ FREE = (
     "model.gradient_checkpointing",
     "model.offload",
     "model.shard",
+    "model.revision",  # the one that it names is among the inputs
+    "train.hang_timeout",
+    "train.velocity_tolerance",
     "rollout.batch_size",
     "rollout.keep_encodings",
     "train.keep_checkpoints",
@@ -56,6 +62,12 @@ class RunRecord(Record):
     """Fingerprints of what the recipe only names: tasks, judge, starting adapter."""
     guarded: bool = False
     """Whether its tasks were checked for leaks before it began."""
+    defaults: int = 1
+    """The edition of the model's default settings that it began with."""
+
+    @property
+    def begun(self) -> Begun:
+        return Begun(full_name(self.recipe.model.path), self.inputs.get(WEIGHTS), self.defaults)
 
 
 @dataclass(frozen=True)
@@ -145,10 +157,10 @@ class RunFolder:
                 if set(self.path.iterdir()) == {lock}:  # a run that never began leaves nothing
                     shutil.rmtree(self.path)
 
-    def claim(self, recipe: Recipe, inputs: dict[str, str]) -> RunRecord:
+    def claim(self, recipe: Recipe, inputs: dict[str, str], defaults: int) -> RunRecord:
         earlier = self.record()
         run_id = earlier.id if earlier else secrets.token_hex(6)
-        record = RunRecord(id=run_id, recipe=recipe, inputs=inputs, guarded=True)
+        record = RunRecord(id=run_id, recipe=recipe, inputs=inputs, guarded=True, defaults=defaults)
         write_json(self.path / "run.json", record.model_dump(mode="json"))
         save_recipe(self.path / "recipe.toml", recipe)
         return record

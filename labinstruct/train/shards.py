@@ -8,16 +8,26 @@ be in another expert than the rest, in its backward pass, or out of work.
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.distributed import get_world_size
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 NOTHING = -1
+
+
+def weights_to_shard(transformer: Any, block_classes: Sequence[str]) -> dict[Any, list[Tensor]]:
+    """By block. The rest is small, or in a precision that FSDP cannot gather with these."""
+    blocks = [m for m in transformer.modules() if type(m).__name__ in block_classes]
+    frozen = {block: [w for w in block.parameters() if not w.requires_grad] for block in blocks}
+    dtype = max(chain(*frozen.values()), key=Tensor.numel).dtype
+    return {
+        block: [weight for weight in weights if weight.ndim > 1 and weight.dtype == dtype]
+        for block, weights in frozen.items()
+    }
 
 
 class Shards:
@@ -27,15 +37,10 @@ class Shards:
         self._blocks: list[Any] = []
         self._held = NOTHING
 
-    def add(self, transformer: Any, block_classes: Sequence[str], device: torch.device) -> None:
-        """Moves each block to `device` and shards it there, so the whole never has to fit."""
-        mesh = init_device_mesh(device.type, (get_world_size(),))
-        blocks = [m for m in transformer.modules() if type(m).__name__ in block_classes]
-        # The rest is small, or in a precision that FSDP cannot gather together with these.
-        frozen = [w for block in blocks for w in block.parameters() if not w.requires_grad]
-        dtype = max(frozen, key=Tensor.numel).dtype
-        sharded = {weight for weight in frozen if weight.ndim > 1 and weight.dtype == dtype}
-        whole = set(transformer.parameters()) - sharded
+    def add(self, transformer: Any, block_classes: Sequence[str], mesh: DeviceMesh) -> None:
+        """Moves each block to the device and shards it there, so the whole never has to fit."""
+        blocks = weights_to_shard(transformer, block_classes)
+        whole = set(transformer.parameters()).difference(*blocks.values())
         for block in blocks:
             number = len(self._blocks)
             self._blocks.append(block)

@@ -8,6 +8,7 @@ import pytest
 import torch
 from diffusers import FlowMatchEulerDiscreteScheduler
 
+from benchmarks.gpu_rollouts import compare
 from labinstruct import load_tasks
 from labinstruct.models.catalogue import Model
 from labinstruct.models.generation import Generation
@@ -24,6 +25,7 @@ needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
 class Saved:
     folder: Path
     video: dict[str, int]
+    is_real: bool
 
 
 @pytest.fixture(scope="module", params=[pytest.param("real", marks=needs_gpu), "shrunk"])
@@ -31,7 +33,7 @@ def wan(request, tmp_path_factory):
     folder, real = tmp_path_factory.mktemp("wan"), request.param == "real"
     save_wan_5b(folder, REAL if real else SHRUNK, DEVICE)
     height, width, frames = (256, 448, 97) if real else (32, 64, 5)
-    return Saved(folder, {"height": height, "width": width, "frames": frames, "steps": 4})
+    return Saved(folder, {"height": height, "width": width, "frames": frames, "steps": 4}, real)
 
 
 def open_with_a_task(wan, data, loading):
@@ -51,10 +53,11 @@ def test_a_step_starts_at_ratio_one_and_trains_a_float32_adapter(wan, train, run
         f"--{t}.{key}={value}" for t in ("rollout", "eval") for key, value in wan.video.items()
     ]
     saving = "--model.dtype bfloat16 --model.gradient-checkpointing true --model.offload encoders"
-    gently = "--train.learning-rate 1e-4 --eval.limit 1"
+    gently = "--train.learning-rate 1e-4 --eval.limit 1 --data.level L1 --rollout.tasks-per-step 1"
     result = train("--model.path", wan.folder, *videos, *saving.split(), *gently.split())
     assert result.status == 0, result.err
     assert all(row["train/fresh_ratio_error"] < 1e-5 for row in run.steps)
+    assert all(row["train/fresh_velocity_error"] < 0.02 for row in run.steps)
     assert run.steps[-1]["train/kl"] > 0
     assert {weight.dtype for weight in run.adapter().values()} == {torch.float32}
 
@@ -68,6 +71,17 @@ def test_without_noise_the_sampler_follows_the_stock_pipeline(wan, data):
     flow = flow_of(family, task, shot)
     same, other = (np.abs(c.pixels - stock).mean() for c in flow.decode(without_noise(flow, 6, 7)))
     assert same < other / 4
+
+
+def test_the_benchmark_prints_each_phase_beside_its_rehearsal(wan, tmp_path, capsys):
+    """It runs here so that the weights are saved once. Its figures are printed, not judged."""
+    small = {f"{table}.{key}": n for table in ("rollout", "eval") for key, n in wan.video.items()}
+    table = compare(wan.folder, tmp_path, DEVICE, {} if wan.is_real else small)
+    phases = [line.split()[0] for line in table.splitlines()[1:5]]
+    assert phases == ["rollouts", "decoding", "update", "evaluation"]
+    if wan.is_real:
+        with capsys.disabled():
+            print(f"\n{torch.cuda.get_device_name()}\n{table}")
 
 
 @needs_gpu

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from labinstruct import load_tasks
 from labinstruct.models.catalogue import Model
 from labinstruct.models.generation import Generation
-from labinstruct.models.stock import PLAIN
+from labinstruct.models.loading import PLAIN
 from labinstruct.sim import networks
 from tests.support import sampling
 from tests.support.data import write_tasks

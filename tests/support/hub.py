@@ -19,7 +19,7 @@ def serve_hub(commits):
         def do_HEAD(self):
             path = unquote(urlsplit(self.path).path)
             if "/datasets/lab/set" not in path:
-                code = "GatedRepo" if "gated" in path else "RepoNotFound"
+                code = "GatedRepo" if "gated" in path or "Guardrail" in path else "RepoNotFound"
                 return self._send(b"{}", 401, {"X-Error-Code": code})
             kind, revision, name = [*path.split("/lab/set")[1].split("/", 3)[1:], "", "", ""][:3]
             commit = list(commits)[-1] if revision in ("", "main") else revision

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import socket
 import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -72,6 +73,7 @@ def free_port():
 
 def _run(log, arguments, environment, prepare):
     os.environ.update(environment)
+    tempfile.tempdir = None  # so that TMPDIR is read again
     # An earlier test's W&B service would outlive a kill, and hold on to the run.
     os.environ.pop("WANDB_SERVICE", None)
     with log.open("w") as file:

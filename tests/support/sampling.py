@@ -3,10 +3,11 @@
 import numpy as np
 import torch
 
+from labinstruct.models.loading import PLAIN
 from labinstruct.models.noise import Sde
 from labinstruct.models.placement import place
+from labinstruct.models.registry import load_family
 from labinstruct.models.sampler import Sampler, denoise, draw, seeded
-from labinstruct.models.stock import PLAIN, load_family
 from labinstruct.train.advantages import advantages
 from labinstruct.train.grpo import Grpo
 from labinstruct.train.recipe import GrpoSettings
@@ -36,7 +37,7 @@ def with_noise(flow, seeds, window, noisy_step=NOISY_STEP, batch_size=99):
 
 
 def grpo_on(lora, window):
-    return Grpo(GrpoSettings(kl=0), lora, Sampler(window, NOISY_STEP, batch_size=8))
+    return Grpo(GrpoSettings(kl=0), lora, Sampler(window, NOISY_STEP, batch_size=8), 1e-3)
 
 
 def gain_from_training_for_redness(flow, lora, objective, steps, rate=2e-2):

@@ -8,14 +8,12 @@ from diffusers import (
     WanTransformer3DModel,
 )
 from transformers import UMT5Config, UMT5EncoderModel
+from transformers.modeling_utils import local_torch_dtype
 
 from labinstruct.sim.networks import tokenizer
+from tests.support.real_size import UMT5_XXL, WAN_2_2_VAE, WAN_5B
 
-REAL = {
-    "transformer": {"num_layers": 30, "num_attention_heads": 24, "ffn_dim": 14336},
-    "vae": {"base_dim": 160, "decoder_base_dim": 256},
-    "text": {"num_layers": 24, "num_heads": 64, "d_model": 4096, "d_ff": 10240},
-}
+REAL = {"transformer": {}, "vae": {}, "text": {}}
 SHRUNK = {
     "transformer": {"num_layers": 2, "num_attention_heads": 1, "ffn_dim": 32},
     "vae": {"base_dim": 4, "decoder_base_dim": 4},
@@ -24,24 +22,13 @@ SHRUNK = {
 
 
 def parts(size):
-    text = UMT5Config(vocab_size=256384, d_kv=64, **size["text"])
+    text = UMT5Config(**UMT5_XXL.to_dict() | size["text"])
     yield "text_encoder", UMT5EncoderModel(text).to(torch.bfloat16)
-    transformer = WanTransformer3DModel(
-        in_channels=48, out_channels=48, text_dim=text.d_model, **size["transformer"]
-    )
-    yield "transformer", transformer.bfloat16()
-    vae = AutoencoderKLWan(
-        z_dim=48,
-        latents_mean=[0.0] * 48,
-        latents_std=[1.0] * 48,
-        is_residual=True,
-        in_channels=12,
-        out_channels=12,
-        patch_size=2,
-        scale_factor_spatial=16,
-        **size["vae"],
-    )
-    yield "vae", vae
+    transformer = WAN_5B | size["transformer"] | {"text_dim": text.d_model}
+    with local_torch_dtype(torch.bfloat16):  # in float32 first, it would take 20 GB
+        network = WanTransformer3DModel(**transformer)
+    yield "transformer", network
+    yield "vae", AutoencoderKLWan(**WAN_2_2_VAE | size["vae"])
 
 
 def save_wan_5b(folder, size, device):

@@ -13,6 +13,7 @@ from PIL import Image, ImageOps
 from labinstruct.benchmark.task import Level, Task
 from labinstruct.errors import InputError
 from labinstruct.files import digest
+from labinstruct.liveness import waiting
 from labinstruct.models.generation import Generation, Shot
 from labinstruct.models.generator import Delivery, Order
 from labinstruct.models.hosted.client import Client
@@ -88,8 +89,11 @@ class HostedGenerator:
             caveats.append(f"The vendor was asked for {self.model_id}, not {self.vendor.model_id}.")
         return caveats
 
+    def warnings(self, tasks: Sequence[Task]) -> list[str]:
+        return []
+
     def deliver(self, orders: Sequence[Order]) -> Iterator[Delivery]:
-        with httpx2.Client(timeout=self.hosting.timeout) as http:
+        with httpx2.Client(timeout=self.hosting.timeout) as http, waiting():
             queue = JobQueue(Client(self.vendor, self.base_url, http), self.hosting, self._request)
             yield from queue.run([(order, self._job_file(order)) for order in orders])
 

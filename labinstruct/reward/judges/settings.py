@@ -73,6 +73,11 @@ class JudgeChoice(Settings):
 
 
 class JudgeSettings(Limits, JudgeChoice):
+    @property
+    def is_local(self) -> bool:
+        """Whether it names a model whose weights this process would load."""
+        return not self.base_url and (self.model.count("/") == 1 or Path(self.model).is_dir())
+
     def open(self) -> Judge:
         return self.hosted() or LocalJudge(self.identity().model, device=self.device)
 
@@ -80,7 +85,7 @@ class JudgeSettings(Limits, JudgeChoice):
         """That of the judge that `open` gives, with no weights loaded."""
         if hosted := self.hosted():
             return hosted.identity
-        if self.model.count("/") != 1 and not Path(self.model).is_dir():
+        if not self.is_local:
             raise InputError(
                 f"The judge {self.model} is neither a folder nor a Hub id. For a hosted model, "
                 "give its base URL too, such as https://api.openai.com/v1."

@@ -11,6 +11,7 @@ from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from labinstruct.errors import InputError
+from labinstruct.liveness import waiting
 from labinstruct.reward.verdicts import JudgeError
 
 QUESTION_SLOT = "<<question>>"
@@ -19,8 +20,9 @@ QUESTION_SLOT = "<<question>>"
 @contextmanager
 def _loading(name: str) -> Iterator[None]:
     try:
-        yield
-    except (OSError, ValueError, RuntimeError) as error:
+        with waiting():
+            yield
+    except (ImportError, OSError, ValueError, RuntimeError) as error:
         raise InputError(f"The local judge {name} cannot be loaded: {error}") from None
 
 

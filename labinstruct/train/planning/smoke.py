@@ -1,38 +1,59 @@
-"""One step and one evaluation video on the real weights, to measure a run before paying for it."""
+"""One group on each GPU and one evaluation video, on the real weights, to measure a run."""
 
 import resource
 import sys
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from itertools import count
+from itertools import count, cycle, islice
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
+import numpy as np
 import torch
 
+from labinstruct.benchmark.task import Task
 from labinstruct.errors import RunStopped
 from labinstruct.eval.evaluation import Evaluation
 from labinstruct.eval.generating import generate_videos
 from labinstruct.eval.judging import try_out
+from labinstruct.models.generation import Generation
+from labinstruct.models.host_memory import require_host_memory
 from labinstruct.models.stock import StockGenerator
+from labinstruct.progress import console, printable
 from labinstruct.reward.evaluator import Evaluator
 from labinstruct.reward.judges import Judge
 from labinstruct.reward.judges.settings import CACHE
-from labinstruct.train.curriculum import Curriculum
 from labinstruct.train.learner import Learner
 from labinstruct.train.plan import Plan
+from labinstruct.train.planning.contact_sheet import write_contact_sheet
+from labinstruct.train.planning.schedule import Cost, Schedule
 from labinstruct.train.policy import Policy
+from labinstruct.train.preflight import preflight
 from labinstruct.train.ranks import Ranks
 from labinstruct.train.rollout import GroupResult, Rollouts
 from labinstruct.train.run_folder import RunFolder
 
 BYTES_PER_RSS_UNIT = 1 if sys.platform == "darwin" else 1024
+CONTACT_SHEET = "contact-sheet.png"
+ROLLOUTS_SHOWN = 8
+
+
+@dataclass(frozen=True)
+class GroupTimes:
+    """Seconds, of the slowest GPU."""
+
+    rollouts: float
+    judge: float
+    update: float
 
 
 @dataclass(frozen=True)
 class Smoke:
     folder: Path
+    group_seconds: float
     step_seconds: float
+    """Projected from the group's."""
     video_seconds: float
     training_hours: float
     evaluation_hours: float
@@ -46,72 +67,104 @@ class Smoke:
         return self.training_hours + self.evaluation_hours
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self) | {"folder": str(self.folder), "projected_hours": self.hours}
+        paths = {"folder": str(self.folder), "contact_sheet": str(self.folder / CONTACT_SHEET)}
+        return asdict(self) | paths | {"projected_hours": self.hours}
 
     def __str__(self) -> str:
         gpu = f"{self.peak_gpu_gb:.1f} GB on the GPU, " if self.peak_gpu_gb else ""
         lines = [
-            f"One step took {self.step_seconds:,.1f} s, and one evaluation video "
+            f"One group took {self.group_seconds:,.1f} s, and one evaluation video "
             f"{self.video_seconds:,.1f} s.",
             f"Peak memory of a process: {gpu}{self.peak_host_gb:.1f} GB on the host.",
-            f"Projected: {self.hours:,.2f} hours, of which {self.evaluation_hours:,.2f} are "
-            "evaluation.",
-            f"The videos are in {self.folder}. No weights were saved.",
+            f"Projected: {self.step_seconds:,.1f} s a step, and {self.hours:,.2f} hours in all, "
+            f"of which {self.evaluation_hours:,.2f} are evaluation.",
+            f"Look at {self.folder / CONTACT_SHEET}: the rollouts must show a bench as clearly "
+            "as the evaluation video does. No weights were saved.",
         ]
         return "\n".join(lines)
 
 
 def smoke(plan: Plan, judge: Judge, ranks: Ranks) -> Smoke:
     """It spends from the run's cap, but has its own folder and cache, so each is timed afresh."""
-    run = plan.folder.path
+    recipe, run = plan.recipe, plan.folder.path
+    for warning in plan.warnings() if ranks.is_main else ():
+        console.print(printable(warning))
+    require_host_memory(plan.model, ranks.device, recipe.model.dtype, recipe.model)
     folders = (run / f"smoke-{number}" for number in count(1))
     folder = ranks.from_main(lambda: next(path for path in folders if not path.exists()))
     plan = replace(plan, folder=RunFolder(folder))
-    settings = plan.recipe.judge.model_copy(update={"cache": str(folder / CACHE)})
+    settings = recipe.judge.model_copy(update={"cache": str(folder / CACHE)})
     with settings.evaluator(judge, run, ranks.count) as evaluator:
         ranks.from_main(lambda: try_out(evaluator, plan.shots()))
         policy = Policy.load(plan, ranks)
-        step_seconds, unjudged = _step(plan, policy, evaluator, ranks)
+        preflight(plan, policy, ranks)
+        group, unjudged = _one_group_each(plan, policy, evaluator, ranks)
         making, judging, failures = ranks.from_main(lambda: _longest_video(plan, policy, evaluator))
+    if ranks.is_main:
+        write_contact_sheet(folder / CONTACT_SHEET, _videos_to_show(folder))
 
-    frames = list(map(plan.recipe.eval.frames_of, plan.held_out_tasks))
-    videos = sum(frames) / max(frames) * plan.recipe.eval.samples  # of the longest's length
+    schedule = Schedule(ranks.count, ranks.shards(recipe.model.shard))
+    rollouts, update = (
+        _by_frames(seconds, plan.training_tasks, recipe.rollout)
+        for seconds in (group.rollouts, group.update)
+    )
+    step_seconds = sum(schedule.step(plan, rollouts, update)) + group.judge
     # Judging overlaps generation, so the slower of the two sets the pace.
-    round_seconds = videos / ranks.count * max(making, judging / settings.concurrency)
+    pace = max(making, judging / settings.concurrency)
+    video = _by_frames(pace, plan.held_out_tasks, recipe.eval)
+    sample_seconds = schedule.evaluation([*plan.held_out.values()], recipe.eval, video)
     gpu, host = map(max, zip(*ranks.gather([_peak_gb(ranks.device)]), strict=True))
     return Smoke(
         folder=folder,
+        group_seconds=group.rollouts + group.judge + group.update,
         step_seconds=step_seconds,
         video_seconds=making,
         training_hours=plan.steps * step_seconds / 3600,
-        evaluation_hours=(plan.recipe.train.rounds + 1) * round_seconds / 3600,
+        evaluation_hours=(recipe.train.rounds + 1) * recipe.eval.samples * sample_seconds / 3600,
         peak_gpu_gb=gpu or None,
         peak_host_gb=host,
         unjudged=unjudged | failures,
     )
 
 
-def _step(
+def _one_group_each(
     plan: Plan, policy: Policy, evaluator: Evaluator, ranks: Ranks
-) -> tuple[float, dict[str, str]]:
-    """Its seconds, and why any rollout went unjudged."""
+) -> tuple[GroupTimes, dict[str, str]]:
+    """Of the longest videos, which set the peak of memory. Also why any rollout went unjudged."""
+    frames = plan.recipe.rollout.frames_of
+    most = max(map(frames, plan.training_tasks))
+    longest = [task for task in plan.training_tasks if frames(task) == most]
     rollouts = Rollouts(plan, policy, ranks, evaluator)
-    learner = Learner(policy.lora, policy.objective, plan.recipe.train, ranks)
-    tasks = Curriculum(plan).draw(1)
-    longest = max(plan.training_tasks, key=plan.recipe.rollout.frames_of)
-    if longest.level not in {task.level for task in tasks}:
-        tasks[0] = longest  # it sets the peak of memory
+    all_at_once = plan.recipe.train.model_copy(update={"updates_per_step": 1})
+    learner = Learner(policy.lora, policy.objective, all_at_once, ranks)
 
-    ranks.wait()
     started = perf_counter()
-    groups = rollouts.of_step(1, 1, tasks)
+    groups = rollouts.of_step(1, 1, list(islice(cycle(longest), ranks.count)))
+    rolled_out = perf_counter()
     results = rollouts.results(groups)
     if not any(result.rewards for result in results):
         raise RunStopped(f"No rollout has verdicts. The first reason: {results[0].failures[0]}.")
+    judged = perf_counter()
     learner.learn(groups, [_with_signal(result) for result in results])
-    return perf_counter() - started, {
+    times = GroupTimes(rolled_out - started, judged - rolled_out, perf_counter() - judged)
+    return times, {
         f"{len(r.failures)} of group {r.slot}": r.failures[0] for r in results if r.failures
     }
+
+
+def _by_frames(seconds_of_longest: float, tasks: Sequence[Task], video: Generation) -> Cost:
+    """Attention makes a shorter video cheaper than this, so a projection errs on the long side."""
+    most = max(map(video.frames_of, tasks))
+    return lambda task: np.array([seconds_of_longest * video.frames_of(task) / most])
+
+
+def _videos_to_show(folder: Path) -> dict[str, Path]:
+    shown = {f"Evaluation: {video.parent.name}": video for video in folder.glob("eval/**/*.mp4")}
+    # Every group's first video, and then every group's second.
+    rollouts = sorted(folder.glob("rollouts/**/*.mp4"), key=lambda video: (video.name, video))
+    for video in sorted(rollouts[:ROLLOUTS_SHOWN]):
+        shown[f"Rollout {video.stem} of {video.parents[1].name}: {video.parent.name}"] = video
+    return shown
 
 
 def _with_signal(result: GroupResult) -> GroupResult:

@@ -7,7 +7,7 @@ from typing import Any, Self
 from labinstruct.eval.forecast import Forecast
 from labinstruct.reward.judges import Identity
 from labinstruct.reward.usage import Usage
-from labinstruct.train.curriculum import tasks_of_step
+from labinstruct.train.curriculum import tasks_of_run
 from labinstruct.train.plan import Plan
 from labinstruct.train.second_opinion import SECOND
 
@@ -24,9 +24,7 @@ class Workload:
     def of(cls, plan: Plan, judge: Identity, second_judge: Identity | None) -> Self:
         recipe = plan.recipe
         training, evaluation = (Forecast(recipe.judge, judge, plan.folder.path) for _ in range(2))
-        # The draws of all steps are those of one step as long as the run.
-        draws = plan.steps * recipe.rollout.tasks_per_step
-        groups = Counter(t.id for t in tasks_of_step(plan.training_tasks, draws, recipe.seed, 1))
+        groups = Counter(task.id for task in tasks_of_run(plan))
         for task in plan.training_tasks:
             if videos := groups[task.id] * recipe.rollout.group_size:
                 training.add_planned(task, plan.rollout_shot(task), videos)
@@ -62,7 +60,6 @@ class Workload:
             "evaluation": judge.to_record(self.evaluation.usage),
             "second_judge": second.to_record(self.second.usage) if second and self.second else None,
             "evaluation_share": self.evaluations_share,
-            "notes": self.notes,
         }
 
     @property
@@ -73,7 +70,7 @@ class Workload:
             *[f"That is over judge.{cap}, where the run would stop."] * bool(cap),
             *["This counts the steps already taken, too."] * self.plan.folder.latest.exists(),
             *self.plan.caveats,
-            *self.plan.warnings,
+            *self.plan.warnings(),
         ]
 
     def __str__(self) -> str:
@@ -88,4 +85,4 @@ class Workload:
         ]
         if self.second and (second := self.plan.recipe.second_judge):
             lines.append(f"The second judge, on top: {second.describe(self.second.usage)}.")
-        return "\n".join(lines + self.notes)
+        return "\n".join(lines)

@@ -1,0 +1,49 @@
+"""Each shipped recipe's row of the table in docs/real-size.md. These are rehearsed, not measured.
+
+python -m benchmarks.rehearsed_recipes
+"""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from labinstruct.train.planning.assumptions import Assumptions
+from labinstruct.train.planning.dry_run import plan_with
+from labinstruct.train.planning.hardware import Hardware
+from labinstruct.train.planning.projection import Projection, project_training
+from labinstruct.train.recipe_file import load_recipe
+from tests.support.real_size import PIPELINES, write_configuration
+
+RECIPES = Path(__file__).parents[1] / "recipes"
+NODE = Hardware(gpus=6)  # as launch/node.sh trains
+
+
+def rehearse(name: str, scratch: Path) -> Projection:
+    """With the benchmark's mix, whatever data lies in the checkout."""
+    keys = {f"data.{split}": str(scratch / split) for split in ("train", "dev", "test")}
+    keys["model.path"] = str(write_configuration(scratch / "model", name))
+    recipe = load_recipe(RECIPES / f"{name}.toml", keys)
+    return project_training(plan_with(Assumptions(scratch), recipe, scratch / "run", False), NODE)
+
+
+def table_row(name: str, projection: Projection) -> str:
+    cells = [
+        f"[{name}](../recipes/{name}.toml)",
+        f"{projection.memory.peak_gb:.0f}",
+        *(f"{NODE.hours(flops):,.0f}" for flops in projection.flops.values()),
+        f"{projection.wall_hours / 24:.1f}",
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def recipe_note(projection: Projection) -> str:
+    return (
+        f"# Rehearsed, not measured, for six H100s: {projection.memory.peak_gb:.0f} GB on each, "
+        f"{projection.gpu_hours:,.0f} GPU hours, and {projection.wall_hours / 24:.1f} days."
+    )
+
+
+if __name__ == "__main__":
+    for name in PIPELINES:
+        with TemporaryDirectory() as temporary:
+            projection = rehearse(name, Path(temporary))
+        print(table_row(name, projection), recipe_note(projection), sep="\n", flush=True)

@@ -1,0 +1,101 @@
+"""Settings that are legal, but likely to waste a run. Each is found without loading weights."""
+
+import math
+from collections.abc import Sequence
+
+import diffusers
+from transformers import AutoTokenizer
+
+from labinstruct.benchmark.folder import some, spread
+from labinstruct.benchmark.task import Task
+from labinstruct.models.catalogue import Model
+from labinstruct.models.generation import Generation
+from labinstruct.models.negative_prompts import Published
+from labinstruct.models.parts import is_second_experts, with_shift
+
+# Sides are rounded down to a multiple, which takes up to this share of the area.
+AREA_SLACK = 0.12
+PHOTOS_CHECKED = 8
+
+
+def video_warnings(
+    model: Model, tasks: Sequence[Task], settings: Generation, what: str = "Videos"
+) -> list[str]:
+    warnings = (
+        _unsupported_size(model, tasks, settings, what),
+        _other_negative_prompt(model, settings, what),
+        _cut_instructions(model, tasks, settings),
+    )
+    return [warning for warning in warnings if warning]
+
+
+def idle_expert_warnings(model: Model, rollout: Generation, window: range) -> list[str]:
+    """Of a model with two experts, only one that runs within the trained steps learns."""
+    if (ratio := model.index.boundary_ratio) is None:
+        return []
+    where = {"subfolder": "scheduler", "revision": model.commit}
+    config = diffusers.UniPCMultistepScheduler.load_config(model.name, **where)
+    stock = getattr(diffusers, config["_class_name"]).from_config(config)
+    scheduler = with_shift(stock, rollout.shift)
+    scheduler.set_timesteps(rollout.steps)
+    is_seconds = [is_second_experts(t, scheduler, ratio) for t in scheduler.timesteps]
+    if len(trained := {is_seconds[step] for step in window}) == 2:
+        return []
+
+    idle = "first (high-noise)" if trained.pop() else "second (low-noise)"
+    remedy = "It runs in no step of a rollout: raise rollout.steps."
+    if 0 < (handover := is_seconds.count(False)) < len(is_seconds):
+        remedy = f"To train both, set rollout.window_start = {handover - 1} and window_size = 2."
+    return [f"The {idle} expert runs in no trained step, so it will never learn. {remedy}"]
+
+
+def _unsupported_size(
+    model: Model, tasks: Sequence[Task], settings: Generation, what: str
+) -> str | None:
+    supported = list(model.traits.supported_sizes)
+    if not supported:
+        return None
+    if model.defaults.width and model.defaults.height:  # from its generation.toml
+        supported = [(model.defaults.width, model.defaults.height)]
+    for task in spread(tasks, PHOTOS_CHECKED):
+        shot = model.shot(task, settings)
+        area = shot.width * shot.height
+        if not any(math.isclose(area, math.prod(s), rel_tol=AREA_SLACK) for s in supported):
+            sizes = " or ".join(f"{width} x {height}" for width, height in supported)
+            return (
+                f"{what} are {shot.width} x {shot.height}, but the model's maker supports only "
+                f"{sizes}. Look at a few before you pay for more."
+            )
+    return None
+
+
+def _other_negative_prompt(model: Model, settings: Generation, what: str) -> str | None:
+    vendors = model.traits.negative_prompt
+    if not isinstance(vendors, Published) or not model.lacks_vendors_negative_prompt(settings):
+        return None
+    return (
+        f"{what} are not guided by the vendor's negative prompt, which the paper used. It is "
+        f"{vendors.where}. Save it, and name it as negative_prompt_file."
+    )
+
+
+def _cut_instructions(model: Model, tasks: Sequence[Task], settings: Generation) -> str | None:
+    if "text_tokens" in model.traits.unused:
+        return None
+    limit = model.shot(tasks[0], settings).text_tokens
+    # A token is at least a byte, so most instructions need no tokenizer to be cleared.
+    if not (long := [task for task in tasks if len(task.instruction.encode()) >= limit]):
+        return None
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            model.name, subfolder="tokenizer", revision=model.commit
+        )
+    except (ImportError, OSError, TypeError, ValueError):
+        return "The model's tokenizer is not at hand, so no instruction's length was checked."
+    cut = [task.id for task in long if len(tokenizer(task.instruction).input_ids) > limit]
+    if not cut:
+        return None
+    return (
+        f"The text encoder reads {limit} tokens, so the model will not see the end of "
+        f"{len(cut)} instruction(s): {some(cut)}. Shorten them."
+    )

@@ -1,0 +1,158 @@
+"""Keep the processes of a node from holding one copy of the weights each.
+
+Weights that are stored in the precision that is wanted stay mapped from their files, and all
+processes share those pages. Converted weights are private. So processes load in turn, each moving
+its copy to its GPU before the next begins, and what stays on the host is mapped from one file.
+"""
+
+import atexit
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import psutil
+import torch
+from filelock import FileLock
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch.distributed.tensor import DTensor
+
+from labinstruct.errors import InputError
+from labinstruct.files import digest, read_json, staged
+from labinstruct.liveness import waiting
+from labinstruct.models.catalogue import Model
+from labinstruct.models.family import Family
+from labinstruct.models.hub import configuration_folder
+from labinstruct.models.loading import Loading
+from labinstruct.models.placement import networks, offloaded
+from labinstruct.models.weightless import load_weightless, weight_bytes
+
+PROCESS_BYTES = 1e9  # torch and the other libraries, at the least
+
+
+def processes_on_this_node() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("WORLD_SIZE") or 1)
+
+
+@dataclass(frozen=True)
+class HostMemory:
+    """Bytes of weights that loading converts."""
+
+    converted: int
+    staying: int
+    """Those of them that are offloaded."""
+
+    @classmethod
+    def of(cls, model: Model, weightless: Family, loading: Loading) -> Self:
+        folder = configuration_folder(model.name, model.commit)
+        sizes = {name: weight_bytes(part) for name, part in networks(weightless).items()}
+        # Another precision halves or doubles a size. What is not yet known counts as converted.
+        converted = {
+            name: size
+            for name, size in sizes.items()
+            if not 0.75 * size < _stored_bytes(folder / name) < 1.5 * size
+        }
+        staying = (converted.get(name, 0) for name in offloaded(weightless, model.traits, loading))
+        return cls(sum(converted.values()), sum(staying))
+
+    def needed(self, processes: int) -> float:
+        shared = self.staying if processes > 1 else 0
+        return self.converted + shared + processes * PROCESS_BYTES
+
+
+def require_host_memory(model: Model, device: torch.device, dtype: str, loading: Loading) -> None:
+    try:
+        weightless = load_weightless(model, device, dtype, loading)
+    except Exception:  # the real loader says better what is wrong, and may even succeed
+        return
+    processes = processes_on_this_node()
+    needed = HostMemory.of(model, weightless, loading).needed(processes)
+    if needed > (limit := _memory_limit()):
+        raise InputError(
+            f"Loading {model.name} in {processes} process(es) needs at least {needed / 1e9:.0f} GB "
+            f"of host memory, and this job may use {limit / 1e9:.0f} GB. Ask for more memory, or "
+            "save the model in the precision that it runs in, so that loading copies nothing."
+        )
+
+
+@contextmanager
+def turn_to_load() -> Iterator[None]:
+    """Load and place a model within it."""
+    with ExitStack() as stack:
+        if processes_on_this_node() > 1:
+            with waiting():
+                stack.enter_context(FileLock(_file_of_this_job("lock")))
+        yield
+
+
+def share_converted_weights(
+    family: Family, model: Model, device: torch.device, loading: Loading
+) -> None:
+    """Of those that stay on the host. The first process writes them, and all map that file."""
+    parts = networks(family)
+    staying = parts.keys() if device.type == "cpu" else offloaded(family, model.traits, loading)
+    private = {
+        f"{part}.{name}": weight
+        for part in staying
+        for name, weight in parts[part].named_parameters()
+        if _is_converted(weight) and "lora_" not in name
+    }
+    if processes_on_this_node() == 1 or not private:
+        return
+    contents = (f"{name} {weight.dtype}" for name, weight in sorted(private.items()))
+    file = _file_of_this_job(f"{digest(model.name, model.revision, *contents)}.safetensors")
+    atexit.register(file.unlink, missing_ok=True)
+    with waiting():
+        if not file.exists():
+            _write(file, {name: weight.data.contiguous() for name, weight in private.items()})
+    for name, mapped in load_file(file).items():
+        private[name].data = mapped
+    # A mapping outlives its file. So the last process removes it, and a later kill leaves nothing.
+    with (tally := file.with_suffix(".mapped")).open("ab") as marks:
+        marks.write(b".")
+    if tally.stat().st_size >= processes_on_this_node():
+        file.unlink()
+        tally.unlink()
+
+
+def _is_converted(weight: torch.Tensor) -> bool:
+    """Memory that is mapped from a file cannot be resized. A shard is each process's own."""
+    return not isinstance(weight, DTensor) and weight.untyped_storage().resizable()
+
+
+def _write(file: Path, weights: dict[str, torch.Tensor]) -> None:
+    try:
+        with staged(file) as stage:
+            save_file(weights, stage)
+    except SafetensorError as error:
+        size = sum(weight.nbytes for weight in weights.values()) / 1e9
+        raise InputError(
+            f"The processes share {size:.0f} GB of weights through {file.parent}, which cannot "
+            f"hold them ({error}). Set TMPDIR to a folder with room, on this node's own disk."
+        ) from None
+
+
+def _file_of_this_job(ending: str) -> Path:
+    job = digest(str(os.getuid()), *(os.environ.get(f"MASTER_{k}", "") for k in ("ADDR", "PORT")))
+    return Path(tempfile.gettempdir(), f"labinstruct-{os.uname().nodename}-{job}.{ending}")
+
+
+def _stored_bytes(part: Path) -> int:
+    if index := next(part.glob("*.safetensors.index.json"), None):
+        return int(read_json(index).get("metadata", {}).get("total_size", 0))
+    return sum(file.stat().st_size for file in part.glob("*.safetensors"))
+
+
+def _memory_limit() -> int:
+    """Slurm and containers set theirs on a control group, which psutil does not see."""
+    limits = [psutil.virtual_memory().total]
+    with suppress(OSError):
+        group = Path(Path("/proc/self/cgroup").read_text().split(":")[-1].strip())
+        for level in (group, *group.parents):
+            with suppress(OSError, ValueError):  # no limit reads "max"
+                limits.append(int(Path(f"/sys/fs/cgroup{level}/memory.max").read_text()))
+    return int(min(limits))

@@ -1,0 +1,76 @@
+"""A model's small files, from its folder or from the Hub. Nothing here fetches weights."""
+
+from pathlib import Path
+
+from labinstruct.errors import InputError
+
+CONFIGURATION = ["*config.json", "*index.json"]
+
+
+def is_folder(model: str) -> bool:
+    return Path(model).is_absolute()
+
+
+def file_of(model: str, name: str, revision: str | None, required: bool = True) -> Path | None:
+    """None if the model has no such file."""
+    if is_folder(model):
+        path = Path(model, name)
+        return path if path.is_file() else None
+    if model.count("/") != 1:
+        return None
+
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import GatedRepoError, RemoteEntryNotFoundError
+
+    try:
+        return Path(hf_hub_download(model, name, revision=revision))
+    except RemoteEntryNotFoundError:
+        return None
+    except GatedRepoError:
+        raise _gated(model) from None
+    except (OSError, ValueError) as error:
+        if not required and isinstance(error, FileNotFoundError):
+            return None  # offline, and never cached
+        at = f" at revision {revision}" if revision else ""
+        raise InputError(
+            f"{model} is no folder, and the Hub does not give it{at}: {error}"
+        ) from None
+
+
+def configuration_folder(model: str, revision: str | None) -> Path:
+    """A folder that holds at least the configuration files of every part."""
+    if is_folder(model):
+        return Path(model)
+
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import IncompleteSnapshotError
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    try:
+        with disable_progress_bars():
+            return Path(snapshot_download(model, revision=revision, allow_patterns=CONFIGURATION))
+    except IncompleteSnapshotError as error:  # offline, without the parts that are never loaded
+        return Path(error.snapshot_path)
+
+
+def require_access(repository: str, file: str) -> None:
+    """Refuse a gated repository from which this account could not download `file`."""
+    from httpx2 import HTTPError
+    from huggingface_hub import auth_check, try_to_load_from_cache
+    from huggingface_hub.errors import GatedRepoError
+
+    if isinstance(try_to_load_from_cache(repository, file), str):
+        return
+    try:
+        auth_check(repository)
+    except GatedRepoError:
+        raise _gated(repository) from None
+    except (OSError, HTTPError):
+        pass  # offline, so there is no telling
+
+
+def _gated(repository: str) -> InputError:
+    return InputError(
+        f"{repository} is gated. Accept its terms at https://huggingface.co/{repository}, and "
+        "then run `hf auth login` or set HF_TOKEN."
+    )

@@ -1,0 +1,98 @@
+"""Stand-ins for what a dry run does not have yet: data folders, and a negative prompt's file."""
+
+from dataclasses import dataclass, field
+from itertools import cycle, islice
+from pathlib import Path
+from typing import TypeVar
+
+from PIL import Image
+
+from labinstruct.benchmark.extent import WHOLE
+from labinstruct.benchmark.folder import load_tasks
+from labinstruct.benchmark.task import Dimension, Importance, Item, Level, Task
+from labinstruct.models.catalogue import Model
+from labinstruct.models.generation import Generation
+from labinstruct.models.negative_prompts import Published
+from labinstruct.train.recipe import Recipe
+
+PHOTO_SIZE = (16, 9)  # only its shape matters
+TASKS_PER_LEVEL = {"train": 500, "dev": 32}
+# About as long as those of the released tasks, in characters.
+INSTRUCTION_LENGTH = {Level.L1: 450, Level.L2: 1100}
+QUESTION_LENGTH = 110
+
+G = TypeVar("G", bound=Generation)
+
+
+@dataclass
+class Assumptions:
+    folder: Path
+    """An empty one, for the stand-in photo."""
+    notes: list[str] = field(default_factory=list)
+
+    def splits(self, recipe: Recipe) -> dict[str, list[Task]]:
+        data, assumed = recipe.data, {}
+        # `author` writes both, so a training set without its dev set is a mistake.
+        if not Path(data.train).exists():
+            missing = [name for name in TASKS_PER_LEVEL if not Path(getattr(data, name)).exists()]
+            for name in missing:
+                count = TASKS_PER_LEVEL[name]
+                assumed[name] = self._tasks(name, dict.fromkeys(Level, count))
+                self.notes.append(
+                    f"data.{name} ({getattr(data, name)}) does not exist yet. Assumed: "
+                    f"{2 * count:,} tasks in the benchmark's mix, half of them at Level 2."
+                )
+        if test := self.benchmark(Path(data.test), "data.test"):
+            assumed["test"] = test
+        return assumed
+
+    def benchmark(self, data: Path | None, name: str) -> list[Task] | None:
+        """None if the folder is ready for use."""
+        if data is None or not data.exists():
+            reason = f"{name} ({data}) does not exist yet" if data else f"{name} is not given"
+        elif not any(task.first_frame.is_file() for task in load_tasks(data)):
+            reason = f"{name} ({data}) has no first frames yet"
+        else:
+            return None
+        self.notes.append(
+            f"{reason}. Assumed: the benchmark's mix of 101 tasks at Level 1 and 103 at Level 2, "
+            "with 16:9 photos."
+        )
+        return self._tasks("test", {level: count for level, (count, _) in WHOLE.items()})
+
+    def negative_prompt(self, settings: G, model: str, revision: str | None) -> G:
+        file = settings.negative_prompt_file
+        if file is None or Path(file).expanduser().is_file():
+            return settings
+        vendors = Model.find(model, revision).traits.negative_prompt
+        note, text = f"The negative prompt's file {file} is missing, and the run will need it.", ""
+        if isinstance(vendors, Published):
+            note, text = f"{note} The vendor's is {vendors.where}.", vendors.stand_in
+        if note not in self.notes:
+            self.notes.append(note)
+        stand_in = {"negative_prompt": text, "negative_prompt_file": None}
+        return settings.model_copy(update=stand_in)
+
+    def _tasks(self, split: str, counts: dict[Level, int]) -> list[Task]:
+        photo = self.folder / "photo.png"
+        Image.new("RGB", PHOTO_SIZE).save(photo)
+        tasks = []
+        for level, count in counts.items():
+            official_tasks, official_items = WHOLE[level]
+            checklist = tuple(
+                Item(
+                    qa_id=f"q{number:02}",
+                    dimension=Dimension.ACTION_FIDELITY,
+                    importance=Importance.STANDARD,
+                    question=_text(QUESTION_LENGTH),
+                )
+                for number in range(round(official_items / official_tasks))
+            )
+            instruction = _text(INSTRUCTION_LENGTH[level])
+            ids = (f"assumed_{split}_{level}_{number}" for number in range(count))
+            tasks += [Task(id_, level, instruction, checklist, photo) for id_ in ids]
+        return tasks
+
+
+def _text(length: int) -> str:
+    return "".join(islice(cycle("pour "), length))

@@ -1,0 +1,162 @@
+"""A rehearsal's peak memory on each GPU, and the keys that would bring it down."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import combinations
+from typing import Any
+
+from labinstruct.models.loading import Loading
+from labinstruct.train.planning.hardware import Hardware
+from labinstruct.train.planning.rehearsal import Rehearsal, Work
+from labinstruct.train.recipe import Recipe
+from labinstruct.train.recipe_file import with_keys
+
+GB = 1e9
+# Kernels' workspaces and the allocator's fragments are not counted, so advice leaves room.
+SPARE = 0.1
+MAX_GPUS_ADVISED = 64
+
+Keys = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Both are in GB, by phase."""
+
+    outside_vae: Mapping[str, float]
+    within_vae: Mapping[str, float]
+
+    @classmethod
+    def of_evaluation(cls, rehearsal: Rehearsal, loading: Loading, others: float) -> "Memory":
+        held = others + rehearsal.weight_bytes(loading, shards=1)
+        return cls._of(rehearsal, loading, {"evaluation": (held, [*rehearsal.videos.values()])})
+
+    @classmethod
+    def of_training(
+        cls, rehearsal: Rehearsal, recipe: Recipe, gpus: int, others: float
+    ) -> "Memory":
+        """`others` are the bytes that a local judge takes."""
+        weights = rehearsal.weight_bytes(recipe.model, gpus if recipe.model.shard else 1)
+        always = others + weights + rehearsal.state_bytes
+        groups = rehearsal.groups.values()
+        per_gpu = math.ceil(recipe.rollout.tasks_per_step / gpus)
+        in_a_step = always + per_gpu * max(group.held_bytes for group in groups)
+        phases = {
+            "rollouts": (in_a_step, [work for g in groups for work in (g.encoding, g.sampling)]),
+            "updates": (in_a_step, [rehearsal.optimizer_step, *(g.update for g in groups)]),
+            "decoding": (in_a_step, [group.decoding for group in groups]),
+            "evaluation": (always, [*rehearsal.videos.values()]),
+        }
+        return cls._of(rehearsal, recipe.model, phases)
+
+    @classmethod
+    def _of(
+        cls, rehearsal: Rehearsal, loading: Loading, phases: Mapping[str, tuple[float, list[Work]]]
+    ) -> "Memory":
+        vae = rehearsal.visiting_vae_bytes(loading)
+        outside, within = {}, {}
+        for phase, (held, works) in phases.items():
+            outside[phase] = (held + max(work.peak_bytes for work in works)) / GB
+            if most := max(work.vae_peak_bytes for work in works):
+                within[phase] = (held + vae + most) / GB
+        return cls(outside, within)
+
+    @property
+    def by_phase(self) -> dict[str, float]:
+        return {p: max(gb, self.within_vae.get(p, 0)) for p, gb in self.outside_vae.items()}
+
+    @property
+    def peak_gb(self) -> float:
+        return max(self.by_phase.values())
+
+
+@dataclass(frozen=True)
+class Remedy:
+    keys: Keys
+    gpus: int
+    peak_gb: float
+
+
+def training_remedy(
+    rehearsal: Rehearsal,
+    recipe: Recipe,
+    hardware: Hardware,
+    others: float,
+    rehearse: Callable[[Recipe], Rehearsal],
+) -> Remedy | None:
+    """The fewest GPUs, from the given number on, and then the fewest keys."""
+    weight_savers = _unset(recipe, {"model.offload": "encoders", "model.shard": True})
+    leanest = Memory.of_training(rehearsal, with_keys(recipe, weight_savers), hardware.gpus, others)
+    # These change the passes themselves, so they need another rehearsal, and are tried together.
+    savers = _unset(recipe, _activation_savers(leanest, recipe, hardware))
+    choices = [(rehearsal, keys) for keys in _subsets(weight_savers)]
+    if savers:
+        saving = rehearse(with_keys(recipe, savers))
+        choices += [(saving, savers | keys) for keys in _subsets(weight_savers)]
+
+    def options(gpus: int) -> Iterator[Remedy]:
+        for rehearsed, keys in choices:
+            memory = Memory.of_training(rehearsed, with_keys(recipe, keys), gpus, others)
+            yield Remedy(keys, gpus, memory.peak_gb)
+
+    if remedy := _first_that_fits(options(hardware.gpus), hardware):
+        return remedy
+    more = range(hardware.gpus + 1, MAX_GPUS_ADVISED + 1)
+    return _first_that_fits((option for gpus in more for option in options(gpus)), hardware)
+
+
+def evaluation_remedy(
+    rehearsal: Rehearsal,
+    loading: Loading,
+    hardware: Hardware,
+    others: float,
+    rehearse: Callable[[Loading], Rehearsal],
+) -> Remedy | None:
+    def options(rehearsal: Rehearsal, keys: Keys) -> Iterator[Remedy]:
+        for offload in ({}, {"offload": "encoders"}, {"offload": "all"}):
+            changed = loading.model_copy(update=keys | offload)
+            memory = Memory.of_evaluation(rehearsal, changed, others)
+            yield Remedy(keys | offload, hardware.gpus, memory.peak_gb)
+
+    if remedy := _first_that_fits(options(rehearsal, {}), hardware):
+        return remedy
+    tiling = {"vae_tiling": True}
+    tiled = rehearse(loading.model_copy(update=tiling))
+    return _first_that_fits(options(tiled, tiling), hardware)
+
+
+def _activation_savers(memory: Memory, recipe: Recipe, hardware: Hardware) -> Keys:
+    """Those that would help a phase that does not fit."""
+    limit = hardware.gpu_memory * (1 - SPARE)
+    over = {phase for phase, gb in memory.by_phase.items() if gb > limit}
+    keys: Keys = {}
+    if over and recipe.model.dtype == "float32":
+        keys["model.dtype"] = "bfloat16"
+    if "updates" in over:
+        keys["model.gradient_checkpointing"] = True
+    if over - {"evaluation"}:
+        keys["rollout.batch_size"] = 1
+    if memory.within_vae["evaluation"] > max(limit, memory.outside_vae["evaluation"]):
+        keys["model.vae_tiling"] = True
+    return keys
+
+
+def _first_that_fits(options: Iterable[Remedy], hardware: Hardware) -> Remedy | None:
+    """With room to spare, if any has that."""
+    tight = None
+    for option in options:
+        if option.peak_gb <= hardware.gpu_memory * (1 - SPARE):
+            return option
+        if tight is None and option.peak_gb <= hardware.gpu_memory:
+            tight = option
+    return tight
+
+
+def _unset(recipe: Recipe, keys: Keys) -> Keys:
+    return {key: value for key, value in keys.items() if with_keys(recipe, {key: value}) != recipe}
+
+
+def _subsets(keys: Keys) -> list[Keys]:
+    sizes = range(len(keys) + 1)
+    return [dict(some) for size in sizes for some in combinations(keys.items(), size)]

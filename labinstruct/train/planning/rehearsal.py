@@ -1,0 +1,261 @@
+"""Run the product's own code through a weightless model, and count what a GPU would do."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import wraps
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate import init_empty_weights
+
+from labinstruct.benchmark.task import Level, Task
+from labinstruct.models.catalogue import Model
+from labinstruct.models.family import Family
+from labinstruct.models.generation import Shot
+from labinstruct.models.loading import Loading
+from labinstruct.models.lora import Lora
+from labinstruct.models.placement import networks, offloaded, place
+from labinstruct.models.registry import precision
+from labinstruct.models.weightless import load_weightless, weight_bytes
+from labinstruct.train.learner import Learner
+from labinstruct.train.objective import Objective
+from labinstruct.train.planning.accelerator import DEVICE, FakeAccelerator, LeftTheDevice
+from labinstruct.train.planning.layouts import from_layout, layout_of, signature
+from labinstruct.train.planning.schedule import Stretches
+from labinstruct.train.policy import add_adapter, objective_of
+from labinstruct.train.ranks import Ranks
+from labinstruct.train.recipe import Recipe
+from labinstruct.train.shards import weights_to_shard
+
+# While a sharded block runs: its own weights, the buffer that gathered them, and another rank's.
+GATHERED_BLOCKS = 3
+
+Shots = Mapping[Level, tuple[Task, Shot]]
+
+
+@dataclass
+class Work:
+    flops: Stretches = field(default_factory=lambda: np.zeros(0))
+    peak_bytes: int = 0
+    """Beyond what was held when it began."""
+    vae_peak_bytes: int = 0
+    """The same while the VAE runs."""
+
+
+@dataclass(frozen=True)
+class GroupWork:
+    encoding: Work
+    sampling: Work
+    decoding: Work
+    update: Work
+    held_bytes: int
+    """From its rollouts until the step ends."""
+
+    @property
+    def sampling_and_decoding(self) -> Stretches:
+        return np.concatenate([self.sampling.flops, self.decoding.flops])
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    """What one GPU does for one task of each level."""
+
+    model: Model
+    family: Family
+    videos: Mapping[Level, Work]
+    groups: Mapping[Level, GroupWork] = field(default_factory=dict)
+    optimizer_step: Work = field(default_factory=Work)
+    state_bytes: int = 0
+    """The optimiser's and the objective's."""
+
+    def weight_bytes(self, loading: Loading, shards: int) -> float:
+        """Those that stay on each GPU."""
+        visitors = offloaded(self.family, self.model.traits, loading)
+        parts = networks(self.family)
+        resident = sum(weight_bytes(parts[name]) for name in parts.keys() - visitors)
+        if shards == 1:
+            return resident
+        blocks = [
+            sum(weight.nbytes for weight in weights)
+            for transformer in self.family.transformers.values()
+            for weights in weights_to_shard(transformer, self.family.block_classes).values()
+        ]
+        return resident - sum(blocks) * (1 - 1 / shards) + GATHERED_BLOCKS * max(blocks)
+
+    def visiting_vae_bytes(self, loading: Loading) -> int:
+        if "vae" in offloaded(self.family, self.model.traits, loading):
+            return weight_bytes(self.family.pipeline.vae)
+        return 0
+
+
+def rehearse_training(model: Model, recipe: Recipe, rollouts: Shots, videos: Shots) -> Rehearsal:
+    family = load_weightless(model, DEVICE, recipe.model.dtype, recipe.model)
+    with init_empty_weights():
+        lora = add_adapter(family, recipe)
+    with _counting(model, family) as counter:
+        objective = objective_of(recipe, lora, DEVICE)
+        learner = Learner(lora, objective, recipe.train, Ranks(DEVICE))
+        with counter.work():
+            learner.apply()  # which makes the optimiser's state
+        learner.optimizer.zero_grad()
+        state_bytes = counter.accelerator.live_bytes
+        with counter.work() as optimizer_step:
+            _add_gradients(lora)
+            learner.apply()
+        learner.optimizer.zero_grad()
+
+        groups = {
+            level: _group(counter, family, lora, objective, recipe.rollout.group_size, *each)
+            for level, each in rollouts.items()
+        }
+        generated = {level: _video(counter, family, *each) for level, each in videos.items()}
+    return Rehearsal(model, family, generated, groups, optimizer_step, state_bytes)
+
+
+def rehearse_evaluation(
+    model: Model, loading: Loading, lora_rank: int | None, videos: Shots
+) -> Rehearsal:
+    family = load_weightless(model, DEVICE, "auto", loading)
+    if lora_rank:
+        with init_empty_weights():
+            lora = Lora(family, lora_rank, lora_rank, seed=0)
+        for weight in lora.weights.values():  # as the stock loader rounds them
+            weight.data = weight.data.to(precision("auto", DEVICE))
+    with _counting(model, family) as counter:
+        generated = {level: _video(counter, family, *each) for level, each in videos.items()}
+    return Rehearsal(model, family, generated)
+
+
+def _video(counter: "Counter", family: Family, task: Task, shot: Shot) -> Work:
+    with counter.work() as work, suppress(LeftTheDevice):
+        family.generate(task, shot, seed=0)
+    return work
+
+
+def _group(
+    counter: "Counter",
+    family: Family,
+    lora: Lora,
+    objective: Objective,
+    size: int,
+    task: Task,
+    shot: Shot,
+) -> GroupWork:
+    """All of a group is sampled. Its first batch alone is decoded and trained on."""
+    held_before = counter.accelerator.live_bytes
+    record: list[Any] = []
+    with counter.work() as encoding:
+        flow = family.flow(task, shot, family.encode(task, shot))
+    with counter.work() as sampling:
+        latents, *_ = objective.sample(flow, 0, range(size), record)
+    held_bytes = counter.accelerator.live_bytes - held_before
+    with counter.work() as decoding, suppress(LeftTheDevice):
+        flow.decode(latents)
+    decoding.flops *= size / len(latents)
+
+    parts = []
+    advantages = torch.ones(size, device=DEVICE)
+    for entry in (entry for entry in record if 0 in entry.members):
+        with counter.work() as part:
+            _add_gradients(lora)
+            for loss in objective.losses(flow, [entry], advantages, fresh=False):
+                loss.values.sum().backward()
+        for weight in lora.weights.values():
+            weight.grad = None
+        parts.append(_repeated(part, size / len(entry.members)))
+    update = Work(np.concatenate([p.flops for p in parts]), max(p.peak_bytes for p in parts))
+    return GroupWork(encoding, sampling, decoding, update, held_bytes)
+
+
+def _repeated(work: Work, times: float) -> Work:
+    """A group's last batch may be smaller than the others."""
+    batches = int(np.ceil(times))
+    return replace(work, flops=np.tile(work.flops, batches) * times / batches)
+
+
+def _add_gradients(lora: Lora) -> None:
+    for weight in lora.weights.values():
+        weight.grad = torch.zeros_like(weight)
+
+
+@contextmanager
+def _counting(model: Model, family: Family) -> Iterator["Counter"]:
+    """Offloading changes only which weights are held, so it is left to `Rehearsal`."""
+    with FakeAccelerator() as accelerator:
+        place(family, model.traits, DEVICE, Loading())
+        yield Counter(accelerator, family)
+
+
+class Counter:
+    """Divides the accelerator's counts among pieces of work."""
+
+    def __init__(self, accelerator: FakeAccelerator, family: Family) -> None:
+        self.accelerator = accelerator
+        self._block_starts: list[int] = []
+        self._vae_peak = 0
+        for transformer in family.transformers.values():
+            for module in transformer.modules():
+                if type(module).__name__ in family.block_classes:
+                    module.register_forward_pre_hook(self._note_block)
+            adapted = [m for m in transformer.modules() if hasattr(m, "lora_A")][:1]
+            transformer.forward = self._once_per_shape(transformer.forward, adapted)
+        vae = family.pipeline.vae
+        vae.encode, vae.decode = self._as_the_vaes(vae.encode), self._as_the_vaes(vae.decode)
+
+    @contextmanager
+    def work(self) -> Iterator[Work]:
+        """It is filled in when the block ends."""
+        accelerator, work = self.accelerator, Work()
+        start = accelerator.peak_bytes = self._vae_peak = accelerator.live_bytes
+        self._block_starts = [accelerator.flops]
+        yield work
+        work.flops = np.diff(np.array([*self._block_starts, accelerator.flops], float))
+        work.peak_bytes = accelerator.peak_bytes - start
+        work.vae_peak_bytes = self._vae_peak - start
+
+    def _note_block(self, *_: object) -> None:
+        self._block_starts.append(self.accelerator.flops)
+
+    def _as_the_vaes(self, call: Callable[..., Any]) -> Callable[..., Any]:
+        def counted(*args: Any, **kwargs: Any) -> Any:
+            accelerator = self.accelerator
+            outside, accelerator.peak_bytes = accelerator.peak_bytes, accelerator.live_bytes
+            try:
+                return call(*args, **kwargs)
+            finally:
+                self._vae_peak = max(self._vae_peak, accelerator.peak_bytes)
+                accelerator.peak_bytes = outside
+
+        return counted
+
+    def _once_per_shape(
+        self, forward: Callable[..., Any], adapted: Sequence[Any]
+    ) -> Callable[..., Any]:
+        """A pass without gradients costs what the last one of its shape did."""
+        accelerator = self.accelerator
+        seen: dict[Any, tuple[Any, list[int], int, int]] = {}
+
+        @wraps(forward)  # a pipeline may choose its arguments by the signature
+        def counted(*args: Any, **kwargs: Any) -> Any:
+            if torch.is_grad_enabled():
+                return forward(*args, **kwargs)
+            key = signature((args, kwargs, [layer.disable_adapters for layer in adapted]))
+            start, held, blocks = accelerator.flops, accelerator.live_bytes, len(self._block_starts)
+            if key in seen:
+                layout, starts, flops, extra = seen[key]
+                self._block_starts += [start + offset for offset in starts]
+                accelerator.flops += flops
+                accelerator.peak_bytes = max(accelerator.peak_bytes, held + extra)
+                return from_layout(layout)
+
+            outside, accelerator.peak_bytes = accelerator.peak_bytes, held
+            output = forward(*args, **kwargs)
+            starts = [flops - start for flops in self._block_starts[blocks:]]
+            extra = accelerator.peak_bytes - held
+            seen[key] = layout_of(output), starts, accelerator.flops - start, extra
+            accelerator.peak_bytes = max(outside, accelerator.peak_bytes)
+            return output
+
+        return counted

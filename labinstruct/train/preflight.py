@@ -1,0 +1,59 @@
+"""The run's largest passes, taken at its start, so that a lack of memory costs only minutes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import torch
+
+from labinstruct.errors import InputError
+from labinstruct.models.generation import largest
+from labinstruct.models.generator import GenerationFailed
+from labinstruct.models.sampler import draw, seeded
+from labinstruct.train.encodings import Encodings
+from labinstruct.train.plan import Plan
+from labinstruct.train.policy import Policy
+from labinstruct.train.ranks import Ranks
+
+
+def preflight(plan: Plan, policy: Policy, ranks: Ranks) -> None:
+    """Call it before the optimiser has any state. It changes no weight, and writes nothing."""
+    weights = policy.lora.weights.values()
+    with _naming_the_pass("The adapter's optimiser", "lora.rank"):
+        moments = [torch.zeros_like(weight) for weight in weights for _ in range(2)]
+        for weight in weights:
+            weight.grad = torch.zeros_like(weight)
+    _train_on_the_largest_rollout(plan, policy)
+    for weight in weights:
+        weight.grad = None
+    _generate_the_largest_evaluation_video(plan, policy)
+    del moments
+    ranks.wait()
+
+
+def _train_on_the_largest_rollout(plan: Plan, policy: Policy) -> None:
+    settings = plan.recipe.rollout
+    task, shot = largest(plan.training_tasks, plan.rollout_shot)
+    with _naming_the_pass(f"A training pass at {shot.dimensions}", "rollout.height and width"):
+        flow = policy.family.flow(task, shot, Encodings(policy.family, None).of(task, shot))
+        latents = draw(flow, seeded(range(min(settings.batch_size, settings.group_size))))
+        flow.velocity(latents, settings.window_start).square().mean().backward()
+        flow.decode(latents)
+
+
+def _generate_the_largest_evaluation_video(plan: Plan, policy: Policy) -> None:
+    task, shot = largest(plan.held_out_tasks, plan.evaluation_shot)
+    brief = shot.model_copy(update={"steps": plan.model.traits.min_steps})
+    with _naming_the_pass(f"An evaluation pass at {shot.dimensions}", "eval.height and width"):
+        policy.family.generate(task, brief, seed=0)
+
+
+@contextmanager
+def _naming_the_pass(what: str, keys: str) -> Iterator[None]:
+    try:
+        with suppress(GenerationFailed):  # a safety checker's refusal is no fault of the run's
+            yield
+    except torch.OutOfMemoryError as error:
+        raise InputError(
+            f"{what} does not fit on the GPU, so no round was begun. Run the same command with "
+            f"--dry-run and --gpu-memory to learn which keys make it fit, or lower {keys}. {error}"
+        ) from None

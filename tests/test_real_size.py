@@ -1,0 +1,33 @@
+"""The shipped recipes, rehearsed on their models' real architectures."""
+
+import pytest
+
+from benchmarks.rehearsed_recipes import RECIPES, recipe_note, rehearse, table_row
+from labinstruct.train.recipe_file import load_recipe
+from tests.support.real_size import PIPELINES
+
+MANUAL = RECIPES.parent / "docs" / "real-size.md"
+
+
+@pytest.mark.parametrize("name", PIPELINES)
+def test_a_recipe_fits_80_gb_with_a_tenth_to_spare_and_says_what_it_takes(name, tmp_path):
+    projection = rehearse(name, tmp_path)
+    assert projection.memory.peak_gb <= 72
+    # `python -m benchmarks.rehearsed_recipes` prints these lines.
+    assert recipe_note(projection) in (RECIPES / f"{name}.toml").read_text()
+    assert table_row(name, projection) in MANUAL.read_text()
+
+
+def test_a_recipe_that_cannot_be_rehearsed_says_so_and_saves_all_the_memory_that_it_can():
+    [file] = [file for file in RECIPES.glob("*.toml") if file.stem not in PIPELINES]
+    model = load_recipe(file, {}).model
+    assert "unconfirmed" in file.read_text()
+    assert (model.shard, model.offload, model.gradient_checkpointing) == (True, "encoders", True)
+
+
+@pytest.mark.parametrize("file", sorted(RECIPES.glob("*.toml")), ids=lambda file: file.stem)
+def test_a_recipe_caps_the_judges_reply_and_finds_the_data_where_the_manual_puts_it(file):
+    recipe, root = load_recipe(file, {}), RECIPES.parent
+    assert recipe.judge.max_completion_tokens == 4096
+    folders = [recipe.data.train, recipe.data.dev, recipe.data.test]
+    assert folders == [str(root / name) for name in ("lab/train", "lab/dev", "data")]

@@ -1,0 +1,166 @@
+"""What `--dry-run` says of GPUs, checked on tiny models against what a run then does."""
+
+import re
+import shutil
+
+import pytest
+
+from labinstruct.train.learner import Learner
+from labinstruct.train.rollout import Rollouts
+from labinstruct.train.trainer import Trainer
+from tests.support.accelerator import FlopCount
+from tests.support.data import write_tasks
+from tests.support.families import MODELS, TinyModels
+
+LARGE = ["--rollout.height", 256, "--rollout.width", 256]
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return TinyModels(tmp_path_factory.mktemp("families"))
+
+
+@pytest.fixture
+def rehearse(train):
+    def rehearsal(*flags):
+        result = train(*flags, "--dry-run", "--json")
+        assert result.status == 0, result.err
+        assert result.json["rehearsal"], result.json["notes"]
+        return result.json["rehearsal"]
+
+    return rehearsal
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("a14b", "--rollout.guidance 3 --rollout.window-start 1 --rollout.batch-size 3"),
+        ("5b", "--train.objective nft --model.gradient-checkpointing true --eval.samples 2"),
+        ("2.1", "--grpo.kl 0 --rollout.keep-encodings false"),
+        ("ltx", "--rollout.guidance 3"),
+        ("cosmos", "--train.objective nft"),
+        ("minimax", "--rollout.group-size 2 --eval.limit 1 --train.steps-per-round 1"),
+    ],
+)
+def test_the_flops_are_those_that_the_run_then_takes(
+    rehearse, train, tiny, monkeypatch, name, flags
+):
+    flags = ["--model.path", tiny.folder(name), "--train.updates-per-step", 2, *flags.split()]
+    ahead = rehearse(*flags)["pflop"]
+    counts = {phase: FlopCount() for phase in ("rollouts", "updates", "evaluation")}
+
+    def count(owner, method, phase):
+        work = getattr(owner, method)
+
+        def counted(*arguments, **options):
+            with counts[phase]:
+                return work(*arguments, **options)
+
+        monkeypatch.setattr(owner, method, counted)
+
+    count(Rollouts, "of_step", "rollouts")
+    count(Learner, "learn", "updates")
+    count(Trainer, "_evaluate", "evaluation")
+    monkeypatch.setattr("labinstruct.train.rollout.advantages", lambda group: [1.0] * len(group))
+    assert train(*flags).status == 0
+    ahead["rollouts"] += ahead.pop("decoding")
+    # The rehearsal guesses the instructions' tokens, and leaves out DiffusionNFT's one replay.
+    counted = {phase: each.flops / 1e15 for phase, each in counts.items()}
+    assert ahead == pytest.approx(counted, rel=0.01 if name in ("a14b", "2.1") else 0.1)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_it_needs_no_weights_and_no_tokenizer(rehearse, tiny, tmp_path, name):
+    left_out = shutil.ignore_patterns("*.safetensors", "tokenizer*.json", "*.jinja")
+    bare = shutil.copytree(tiny.folder(name), tmp_path / "bare", ignore=left_out)
+    figures = rehearse("--model.path", bare, "--data.level", "L1", "--eval.limit", 1)
+    assert min(figures["pflop"].values()) > 0
+
+
+def test_hours_follow_from_the_flops_and_the_gpus(rehearse, tmp_path):
+    data = ["--data.train", write_tasks(tmp_path / "equal", "e", ["L1"] * 4), "--eval.limit", 1]
+    one = rehearse(*data, "--tflops", 2)
+    assert one["gpu_hours"] == pytest.approx(sum(one["pflop"].values()) * 500 / 3600)
+    assert one["wall_hours"] == pytest.approx(one["gpu_hours"])
+
+    # A step has two groups, and each update one of them. Dev and test have a video each.
+    two = rehearse(*data, "--tflops", 2, "--gpus", 2)
+    hours = {phase: pflop * 500 / 3600 for phase, pflop in two["pflop"].items()}
+    alone = hours["updates"] + hours["evaluation"]
+    assert two["wall_hours"] == pytest.approx(alone + (hours["rollouts"] + hours["decoding"]) / 2)
+    assert two["gpu_hours"] == one["gpu_hours"]
+
+
+def test_sharding_saves_memory_and_makes_every_block_a_barrier(rehearse, tiny):
+    mixed = ["--model.path", tiny.folder("ltx-deep"), "--gpus", 2, "--rollout.tasks-per-step", 6]
+    mixed += ["--rollout.steps", 2, "--rollout.window-size", 1, "--eval.limit", 1]
+    whole, sharded = rehearse(*mixed), rehearse(*mixed, "--model.shard", "true")
+    assert sharded["peak_gb"] < whole["peak_gb"]
+    assert sharded["wall_hours"] > whole["wall_hours"]
+
+
+def test_the_keys_that_it_advises_make_the_run_fit(rehearse):
+    flags = [*LARGE, "--rollout.batch-size", 4]
+    memory = ["--gpu-memory", 0.6 * rehearse(*flags)["peak_gb"]]
+    figures = rehearse(*flags, *memory)
+    assert not figures["fits"]
+    keys = re.findall(r'([\w.]+) = "?(\w+)', figures["advice"])
+    assert ("rollout.batch_size", "1") in keys
+    advised = [word for key, value in keys for word in (f"--{key.replace('_', '-')}", value)]
+    assert rehearse(*LARGE, *memory, *advised)["fits"]
+    assert "No key makes it fit" in rehearse("--gpu-memory", 1e-6)["advice"]
+
+
+def test_a_local_judge_takes_memory_unless_it_has_another_device(rehearse, recipe, server):
+    served = rehearse()["peak_gb"]
+    recipe.write_text(recipe.read_text().replace(f'base_url = "{server.url}"', ""))
+    local = ["--judge.model", "HuggingFaceTB/SmolVLM-256M-Instruct"]
+    assert rehearse(*local)["peak_gb"] - served == pytest.approx(0.51, abs=0.01)
+    assert rehearse(*local, "--judge.device", "cuda:7")["peak_gb"] == served
+
+
+def test_without_data_it_assumes_the_benchmarks_mix_and_says_so(train, recipe):
+    for split in ("train", "dev", "test"):
+        shutil.rmtree(recipe.parent / split)
+    result = train("--dry-run", "--json")
+    assert (result.status, result.json["evaluation_videos"]) == (0, 2 * (64 + 204))
+    assert result.json["rehearsal"]["fits"]
+    assert sum("Assumed" in note for note in result.json["notes"]) == 3
+    assert train().status == 2
+
+
+def test_the_benchmark_may_still_lack_its_first_frames(train, recipe):
+    shutil.rmtree(recipe.parent / "test" / "first_frames")
+    result = train("--dry-run")
+    assert (result.status, "has no first frames yet. Assumed" in result.out) == (0, True)
+
+
+def test_where_it_cannot_rehearse_a_dry_run_gives_the_rest(train, tiny_wan, tmp_path):
+    partial = shutil.copytree(tiny_wan(), tmp_path / "partial")
+    (partial / "vae" / "config.json").unlink()
+    whole, result = (train(*f, "--dry-run", "--json") for f in ([], ["--model.path", partial]))
+    assert (result.status, result.json["rehearsal"]) == (0, None)
+    assert result.json["input_tokens"] == whole.json["input_tokens"]
+    assert "unconfirmed" in result.json["notes"][-1]
+
+
+def test_the_flags_for_planning_are_refused_in_a_real_run(train):
+    result = train("--gpus", 8)
+    assert (result.status, "only with --dry-run" in result.err) == (2, True)
+    assert "gpus is '0'" in train("--dry-run", "--gpus", 0).err
+
+
+def test_an_evaluation_is_rehearsed_too(cli, train, run, tiny_wan, data, server, tmp_path):
+    train("--train.steps-per-round", 1)
+    evaluate = ["eval", "--model", tiny_wan(), "--lora", run.checkpoint(), "--samples", 2]
+    evaluate += ["--judge.model", "vlm", "--judge.base-url", server.url, "--json"]
+    places = ["--data", data, "--out", tmp_path / "eval"]
+    ahead = cli(*evaluate, *places, "--dry-run", "--gpus", 3).json["rehearsal"]
+    with FlopCount() as count:
+        assert cli(*evaluate, *places).status == 0
+    assert ahead["pflop"]["evaluation"] == pytest.approx(count.flops / 1e15, rel=0.01)
+    assert ahead["gpu_hours"] / 3 < ahead["wall_hours"] < ahead["gpu_hours"] / 2
+
+    assumed = cli(*evaluate, "--dry-run", "--level", "L2", "--gpu-memory", 1e-6).json
+    assert (assumed["videos"], assumed["rehearsal"]["fits"]) == (2 * 103, False)
+    assert "--data and --out" in cli(*evaluate).err
