@@ -5,10 +5,7 @@ import shutil
 
 import pytest
 
-from labinstruct.train.learner import Learner
-from labinstruct.train.rollout import Rollouts
-from labinstruct.train.trainer import Trainer
-from tests.support.accelerator import FlopCount
+from tests.support.accelerator import FlopCount, counting_a_run
 from tests.support.data import write_tasks
 from tests.support.families import MODELS, TinyModels
 
@@ -47,22 +44,9 @@ def test_the_flops_are_those_that_the_run_then_takes(
 ):
     flags = ["--model.path", tiny.folder(name), "--train.updates-per-step", 2, *flags.split()]
     ahead = rehearse(*flags)["pflop"]
-    counts = {phase: FlopCount() for phase in ("rollouts", "updates", "evaluation")}
-
-    def count(owner, method, phase):
-        work = getattr(owner, method)
-
-        def counted(*arguments, **options):
-            with counts[phase]:
-                return work(*arguments, **options)
-
-        monkeypatch.setattr(owner, method, counted)
-
-    count(Rollouts, "of_step", "rollouts")
-    count(Learner, "learn", "updates")
-    count(Trainer, "_evaluate", "evaluation")
     monkeypatch.setattr("labinstruct.train.rollout.advantages", lambda group: [1.0] * len(group))
-    assert train(*flags).status == 0
+    with counting_a_run() as counts:
+        assert train(*flags).status == 0
     ahead["rollouts"] += ahead.pop("decoding")
     # The rehearsal guesses the instructions' tokens, and leaves out DiffusionNFT's one replay.
     counted = {phase: each.flops / 1e15 for phase, each in counts.items()}

@@ -1,6 +1,6 @@
 """Run the command line on the fake accelerator, and count the FLOPs of work on a real CPU."""
 
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
 import torch
@@ -8,8 +8,11 @@ from diffusers import ModelMixin
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
+from labinstruct.train.learner import Learner
 from labinstruct.train.planning.accelerator import DEVICE, FakeAccelerator
 from labinstruct.train.ranks import Ranks
+from labinstruct.train.rollout import Rollouts
+from labinstruct.train.trainer import Trainer
 
 aten = torch.ops.aten
 # torch's table has only the GPUs' attention kernels, which take the same first arguments.
@@ -52,3 +55,27 @@ class FlopCount(TorchDispatchMode):
         if formula := flop_registry.get(CPU_ATTENTION.get(op.overloadpacket, op.overloadpacket)):
             self.flops += formula(*args, **(kwargs or {}), out_val=result)
         return result
+
+
+@contextmanager
+def counting_a_run():
+    """Gives a count for each phase. That of the rollouts includes their decoding."""
+    methods = {
+        "rollouts": (Rollouts, "of_step"),
+        "updates": (Learner, "learn"),
+        "evaluation": (Trainer, "_evaluate"),
+    }
+    counts = {phase: FlopCount() for phase in methods}
+
+    def counted(work, count):
+        def method(*arguments, **options):
+            with count:
+                return work(*arguments, **options)
+
+        return method
+
+    with ExitStack() as patches:
+        for phase, (owner, name) in methods.items():
+            method = counted(getattr(owner, name), counts[phase])
+            patches.enter_context(patch.object(owner, name, method))
+        yield counts

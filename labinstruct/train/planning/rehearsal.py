@@ -203,6 +203,7 @@ class Counter:
             transformer.forward = self._once_per_shape(transformer.forward, adapted)
         vae = family.pipeline.vae
         vae.encode, vae.decode = self._as_the_vaes(vae.encode), self._as_the_vaes(vae.decode)
+        vae.decoder.forward = self._once_per_tile(vae.decoder.forward)
 
     @contextmanager
     def work(self) -> Iterator[Work]:
@@ -227,6 +228,15 @@ class Counter:
             finally:
                 self._vae_peak = max(self._vae_peak, accelerator.peak_bytes)
                 accelerator.peak_bytes = outside
+
+        return counted
+
+    def _once_per_tile(self, decode: Callable[..., Any]) -> Callable[..., Any]:
+        """A decoder that takes more than the tile may carry a cache from one call to the next."""
+        remembered = self._once_per_shape(decode, adapted=[])
+
+        def counted(tile: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            return decode(tile, *args, **kwargs) if args or kwargs else remembered(tile)
 
         return counted
 
