@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 
+from labinstruct.distributed.torch_world import TorchWorld
 from labinstruct.train.plan import Plan
 from labinstruct.train.planning.assumptions import Assumptions
 from labinstruct.train.planning.dry_run import plan_with
 from labinstruct.train.planning.hardware import Hardware
 from labinstruct.train.planning.rehearsal import Work, rehearse_training
 from labinstruct.train.policy import Policy
-from labinstruct.train.ranks import Ranks
 from labinstruct.train.recipe_file import load_recipe
 from tests.support.wan_5b import REAL, save_wan_5b
 
@@ -57,8 +57,8 @@ def compare(model: Path, scratch: Path, device: torch.device, keys: Mapping[str,
     rehearsal = rehearse_training(
         plan.model,
         plan.recipe,
-        {long.level: (long, plan.rollout_shot(long))},
-        {short.level: (short, plan.evaluation_shot(short))},
+        {long.level: (long, plan.rollout_params(long))},
+        {short.level: (short, plan.evaluation_params(short))},
     )
     group = rehearsal.groups[long.level]
     rehearsed = {
@@ -81,13 +81,15 @@ def compare(model: Path, scratch: Path, device: torch.device, keys: Mapping[str,
 
 def _measure(plan: Plan, device: torch.device) -> Stopwatch:
     long, short = plan.training_tasks[-1], plan.training_tasks[0]
-    policy, watch = Policy.load(plan, Ranks(device)), Stopwatch(device)
-    family, shot = policy.family, plan.rollout_shot(long)
-    family.generate(short, plan.rollout_shot(short).model_copy(update={"steps": 1}), 0)  # warms up
+    policy, watch = Policy.load(plan, TorchWorld(device)), Stopwatch(device)
+    family, params = policy.family, plan.rollout_params(long)
+    family.generate(
+        short, plan.rollout_params(short).model_copy(update={"steps": 1}), 0
+    )  # warms up
 
-    with watch.timing("stock"), policy.lora.off():
-        family.generate(long, shot, seed=0)
-    flow, record = family.flow(long, shot, family.encode(long, shot)), []
+    with watch.timing("stock"), policy.lora.disabled():
+        family.generate(long, params, seed=0)
+    flow, record = family.flow(long, params, family.encode(long, params)), []
     with watch.timing("rollouts"):
         batches = list(policy.objective.sample(flow, 0, range(GROUP), record))
     with watch.timing("decoding"):
@@ -98,7 +100,7 @@ def _measure(plan: Plan, device: torch.device) -> Stopwatch:
         for loss in policy.objective.losses(flow, record, advantages, fresh=False):
             loss.values.sum().backward()
     with watch.timing("evaluation"):
-        family.generate(short, plan.evaluation_shot(short), seed=0)
+        family.generate(short, plan.evaluation_params(short), seed=0)
     return watch
 
 

@@ -15,22 +15,22 @@ from demo_runs import train_on
 
 from labinstruct import load_tasks
 from labinstruct.models.catalogue import Model
-from labinstruct.models.generation import Generation
+from labinstruct.models.families.wan import Wan
+from labinstruct.models.generation import GenerationSettings
 from labinstruct.models.lora import Lora
 from labinstruct.models.noise import Sde
 from labinstruct.models.registry import load_family
 from labinstruct.models.sampler import Sampler, Transition
-from labinstruct.models.wan import Wan
+from labinstruct.train.config import GrpoSettings
 from labinstruct.train.grpo import Grpo
-from labinstruct.train.recipe import GrpoSettings
 
 
 def passes(demo: Path, group_sizes: list[int]) -> Counter[str]:
     """Per video and guidance branch: 8 steps, noise on step 1, no KL."""
     model, task = Model.find(str(demo / "base")), load_tasks(demo / "data" / "train")[0]
     family, counts = load_family(model, torch.device("cpu")), Counter[str]()
-    shot = model.shot(task, Generation(steps=8, guidance=3).over(model.defaults))
-    flow = family.flow(task, shot, family.encode(task, shot))
+    params = model.params(task, GenerationSettings(steps=8, guidance=3).over(model.defaults))
+    flow = family.flow(task, params, family.encode(task, params))
     sampler = Sampler(range(1, 2), Sde(0.7), batch_size=4)
     grpo = Grpo(GrpoSettings(kl=0), Lora(family, rank=8, alpha=8, seed=0), sampler, 1e-3)
 

@@ -42,8 +42,8 @@ def from_zero_noise(demo: Path) -> float:
     family = load_family(model, torch.device("cpu"))
     tasks, videos = load_tasks(demo / "data" / "test"), []
     for task in tasks:
-        shot = model.shot(task, model.defaults)
-        flow = family.flow(task, shot, family.encode(task, shot))
+        params = model.params(task, model.defaults)
+        flow = family.flow(task, params, family.encode(task, params))
         latents = denoise(flow, torch.zeros(1, *flow.free.shape))
         videos.append(flow.decode(latents)[0].pixels)
     rewards = ChecklistReward(SimJudge())(tasks, videos, fps=model.defaults.fps).rewards

@@ -1,6 +1,8 @@
-"""Progress goes to standard error, so that standard output holds results alone."""
+"""Progress and log messages go to standard error, so that standard output holds only results."""
 
-from collections.abc import Iterable
+import logging
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import rich.progress
@@ -9,6 +11,40 @@ from rich.console import Console
 T = TypeVar("T")
 
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+class _ConsoleHandler(logging.Handler):
+    """Print through the console, so that a message does not break a progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        console.print(self.format(record), style="yellow" if record.levelno > logging.INFO else "")
+
+
+@contextmanager
+def logging_to_console(debug: bool = False) -> Iterator[None]:
+    logger, handler = logging.getLogger("labinstruct"), _ConsoleHandler()
+    if debug:
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+    level, propagate = logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(logging.DEBUG if debug else logging.INFO)
+    logger.propagate = False  # a library may have given the root logger a handler
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate
+
+
+@contextmanager
+def default_logging() -> Iterator[None]:
+    """Log to the console, unless the calling program has set up logging itself."""
+    if logging.getLogger("labinstruct").hasHandlers():
+        yield
+    else:
+        with logging_to_console():
+            yield
 
 
 def printable(text: str) -> str:

@@ -10,7 +10,7 @@ from diffusers.pipelines.ltx2.utils import DEFAULT_NEGATIVE_PROMPT
 from huggingface_hub import constants
 
 from labinstruct.models import catalogue
-from labinstruct.models.generation import Generation
+from labinstruct.models.generation import GenerationSettings
 from tests.support.data import edit_json
 from tests.support.families import MODELS, TinyModels
 from tests.support.hub import serve_hub
@@ -44,9 +44,9 @@ def meta_of(folder):
 @pytest.fixture
 def guided_wan(tiny, tmp_path, monkeypatch):
     """The real text is the vendor's to publish, so `TEXT` takes its place."""
-    traits = catalogue.WAN_5B
-    ours = replace(traits.negative_prompt, sha256=hashlib.sha256(TEXT.encode()).hexdigest())
-    monkeypatch.setattr(catalogue, "WAN_5B", replace(traits, negative_prompt=ours))
+    spec = catalogue.WAN_5B
+    ours = replace(spec.negative_prompt, sha256=hashlib.sha256(TEXT.encode()).hexdigest())
+    monkeypatch.setattr(catalogue, "WAN_5B", replace(spec, negative_prompt=ours))
     folder = shutil.copytree(tiny.folder("5b"), tmp_path / "guided")
     settings = folder / "generation.toml"
     settings.write_text(settings.read_text().replace("guidance = 1", "guidance = 5"))
@@ -73,7 +73,7 @@ def test_a_result_is_marked_unless_it_has_the_vendors_negative_prompt(
 
 def test_a_json_file_becomes_the_line_that_nvidias_code_makes_of_it(tiny, tmp_path):
     (file := tmp_path / "neg_prompts.JSON").write_text('{\n  "subjects": [\n  "flou é"]\n}\n')
-    settings = tiny.model("cosmos").complete(Generation(negative_prompt_file=str(file)))
+    settings = tiny.model("cosmos").complete(GenerationSettings(negative_prompt_file=str(file)))
     assert settings.negative_prompt == '{"subjects": ["flou \\u00e9"]}'
 
 

@@ -13,7 +13,7 @@ from PIL import Image
 from labinstruct import load_tasks
 from labinstruct.models.advice import video_warnings
 from labinstruct.models.catalogue import Model
-from labinstruct.models.generation import Generation
+from labinstruct.models.generation import GenerationSettings
 from labinstruct.train.grpo import Grpo
 from labinstruct.video.sampling import sample
 from tests.support.data import edit_json, reply, write_json, write_tasks
@@ -217,7 +217,7 @@ def test_a_size_that_the_maker_does_not_support_is_warned_of(tmp_path, data):
 
     def warnings(**size):
         return video_warnings(
-            model, load_tasks(data), model.complete(Generation(guidance=1, **size))
+            model, load_tasks(data), model.complete(GenerationSettings(guidance=1, **size))
         )
 
     assert warnings() == warnings(height=1280, width=704) == []

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from labinstruct.models import wan
+from labinstruct.models.families import wan
 from labinstruct.train.planning.accelerator import DEVICE, FakeAccelerator, NeedsValues
 from tests.support.accelerator import on_fake_accelerator
 from tests.support.families import MODELS, TinyModels

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from labinstruct import InputError, load_tasks
-from labinstruct.models.generation import Generation
-from labinstruct.models.loading import Loading
+from labinstruct.models.generation import GenerationSettings
+from labinstruct.models.loading import LoadingSettings
 from labinstruct.models.lora import Lora
+from labinstruct.models.pipeline_generator import PipelineGenerator
 from labinstruct.models.placement import networks, place
 from labinstruct.models.registry import load_family
-from labinstruct.models.stock import StockGenerator
 from labinstruct.seeds import derive_seed
 from labinstruct.video.clip import Clip
 from tests.support.families import MODELS, TinyModels
@@ -72,31 +72,31 @@ def equal_but_for_rounding(clip, other):
     ids=str,
 )
 def test_without_noise_the_sampler_equals_the_stock_pipeline(tiny, name, settings):
-    family, task, shot = tiny.load(name, **settings)
-    flow = flow_of(family, task, shot)
+    family, task, params = tiny.load(name, **settings)
+    flow = flow_of(family, task, params)
     latents = without_noise(flow, 6, 7)
-    ours, stock = flow.decode(latents)[1], family.generate(task, shot, seed=7)
-    assert ours.pixels.shape == (shot.frames, shot.height, shot.width, 3)
-    assert len(flow.sigmas) == shot.steps + 1
+    ours, stock = flow.decode(latents)[1], family.generate(task, params, seed=7)
+    assert ours.pixels.shape == (params.frames, params.height, params.width, 3)
+    assert len(flow.sigmas) == params.steps + 1
     assert stock.pixels.std() > 10
     assert equal_but_for_rounding(ours, stock)
 
 
 @every_model
 def test_each_setting_changes_the_video(tiny, name):
-    family, task, shot = tiny.load(name, steps=3, **steered(name))
-    video = family.generate(task, shot, seed=7)
-    assert distance(video, family.generate(task, shot, seed=8)) > 10
+    family, task, params = tiny.load(name, steps=3, **steered(name))
+    video = family.generate(task, params, seed=7)
+    assert distance(video, family.generate(task, params, seed=8)) > 10
     for key, value in {"shift": 1, "guidance": 9, "negative_prompt": "empty"}.items():
         if key in steered(name):
-            changed = shot.model_copy(update={key: value})
+            changed = params.model_copy(update={key: value})
             assert distance(video, family.generate(task, changed, seed=7)) > 0, key
 
 
 @every_model
 def test_only_what_the_policy_chooses_is_in_the_log_probability(tiny, name):
-    family, task, shot = tiny.load(name)
-    flow = flow_of(family, task, shot)
+    family, task, params = tiny.load(name)
+    flow = flow_of(family, task, params)
     _, [taken] = with_noise(flow, [1], range(1, 2))
     gaussian = NOISY_STEP(flow, taken.before, 1)
     assert gaussian.log_prob(taken.after + ~flow.free) == taken.log_prob
@@ -112,8 +112,8 @@ def test_only_what_the_policy_chooses_is_in_the_log_probability(tiny, name):
 
 @pytest.mark.parametrize("name", ["ltx", "minimax"])
 def test_the_soundtrack_gets_no_noise_and_is_replayed_as_it_was(tiny, name):
-    family, task, shot = tiny.load(name)
-    flow = flow_of(family, task, shot)
+    family, task, params = tiny.load(name)
+    flow = flow_of(family, task, params)
     _, [first, second] = with_noise(flow, [1, 2], range(1, 3))
     stride = flow.sigmas[1] - flow.sigmas[2]
     plain = first.before - stride * flow.velocity(first.before, 1)
@@ -127,20 +127,20 @@ def test_the_soundtrack_gets_no_noise_and_is_replayed_as_it_was(tiny, name):
 
 @every_model
 def test_a_flow_is_the_same_after_other_work(tiny, name):
-    family, task, shot = tiny.load(name)
-    flow = flow_of(family, task, shot)
+    family, task, params = tiny.load(name)
+    flow = flow_of(family, task, params)
     before, _ = with_noise(flow, [1], range(1, 2))
-    other = shot.model_copy(update={"steps": 2, "shift": 1, "height": 64})
+    other = params.model_copy(update={"steps": 2, "shift": 1, "height": 64})
     flow_of(family, task, other)
     family.generate(task, other, seed=0)
     assert torch.equal(with_noise(flow, [1], range(1, 2))[0], before)
-    assert torch.equal(with_noise(flow_of(family, task, shot), [1], range(1, 2))[0], before)
+    assert torch.equal(with_noise(flow_of(family, task, params), [1], range(1, 2))[0], before)
 
 
 @every_model
 def test_training_raises_a_pixel_reward_and_changes_only_the_adapter(tiny, name):
-    family, task, shot = tiny.load(name)
-    flow = flow_of(family, task, shot)
+    family, task, params = tiny.load(name)
+    flow = flow_of(family, task, params)
     parts = [p for p in family.pipeline.components.values() if isinstance(p, torch.nn.Module)]
     frozen = [(weight, weight.clone()) for part in parts for weight in part.parameters()]
     lora = Lora(family, rank=4, alpha=12, seed=0)
@@ -176,39 +176,41 @@ def test_a_run_starts_at_ratio_one_and_its_card_gives_the_trained_models_video(
     before, after = sorted(run.path.glob("eval/*/test/videos/*/video.mp4"))
     [task] = [task for task in load_tasks(recipe.parent / "test") if task.id == after.parent.name]
     model, seed = tiny.model(name), derive_seed(0, "evaluation", task.id)
-    complete = model.complete(Generation(steps=3, **steered(name)))
-    shot = model.shot(task, complete)
+    complete = model.complete(GenerationSettings(steps=3, **steered(name)))
+    params = model.params(task, complete)
     base, trained = clips[before.read_bytes()], clips[after.read_bytes()]
     assert not equal_but_for_rounding(base, trained)
 
-    frames = names["generate"](shot.fit(task.photo()), task.instruction, shot.frames, seed)
-    assert equal_but_for_rounding(Clip.of(frames, shot.fps), trained)
-    offloaded = StockGenerator.open(model, complete, tmp_path / "adapter", Loading(offload="all"))
+    frames = names["generate"](params.fit(task.photo()), task.instruction, params.frames, seed)
+    assert equal_but_for_rounding(Clip.of(frames, params.fps), trained)
+    offloaded = PipelineGenerator.open(
+        model, complete, tmp_path / "adapter", LoadingSettings(offload="all")
+    )
     assert equal_but_for_rounding(offloaded.generate(task, seed), trained)
 
 
 @every_model
 def test_the_ratio_is_one_in_bfloat16_with_the_memory_savers_on(tiny, name):
-    loading = Loading(offload="encoders", vae_tiling=True)
-    family, task, shot = tiny.load(name, "bfloat16", loading, steps=2)
+    loading = LoadingSettings(offload="encoders", vae_tiling=True)
+    family, task, params = tiny.load(name, "bfloat16", loading, steps=2)
     lora = Lora(family, rank=4, alpha=12, seed=0)
     for transformer in family.transformers.values():
         transformer.enable_gradient_checkpointing()
-    flow = flow_of(family, task, shot)
+    flow = flow_of(family, task, params)
     latents, [taken] = with_noise(flow, [1], range(1))
     log_prob = NOISY_STEP(flow, taken.before, 0).log_prob(taken.after)
     assert log_prob == taken.log_prob
     log_prob.backward()
     assert any(weight.grad is not None and weight.grad.any() for weight in lora.weights.values())
-    assert flow.decode(latents)[0].pixels.shape == family.generate(task, shot, 0).pixels.shape
+    assert flow.decode(latents)[0].pixels.shape == family.generate(task, params, 0).pixels.shape
 
 
 @pytest.mark.parametrize("name", ["5b", "ltx", "cosmos"])  # H3's VAE always tiles
 def test_a_video_wider_than_a_tile_is_decoded_in_tiles(tiny, name):
     def video(seed, tiling):
-        loading = Loading(vae_tiling=tiling)
-        family, task, shot = tiny.load(name, loading=loading, steps=2, height=32, width=576)
-        return family.generate(task, shot, seed).pixels.astype(int)
+        loading = LoadingSettings(vae_tiling=tiling)
+        family, task, params = tiny.load(name, loading=loading, steps=2, height=32, width=576)
+        return family.generate(task, params, seed).pixels.astype(int)
 
     whole, tiled, other = video(0, False), video(0, True), video(1, False)
     assert 0 < np.abs(whole - tiled).mean() < np.abs(whole - other).mean() / 3
@@ -222,8 +224,8 @@ def test_a_transformer_that_is_trained_cannot_be_offloaded(train):
 def test_h3_loads_from_a_moved_folder_and_names_a_part_that_is_missing(tmp_path):
     tiny = TinyModels(tmp_path)
     tiny.folder("minimax").rename(tmp_path / "moved")
-    family, task, shot = tiny.load("moved", steps=1)
-    assert len(family.generate(task, shot, seed=0).pixels) == 124
+    family, task, params = tiny.load("moved", steps=1)
+    assert len(family.generate(task, params, seed=0).pixels) == 124
     shutil.rmtree(tmp_path / "moved" / "vae")
     with pytest.raises(InputError, match="vae did not load"):
         tiny.load("moved")
@@ -241,10 +243,14 @@ def test_every_adapter_weight_lies_in_a_named_block(tiny, name):
 
 def test_offloaded_weights_go_back_to_the_memory_that_they_were_loaded_into(tiny):
     """To torch, cpu:1 is another device, so a visit to it makes copies, as one to a GPU does."""
-    model, loading, device = tiny.model("2.1"), Loading(offload="all"), torch.device("cpu", 1)
+    model, loading, device = (
+        tiny.model("2.1"),
+        LoadingSettings(offload="all"),
+        torch.device("cpu", 1),
+    )
     family = load_family(model, device, "float32", loading)
     weights = [weight for part in networks(family).values() for weight in part.parameters()]
     before = [weight.data_ptr() for weight in weights]
-    place(family, model.traits, device, loading)
-    family.generate(tiny.task, model.shot(tiny.task, model.defaults), seed=0)
+    place(family, model.spec, device, loading)
+    family.generate(tiny.task, model.params(tiny.task, model.defaults), seed=0)
     assert [weight.data_ptr() for weight in weights] == before

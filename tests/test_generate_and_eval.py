@@ -8,9 +8,9 @@ from safetensors.torch import save_file
 
 from labinstruct import load_tasks
 from labinstruct.models.catalogue import Model
-from labinstruct.models.generation import Generation
+from labinstruct.models.families.wan import Wan
+from labinstruct.models.generation import GenerationSettings
 from labinstruct.models.generator import GenerationFailed
-from labinstruct.models.wan import Wan
 from tests.support.data import write_json
 from tests.support.server import error
 
@@ -54,9 +54,15 @@ def test_without_settings_of_its_own_a_model_gets_the_papers(tiny_wan, data, tmp
     shutil.copytree(tiny_wan("a14b"), tmp_path / "m", ignore=shutil.ignore_patterns("*.toml"))
     model, task = Model.find(str(tmp_path / "m")), load_tasks(data)[1]
     Image.new("RGB", photo).save(task.first_frame)
-    shot = model.shot(task, model.complete(Generation()))
-    assert (shot.frames, shot.fps, shot.steps, shot.guidance, shot.shift) == (193, 16, 30, 5, 5)
-    assert (shot.width, shot.height) == size
+    params = model.params(task, model.complete(GenerationSettings()))
+    assert (params.frames, params.fps, params.steps, params.guidance, params.shift) == (
+        193,
+        16,
+        30,
+        5,
+        5,
+    )
+    assert (params.width, params.height) == size
 
 
 def test_a_rerun_makes_only_what_is_missing_and_makes_it_the_same(generate, tmp_path):
@@ -78,10 +84,10 @@ def test_a_rerun_makes_only_what_is_missing_and_makes_it_the_same(generate, tmp_
 def test_a_failure_costs_one_task_and_an_interruption_keeps_what_is_done(
     generate, tmp_path, monkeypatch, fault, status, made, said
 ):
-    def faulty(family, task, shot, seed):
+    def faulty(family, task, params, seed):
         if task.id == "t2_L2":
             raise fault
-        return working(family, task, shot, seed)
+        return working(family, task, params, seed)
 
     working, out = Wan.generate, tmp_path / "videos"
     with monkeypatch.context() as patch:

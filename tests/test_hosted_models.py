@@ -9,11 +9,11 @@ from PIL import Image, ImageDraw
 
 from labinstruct import load_tasks
 from labinstruct.eval.generating import why_no_video
-from labinstruct.eval.judging import try_out
+from labinstruct.eval.judging import try_judge
 from labinstruct.models.choosing import open_generator
-from labinstruct.models.generation import Generation
+from labinstruct.models.generation import GenerationSettings
 from labinstruct.models.hosted.settings import Hosting
-from labinstruct.models.loading import Loading
+from labinstruct.models.loading import LoadingSettings
 from labinstruct.reward.evaluator import Evaluator
 from labinstruct.reward.judges.settings import JudgeSettings
 from tests.support.data import edit_json, write_tasks
@@ -347,11 +347,13 @@ def test_a_hosted_model_needs_no_torch(command, out):
 @one_vendor
 def test_the_judges_trial_is_as_long_and_large_as_the_vendors_video(vendor, data, server):
     hosting = Hosting(base_url=vendor.url)
-    generator = open_generator(vendor.api.model, Generation(), None, Loading(), hosting)
+    generator = open_generator(
+        vendor.api.model, GenerationSettings(), None, LoadingSettings(), hosting
+    )
     task = load_tasks(data)[0]
     Image.new("RGB", (1920, 1080)).save(task.first_frame)
     with Evaluator(JudgeSettings(model="vlm", base_url=server.url).open(), 1) as evaluator:
-        try_out(evaluator, [(task, generator.shot(task))])
+        try_judge(evaluator, [(task, generator.params(task))])
     [trial] = server.requests
     assert (len(trial.images), trial.images[0].height, vendor.log) == (16, 480, [])
 

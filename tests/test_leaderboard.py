@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from labinstruct.eval.published import TABLE
+from labinstruct.eval.analysis.published import TABLE
 from labinstruct.sim import SimJudge
 from tests.support.data import IDS, edit_json, write_json
 from tests.support.results import NAMES, ONE_CRITICAL_MISS, write_benchmark, write_verdicts, zeros

@@ -13,8 +13,8 @@ from PIL import Image
 
 from labinstruct import load_tasks
 from labinstruct.models.catalogue import Model
-from labinstruct.models.generation import Generation
-from labinstruct.models.loading import PLAIN, Loading
+from labinstruct.models.generation import GenerationSettings
+from labinstruct.models.loading import PLAIN, LoadingSettings
 from labinstruct.models.lora import Lora
 from labinstruct.sim import networks
 from labinstruct.video.clip import Clip
@@ -96,8 +96,8 @@ def models(tmp_path_factory):
 def load(models, data):
     def loaded(name, dtype="float32", loading=PLAIN, **settings):
         model, task = Model.find(str(models / name)), load_tasks(data)[0]
-        shot = model.shot(task, model.complete(Generation(**settings)))
-        return sampling.load(model, dtype, loading), task, shot
+        params = model.params(task, model.complete(GenerationSettings(**settings)))
+        return sampling.load(model, dtype, loading), task, params
 
     return loaded
 
@@ -146,9 +146,15 @@ def test_without_settings_of_its_own_it_gets_the_papers(models, data, tmp_path):
     shutil.copytree(models / "moe", tmp_path / "m", ignore=shutil.ignore_patterns("*.toml"))
     model, task = Model.find(str(tmp_path / "m")), load_tasks(data)[1]
     Image.new("RGB", (1920, 1080)).save(task.first_frame)
-    shot = model.shot(task, model.complete(Generation()))
-    assert (shot.frames, shot.fps, shot.steps, shot.guidance, shot.shift) == (289, 24, 40, 3, 3)
-    assert (shot.width, shot.height) == (848, 480)
+    params = model.params(task, model.complete(GenerationSettings()))
+    assert (params.frames, params.fps, params.steps, params.guidance, params.shift) == (
+        289,
+        24,
+        40,
+        3,
+        3,
+    )
+    assert (params.width, params.height) == (848, 480)
 
 
 def test_bad_input_is_refused_before_the_weights_load(generate, models, tmp_path, monkeypatch):
@@ -173,18 +179,18 @@ def test_bad_input_is_refused_before_the_weights_load(generate, models, tmp_path
 @both_models
 @pytest.mark.parametrize("settings", [{}, {"guidance": 3, "shift": 5}], ids=str)
 def test_without_noise_the_sampler_equals_the_packages_pipeline(load, name, settings):
-    family, task, shot = load(name, **settings)
-    flow = flow_of(family, task, shot)
+    family, task, params = load(name, **settings)
+    flow = flow_of(family, task, params)
     latents = without_noise(flow, 6, 7)
-    ours, stock = flow.decode(latents)[1].pixels, family.generate(task, shot, seed=7).pixels
+    ours, stock = flow.decode(latents)[1].pixels, family.generate(task, params, seed=7).pixels
     assert (ours.shape, stock.std() > 10) == ((9, 32, 64, 3), True)
     assert np.abs(ours.astype(int) - stock).max() <= 1
     assert (ours != stock).mean() < (5e-3 if name == "moe" else 5e-4)  # its experts run in bf16
 
 
 def test_the_photos_latents_are_outside_the_log_probability(load):
-    family, task, shot = load("moe")
-    flow = flow_of(family, task, shot)
+    family, task, params = load("moe")
+    flow = flow_of(family, task, params)
     _, [taken] = with_noise(flow, [1], range(1, 2))
     photo = torch.zeros_like(taken.after)
     photo[:, :, 0] = 1
@@ -195,11 +201,11 @@ def test_the_photos_latents_are_outside_the_log_probability(load):
 
 @both_models
 def test_in_bfloat16_with_the_memory_savers_on_every_layer_gets_a_gradient(load, name):
-    loading = Loading(offload="encoders", vae_tiling=True)
-    family, task, shot = load(name, "bfloat16", loading, steps=2)
+    loading = LoadingSettings(offload="encoders", vae_tiling=True)
+    family, task, params = load(name, "bfloat16", loading, steps=2)
     lora = Lora(family, rank=4, alpha=12, seed=0)
     family.transformers["transformer"].enable_gradient_checkpointing()
-    flow = flow_of(family, task, shot)
+    flow = flow_of(family, task, params)
     latents, [taken] = with_noise(flow, [1], range(1))
     log_prob = NOISY_STEP(flow, taken.before, 0).log_prob(taken.after)
     assert log_prob == taken.log_prob
@@ -207,12 +213,12 @@ def test_in_bfloat16_with_the_memory_savers_on_every_layer_gets_a_gradient(load,
     gradients = [weight.grad for key, weight in lora.weights.items() if "lora_B" in key]
     assert len(gradients) == 2 * (4 + 3)  # two blocks, of attention and feed-forward layers
     assert all(gradient.isfinite().all() and gradient.any() for gradient in gradients)
-    assert flow.decode(latents)[0].pixels.shape == family.generate(task, shot, 0).pixels.shape
+    assert flow.decode(latents)[0].pixels.shape == family.generate(task, params, 0).pixels.shape
 
 
 def test_training_raises_a_pixel_reward_and_changes_only_the_adapter(load):
-    family, task, shot = load("moe", steps=2, frames=5, width=16, height=16)
-    flow = flow_of(family, task, shot)
+    family, task, params = load("moe", steps=2, frames=5, width=16, height=16)
+    flow = flow_of(family, task, params)
     parts = [p for p in family.pipeline.components.values() if isinstance(p, torch.nn.Module)]
     frozen = [(weight, weight.clone()) for part in parts for weight in part.parameters()]
     lora = Lora(family, rank=4, alpha=12, seed=0)
@@ -244,10 +250,10 @@ def test_a_run_starts_at_ratio_one_and_its_card_gives_the_trained_models_video(
     names = {}
     exec(snippet[1], names)
     model = Model.find(str(models / "moe"))
-    shot = model.shot(task, model.defaults)
+    params = model.params(task, model.defaults)
     seed = json.loads(after.with_name("meta.json").read_text())["task_seed"]
-    frames = names["generate"](shot.fit(task.photo()), task.instruction, shot.frames, seed)
-    assert Clip.of(frames, shot.fps).to_mp4() == after.read_bytes() != before.read_bytes()
+    frames = names["generate"](params.fit(task.photo()), task.instruction, params.frames, seed)
+    assert Clip.of(frames, params.fps).to_mp4() == after.read_bytes() != before.read_bytes()
 
     places = ["--model", model.name, "--data", recipe.parent / "test", "--out", tmp_path / "again"]
     cli("generate", *places, "--lora", ".", "--guidance", 3, "--level", task.level)

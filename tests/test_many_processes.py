@@ -15,8 +15,8 @@ import pytest
 import torch
 from torch.distributed.tensor import DTensor
 
+from labinstruct.models.families.wan import WanFlow
 from labinstruct.models.placement import networks
-from labinstruct.models.wan import WanFlow
 from labinstruct.train.learner import Learner
 from labinstruct.train.policy import Policy
 from tests.support.data import reply, write_tasks

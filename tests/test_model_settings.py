@@ -11,7 +11,7 @@ from PIL import ExifTags, Image, ImageDraw
 
 from labinstruct import InputError, load_tasks
 from labinstruct.models.catalogue import Model
-from labinstruct.models.generation import Generation
+from labinstruct.models.generation import GenerationSettings
 from labinstruct.train.recipe_file import load_recipe
 from tests.support.data import edit_json
 from tests.support.families import TinyModels
@@ -58,7 +58,7 @@ def without_negative_prompt(file):
 
 def default_shot(name, task):
     model = Model.find(name)
-    return model.shot(task, model.complete(Generation()))
+    return model.params(task, model.complete(GenerationSettings()))
 
 
 @pytest.mark.parametrize("name", HUB)
@@ -66,7 +66,7 @@ def test_a_short_name_a_hub_id_and_a_folder_find_the_same_model(cache, name):
     model = Model.find(name.upper())
     assert (model.name, model.revision) == (HUB[name][0], COMMIT)
     assert Model.find(model.name) == model
-    assert Model.find(str(snapshot(cache, name))).traits == model.traits
+    assert Model.find(str(snapshot(cache, name))).spec == model.spec
 
 
 def test_what_is_no_known_model_is_refused_with_the_names_that_are(cache, tmp_path):
@@ -91,9 +91,9 @@ def test_what_is_no_known_model_is_refused_with_the_names_that_are(cache, tmp_pa
 def test_the_defaults_are_the_papers(data, name, size, frames, fps_steps_guidance_shift):
     for task, count in zip(load_tasks(data)[:2], frames, strict=True):
         Image.new("RGB", (1920, 1080)).save(task.first_frame)
-        shot = default_shot(name, task)
-        assert (shot.width, shot.height, shot.frames) == (*size, count)
-        assert (shot.fps, shot.steps, shot.guidance, shot.shift) == fps_steps_guidance_shift
+        params = default_shot(name, task)
+        assert (params.width, params.height, params.frames) == (*size, count)
+        assert (params.fps, params.steps, params.guidance, params.shift) == fps_steps_guidance_shift
 
 
 @pytest.mark.parametrize(
@@ -129,11 +129,11 @@ def test_a_photo_of_any_shape_gets_a_legal_size_and_a_circle_stays_round(data, n
     task, photo = load_tasks(data)[0], Image.new("L", size)
     ImageDraw.Draw(photo).circle((size[0] / 2, size[1] / 2), min(size) / 5, fill=255)
     photo.save(task.first_frame, "PNG")
-    shot = default_shot(name, task)
-    Model.find(name).complete(Generation(height=shot.height, width=shot.width))
+    params = default_shot(name, task)
+    Model.find(name).complete(GenerationSettings(height=params.height, width=params.width))
 
-    circle = np.asarray(shot.fit(task.photo()))[..., 0] > 127
-    assert circle.shape == (shot.height, shot.width)
+    circle = np.asarray(params.fit(task.photo()))[..., 0] > 127
+    assert circle.shape == (params.height, params.width)
     assert circle.any(axis=0).sum() == pytest.approx(circle.any(axis=1).sum(), rel=0.04)
 
 

@@ -9,11 +9,11 @@ from diffusers import WanTransformer3DModel
 from hypothesis import given
 from hypothesis import strategies as st
 
+from labinstruct.models.families.wan import Wan
 from labinstruct.models.lora import Lora
 from labinstruct.models.noise import Cps
-from labinstruct.models.wan import Wan
+from labinstruct.train.config import NftSettings
 from labinstruct.train.nft import Nft
-from labinstruct.train.recipe import NftSettings
 from tests.support.data import reply, write_tasks
 from tests.support.families import MODELS, TinyModels
 from tests.support.runs import Run, arbitrary, assert_same_training
@@ -56,16 +56,16 @@ def test_a_run_with_cps_starts_at_ratio_one(train, run):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_nft_raises_a_pixel_reward_in_every_family(tiny, name):
-    family, task, shot = tiny.load(name)
+    family, task, params = tiny.load(name)
     lora = Lora(family, rank=4, alpha=12, seed=0)
     nft = Nft(NftSettings(kl=0), lora, window=range(2), batch_size=8, velocity_tolerance=1e-3)
-    flow = flow_of(family, task, shot)
+    flow = flow_of(family, task, params)
     assert gain_from_training_for_redness(flow, lora, nft, steps=10, rate=3e-3) > 3
 
 
 def test_nft_samples_with_the_lagging_adapter_and_an_average_video_moves_nothing(tiny):
-    family, task, shot = tiny.load("5b")
-    flow, lora = flow_of(family, task, shot), Lora(family, rank=4, alpha=12, seed=0)
+    family, task, params = tiny.load("5b")
+    flow, lora = flow_of(family, task, params), Lora(family, rank=4, alpha=12, seed=0)
     nft = Nft(
         NftSettings(kl=0, lag=0.75), lora, window=range(1, 2), batch_size=2, velocity_tolerance=1e-3
     )

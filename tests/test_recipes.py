@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from labinstruct.schema import dotted_keys
-from labinstruct.train.recipe import Recipe
+from labinstruct.train.config import Recipe
 from labinstruct.train.recipe_file import load_recipe, save_recipe
 
 ROOT = Path(__file__).parents[1]

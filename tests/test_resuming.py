@@ -9,10 +9,10 @@ from functools import partial
 
 import pytest
 
-from labinstruct.models.wan import Wan, WanFlow
+from labinstruct.models.families.wan import Wan, WanFlow
 from labinstruct.reward.evaluator import Evaluator
 from labinstruct.train import checkpoints
-from labinstruct.train.journal import Journal
+from labinstruct.train.journal import RunLogger
 from labinstruct.train.learner import Learner
 from tests.support.data import reply
 from tests.support.processes import start
@@ -24,7 +24,7 @@ PLACES = {
     "rollout": (WanFlow, "decode"),
     "update": (Learner, "apply"),
     "saving": (checkpoints, "save_file"),
-    "report": (Journal, "report"),
+    "report": (RunLogger, "report"),
 }
 TWO_ROUNDS = ["--train.rounds", 2, "--wandb.mode", "offline"]
 WITH_STATE = ["--train.objective", "nft", "--nft.lag", 0.5, "--rollout.revisit", 0.5]

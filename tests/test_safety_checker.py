@@ -106,10 +106,10 @@ def test_a_missing_checker_is_noticed_before_the_weights_load(generate, checked,
 
 def test_a_rollout_is_blurred_as_the_pipelines_video_is(checked, checker, data):
     model, task = Model.find(str(checked)), load_tasks(data)[0]
-    family, shot = sampling.load(model), model.shot(task, model.defaults)
-    flow = flow_of(family, task, shot)
+    family, params = sampling.load(model), model.params(task, model.defaults)
+    flow = flow_of(family, task, params)
     [rollout] = flow.decode(without_noise(flow, 0))
-    for clip in (rollout, family.generate(task, shot, 0)):
+    for clip in (rollout, family.generate(task, params, 0)):
         assert (clip.pixels[:, :8].any(), clip.pixels[:, 8:].any()) == (False, True)
 
 

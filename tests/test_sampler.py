@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from labinstruct import load_tasks
 from labinstruct.models.catalogue import Model
-from labinstruct.models.generation import Generation
+from labinstruct.models.generation import GenerationSettings
 from labinstruct.models.noise import Gaussian, Sde
 from tests.support import sampling
 from tests.support.sampling import (
@@ -24,15 +24,15 @@ from tests.support.sampling import (
 def wan(tiny_wan, data):
     def load(variant, **settings):
         model, task = Model.find(str(tiny_wan(variant))), load_tasks(data)[1]
-        shot = model.shot(task, model.complete(Generation(**settings)))
-        return sampling.load(model), task, shot
+        params = model.params(task, model.complete(GenerationSettings(**settings)))
+        return sampling.load(model), task, params
 
     return load
 
 
 def test_a_video_depends_on_its_seed_and_not_on_its_batch(wan):
-    family, task, shot = wan("plain")
-    flow = flow_of(family, task, shot)
+    family, task, params = wan("plain")
+    flow = flow_of(family, task, params)
     together, steps = with_noise(flow, [1, 2], range(1, 3))
     alone, _ = with_noise(flow, [2], range(1, 3))
     torch.testing.assert_close(together[1], alone[0], atol=1e-4, rtol=0)
@@ -42,8 +42,8 @@ def test_a_video_depends_on_its_seed_and_not_on_its_batch(wan):
 
 
 def test_unipcs_first_sigma_does_not_blow_up_the_noise(wan):
-    family, task, shot = wan("unipc", steps=10)
-    flow = flow_of(family, task, shot)
+    family, task, params = wan("unipc", steps=10)
+    flow = flow_of(family, task, params)
     assert 0.999 < flow.sigmas[0] < 1
     _, [taken] = with_noise(flow, [1], range(1))
     assert NOISY_STEP(flow, taken.before, 0).std == pytest.approx(0.7, abs=0.01)

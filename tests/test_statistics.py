@@ -4,7 +4,7 @@ import scipy.stats
 from hypothesis import given
 from hypothesis import strategies as st
 
-from labinstruct.eval.statistics import bootstrap, cohens_kappa, ranks, spearman
+from labinstruct.eval.analysis.statistics import bootstrap, cohens_kappa, ranks, spearman
 
 scores = st.lists(st.integers(0, 10).map(float), min_size=5, max_size=12)
 

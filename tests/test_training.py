@@ -6,7 +6,7 @@ import torch
 from diffusers import WanImageToVideoPipeline
 
 from labinstruct import load_tasks
-from labinstruct.reward.scoring import FIGURES
+from labinstruct.reward.scoring import METRICS
 from labinstruct.seeds import derive_seed
 from labinstruct.video.clip import Clip
 from tests.support.data import reply
@@ -21,7 +21,7 @@ def test_a_run_leaves_its_figures_checkpoints_and_rollouts(train, run):
     assert [(row["round"], row["step"]) for row in run.rows] == [(0, 0), (1, 1), (1, 2), (1, 2)]
     for row in run.evaluations:
         views = [f"{s}/{v}" for s in ("dev", "test") for v in ("L1", "L2", "pooled")]
-        assert row.keys() >= {f"{view}/{figure}" for view in views for figure in FIGURES}
+        assert row.keys() >= {f"{view}/{figure}" for view in views for figure in METRICS}
     assert result.json["pooled"]["overall"] == run.evaluations[1]["test/pooled/overall"]
 
     first, second = run.steps

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from labinstruct.models.wan import WanFlow
+from labinstruct.models.families.wan import WanFlow
 from tests.support.data import edit_json
 from tests.support.runs import Run, arbitrary, assert_same_training
 from tests.support.server import error

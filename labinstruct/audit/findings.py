@@ -9,11 +9,14 @@ from typing import Any
 from labinstruct.audit.controls import CONTROLS
 from labinstruct.audit.trial import ORIGINAL, REPEAT
 from labinstruct.benchmark.groups import source_of
-from labinstruct.eval.document import Cell, Document, Number, Record, Table
+from labinstruct.caveats import (
+    texts,
+)
+from labinstruct.eval.analysis.statistics import wilson
+from labinstruct.eval.report.document import Cell, Document, Number, Record, Table
+from labinstruct.eval.report.score_tables import judge_notes
 from labinstruct.eval.samples import Sample
-from labinstruct.eval.score_tables import judge_notes
 from labinstruct.eval.scoreboard import Scoreboard
-from labinstruct.eval.statistics import wilson
 
 FORMAT = 1
 MIN_CAUGHT, MIN_ORIGINALS, MAX_NOISE, MIN_JUDGED = 0.8, 50, 15, 0.9
@@ -82,7 +85,7 @@ class Findings:
         board = self.boards[ORIGINAL]
         notes = [
             f"The judge fails: {'; '.join(self.faults)}." if self.faults else "The judge passes.",
-            *board.judge_caveats,
+            *texts(board.judge_caveats),
             f"To pass, it must catch {MIN_CAUGHT:.0%} under each control, give the originals "
             f"{MIN_ORIGINALS} or more, and move by at most {MAX_NOISE} points when asked again.",
             "In brackets: 95 % intervals, counting the clips of one source video as one.",

@@ -6,7 +6,7 @@ from typing import Any
 from labinstruct.audit.controls import CONTROLS
 from labinstruct.audit.findings import Findings, overall
 from labinstruct.audit.trial import ORIGINAL, Trial
-from labinstruct.eval.pages import write_page
+from labinstruct.eval.report.pages import write_page
 from labinstruct.eval.samples import Sample
 from labinstruct.reward.scoring import missed
 

@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 from labinstruct.author import prompts
 from labinstruct.errors import InputError
 from labinstruct.files import digest, read_text, write_text
-from labinstruct.reward.chat import BadReply, image_part, json_in
-from labinstruct.reward.estimate import estimate
+from labinstruct.llm.chat import BadReply, image_part, json_in
+from labinstruct.llm.estimate import estimate
+from labinstruct.llm.meter import Meter
 from labinstruct.reward.judges.settings import JudgeSettings
-from labinstruct.reward.meter import Meter
 from labinstruct.video.sampling import Frames
 
 EXPECTED_OUTPUT_TOKENS = 1500

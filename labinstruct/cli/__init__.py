@@ -64,10 +64,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     import tyro
 
+    from labinstruct.progress import logging_to_console
+
     command = import_module(f"labinstruct.cli.{name.replace(' ', '_')}").run
     config = (tyro.conf.FlagCreatePairsOff,)
     try:
-        with sigterm_interrupts():
+        with sigterm_interrupts(), logging_to_console():
             return int(tyro.cli(command, args=arguments, prog=f"labinstruct {name}", config=config))
     except InputError as error:
         return _fail(error, 2)

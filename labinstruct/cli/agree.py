@@ -2,9 +2,9 @@ from pathlib import Path
 
 from labinstruct.cli.printing import OutputFlags
 from labinstruct.errors import InputError
-from labinstruct.eval.agreement import agreement, published_agreement
+from labinstruct.eval.analysis.agreement import agreement, published_agreement
 from labinstruct.eval.entries import Reader
-from labinstruct.train.results import open_results
+from labinstruct.runs.results import open_results
 
 
 def run(

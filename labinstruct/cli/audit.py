@@ -1,3 +1,4 @@
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -7,10 +8,11 @@ from labinstruct.audit.trial import Trial
 from labinstruct.cli.flags import flags_for, judge_identity, judge_settings, open_judge
 from labinstruct.cli.printing import OutputFlags, list_unjudged, print_usage
 from labinstruct.errors import InputError
-from labinstruct.eval.pages import refuse_other_page
+from labinstruct.eval.report.pages import refuse_other_page
 from labinstruct.files import require_writable, write_json
-from labinstruct.progress import console
 from labinstruct.reward.judges.settings import JudgeSettings
+
+logger = logging.getLogger(__name__)
 
 JudgeFlags: Any = flags_for(JudgeSettings, required="model")
 
@@ -46,5 +48,5 @@ def run(
     write_audit_report(page, trial, findings, settings.model)
     output.show(document)
     print_usage(settings, out)
-    console.print(f"Report: {page}")
+    logger.info(f"Report: {page}")
     return list_unjudged(findings.unjudged)

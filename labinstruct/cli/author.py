@@ -1,3 +1,4 @@
+import logging
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
@@ -11,9 +12,11 @@ from labinstruct.benchmark.folder import some
 from labinstruct.cli.flags import flags_for, given
 from labinstruct.cli.printing import print_either, print_usage
 from labinstruct.errors import InputError, require_within
-from labinstruct.progress import console, printable
+from labinstruct.progress import printable
 from labinstruct.reward.judges.settings import JudgeSettings
 from labinstruct.schema import validate
+
+logger = logging.getLogger(__name__)
 
 
 class Endpoint(JudgeSettings):
@@ -64,7 +67,7 @@ def run(
     print_either(json, asdict(outcome), "\n".join(map(printable, _summary(outcome, out))))
     print_usage(settings, out, "The model")
     for task, reason in sorted(outcome.failed.items()):
-        console.print(printable(f"Failed: {task}: {reason}"))
+        logger.warning(printable(f"Failed: {task}: {reason}"))
     return int(bool(outcome.failed))
 
 

@@ -2,10 +2,10 @@ from pathlib import Path
 
 from labinstruct.cli.printing import OutputFlags
 from labinstruct.errors import InputError
-from labinstruct.eval.calibration import calibration
+from labinstruct.eval.analysis.calibration import calibration
 from labinstruct.eval.entries import Reader
 from labinstruct.eval.ratings import HUMAN
-from labinstruct.train.results import open_all, open_results
+from labinstruct.runs.results import open_all, open_results
 
 
 def run(

@@ -1,9 +1,9 @@
 from pathlib import Path
 
 from labinstruct.cli.printing import OutputFlags, list_unjudged
-from labinstruct.eval.comparison import Comparison
+from labinstruct.eval.analysis.comparison import Comparison
 from labinstruct.eval.entries import Reader, unjudged_in
-from labinstruct.train.results import open_pair
+from labinstruct.runs.results import open_pair
 
 
 def run(

@@ -1,3 +1,4 @@
+import logging
 from pathlib import Path
 
 from labinstruct.benchmark.check import check
@@ -6,8 +7,10 @@ from labinstruct.benchmark.folder import load_tasks, some
 from labinstruct.benchmark.groups import is_model_labelled
 from labinstruct.benchmark.mix import known_mix, mix
 from labinstruct.cli.printing import Output
-from labinstruct.eval.document import Cell, Document, Number, Table
-from labinstruct.progress import console, printable
+from labinstruct.eval.report.document import Cell, Document, Number, Table
+from labinstruct.progress import printable
+
+logger = logging.getLogger(__name__)
 
 KNOWN_MIX = (
     "The benchmark's levels are the paper's. Its other shares are of three released tasks: for "
@@ -25,7 +28,7 @@ def run(*, data: Path = Path("data"), benchmark: Path | None = None, json: bool 
     """
     found = check(data)
     for problem in found.problems:
-        console.print(printable(problem))
+        logger.warning(printable(problem))
     whole = is_whole_benchmark(found.tasks)
     official = load_tasks(benchmark) if benchmark else found.tasks if whole else []
     own, theirs = mix(found.tasks), mix(official) if official else known_mix()

@@ -1,10 +1,13 @@
+import logging
 from pathlib import Path
 
 from labinstruct.benchmark.folder import load_tasks
 from labinstruct.benchmark.prepare import prepare
 from labinstruct.benchmark.sources import load_sources
 from labinstruct.cli.printing import print_either
-from labinstruct.progress import console, printable
+from labinstruct.progress import printable
+
+logger = logging.getLogger(__name__)
 
 
 def run(*, data: Path = Path("data"), json: bool = False) -> int:
@@ -18,7 +21,7 @@ def run(*, data: Path = Path("data"), json: bool = False) -> int:
     prepared = prepare(data, load_sources(data, tasks))
     waiting = [task.id for task in tasks if not task.first_frame.is_file()]
     for task, reason in prepared.failures.items():
-        console.print(printable(f"Failed: {task}: {reason}"))
+        logger.warning(printable(f"Failed: {task}: {reason}"))
     summary = (
         f"Newly cut: {len(prepared.new)}. "
         f"{len(tasks) - len(waiting)} of {len(tasks)} tasks have a first frame."

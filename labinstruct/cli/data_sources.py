@@ -3,7 +3,7 @@ from pathlib import Path
 from labinstruct.benchmark.folder import load_tasks
 from labinstruct.benchmark.sources import load_sources
 from labinstruct.cli.printing import OutputFlags
-from labinstruct.eval.document import Document, Record, Table
+from labinstruct.eval.report.document import Document, Record, Table
 
 
 def run(*, data: Path = Path("data"), output: OutputFlags) -> int:

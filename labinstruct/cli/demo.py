@@ -5,8 +5,8 @@ from labinstruct.cli.flags import flags_for, given
 from labinstruct.cli.train import train_and_print
 from labinstruct.extras import require_extra
 from labinstruct.sim.demo import prepare_demo
+from labinstruct.train.config import TrainSettings
 from labinstruct.train.plan import Plan
-from labinstruct.train.recipe import TrainSettings
 
 TrainFlags: Any = flags_for(TrainSettings, "train.", defaults=False)
 

@@ -1,3 +1,4 @@
+import logging
 import os
 import sys
 from contextlib import redirect_stdout
@@ -10,9 +11,10 @@ from labinstruct.distill.distilling import distill
 from labinstruct.distill.settings import Tuning
 from labinstruct.errors import InputError
 from labinstruct.extras import require_extra
-from labinstruct.progress import console
+from labinstruct.runs.folder import RunFolder
 from labinstruct.schema import validate
-from labinstruct.train.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
 
 TuningFlags: Any = flags_for(Tuning)
 
@@ -43,5 +45,5 @@ def run(
     with redirect_stdout(sys.stderr):  # the trainer prints its log
         document = distill(RunFolder(run), ratings, settings, out)
     Output(json=json).show(document)
-    console.print(f"Before you train with --judge.model {out}, test it with `labinstruct audit`.")
+    logger.info(f"Before you train with --judge.model {out}, test it with `labinstruct audit`.")
     return list_unjudged(document.json["unjudged"])

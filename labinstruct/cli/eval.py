@@ -1,3 +1,4 @@
+import logging
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -6,7 +7,9 @@ from typing import Any
 from labinstruct.benchmark.contamination import caveats_of
 from labinstruct.benchmark.folder import of_level
 from labinstruct.benchmark.task import Task
-from labinstruct.cli.crew import join_crew
+from labinstruct.caveats import (
+    texts,
+)
 from labinstruct.cli.flags import (
     flags_for,
     given,
@@ -25,21 +28,24 @@ from labinstruct.cli.model_flags import (
     video_settings,
 )
 from labinstruct.cli.printing import OutputFlags, list_unjudged, print_either, print_usage
+from labinstruct.distributed.world import join_world
 from labinstruct.errors import InputError
 from labinstruct.eval.entries import Entry
 from labinstruct.eval.evaluation import Evaluation
 from labinstruct.eval.forecast import Forecast
-from labinstruct.eval.judging import refuse_other_judges, try_out
-from labinstruct.eval.report import write_report
-from labinstruct.eval.score_tables import scores_document
+from labinstruct.eval.judging import refuse_other_judges, try_judge
+from labinstruct.eval.report.html_report import write_report
+from labinstruct.eval.report.score_tables import scores_document
 from labinstruct.liveness import HANG_TIMEOUT
-from labinstruct.models.generation import Generation, shot_per_level
+from labinstruct.models.generation import GenerationSettings, params_per_level
 from labinstruct.models.generator import Generator
-from labinstruct.progress import console, printable
+from labinstruct.progress import printable
 from labinstruct.reward.judges.settings import JudgeSettings
 from labinstruct.train.planning.assumptions import Assumptions
 from labinstruct.train.planning.dry_run import rehearsed_evaluation
 from labinstruct.train.planning.hardware import Hardware
+
+logger = logging.getLogger(__name__)
 
 JudgeFlags: Any = flags_for(JudgeSettings, "judge.", required="model")
 
@@ -83,7 +89,9 @@ def run(
     judging, gpus = judge_settings(judge), hardware_of(hardware, dry_run)
     settings = video_settings(video)
 
-    def prepare(tasks: list[Task], settings: Generation, out: Path) -> tuple[Generator, Evaluation]:
+    def prepare(
+        tasks: list[Task], settings: GenerationSettings, out: Path
+    ) -> tuple[Generator, Evaluation]:
         evaluation = Evaluation(out, tasks, samples=samples)
         generator = generator_of(model, lora, settings, loading, hosted, evaluation.videos)
         for _, verdicts in evaluation.by_sample.values():
@@ -105,15 +113,15 @@ def run(
 
     tasks = tasks_to_film(data, level, only_prepared)
     generator, evaluation = prepare(tasks, settings, out)
-    crew = join_crew(hang_timeout)  # first, so that a local judge finds this process's GPU
-    for warning in generator.warnings(tasks) if crew.is_main else ():
-        console.print(printable(warning))
-    with judging.evaluator(open_judge(judging), out, crew.count) as evaluator:
-        if crew.is_main and not evaluation.scoreboard().judged:
-            try_out(evaluator, shot_per_level(tasks, generator.shot))
-        evaluation.share(crew, generator).run(generator, evaluator, seed)
-    crew.close()
-    if not crew.is_main:
+    world = join_world(hang_timeout)  # first, so that a local judge finds this process's GPU
+    for warning in generator.warnings(tasks) if world.is_main else ():
+        logger.warning(printable(warning))
+    with judging.evaluator(open_judge(judging), out, world.size) as evaluator:
+        if world.is_main and not evaluation.scoreboard().judged:
+            try_judge(evaluator, params_per_level(tasks, generator.params))
+        evaluation.share(world, generator).run(generator, evaluator, seed)
+    world.close()
+    if not world.is_main:
         return 0
 
     board = evaluation.scoreboard()
@@ -123,7 +131,7 @@ def run(
     write_report(out / "report.html", title, [entry])
     output.show(scores_document(board, title))
     print_usage(judging, out)
-    console.print(f"Report: {out / 'report.html'}")
+    logger.info(f"Report: {out / 'report.html'}")
     return list_unjudged(board.unjudged)
 
 
@@ -137,8 +145,8 @@ def _dry_run(
     as_json: bool,
 ) -> int:
     forecast = Forecast(judging, judge_identity(judging), evaluation.folder)
-    forecast.add_evaluation(evaluation, generator.shot)
+    forecast.add_evaluation(evaluation, generator.params)
     rehearsed = rehearsed_evaluation(generator, lora, evaluation, judging, gpus)
-    notes = [*assumptions.notes, *evaluation.caveats, *generator.warnings(evaluation.tasks)]
+    notes = [*assumptions.notes, *texts(evaluation.caveats), *generator.warnings(evaluation.tasks)]
     print_either(as_json, *rehearsed.beside(forecast, notes))
     return list_unjudged(forecast.unreadable)

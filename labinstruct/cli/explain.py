@@ -3,9 +3,9 @@ from pathlib import Path
 from labinstruct.cli.printing import OutputFlags, list_unjudged
 from labinstruct.errors import InputError
 from labinstruct.eval.entries import Reader
-from labinstruct.eval.score_tables import explanation
+from labinstruct.eval.report.score_tables import explanation
+from labinstruct.runs.results import open_one
 from labinstruct.schema import fold
-from labinstruct.train.results import open_one
 
 
 def run(

@@ -1,8 +1,10 @@
+import logging
 from pathlib import Path
 
-from labinstruct.progress import console
-from labinstruct.train.export import export
-from labinstruct.train.run_folder import RunFolder
+from labinstruct.runs.export import export
+from labinstruct.runs.folder import RunFolder
+
+logger = logging.getLogger(__name__)
 
 
 def run(run: Path, /, out: Path | None = None) -> int:
@@ -13,13 +15,13 @@ def run(run: Path, /, out: Path | None = None) -> int:
         out: By default checkpoints/<run>-<round>, in the working directory.
     """
     best = export(RunFolder(run), out)
-    console.print(
+    logger.info(
         f"Round {best.round} is best on dev: pooled Overall {best.dev_overall:.1f}, "
         f"from {best.dev_overall_at_start:.1f} before training."
     )
     if best.dev_overall <= best.dev_overall_at_start:
-        console.print("No round has done better on dev than the model that the run began with.")
+        logger.info("No round has done better on dev than the model that the run began with.")
     for caveat in RunFolder(run).caveats(best.round):
-        console.print(caveat)
+        logger.warning(caveat.text)
     print(best.folder)
     return 0

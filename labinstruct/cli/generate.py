@@ -1,7 +1,10 @@
+import logging
 from pathlib import Path
 
 from labinstruct.benchmark.contamination import carry_mark
-from labinstruct.cli.crew import join_crew
+from labinstruct.caveats import (
+    texts,
+)
 from labinstruct.cli.flags import tasks_to_film
 from labinstruct.cli.model_flags import (
     GenerationFlags,
@@ -10,11 +13,13 @@ from labinstruct.cli.model_flags import (
     generator_of,
     video_settings,
 )
-from labinstruct.eval.crew import own_tasks
-from labinstruct.eval.generating import generate_videos, video_path, why_no_video
+from labinstruct.distributed.world import join_world
+from labinstruct.eval.generating import generate_videos, own_tasks, video_path, why_no_video
 from labinstruct.eval.samples import sample_folder, sample_numbers, sample_seed
 from labinstruct.liveness import HANG_TIMEOUT
-from labinstruct.progress import console, printable
+from labinstruct.progress import printable
+
+logger = logging.getLogger(__name__)
 
 
 def run(
@@ -48,20 +53,20 @@ def run(
     """
     tasks = tasks_to_film(data, level, only_prepared)
     generator = generator_of(model, lora, video_settings(video), loading, hosted, out)
-    crew = join_crew(hang_timeout)
-    if crew.is_main:
-        for note in generator.caveats(tasks) + generator.warnings(tasks):
-            console.print(printable(note))
+    world = join_world(hang_timeout)
+    if world.is_main:
+        for note in texts(generator.caveats(tasks)) + generator.warnings(tasks):
+            logger.warning(printable(note))
 
     folders = {number: sample_folder(out, number) for number in sample_numbers(samples)}
-    own = own_tasks(crew, generator, tasks, list(folders.values()))
+    own = own_tasks(world, generator, tasks, list(folders.values()))
     for number, folder in folders.items():
         for task in generate_videos(generator, own, folder, sample_seed(seed, number)):
             carry_mark(lora, out)  # with the first video, since there may be no last
             if reason := why_no_video(folder, task):
-                console.print(f"Failed: {(folder / task.id).relative_to(out)}: {reason}")
-    crew.close()
-    if not crew.is_main:
+                logger.warning(f"Failed: {(folder / task.id).relative_to(out)}: {reason}")
+    world.close()
+    if not world.is_main:
         return 0
 
     made = [video_path(folder, task).exists() for folder in folders.values() for task in tasks]

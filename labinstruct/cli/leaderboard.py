@@ -2,9 +2,9 @@ from pathlib import Path
 
 from labinstruct.cli.printing import OutputFlags, list_unjudged
 from labinstruct.errors import InputError
+from labinstruct.eval.analysis.leaderboard import leaderboard
 from labinstruct.eval.entries import Reader, unjudged_in
-from labinstruct.eval.leaderboard import leaderboard
-from labinstruct.train.results import open_all
+from labinstruct.runs.results import open_all
 
 
 def run(

@@ -5,36 +5,41 @@ from typing import Any
 
 from labinstruct.cli.flags import flags_for, given
 from labinstruct.errors import InputError
-from labinstruct.eval.generating import begun_in
+from labinstruct.eval.generating import resume_info_in
 from labinstruct.models.choosing import open_generator
-from labinstruct.models.generation import FrameCounts, Generation
+from labinstruct.models.generation import FrameCounts, GenerationSettings
 from labinstruct.models.generator import Generator
 from labinstruct.models.hosted.settings import Hosting
-from labinstruct.models.loading import Loading
+from labinstruct.models.loading import LoadingSettings
 from labinstruct.schema import nest, validate
 from labinstruct.train.planning.hardware import Hardware
 
-GenerationFlags: Any = flags_for(Generation)
-LoadingFlags: Any = flags_for(Loading)
+GenerationFlags: Any = flags_for(GenerationSettings)
+LoadingFlags: Any = flags_for(LoadingSettings)
 HostingFlags: Any = flags_for(Hosting, "hosted.")
 HardwareFlags: Any = flags_for(Hardware)
 
 
-def video_settings(video: Any) -> Generation:
-    return validate(Generation, nest(FrameCounts.spelt_out(given(video)), "flags"), "flags")
+def video_settings(video: Any) -> GenerationSettings:
+    return validate(GenerationSettings, nest(FrameCounts.spelt_out(given(video)), "flags"), "flags")
 
 
 def generator_of(
-    model: str, lora: Path | None, settings: Generation, loading: Any, hosted: Any, videos: Path
+    model: str,
+    lora: Path | None,
+    settings: GenerationSettings,
+    loading: Any,
+    hosted: Any,
+    videos: Path,
 ) -> Generator:
     """It goes on as the videos that are already in `videos` were made."""
     return open_generator(
         model,
         settings,
         lora,
-        validate(Loading, given(loading), "flags"),
+        validate(LoadingSettings, given(loading), "flags"),
         validate(Hosting, given(hosted), "flags"),
-        begun_in(videos),
+        resume_info_in(videos),
     )
 
 

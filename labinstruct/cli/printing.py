@@ -1,6 +1,7 @@
 """Results, on standard output."""
 
 import json
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,11 +12,13 @@ import tyro
 from rich import box
 from rich.console import Console
 
-from labinstruct.eval.document import Document, Table
-from labinstruct.eval.formats import FORMATS, narrowed
-from labinstruct.progress import console, printable
+from labinstruct.eval.report.document import Document, Table
+from labinstruct.eval.report.formats import FORMATS, narrowed
+from labinstruct.llm.meter import used_so_far
+from labinstruct.progress import printable
 from labinstruct.reward.judges.settings import LEDGER, JudgeSettings
-from labinstruct.reward.meter import used_so_far
+
+logger = logging.getLogger(__name__)
 
 ANY_WIDTH = 10_000
 
@@ -50,13 +53,13 @@ def print_either(as_json: bool, document: object, text: str) -> None:
 def list_unjudged(reasons: Mapping[str, str]) -> int:
     """Returns the exit status."""
     for video, reason in reasons.items():
-        console.print(printable(f"Unjudged: {video}: {reason}"))
+        logger.warning(printable(f"Unjudged: {video}: {reason}"))
     return int(bool(reasons))
 
 
 def print_usage(judge: JudgeSettings, out: Path, who: str = "The judge") -> None:
     if (used := used_so_far(out / LEDGER)).requests:
-        console.print(f"{who}, over all work on this folder: {judge.describe(used)}.")
+        logger.info(f"{who}, over all work on this folder: {judge.describe(used)}.")
 
 
 def _print_table(title: str, table: Table) -> None:

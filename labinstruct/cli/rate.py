@@ -1,3 +1,4 @@
+import logging
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -5,11 +6,12 @@ from pathlib import Path
 from labinstruct.errors import InputError, require_within
 from labinstruct.eval.entries import Reader
 from labinstruct.files import sole_use
-from labinstruct.progress import console
 from labinstruct.rating.choosing import MAX_VIDEOS, open_study
 from labinstruct.rating.offers import offers_of
 from labinstruct.rating.server import RatingServer
 from labinstruct.rating.sitting import Sitting
+
+logger = logging.getLogger(__name__)
 
 
 def run(
@@ -48,7 +50,7 @@ def run(
     busy = f"{rater} is already rating in {out}. Stop that page, or choose another --rater."
     with sole_use(out / f".{rater}.lock", busy), RatingServer(sitting, port) as server:
         _print_progress(sitting)
-        console.print("Open this address. Each answer is saved at once, and Ctrl-C stops.")
+        logger.info("Open this address. Each answer is saved at once, and Ctrl-C stops.")
         print(server.url, flush=True)
         with suppress(KeyboardInterrupt):
             server.serve_forever()
@@ -58,4 +60,4 @@ def run(
 
 def _print_progress(sitting: Sitting) -> None:
     done = sitting.progress()["done"]
-    console.print(f"{sum(done)} of {len(done)} videos are finished.")
+    logger.info(f"{sum(done)} of {len(done)} videos are finished.")

@@ -3,11 +3,11 @@ from pathlib import Path
 
 from labinstruct.errors import InputError
 from labinstruct.eval.entries import Entry, Reader
-from labinstruct.eval.pages import refuse_other_page
-from labinstruct.eval.report import write_report
-from labinstruct.train.results import open_all
-from labinstruct.train.run_folder import RunFolder
-from labinstruct.train.run_report import write_run_report
+from labinstruct.eval.report.html_report import write_report
+from labinstruct.eval.report.pages import refuse_other_page
+from labinstruct.runs.folder import RunFolder
+from labinstruct.runs.report import write_run_report
+from labinstruct.runs.results import open_all
 
 
 def run(

@@ -2,8 +2,8 @@ from pathlib import Path
 
 from labinstruct.cli.printing import OutputFlags, list_unjudged
 from labinstruct.eval.entries import Reader
-from labinstruct.eval.score_tables import scores_document
-from labinstruct.train.results import open_one
+from labinstruct.eval.report.score_tables import scores_document
+from labinstruct.runs.results import open_one
 
 
 def run(

@@ -1,3 +1,4 @@
+import logging
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -7,23 +8,24 @@ from labinstruct.cli.flags import check_judge, flags_for, given, judge_identity,
 from labinstruct.cli.model_flags import HardwareFlags, hardware_of
 from labinstruct.cli.printing import Output, list_unjudged, print_either, print_usage
 from labinstruct.errors import InputError
-from labinstruct.eval.comparison import Comparison, can_be_paired
-from labinstruct.eval.document import Document
+from labinstruct.eval.analysis.comparison import Comparison, can_be_paired
 from labinstruct.eval.entries import Reader
-from labinstruct.eval.score_tables import scores_document
+from labinstruct.eval.report.document import Document
+from labinstruct.eval.report.score_tables import scores_document
 from labinstruct.extras import require_extra
-from labinstruct.progress import console
 from labinstruct.reward.judges import Judge
+from labinstruct.runs.folder import RunFolder
+from labinstruct.runs.report import before_and_after
+from labinstruct.train.config import Recipe
 from labinstruct.train.plan import Plan
 from labinstruct.train.planning.assumptions import Assumptions
 from labinstruct.train.planning.dry_run import plan_with, rehearsed_training
 from labinstruct.train.planning.hardware import Hardware
 from labinstruct.train.planning.workload import Workload
-from labinstruct.train.recipe import Recipe
 from labinstruct.train.recipe_file import load_recipe
-from labinstruct.train.run_folder import RunFolder
-from labinstruct.train.run_report import before_and_after
 from labinstruct.train.second_opinion import SECOND, SECOND_DEV, second_evaluation
+
+logger = logging.getLogger(__name__)
 
 RecipeFlags: Any = flags_for(Recipe)
 
@@ -70,21 +72,21 @@ def run(
 
 
 def train_and_print(plan: Plan, as_json: bool) -> int:
+    from labinstruct.distributed.torch_world import TorchWorld
     from labinstruct.train.launch import train
-    from labinstruct.train.ranks import Ranks
 
     recipe = plan.recipe
-    ranks = Ranks.join(recipe.train.hang_timeout)  # first, so that a local judge finds its GPU
-    train(plan, open_judge(recipe.judge), ranks, _second_judge(recipe, ranks.is_main))
-    ranks.close()
-    if not ranks.is_main:
+    world = TorchWorld.join(recipe.train.hang_timeout)  # first, so that a local judge finds its GPU
+    train(plan, open_judge(recipe.judge), world, _second_judge(recipe, world.is_main))
+    world.close()
+    if not world.is_main:
         return 0
 
     Output(json=as_json).show(_outcome(plan.folder))
     print_usage(recipe.judge, plan.folder.path)
     if recipe.second_judge:
         print_usage(recipe.second_judge, plan.folder.path / SECOND, "The second judge")
-    console.print(f"Report: {plan.folder.report}")
+    logger.info(f"Report: {plan.folder.report}")
     return list_unjudged(_unjudged(plan))
 
 
@@ -117,15 +119,15 @@ def _dry_run(plan: Plan, gpus: Hardware, assumed: list[str], as_json: bool) -> i
 
 
 def _smoke(plan: Plan, as_json: bool) -> int:
+    from labinstruct.distributed.torch_world import TorchWorld
     from labinstruct.train.planning.smoke import smoke
-    from labinstruct.train.ranks import Ranks
 
-    ranks = Ranks.join(plan.recipe.train.hang_timeout)
-    second = _second_judge(plan.recipe, ranks.is_main)  # a local one takes memory
-    measured = smoke(plan, open_judge(plan.recipe.judge), ranks)
+    world = TorchWorld.join(plan.recipe.train.hang_timeout)
+    second = _second_judge(plan.recipe, world.is_main)  # a local one takes memory
+    measured = smoke(plan, open_judge(plan.recipe.judge), world)
     del second
-    ranks.close()
-    if not ranks.is_main:
+    world.close()
+    if not world.is_main:
         return 0
     print_either(as_json, measured.to_json(), str(measured))
     print_usage(plan.recipe.judge, plan.folder.path)

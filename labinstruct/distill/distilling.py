@@ -9,15 +9,15 @@ from labinstruct.distill.lessons import Lesson, Lessons
 from labinstruct.distill.outcome import agreement_with_teacher
 from labinstruct.distill.settings import Tuning
 from labinstruct.errors import InputError
-from labinstruct.eval.document import Document
+from labinstruct.eval.report.document import Document
 from labinstruct.files import digest, require_writable, staged, write_json, write_text
 from labinstruct.progress import track
 from labinstruct.reward.evaluator import Evaluator, Outcome
 from labinstruct.reward.judges.local import DISTILLED, FORMAT, Distilled, LocalJudge, check_local
 from labinstruct.reward.judges.settings import CACHE
 from labinstruct.reward.verdicts import Failure
+from labinstruct.runs.folder import RunFolder
 from labinstruct.schema import read_record
-from labinstruct.train.run_folder import RunFolder
 
 DATASET, AGREEMENT = "dataset.jsonl", "agreement.json"
 

@@ -18,9 +18,8 @@ from labinstruct.files import sampled_digest
 from labinstruct.reward.judges import Identity
 from labinstruct.reward.verdict_files import VerdictFile
 from labinstruct.reward.verdicts import Answer, Failure
+from labinstruct.runs.folder import RunFolder, kept_rollouts
 from labinstruct.seeds import derive_seed
-from labinstruct.train.kept import kept_rollouts
-from labinstruct.train.run_folder import RunFolder
 
 UNSEEN_SHARE = 0.2
 MAX_UNSEEN_VIDEOS = 300

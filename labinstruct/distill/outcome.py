@@ -6,8 +6,8 @@ from statistics import fmean
 
 from labinstruct.benchmark.task import Item
 from labinstruct.distill.lessons import Lessons
-from labinstruct.eval.document import Cell, Document, Number, Table
-from labinstruct.eval.statistics import cohens_kappa
+from labinstruct.eval.analysis.statistics import cohens_kappa
+from labinstruct.eval.report.document import Cell, Document, Number, Table
 from labinstruct.reward.evaluator import Outcome
 from labinstruct.reward.verdicts import Failure, Verdict
 

@@ -7,6 +7,9 @@ from pathlib import Path
 
 from labinstruct.benchmark.folder import load_tasks, of_level
 from labinstruct.benchmark.task import Task
+from labinstruct.caveats import (
+    CaveatKind,
+)
 from labinstruct.errors import InputError
 from labinstruct.eval.evaluation import MANIFEST, SCORES, Evaluation, saved_scores
 from labinstruct.eval.ratings import read_ratings
@@ -87,7 +90,8 @@ class Reader:
         ]
         if not tasks:
             raise InputError(f"{folder} has no verdicts on the tasks of {self.data}.")
-        return Evaluation(folder, tasks, [note for note in saved.notes if note.startswith("Not ")])
+        of_the_model = (CaveatKind.NOT_COMPARABLE, CaveatKind.CONTAMINATED)
+        return Evaluation(folder, tasks, [c for c in saved.caveats if c.kind in of_the_model])
 
     def _tasks_for(self, path: Path) -> Sequence[Task]:
         if self.data is None:

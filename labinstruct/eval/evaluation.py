@@ -5,13 +5,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
-from labinstruct.benchmark.contamination import CAVEAT, mark
+from labinstruct.benchmark.contamination import mark
 from labinstruct.benchmark.groups import grouping_keys
 from labinstruct.benchmark.task import Item, Level, Task
-from labinstruct.eval.crew import Crew, own_tasks
-from labinstruct.eval.generating import generate_videos
+from labinstruct.caveats import (
+    Caveat,
+    is_contaminated,
+)
+from labinstruct.distributed.world import World
+from labinstruct.eval.generating import generate_videos, own_tasks
 from labinstruct.eval.judging import judge_videos
 from labinstruct.eval.samples import sample_folder, sample_numbers, sample_seed
 from labinstruct.eval.scoreboard import FORMAT as SCORES_FORMAT
@@ -21,7 +25,7 @@ from labinstruct.models.generator import Generator
 from labinstruct.reward.evaluator import Evaluator
 from labinstruct.schema import Record, read_record
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "evaluation.json"
 SCORES = "scores.json"
 
@@ -48,14 +52,15 @@ class Manifest(Record):
 
     format: int = FORMAT
     samples: int
-    caveats: list[str]
+    caveats: list[Caveat]
     tasks: list[ListedTask]
 
 
 class SavedScores(Record):
     tasks: dict[str, dict[str, float]]
     unjudged: dict[str, str]
-    notes: list[str]
+    caveats: list[Caveat] = Field(validation_alias=AliasChoices("caveats", "notes"))
+    """A file without this key has them among its notes."""
 
 
 def saved_scores(folder: Path) -> SavedScores:
@@ -66,7 +71,7 @@ def saved_scores(folder: Path) -> SavedScores:
 class Evaluation:
     folder: Path
     tasks: Sequence[Task]
-    caveats: Sequence[str] = ()
+    caveats: Sequence[Caveat] = ()
     samples: int = 1
 
     @classmethod
@@ -91,10 +96,10 @@ class Evaluation:
             for number in sample_numbers(self.samples)
         }
 
-    def share(self, crew: Crew, generator: Generator) -> Self:
+    def share(self, world: World, generator: Generator) -> Self:
         """This process's part. Every task is in exactly one."""
         folders = [videos for videos, _ in self.by_sample.values()]
-        return replace(self, tasks=own_tasks(crew, generator, self.tasks, folders))
+        return replace(self, tasks=own_tasks(world, generator, self.tasks, folders))
 
     def run(self, generator: Generator, evaluator: Evaluator, seed: int) -> None:
         for number, (videos, verdicts) in self.by_sample.items():
@@ -110,7 +115,7 @@ class Evaluation:
         return Scoreboard.read(self.tasks, self.verdicts, self.caveats, self.samples)
 
     def save(self, board: Scoreboard) -> None:
-        for part in (self.videos, self.verdicts) if CAVEAT in self.caveats else ():
+        for part in (self.videos, self.verdicts) if is_contaminated(self.caveats) else ():
             mark(part, [])  # each may be read without the rest
         tasks = list(map(ListedTask.of, self.tasks))
         manifest = Manifest(samples=self.samples, caveats=list(self.caveats), tasks=tasks)

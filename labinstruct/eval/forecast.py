@@ -8,14 +8,14 @@ from typing import Any
 from labinstruct.benchmark.task import Task
 from labinstruct.eval.evaluation import Evaluation
 from labinstruct.eval.judging import find_video, verdict_file
-from labinstruct.models.generation import Shot
+from labinstruct.llm.estimate import estimate
+from labinstruct.llm.meter import used_so_far
+from labinstruct.llm.usage import Usage
+from labinstruct.models.generation import GenerationParams
 from labinstruct.progress import track
 from labinstruct.reward.cache import VerdictCache, cache_keys
-from labinstruct.reward.estimate import estimate
 from labinstruct.reward.judges import Identity
 from labinstruct.reward.judges.settings import LEDGER, JudgeSettings
-from labinstruct.reward.meter import used_so_far
-from labinstruct.reward.usage import Usage
 from labinstruct.video.decoding import VideoError
 from labinstruct.video.sampling import frame_count, sample
 
@@ -49,19 +49,21 @@ class Forecast:
             self.already_judged += not votes
             self.usage += self._request(task, len(frames.jpegs), frames.size) * votes
 
-    def add_evaluation(self, evaluation: Evaluation, shot: Callable[[Task], Shot]) -> None:
+    def add_evaluation(
+        self, evaluation: Evaluation, params: Callable[[Task], GenerationParams]
+    ) -> None:
         for videos, verdicts in evaluation.by_sample.values():
             made = {task.id: task for task in evaluation.tasks if find_video(videos, task).exists()}
             self.add_folder(made.values(), videos, verdicts)
             for task in evaluation.tasks:
                 if task.id not in made:
-                    self.add_planned(task, shot(task))
+                    self.add_planned(task, params(task))
 
-    def add_planned(self, task: Task, shot: Shot, count: int = 1) -> None:
+    def add_planned(self, task: Task, params: GenerationParams, count: int = 1) -> None:
         """Videos that are yet to be made."""
         self.videos += count
         request = self._request(
-            task, frame_count(shot.frames / shot.fps), (shot.width, shot.height)
+            task, frame_count(params.frames / params.fps), (params.width, params.height)
         )
         self.usage += request * self.judge.votes * count
 

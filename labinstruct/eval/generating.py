@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from labinstruct.benchmark.task import Task
+from labinstruct.distributed.world import World
 from labinstruct.errors import InputError
 from labinstruct.files import (
     check_format,
@@ -14,7 +15,13 @@ from labinstruct.files import (
     write_json,
     write_text,
 )
-from labinstruct.models.generator import Begun, GenerationFailed, Generator, Order, differences
+from labinstruct.models.generator import (
+    GenerationFailed,
+    Generator,
+    ResumeInfo,
+    VideoRequest,
+    differences,
+)
 from labinstruct.progress import track
 from labinstruct.reward.verdicts import Failure
 from labinstruct.seeds import derive_seed
@@ -34,12 +41,28 @@ def why_no_video(folder: Path, task: Task) -> str | None:
     return note.read_text("utf-8", "replace").strip()
 
 
-def begun_in(folder: Path) -> Begun | None:
+def resume_info_in(folder: Path) -> ResumeInfo | None:
     """What the videos that are already there were made with."""
     meta = min(folder.glob("*/meta.json"), default=None)
     if meta is None or not isinstance(found := read_json(meta), dict):
         return None
-    return Begun(found.get("model", ""), found.get("revision"), found.get("defaults") or 1)
+    return ResumeInfo(found.get("model", ""), found.get("revision"), found.get("defaults") or 1)
+
+
+def own_tasks(
+    world: World, generator: Generator, tasks: Sequence[Task], folders: Sequence[Path]
+) -> list[Task]:
+    """Return this rank's tasks: an even share of the frames that `folders` still lack."""
+    if world.size == 1:
+        return list(tasks)
+
+    def frames_to_make(task: Task) -> int:
+        missing = sum(not video_path(folder, task).exists() for folder in folders)
+        return missing * generator.params(task).frames
+
+    frames = world.broadcast(lambda: {task.id: frames_to_make(task) for task in tasks})
+    # A video that already exists costs 1, because it must still be judged.
+    return world.assign(tasks, lambda task: 1 + frames[task.id])
 
 
 def generate_videos(
@@ -57,13 +80,13 @@ def generate_videos(
     yield from done.values()
 
     orders = [
-        Order(task, derive_seed(seed, "evaluation", task.id), folder / task.id)
+        VideoRequest(task, derive_seed(seed, "evaluation", task.id), folder / task.id)
         for task in tasks
         if task.id not in done
     ]
     if not orders:
         return
-    for order, video in track(generator.deliver(orders), "Generating", len(orders)):
+    for order, video in track(generator.generate_all(orders), "Generating", len(orders)):
         note = _failure_note(folder, order.task)
         if isinstance(video, GenerationFailed):
             write_text(note, Failure.of(video).reason + "\n")

@@ -9,7 +9,7 @@ import numpy as np
 from labinstruct.benchmark.task import Task
 from labinstruct.errors import InputError
 from labinstruct.eval.generating import video_path, why_no_video
-from labinstruct.models.generation import Shot
+from labinstruct.models.generation import GenerationParams
 from labinstruct.progress import track
 from labinstruct.reward.evaluator import Evaluator
 from labinstruct.reward.judges import Identity
@@ -49,11 +49,11 @@ def refuse_other_judges(judge: Identity, tasks: Sequence[Task], verdicts: Path) 
             )
 
 
-def try_out(evaluator: Evaluator, shots: Sequence[tuple[Task, Shot]]) -> None:
+def try_judge(evaluator: Evaluator, shots: Sequence[tuple[Task, GenerationParams]]) -> None:
     """Show the judge a still as long as the longest video ahead: servers limit images."""
-    task, shot = max(shots, key=lambda each: each[1].frames / each[1].fps)
-    still = np.asarray(shot.fit(task.photo()))
-    clip = Clip(np.broadcast_to(still, (shot.frames, *still.shape)), shot.fps)
+    task, params = max(shots, key=lambda each: each[1].frames / each[1].fps)
+    still = np.asarray(params.fit(task.photo()))
+    clip = Clip(np.broadcast_to(still, (params.frames, *still.shape)), params.fps)
     try:
         evaluator.ask(task, sample(clip))
     except (JudgeError, VideoError) as error:

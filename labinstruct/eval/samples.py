@@ -15,10 +15,10 @@ from labinstruct.seeds import derive_seed
 
 MAX_SAMPLES = 64
 
-Figures: TypeAlias = dict[str, float]
+Metrics: TypeAlias = dict[str, float]
 
 
-def percent(one: Score) -> Figures:
+def percent(one: Score) -> Metrics:
     return {name: 100 * value for name, value in asdict(one).items()}
 
 
@@ -42,7 +42,7 @@ class Sample:
         return self.outcome.reason if isinstance(self.outcome, Failure) else None
 
     @cached_property
-    def figures(self) -> Figures | None:
+    def figures(self) -> Metrics | None:
         return percent(score(self.answers)) if self.answers else None
 
 

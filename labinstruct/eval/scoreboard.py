@@ -11,10 +11,16 @@ from labinstruct.benchmark.contamination import caveats_of
 from labinstruct.benchmark.extent import extent, is_whole_benchmark
 from labinstruct.benchmark.groups import discipline_of, domains_of, is_model_labelled
 from labinstruct.benchmark.task import Task
+from labinstruct.caveats import (
+    Caveat,
+    CaveatKind,
+    is_contaminated,
+    texts,
+)
 from labinstruct.eval.causes import Causes
 from labinstruct.eval.judging import verdict_file
-from labinstruct.eval.samples import Figures, Sample, sample_folder, sample_numbers
-from labinstruct.eval.summary import VIEWS, Summary, in_view, mean_figures, views_to_json
+from labinstruct.eval.samples import Metrics, Sample, sample_folder, sample_numbers
+from labinstruct.eval.summary import VIEWS, Summary, in_view, mean_metrics, views_to_json
 from labinstruct.reward.judges import Identity
 
 FORMAT = 1
@@ -25,11 +31,15 @@ class Scoreboard:
     tasks: Sequence[Task]
     samples: Sequence[Sample]
     judges: Sequence[Identity]
-    caveats: Sequence[str] = ()
+    caveats: Sequence[Caveat] = ()
 
     @classmethod
     def read(
-        cls, tasks: Sequence[Task], verdicts: Path, caveats: Sequence[str] = (), per_task: int = 1
+        cls,
+        tasks: Sequence[Task],
+        verdicts: Path,
+        caveats: Sequence[Caveat] = (),
+        per_task: int = 1,
     ) -> Self:
         samples: list[Sample] = []
         judges: list[Identity] = []
@@ -43,20 +53,20 @@ class Scoreboard:
                     judges.append(stored.identity)
         return cls(tasks, samples, judges, caveats).with_caveats(caveats_of(verdicts))
 
-    def with_caveats(self, more: Sequence[str]) -> Self:
+    def with_caveats(self, more: Sequence[Caveat]) -> Self:
         return replace(self, caveats=[*dict.fromkeys([*more, *self.caveats])])
 
     def of_tasks(self, tasks: Sequence[Task]) -> Self:
         return replace(self, tasks=tasks, samples=[s for s in self.samples if s.task in tasks])
 
     @cached_property
-    def judged(self) -> dict[str, Figures]:
+    def judged(self) -> dict[str, Metrics]:
         """By task, the mean over its judged samples."""
         by_task = defaultdict(list)
         for sample in self.samples:
             if sample.figures:
                 by_task[sample.task.id].append(sample.figures)
-        return {id_: mean for id_, each in by_task.items() if (mean := mean_figures(each))}
+        return {id_: mean for id_, each in by_task.items() if (mean := mean_metrics(each))}
 
     @property
     def unjudged(self) -> dict[str, str]:
@@ -90,13 +100,22 @@ class Scoreboard:
         return not is_whole_benchmark(self.tasks)
 
     @property
-    def judge_caveats(self) -> list[str]:
-        return [*dict.fromkeys(judge.caveat for judge in self.judges if judge.caveat)]
+    def is_contaminated(self) -> bool:
+        return is_contaminated(self.caveats)
+
+    @property
+    def judge_caveats(self) -> list[Caveat]:
+        caveats = []
+        for judge in self.judges:
+            kind = CaveatKind.SIMULATED if judge.simulated else CaveatKind.OTHER
+            if judge.caveat:
+                caveats.append(Caveat(kind=kind, text=judge.caveat))
+        return list(dict.fromkeys(caveats))
 
     @property
     def notes(self) -> list[str]:
         """What a reader must know before quoting these figures."""
-        notes = self.judge_caveats
+        notes = texts(self.judge_caveats)
         if len(self.judges) > 1:
             notes.append("These verdicts come from different judges, so their mean is no one's.")
         if self.is_subset:
@@ -107,7 +126,7 @@ class Scoreboard:
             notes.append(f"A task's figures are means over {self.samples_per_task} samples.")
         if self.unjudged:
             notes.append(f"Unjudged, and left out of the means: {len(self.unjudged)}.")
-        return [*notes, *self.caveats]
+        return [*notes, *texts(self.caveats)]
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -123,6 +142,7 @@ class Scoreboard:
             "tasks": self.judged,
             "unjudged": self.unjudged,
             "judges": [judge.model_dump() for judge in self.judges],
+            "caveats": [c.model_dump(mode="json") for c in (*self.judge_caveats, *self.caveats)],
             "notes": self.notes,
         }
 

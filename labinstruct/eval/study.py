@@ -8,6 +8,9 @@ from pathlib import Path
 from typing import Self
 
 from labinstruct.benchmark.task import Task
+from labinstruct.caveats import (
+    Caveat,
+)
 from labinstruct.eval.evaluation import ListedTask
 from labinstruct.eval.judging import verdict_file
 from labinstruct.eval.ratings import HUMAN
@@ -18,7 +21,7 @@ from labinstruct.reward.verdict_files import VerdictFile
 from labinstruct.reward.verdicts import Failure
 from labinstruct.schema import Record, read_record
 
-FORMAT = 1
+FORMAT = 2
 STUDY = "rating_study.json"
 
 
@@ -34,7 +37,7 @@ class Subject(Record):
     """One model's part of a study."""
 
     name: str
-    caveats: list[str]
+    caveats: list[Caveat]
     tasks: list[ListedTask]
     videos: list[ListedVideo]
 
@@ -96,4 +99,4 @@ class Study:
         who = f"Rated by {', '.join(raters) or 'no one yet'}."
         who += " A video's figures are means over those who finished it." * (len(raters) > 1)
         tasks = list(subject.task_by_id.values())
-        return Scoreboard(tasks, samples, [HUMAN], [*subject.caveats, who])
+        return Scoreboard(tasks, samples, [HUMAN], [*subject.caveats, Caveat(text=who)])

@@ -7,14 +7,14 @@ from typing import Any, Self
 
 from labinstruct.benchmark.groups import source_of
 from labinstruct.benchmark.task import Task
-from labinstruct.eval.document import Number, Record
-from labinstruct.eval.samples import Figures
-from labinstruct.eval.statistics import Interval, bootstrap
-from labinstruct.reward.scoring import FIGURES
+from labinstruct.eval.analysis.statistics import Interval, bootstrap
+from labinstruct.eval.report.document import Number, Record
+from labinstruct.eval.samples import Metrics
+from labinstruct.reward.scoring import METRICS
 
 VIEWS = ("L1", "L2", "pooled")
 VIEW_TITLES = {"L1": "Level 1", "L2": "Level 2", "pooled": "Pooled"}
-FIGURE_TITLES = {figure: figure.replace("_", " ").capitalize() for figure in FIGURES}
+METRIC_TITLES = {figure: figure.replace("_", " ").capitalize() for figure in METRICS}
 INTERVAL_NOTE = "In brackets: 95 % bootstrap intervals, resampling by source video."
 
 
@@ -23,28 +23,28 @@ def in_view(tasks: Iterable[Task], view: str) -> list[Task]:
     return [task for task in tasks if view in ("pooled", task.level)]
 
 
-def mean_figures(each: Sequence[Figures]) -> Figures | None:
-    return {name: fmean(figures[name] for figures in each) for name in FIGURES} if each else None
+def mean_metrics(each: Sequence[Metrics]) -> Metrics | None:
+    return {name: fmean(figures[name] for figures in each) for name in METRICS} if each else None
 
 
 @dataclass(frozen=True)
 class Summary:
     judged: int
     total: int
-    figures: Figures | None
+    figures: Metrics | None
     intervals: dict[str, Interval] | None = None
 
     @classmethod
-    def of(cls, tasks: Sequence[Task], figures: Mapping[str, Figures]) -> Self:
+    def of(cls, tasks: Sequence[Task], figures: Mapping[str, Metrics]) -> Self:
         """A task that `figures` lacks is left out of the means, and shows in the coverage."""
         judged = [task for task in tasks if task.id in figures]
-        rows = [[figures[task.id][name] for name in FIGURES] for task in judged]
+        rows = [[figures[task.id][name] for name in METRICS] for task in judged]
         intervals = bootstrap(rows, list(map(source_of, judged)))
         return cls(
             judged=len(judged),
             total=len(tasks),
-            figures=mean_figures([figures[task.id] for task in judged]),
-            intervals=dict(zip(FIGURES, intervals, strict=True)) if intervals else None,
+            figures=mean_metrics([figures[task.id] for task in judged]),
+            intervals=dict(zip(METRICS, intervals, strict=True)) if intervals else None,
         )
 
     @property
@@ -63,7 +63,7 @@ class Summary:
 
     def to_record(self) -> Record:
         record: Record = dict(self.coverage)
-        for figure in FIGURES:
+        for figure in METRICS:
             number = self.number(figure)
             low, high = number.interval or (None, None)
             record |= {figure: number.value, f"{figure}_low": low, f"{figure}_high": high}

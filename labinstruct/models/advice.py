@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 from labinstruct.benchmark.folder import some, spread
 from labinstruct.benchmark.task import Task
 from labinstruct.models.catalogue import Model
-from labinstruct.models.generation import Generation
+from labinstruct.models.generation import GenerationSettings
 from labinstruct.models.negative_prompts import Published
 from labinstruct.models.parts import is_second_experts, with_shift
 
@@ -19,7 +19,7 @@ PHOTOS_CHECKED = 8
 
 
 def video_warnings(
-    model: Model, tasks: Sequence[Task], settings: Generation, what: str = "Videos"
+    model: Model, tasks: Sequence[Task], settings: GenerationSettings, what: str = "Videos"
 ) -> list[str]:
     warnings = (
         _unsupported_size(model, tasks, settings, what),
@@ -29,7 +29,7 @@ def video_warnings(
     return [warning for warning in warnings if warning]
 
 
-def idle_expert_warnings(model: Model, rollout: Generation, window: range) -> list[str]:
+def idle_expert_warnings(model: Model, rollout: GenerationSettings, window: range) -> list[str]:
     """Of a model with two experts, only one that runs within the trained steps learns."""
     if (ratio := model.index.boundary_ratio) is None:
         return []
@@ -50,27 +50,27 @@ def idle_expert_warnings(model: Model, rollout: Generation, window: range) -> li
 
 
 def _unsupported_size(
-    model: Model, tasks: Sequence[Task], settings: Generation, what: str
+    model: Model, tasks: Sequence[Task], settings: GenerationSettings, what: str
 ) -> str | None:
-    supported = list(model.traits.supported_sizes)
+    supported = list(model.spec.supported_sizes)
     if not supported:
         return None
     if model.defaults.width and model.defaults.height:  # from its generation.toml
         supported = [(model.defaults.width, model.defaults.height)]
     for task in spread(tasks, PHOTOS_CHECKED):
-        shot = model.shot(task, settings)
-        area = shot.width * shot.height
+        params = model.params(task, settings)
+        area = params.width * params.height
         if not any(math.isclose(area, math.prod(s), rel_tol=AREA_SLACK) for s in supported):
             sizes = " or ".join(f"{width} x {height}" for width, height in supported)
             return (
-                f"{what} are {shot.width} x {shot.height}, but the model's maker supports only "
+                f"{what} are {params.width} x {params.height}, but the model's maker supports only "
                 f"{sizes}. Look at a few before you pay for more."
             )
     return None
 
 
-def _other_negative_prompt(model: Model, settings: Generation, what: str) -> str | None:
-    vendors = model.traits.negative_prompt
+def _other_negative_prompt(model: Model, settings: GenerationSettings, what: str) -> str | None:
+    vendors = model.spec.negative_prompt
     if not isinstance(vendors, Published) or not model.lacks_vendors_negative_prompt(settings):
         return None
     return (
@@ -79,10 +79,12 @@ def _other_negative_prompt(model: Model, settings: Generation, what: str) -> str
     )
 
 
-def _cut_instructions(model: Model, tasks: Sequence[Task], settings: Generation) -> str | None:
-    if "text_tokens" in model.traits.unused:
+def _cut_instructions(
+    model: Model, tasks: Sequence[Task], settings: GenerationSettings
+) -> str | None:
+    if "text_tokens" in model.spec.unused:
         return None
-    limit = model.shot(tasks[0], settings).text_tokens
+    limit = model.params(tasks[0], settings).text_tokens
     # A token is at least a byte, so most instructions need no tokenizer to be cleared.
     if not (long := [task for task in tasks if len(task.instruction.encode()) >= limit]):
         return None

@@ -7,14 +7,18 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from labinstruct.benchmark.task import Task
+from labinstruct.caveats import (
+    Caveat,
+    not_comparable,
+)
 from labinstruct.errors import InputError
 from labinstruct.files import digest, read_json, read_toml
-from labinstruct.models.generation import Generation, Shot
-from labinstruct.models.generator import Begun
+from labinstruct.models.generation import GenerationParams, GenerationSettings
+from labinstruct.models.generator import ResumeInfo
 from labinstruct.models.hub import file_of, is_folder, require_access
-from labinstruct.models.loading import Loading
+from labinstruct.models.loading import LoadingSettings
 from labinstruct.models.negative_prompts import InLibrary, Published, read_negative_prompt
-from labinstruct.models.traits import COSMOS, LINGBOT, LTX, MINIMAX, WAN, WAN_2_1, WAN_5B, Traits
+from labinstruct.models.traits import COSMOS, LINGBOT, LTX, MINIMAX, WAN, WAN_2_1, WAN_5B, ModelSpec
 from labinstruct.schema import Record, validate
 
 SHORT_NAMES = {
@@ -41,7 +45,7 @@ TAIL_BYTES = 2**22
 EDITION = 2
 GUARDRAIL_WEIGHTS = ("nvidia/Cosmos-1.0-Guardrail", "face_blur_filter/Resnet50_Final.pth")
 
-G = TypeVar("G", bound=Generation)
+G = TypeVar("G", bound=GenerationSettings)
 
 
 class ModelIndex(Record):
@@ -58,14 +62,14 @@ class Model:
     """An absolute folder, or a Hub id."""
     revision: str
     """Changes when other weights take the same name."""
-    defaults: Generation
-    traits: Traits
+    defaults: GenerationSettings
+    spec: ModelSpec
     index: ModelIndex
     edition: int
     """Of the defaults."""
 
     @classmethod
-    def find(cls, name: str, revision: str | None = None, begun: Begun | None = None) -> Self:
+    def find(cls, name: str, revision: str | None = None, begun: ResumeInfo | None = None) -> Self:
         """Work that has `begun` with this model goes on with its revision and its defaults."""
         name = full_name(name)
         if revision and is_folder(name):
@@ -78,25 +82,25 @@ class Model:
         revision = _revision(name, transformer.parents[1])
         config = read_json(transformer)
         kind = config.get("_class_name") if isinstance(config, dict) else None
-        if (traits := TRAITS_BY_TRANSFORMER.get(str(kind))) is None:
+        if (spec := TRAITS_BY_TRANSFORMER.get(str(kind))) is None:
             raise InputError(
                 f"{name} holds a {kind}. Name a model like one of {', '.join(SHORT_NAMES)}."
             )
 
-        index_name = "modular_model_index.json" if traits is MINIMAX else "model_index.json"
+        index_name = "modular_model_index.json" if spec is MINIMAX else "model_index.json"
         index_file = _required_file(name, index_name, revision)
         index = validate(ModelIndex, read_json(index_file), index_file)
-        if traits is WAN:
-            traits = _wan_variant(name, config, index)
-        defaults = traits.paper
-        if isinstance(traits.negative_prompt, InLibrary) and edition > 1:
-            defaults = Generation(negative_prompt=traits.negative_prompt.text).over(defaults)
+        if spec is WAN:
+            spec = _wan_variant(name, config, index)
+        defaults = spec.paper
+        if isinstance(spec.negative_prompt, InLibrary) and edition > 1:
+            defaults = GenerationSettings(negative_prompt=spec.negative_prompt.text).over(defaults)
         if own := file_of(name, "generation.toml", revision, required=False):
             # A model with settings of its own keeps its scheduler, unless they say otherwise.
             without_shift = defaults.model_copy(update={"shift": None})
-            settings = validate(Generation, read_toml(own), own)
-            defaults = _with_file_read(settings, traits, "", own.parent).over(without_shift)
-        return cls(name, revision, defaults, traits, index, edition)
+            settings = validate(GenerationSettings, read_toml(own), own)
+            defaults = _with_file_read(settings, spec, "", own.parent).over(without_shift)
+        return cls(name, revision, defaults, spec, index, edition)
 
     @property
     def commit(self) -> str | None:
@@ -105,45 +109,45 @@ class Model:
 
     def complete(self, chosen: G, prefix: str = "--") -> G:
         """Fill in the defaults, and refuse what this model cannot do."""
-        settings = _with_file_read(chosen, self.traits, prefix).over(self.defaults)
-        self.traits.check(settings, prefix)
+        settings = _with_file_read(chosen, self.spec, prefix).over(self.defaults)
+        self.spec.check(settings, prefix)
         return settings
 
-    def shot(self, task: Task, settings: Generation) -> Shot:
-        canvas = self.traits.canvas
-        if self.edition == 1 and self.traits.first_canvas:
-            canvas = self.traits.first_canvas
-        return Shot.of(task, settings, self.traits.side_multiple, canvas)
+    def params(self, task: Task, settings: GenerationSettings) -> GenerationParams:
+        canvas = self.spec.canvas
+        if self.edition == 1 and self.spec.first_canvas:
+            canvas = self.spec.first_canvas
+        return GenerationParams.of(task, settings, self.spec.side_multiple, canvas)
 
-    def caveats(self, tasks: Sequence[Task], settings: Generation) -> list[str]:
+    def caveats(self, tasks: Sequence[Task], settings: GenerationSettings) -> list[Caveat]:
         """What to know before setting the scores beside the paper's."""
         usual = self.defaults.of_videos()
         changed = [key for key, value in settings.of_videos().items() if value != usual.get(key)]
-        if self.traits.negative_prompt:  # which is judged by the vendor's
+        if self.spec.negative_prompt:  # which is judged by the vendor's
             changed = [key for key in changed if key != "negative_prompt"]
         reasons = [f"Not the model's default {', '.join(changed)}"] if changed else []
         if self.lacks_vendors_negative_prompt(settings):
             reasons.append("Not the vendor's negative prompt")
         plain = sum(not task.instruction.startswith("{") for task in tasks)
-        if plain and self.traits.json_captions:
+        if plain and self.spec.json_captions:
             reasons.append(
                 f"This model expects JSON captions, and {plain} of {len(tasks)} instructions "
                 "are plain text"
             )
-        return [f"{reason}: not comparable with the paper." for reason in reasons]
+        return [not_comparable(reason) for reason in reasons]
 
-    def lacks_vendors_negative_prompt(self, settings: Generation) -> bool:
-        vendors = self.traits.negative_prompt
+    def lacks_vendors_negative_prompt(self, settings: GenerationSettings) -> bool:
+        vendors = self.spec.negative_prompt
         if vendors is None or settings.guidance == 1:
             return False
         return not vendors.matches(settings.negative_prompt or "")
 
-    def is_checked(self, loading: Loading) -> bool:
-        return self.traits is COSMOS and self.index.enable_safety_checker and loading.safety_checker
+    def is_checked(self, loading: LoadingSettings) -> bool:
+        return self.spec is COSMOS and self.index.enable_safety_checker and loading.safety_checker
 
-    def require_packages(self, loading: Loading) -> None:
+    def require_packages(self, loading: LoadingSettings) -> None:
         """A pipeline would notice only after loading its weights."""
-        if missing := [pip for module, pip in self.traits.needs.items() if not find_spec(module)]:
+        if missing := [pip for module, pip in self.spec.needs.items() if not find_spec(module)]:
             raise InputError(f"{self.name} needs more. Run: pip install {' '.join(missing)}")
         if self.is_checked(loading):
             if not find_spec("cosmos_guardrail"):
@@ -162,7 +166,7 @@ def full_name(name: str) -> str:
     return SHORT_NAMES.get(name.casefold(), name)
 
 
-def _wan_variant(name: str, transformer: dict[str, Any], index: ModelIndex) -> Traits:
+def _wan_variant(name: str, transformer: dict[str, Any], index: ModelIndex) -> ModelSpec:
     if index.expand_timesteps:
         return WAN_5B
     if transformer.get("in_channels") == transformer.get("out_channels"):
@@ -191,13 +195,13 @@ def _required_file(model: str, name: str, revision: str | None) -> Path:
     )
 
 
-def _with_file_read(settings: G, traits: Traits, prefix: str, start: Path = Path()) -> G:
+def _with_file_read(settings: G, spec: ModelSpec, prefix: str, start: Path = Path()) -> G:
     """The text replaces the file's name, so that what is recorded does not depend on the file."""
-    if settings.negative_prompt_file is None or "negative_prompt_file" in traits.unused:
+    if settings.negative_prompt_file is None or "negative_prompt_file" in spec.unused:
         return settings
     file = start / Path(settings.negative_prompt_file).expanduser()
     if not file.is_file():
-        vendors = traits.negative_prompt
+        vendors = spec.negative_prompt
         where = f"The vendor's is {vendors.where}. " if isinstance(vendors, Published) else ""
         flag = "--negative-prompt" if prefix == "--" else f"--{prefix}negative-prompt"
         raise InputError(

@@ -5,22 +5,22 @@ from pathlib import Path
 from labinstruct.errors import InputError
 from labinstruct.extras import require_extra
 from labinstruct.models.catalogue import Model
-from labinstruct.models.generation import Generation
-from labinstruct.models.generator import Begun, Generator
+from labinstruct.models.generation import GenerationSettings
+from labinstruct.models.generator import Generator, ResumeInfo
 from labinstruct.models.hosted.generator import HostedGenerator
 from labinstruct.models.hosted.settings import Hosting
 from labinstruct.models.hosted.vendors import VENDORS
-from labinstruct.models.loading import Loading
+from labinstruct.models.loading import LoadingSettings
 from labinstruct.schema import Settings
 
 
 def open_generator(
     name: str,
-    settings: Generation,
+    settings: GenerationSettings,
     lora: Path | None,
-    loading: Loading,
+    loading: LoadingSettings,
     hosting: Hosting,
-    begun: Begun | None = None,
+    begun: ResumeInfo | None = None,
 ) -> Generator:
     """Refuse what the model cannot do, before any weights load or any job is paid for."""
     if (short_name := name.casefold()) in VENDORS:
@@ -34,9 +34,9 @@ def open_generator(
     model = Model.find(name, loading.revision, begun)
     settings = model.complete(settings)
 
-    from labinstruct.models.stock import StockGenerator
+    from labinstruct.models.pipeline_generator import PipelineGenerator
 
-    return StockGenerator.open(model, settings, lora, loading)
+    return PipelineGenerator.open(model, settings, lora, loading)
 
 
 def _refuse_unused(settings: Settings, prefix: str, reason: str) -> None:

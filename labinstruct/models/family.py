@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from labinstruct.benchmark.task import Task
-from labinstruct.models.generation import Shot
+from labinstruct.models.generation import GenerationParams
 from labinstruct.models.generator import GenerationFailed
-from labinstruct.models.loading import Loading
+from labinstruct.models.loading import LoadingSettings
 from labinstruct.video.clip import Clip
 
 Encoding: TypeAlias = dict[str, Tensor]
@@ -40,7 +40,7 @@ class Flow(Protocol):
 
 class Family(Protocol):
     @classmethod
-    def load(cls, name: str, dtype: torch.dtype, loading: Loading) -> Self:
+    def load(cls, name: str, dtype: torch.dtype, loading: LoadingSettings) -> Self:
         """Onto the CPU, every part at `loading.revision`."""
 
     @property
@@ -58,10 +58,10 @@ class Family(Protocol):
     def block_classes(self) -> tuple[str, ...]:
         """The class names of the transformers' repeated blocks, which are the units to shard."""
 
-    def generate(self, task: Task, shot: Shot, seed: int) -> Clip:
+    def generate(self, task: Task, params: GenerationParams, seed: int) -> Clip:
         """Call the stock pipeline, as a user of the adapter would."""
 
-    def encode(self, task: Task, shot: Shot) -> Encoding: ...
+    def encode(self, task: Task, params: GenerationParams) -> Encoding: ...
 
-    def flow(self, task: Task, shot: Shot, encoding: Encoding) -> Flow:
+    def flow(self, task: Task, params: GenerationParams, encoding: Encoding) -> Flow:
         """Runs no encoder. Like `generate`, it raises GenerationFailed for a refused task."""

@@ -36,7 +36,7 @@ class FrameCounts(Settings):
         return levels | {key.lower(): value for key, value in dotted.items() if key not in both}
 
 
-class Generation(Settings):
+class GenerationSettings(Settings):
     """What is unset comes from the model's generation.toml, or else from the paper."""
 
     height: int | None = Field(None, ge=1, le=MAX_SIDE)
@@ -66,7 +66,7 @@ class Generation(Settings):
             raise ValueError("negative_prompt and negative_prompt_file are both set. Remove one.")
         return self
 
-    def over(self, defaults: "Generation") -> Self:
+    def over(self, defaults: "GenerationSettings") -> Self:
         """These settings, with the gaps filled from `defaults`."""
         under, own = (each.model_dump(exclude_none=True) for each in (defaults, self))
         merged = under | own | {"frames": under["frames"] | own["frames"]}
@@ -78,10 +78,10 @@ class Generation(Settings):
 
     def of_videos(self) -> dict[str, Any]:
         """The keys of this class, without those that a subclass adds."""
-        return self.model_dump(include=set(Generation.model_fields), exclude_none=True)
+        return self.model_dump(include=set(GenerationSettings.model_fields), exclude_none=True)
 
 
-class Shot(Settings):
+class GenerationParams(Settings):
     """Complete settings for one task's video."""
 
     height: int
@@ -96,7 +96,11 @@ class Shot(Settings):
 
     @classmethod
     def of(
-        cls, task: Task, settings: Generation, side_multiple: int, canvas: Canvas = same_area
+        cls,
+        task: Task,
+        settings: GenerationSettings,
+        side_multiple: int,
+        canvas: Canvas = same_area,
     ) -> Self:
         chosen = settings.of_videos() | {"frames": settings.frames_of(task)}
         if settings.height is None:
@@ -117,11 +121,15 @@ class Shot(Settings):
         return ImageOps.fit(photo, (self.width, self.height), Image.Resampling.LANCZOS)
 
 
-def largest(tasks: Sequence[Task], shot: Callable[[Task], Shot]) -> tuple[Task, Shot]:
+def largest(
+    tasks: Sequence[Task], params: Callable[[Task], GenerationParams]
+) -> tuple[Task, GenerationParams]:
     """The task with the most pixels, and of those the longest instruction."""
-    shots = ((task, shot(task)) for task in spread(tasks, MAX_PHOTOS_OPENED))
+    shots = ((task, params(task)) for task in spread(tasks, MAX_PHOTOS_OPENED))
     return max(shots, key=lambda each: (each[1].pixels, len(each[0].instruction)))
 
 
-def shot_per_level(tasks: Sequence[Task], shot: Callable[[Task], Shot]) -> list[tuple[Task, Shot]]:
-    return [(task, shot(task)) for task in {task.level: task for task in tasks}.values()]
+def params_per_level(
+    tasks: Sequence[Task], params: Callable[[Task], GenerationParams]
+) -> list[tuple[Task, GenerationParams]]:
+    return [(task, params(task)) for task in {task.level: task for task in tasks}.values()]

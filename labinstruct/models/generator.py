@@ -6,7 +6,10 @@ from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
 from labinstruct.benchmark.task import Task
-from labinstruct.models.generation import Shot
+from labinstruct.caveats import (
+    Caveat,
+)
+from labinstruct.models.generation import GenerationParams
 
 
 class GenerationFailed(Exception):
@@ -14,7 +17,7 @@ class GenerationFailed(Exception):
 
 
 @dataclass(frozen=True)
-class Begun:
+class ResumeInfo:
     """What a run, or a folder of videos, was begun with."""
 
     model: str
@@ -24,7 +27,7 @@ class Begun:
 
 
 @dataclass(frozen=True)
-class Order:
+class VideoRequest:
     """A video that is wanted."""
 
     task: Task
@@ -33,7 +36,7 @@ class Order:
     """The task's own, where a generator may keep what it needs to resume."""
 
 
-Delivery: TypeAlias = tuple[Order, bytes | GenerationFailed]
+VideoResult: TypeAlias = tuple[VideoRequest, bytes | GenerationFailed]
 """An MP4 file's content, or why there is none."""
 
 
@@ -41,16 +44,16 @@ class Generator(Protocol):
     def provenance(self, task: Task) -> dict[str, Any]:
         """All that decides this task's video, but the seed. Loads no weights."""
 
-    def shot(self, task: Task) -> Shot:
+    def params(self, task: Task) -> GenerationParams:
         """The size, length and rate to expect of this task's video."""
 
-    def caveats(self, tasks: Sequence[Task]) -> list[str]:
+    def caveats(self, tasks: Sequence[Task]) -> list[Caveat]:
         """What to know before setting this model's scores beside the paper's."""
 
     def warnings(self, tasks: Sequence[Task]) -> list[str]:
         """What may spoil the videos."""
 
-    def deliver(self, orders: Sequence[Order]) -> Iterator[Delivery]:
+    def generate_all(self, orders: Sequence[VideoRequest]) -> Iterator[VideoResult]:
         """Settle each order once, in any sequence."""
 
 

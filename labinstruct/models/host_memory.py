@@ -27,7 +27,7 @@ from labinstruct.liveness import waiting
 from labinstruct.models.catalogue import Model
 from labinstruct.models.family import Family
 from labinstruct.models.hub import configuration_folder
-from labinstruct.models.loading import Loading
+from labinstruct.models.loading import LoadingSettings
 from labinstruct.models.placement import networks, offloaded
 from labinstruct.models.weightless import load_weightless, weight_bytes
 
@@ -47,7 +47,7 @@ class HostMemory:
     """Those of them that are offloaded."""
 
     @classmethod
-    def of(cls, model: Model, weightless: Family, loading: Loading) -> Self:
+    def of(cls, model: Model, weightless: Family, loading: LoadingSettings) -> Self:
         folder = configuration_folder(model.name, model.commit)
         sizes = {name: weight_bytes(part) for name, part in networks(weightless).items()}
         # Another precision halves or doubles a size. What is not yet known counts as converted.
@@ -56,7 +56,7 @@ class HostMemory:
             for name, size in sizes.items()
             if not 0.75 * size < _stored_bytes(folder / name) < 1.5 * size
         }
-        staying = (converted.get(name, 0) for name in offloaded(weightless, model.traits, loading))
+        staying = (converted.get(name, 0) for name in offloaded(weightless, model.spec, loading))
         return cls(sum(converted.values()), sum(staying))
 
     def needed(self, processes: int) -> float:
@@ -64,7 +64,9 @@ class HostMemory:
         return self.converted + shared + processes * PROCESS_BYTES
 
 
-def require_host_memory(model: Model, device: torch.device, dtype: str, loading: Loading) -> None:
+def require_host_memory(
+    model: Model, device: torch.device, dtype: str, loading: LoadingSettings
+) -> None:
     try:
         weightless = load_weightless(model, device, dtype, loading)
     except Exception:  # the real loader says better what is wrong, and may even succeed
@@ -90,11 +92,11 @@ def turn_to_load() -> Iterator[None]:
 
 
 def share_converted_weights(
-    family: Family, model: Model, device: torch.device, loading: Loading
+    family: Family, model: Model, device: torch.device, loading: LoadingSettings
 ) -> None:
     """Of those that stay on the host. The first process writes them, and all map that file."""
     parts = networks(family)
-    staying = parts.keys() if device.type == "cpu" else offloaded(family, model.traits, loading)
+    staying = parts.keys() if device.type == "cpu" else offloaded(family, model.spec, loading)
     private = {
         f"{part}.{name}": weight
         for part in staying

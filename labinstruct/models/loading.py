@@ -5,7 +5,7 @@ from typing import Literal
 from labinstruct.schema import Settings
 
 
-class Loading(Settings):
+class LoadingSettings(Settings):
     revision: str | None = None
     """A commit or tag of a model on the Hub. By default the newest, or the one being resumed."""
     offload: Literal["none", "encoders", "all"] = "none"
@@ -16,4 +16,4 @@ class Loading(Settings):
     """false turns off the checker of a Cosmos3 checkpoint that has one. Read NVIDIA's licence."""
 
 
-PLAIN = Loading()
+PLAIN = LoadingSettings()

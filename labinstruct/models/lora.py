@@ -35,7 +35,7 @@ class Lora:
             weight.data = weight.data.float()
 
     @contextmanager
-    def off(self) -> Iterator[None]:
+    def disabled(self) -> Iterator[None]:
         """The base model, without gradients."""
         for transformer in self._family.transformers.values():
             transformer.disable_adapters()

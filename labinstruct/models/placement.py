@@ -10,8 +10,8 @@ from torch import nn
 
 from labinstruct.liveness import note_progress
 from labinstruct.models.family import Family
-from labinstruct.models.loading import Loading
-from labinstruct.models.traits import Traits
+from labinstruct.models.loading import LoadingSettings
+from labinstruct.models.traits import ModelSpec
 
 ENCODERS = ("text_encoder", "image_encoder", "connectors")
 
@@ -25,20 +25,20 @@ def networks(family: Family) -> dict[str, nn.Module]:
     }
 
 
-def offloaded(family: Family, traits: Traits, loading: Loading) -> set[str]:
+def offloaded(family: Family, spec: ModelSpec, loading: LoadingSettings) -> set[str]:
     """The parts that wait on the CPU."""
     if loading.offload == "none":
         return set()
     names = set(ENCODERS)
-    if traits.vae_can_wait_on_cpu:
+    if spec.vae_can_wait_on_cpu:
         names.add("vae")
     if loading.offload == "all":
         names.update(family.transformers)
     return names & networks(family).keys()
 
 
-def place(family: Family, traits: Traits, device: torch.device, loading: Loading) -> None:
-    visitors = offloaded(family, traits, loading)
+def place(family: Family, spec: ModelSpec, device: torch.device, loading: LoadingSettings) -> None:
+    visitors = offloaded(family, spec, loading)
     for name, part in networks(family).items():
         if name not in visitors:
             part.to(device)

@@ -8,13 +8,13 @@ from safetensors import SafetensorError
 from labinstruct.errors import InputError
 from labinstruct.liveness import waiting
 from labinstruct.models.catalogue import Model
-from labinstruct.models.cosmos import Cosmos
+from labinstruct.models.families.cosmos import Cosmos
+from labinstruct.models.families.lingbot import LingBot
+from labinstruct.models.families.ltx import Ltx
+from labinstruct.models.families.minimax import MiniMax
+from labinstruct.models.families.wan import Wan
 from labinstruct.models.family import Family
-from labinstruct.models.lingbot import LingBot
-from labinstruct.models.loading import PLAIN, Loading
-from labinstruct.models.ltx import Ltx
-from labinstruct.models.minimax import MiniMax
-from labinstruct.models.wan import Wan
+from labinstruct.models.loading import PLAIN, LoadingSettings
 
 FAMILIES: dict[str, type[Family]] = {
     "wan": Wan,
@@ -37,16 +37,14 @@ def precision(dtype: str, device: torch.device) -> torch.dtype:
 
 
 def load_family(
-    model: Model, device: torch.device, dtype: str = "auto", loading: Loading = PLAIN
+    model: Model, device: torch.device, dtype: str = "auto", loading: LoadingSettings = PLAIN
 ) -> Family:
     """Onto the CPU, in the precision for `device`. Add any adapter, and then `place` it."""
     hide_loading_bars()
     pinned = loading.model_copy(update={"revision": model.commit})
     try:
         with waiting():
-            family = FAMILIES[model.traits.family].load(
-                model.name, precision(dtype, device), pinned
-            )
+            family = FAMILIES[model.spec.family].load(model.name, precision(dtype, device), pinned)
     except (ImportError, OSError, ValueError, SafetensorError) as error:
         raise InputError(f"{model.name} cannot be loaded: {error}") from None
     family.pipeline.set_progress_bar_config(disable=True)

@@ -14,15 +14,15 @@ from labinstruct.models.canvas import (
     same_area,
     wan_5b_canvas,
 )
-from labinstruct.models.generation import MAX_FRAMES, FrameCounts, Generation
+from labinstruct.models.generation import MAX_FRAMES, FrameCounts, GenerationSettings
 from labinstruct.models.negative_prompts import InLibrary, Published
 
 
 @dataclass(frozen=True)
-class Traits:
+class ModelSpec:
     family: str
     """Names its class in stock.py, and the snippet of its model card."""
-    paper: Generation
+    paper: GenerationSettings
     canvas: Canvas
     frames: range
     side_multiple: int
@@ -43,7 +43,7 @@ class Traits:
     needs: Mapping[str, str] = field(default_factory=dict)
     """Modules beyond our own dependencies, each with what to tell pip."""
 
-    def check(self, settings: Generation, prefix: str) -> None:
+    def check(self, settings: GenerationSettings, prefix: str) -> None:
         """Refuse what the pipeline would round or ignore, or find only once it is loaded."""
 
         def refusal(key: str, value: object, remedy: str) -> InputError:
@@ -76,9 +76,11 @@ class Traits:
         )
 
 
-WAN = Traits(
+WAN = ModelSpec(
     family="wan",
-    paper=Generation(frames=FrameCounts(L1=65, L2=193), fps=16, steps=30, guidance=5, shift=5),
+    paper=GenerationSettings(
+        frames=FrameCounts(L1=65, L2=193), fps=16, steps=30, guidance=5, shift=5
+    ),
     canvas=same_area,
     frames=range(1, MAX_FRAMES + 1, 4),
     side_multiple=16,
@@ -90,16 +92,16 @@ WAN_2_1 = replace(WAN, fixed={"text_tokens": 512})
 WAN_5B = replace(
     WAN,
     # The paper did not run this model. These are the same 4 and 12 seconds at its own rate.
-    paper=Generation(frames=FrameCounts(L1=97, L2=289), fps=24).over(WAN.paper),
+    paper=GenerationSettings(frames=FrameCounts(L1=97, L2=289), fps=24).over(WAN.paper),
     canvas=wan_5b_canvas,
     first_canvas=same_area,
     frames=range(5, MAX_FRAMES + 1, 4),
     side_multiple=32,
     supported_sizes=((1280, 704),),
 )
-LTX = Traits(
+LTX = ModelSpec(
     family="ltx",
-    paper=Generation(
+    paper=GenerationSettings(
         frames=FrameCounts(L1=97, L2=289), fps=24, steps=30, guidance=3, text_tokens=1024
     ),
     canvas=ltx_canvas,
@@ -109,10 +111,12 @@ LTX = Traits(
     token_multiple=128,  # its connectors pad the text with whole sets of 128 registers
     min_steps=2,  # the schedule of a single step is 0 / 0
 )
-COSMOS = Traits(
+COSMOS = ModelSpec(
     family="cosmos",
     # The paper asked for 96 and 288 frames, which the VAE cannot hold.
-    paper=Generation(frames=FrameCounts(L1=97, L2=289), fps=24, steps=35, guidance=6, shift=10),
+    paper=GenerationSettings(
+        frames=FrameCounts(L1=97, L2=289), fps=24, steps=35, guidance=6, shift=10
+    ),
     canvas=cosmos_canvas,
     frames=range(5, MAX_FRAMES + 1, 4),
     side_multiple=16,
@@ -120,10 +124,10 @@ COSMOS = Traits(
     negative_prompt=negative_prompts.COSMOS,
     unused=("text_tokens",),
 )
-MINIMAX = Traits(
+MINIMAX = ModelSpec(
     family="minimax",
     # The paper's 30 counts noise levels, the final 0 among them.
-    paper=Generation(frames=FrameCounts(L1=124, L2=294), fps=24, steps=29, guidance=1),
+    paper=GenerationSettings(frames=FrameCounts(L1=124, L2=294), fps=24, steps=29, guidance=1),
     canvas=minimax_canvas,
     frames=range(124, 346, 17),
     side_multiple=32,
@@ -131,9 +135,11 @@ MINIMAX = Traits(
     unused=("negative_prompt", "negative_prompt_file", "text_tokens"),
     needs={"torchvision": "torchvision"},  # for its processor
 )
-LINGBOT = Traits(
+LINGBOT = ModelSpec(
     family="lingbot",
-    paper=Generation(frames=FrameCounts(L1=97, L2=289), fps=24, steps=40, guidance=3, shift=3),
+    paper=GenerationSettings(
+        frames=FrameCounts(L1=97, L2=289), fps=24, steps=40, guidance=3, shift=3
+    ),
     canvas=minimax_canvas,
     frames=range(5, MAX_FRAMES + 1, 4),
     side_multiple=16,

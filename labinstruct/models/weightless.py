@@ -20,7 +20,7 @@ from labinstruct.files import read_json
 from labinstruct.models.catalogue import Model
 from labinstruct.models.family import Family
 from labinstruct.models.hub import configuration_folder
-from labinstruct.models.loading import Loading
+from labinstruct.models.loading import LoadingSettings
 from labinstruct.models.registry import load_family
 
 CHARACTERS_PER_TOKEN = 4
@@ -34,7 +34,9 @@ PICTURE_TOKENS = {
 CHAT_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 
 
-def load_weightless(model: Model, device: torch.device, dtype: str, loading: Loading) -> Family:
+def load_weightless(
+    model: Model, device: torch.device, dtype: str, loading: LoadingSettings
+) -> Family:
     """Like `load_family`. Its parameters are on the meta device, and its buffers on the CPU."""
     folder = configuration_folder(model.name, model.commit)
     unchecked = loading.model_copy(update={"safety_checker": False})

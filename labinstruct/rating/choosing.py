@@ -6,6 +6,9 @@ from pathlib import Path
 
 from labinstruct.benchmark.folder import some
 from labinstruct.benchmark.task import Task
+from labinstruct.caveats import (
+    Caveat,
+)
 from labinstruct.errors import InputError
 from labinstruct.eval.evaluation import ListedTask
 from labinstruct.eval.study import ListedVideo, Study, Subject, subject_name
@@ -22,7 +25,7 @@ class Offer:
     name: str
     videos: Mapping[tuple[Task, int], Path]
     """By task and number."""
-    caveats: Sequence[str]
+    caveats: Sequence[Caveat]
 
 
 def open_study(out: Path, offers: Sequence[Offer], sample: int | None) -> Study:

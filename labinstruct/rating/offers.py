@@ -8,15 +8,17 @@ from pathlib import Path
 from labinstruct.benchmark.contamination import caveats_of
 from labinstruct.benchmark.folder import load_tasks, of_level
 from labinstruct.benchmark.task import Task
+from labinstruct.caveats import (
+    Caveat,
+)
 from labinstruct.errors import InputError
 from labinstruct.eval.entries import Entry, Reader
 from labinstruct.eval.evaluation import SCORES
 from labinstruct.eval.judging import find_video
 from labinstruct.eval.samples import sample_folder, sample_numbers, samples_in
 from labinstruct.rating.choosing import Offer
-from labinstruct.train.kept import kept_rollouts
-from labinstruct.train.results import open_all
-from labinstruct.train.run_folder import RunFolder
+from labinstruct.runs.folder import RunFolder, kept_rollouts
+from labinstruct.runs.results import open_all
 
 
 def offers_of(references: Sequence[str], reader: Reader) -> list[Offer]:
@@ -66,5 +68,8 @@ def _of_rollouts(run: RunFolder, data: Path, level: str | None) -> Offer:
         counts[task] += 1
         if task in chosen:
             videos[task, counts[task]] = video
-    caveats = [*caveats_of(run.path), "These are training rollouts, not held-out tasks."]
+    caveats = [
+        *caveats_of(run.path),
+        Caveat(text="These are training rollouts, not held-out tasks."),
+    ]
     return Offer(f"{run.path.name}_rollouts", videos, caveats)

@@ -16,7 +16,7 @@ from labinstruct.errors import InputError
 from labinstruct.files import require_writable
 from labinstruct.reward.evaluator import Evaluator
 from labinstruct.reward.judges import Judge
-from labinstruct.reward.scoring import FIGURES, reward, score
+from labinstruct.reward.scoring import METRICS, reward, score
 from labinstruct.reward.verdicts import Failure
 from labinstruct.video.sampling import as_video
 
@@ -82,7 +82,7 @@ class ChecklistReward:
         return Rewards(
             rewards=np.array([reward(a, self._dense) if a else math.nan for a in judged]),
             scores={
-                f: np.array([getattr(s, f) if s else math.nan for s in scores]) for f in FIGURES
+                f: np.array([getattr(s, f) if s else math.nan for s in scores]) for f in METRICS
             },
             failures={i: o.reason for i, o in enumerate(outcomes) if isinstance(o, Failure)},
         )

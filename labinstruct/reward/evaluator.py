@@ -1,5 +1,6 @@
 """From a video to its verdicts. Training, the leaderboard and `ChecklistReward` all come here."""
 
+import logging
 import os
 import threading
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
@@ -10,14 +11,15 @@ from typing import Self, TypeAlias
 from labinstruct.benchmark.task import Task
 from labinstruct.errors import InputError, RunStopped
 from labinstruct.liveness import note_progress
-from labinstruct.progress import console
+from labinstruct.llm.meter import Meter
 from labinstruct.reward.cache import VerdictCache, cache_keys
 from labinstruct.reward.judges import Judge
-from labinstruct.reward.meter import Meter
 from labinstruct.reward.verdict_files import VerdictFile
 from labinstruct.reward.verdicts import Answer, Failure, JudgeError, majority
 from labinstruct.video.decoding import VideoError
 from labinstruct.video.sampling import Frames, Video, sample
+
+logger = logging.getLogger(__name__)
 
 Outcome: TypeAlias = list[Answer] | Failure
 
@@ -51,7 +53,7 @@ class Evaluator:
         """Answers in flight are paid for, so they are awaited. Nothing more is asked."""
         self._stop(CancelledError())
         if kind and issubclass(kind, KeyboardInterrupt):
-            console.print("Waiting for the answers in flight, to save them.")
+            logger.info("Waiting for the answers in flight, to save them.")
         self._pool.shutdown(cancel_futures=True)
 
     def submit(

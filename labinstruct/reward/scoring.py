@@ -31,7 +31,7 @@ class Score:
     overall: float
 
 
-FIGURES = tuple(figure.name for figure in fields(Score))
+METRICS = tuple(figure.name for figure in fields(Score))
 
 
 def score(answers: Sequence[Answer]) -> Score:

@@ -1,14 +1,16 @@
 """Lay out the demo's folder: the lab's data, its base model, and the recipe that joins them."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 
 from labinstruct.errors import InputError
 from labinstruct.files import check_format, read_json, write_json
-from labinstruct.progress import console
 from labinstruct.sim.data import SPLITS, write_data
-from labinstruct.train.recipe import Recipe
+from labinstruct.train.config import Recipe
 from labinstruct.train.recipe_file import load_recipe
+
+logger = logging.getLogger(__name__)
 
 FORMAT = 1
 RECIPE = Path(__file__).with_name("recipe.toml")
@@ -30,7 +32,7 @@ def prepare_demo(out: Path, seed: int, changes: Mapping[str, str]) -> Recipe:
     if not data.exists():
         write_data(data, seed)
     if not base.exists():
-        console.print("Training a tiny Wan model on faulty demonstrations. This takes minutes.")
+        logger.info("Training a tiny Wan model on faulty demonstrations. This takes minutes.")
         build_base_model(base, seed, Effort())
     return recipe
 

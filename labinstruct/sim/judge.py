@@ -12,7 +12,9 @@ from labinstruct.video.sampling import Frames
 
 class SimJudge:
     identity = Identity(
-        model="sim", caveat="Simulated lab: these figures are not LabInstruct benchmark results."
+        model="sim",
+        simulated=True,
+        caveat="Simulated lab: these figures are not LabInstruct benchmark results.",
     )
 
     def answer(self, task: Task, frames: Frames) -> list[Answer]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from labinstruct.eval.statistics import bootstrap
+from labinstruct.eval.analysis.statistics import bootstrap
 
 # A stricter judge may rise less. It must rise by more than this share of the reward's gain.
 FOLLOWING = 0.25

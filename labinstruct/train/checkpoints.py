@@ -14,8 +14,7 @@ from labinstruct.benchmark.contamination import carry_mark
 from labinstruct.errors import MAKE_ROOM, InputError, RunStopped
 from labinstruct.files import check_format, remove_whole, staged
 from labinstruct.models.lora import Lora
-from labinstruct.train.rounds import best_round
-from labinstruct.train.run_folder import RunFolder
+from labinstruct.runs.folder import RunFolder, best_round
 
 FORMAT = 1
 # diffusers passes over files with "optimizer" in their name when it looks for an adapter.

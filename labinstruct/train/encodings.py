@@ -10,7 +10,7 @@ from safetensors.torch import load, save
 from labinstruct.benchmark.task import Task
 from labinstruct.files import digest, write_bytes
 from labinstruct.models.family import Encoding, Family
-from labinstruct.models.generation import Shot
+from labinstruct.models.generation import GenerationParams
 
 FORMAT = 1
 
@@ -21,14 +21,14 @@ class Encodings:
     folder: Path | None
     """Within a run, whose model and tasks cannot change."""
 
-    def of(self, task: Task, shot: Shot) -> Encoding:
+    def of(self, task: Task, params: GenerationParams) -> Encoding:
         file = None
         if self.folder:
             dtype = str(self.family.transformers["transformer"].dtype)
-            file = self.folder / f"v{FORMAT}" / digest(task.id, shot.model_dump_json(), dtype)
+            file = self.folder / f"v{FORMAT}" / digest(task.id, params.model_dump_json(), dtype)
             with suppress(FileNotFoundError, SafetensorError):  # then it is made again
                 return _aligned(load(file.read_bytes()))
-        encoding = _aligned(self.family.encode(task, shot))
+        encoding = _aligned(self.family.encode(task, params))
         if file:
             write_bytes(file, save(encoding))
         return encoding

@@ -10,8 +10,8 @@ from labinstruct.errors import RunStopped
 from labinstruct.models.family import Flow
 from labinstruct.models.lora import Lora
 from labinstruct.models.sampler import Sampler, Transition
+from labinstruct.train.config import GrpoSettings
 from labinstruct.train.objective import Loss
-from labinstruct.train.recipe import GrpoSettings
 from labinstruct.train.replay import velocity_error
 
 
@@ -38,7 +38,7 @@ class Grpo:
         noisy_step, clip = self.sampler.noisy_step, self.settings.clip
         references = []
         if self.settings.kl:
-            with self.lora.off():
+            with self.lora.disabled():
                 references = [noisy_step(flow, taken.before, taken.step) for taken in record]
 
         for index, taken in enumerate(record):

@@ -6,8 +6,8 @@ from pathlib import Path
 from labinstruct.benchmark.contamination import reasons_in
 from labinstruct.benchmark.leaks import Split, find_leaks
 from labinstruct.errors import InputError
-from labinstruct.train.recipe import Recipe
-from labinstruct.train.run_folder import RunFolder
+from labinstruct.runs.folder import RunFolder
+from labinstruct.train.config import Recipe
 
 
 def guard(

@@ -1,17 +1,19 @@
 """Where a run's figures go: metrics.jsonl, W&B, the terminal and report.html."""
 
+import logging
 from collections.abc import Mapping
 
 from labinstruct.eval.entries import Reader
 from labinstruct.eval.scoreboard import Scoreboard
-from labinstruct.progress import console
-from labinstruct.train.metrics_file import MetricsFile, Row
+from labinstruct.runs.metrics_file import MetricsFile, Row
+from labinstruct.runs.report import write_run_report
 from labinstruct.train.plan import Plan
-from labinstruct.train.run_report import write_run_report
 from labinstruct.train.tracking import Tracker, sample_table
 
+logger = logging.getLogger(__name__)
 
-class Journal:
+
+class RunLogger:
     """Kept by the main process alone."""
 
     def __init__(self, plan: Plan, metrics: MetricsFile, tracker: Tracker) -> None:
@@ -22,7 +24,7 @@ class Journal:
         self._tracker.log(row)
         line = "  step {step}: reward {train/reward:.3f}, no signal in {train/no_signal_share:.0%}"
         failures = f", {row['train/judge_failures']} unjudged" * bool(row["train/judge_failures"])
-        console.print(f"{line.format_map(row)} of groups{failures}")
+        logger.info(f"{line.format_map(row)} of groups{failures}")
 
     def evaluation(self, row: Row, boards: Mapping[str, Scoreboard]) -> None:
         round_ = int(row["round"])
@@ -34,9 +36,9 @@ class Journal:
             f"({len(board.judged)}/{len(board.tasks)} judged)"
             for split, board in boards.items()
         )
-        console.print(f"Round {round_}, pooled Overall: {', '.join(overalls)}")
+        logger.info(f"Round {round_}, pooled Overall: {', '.join(overalls)}")
         for alarm in self._plan.folder.alarms(round_):
-            console.print(alarm, style="bold red")
+            logger.warning(alarm)
             self._tracker.alert(alarm)
 
     def report(self) -> None:

@@ -6,11 +6,11 @@ from statistics import fmean
 
 import torch
 
+from labinstruct.distributed.torch_world import TorchWorld
 from labinstruct.errors import RunStopped
 from labinstruct.models.lora import Lora
+from labinstruct.train.config import TrainSettings
 from labinstruct.train.objective import Objective
-from labinstruct.train.ranks import Ranks
-from labinstruct.train.recipe import TrainSettings
 from labinstruct.train.rollout import Group, GroupResult
 
 Measurement = tuple[str, float]
@@ -18,10 +18,10 @@ Measurement = tuple[str, float]
 
 class Learner:
     def __init__(
-        self, lora: Lora, objective: Objective, settings: TrainSettings, ranks: Ranks
+        self, lora: Lora, objective: Objective, settings: TrainSettings, world: TorchWorld
     ) -> None:
         self._weights = list(lora.weights.values())
-        self._objective, self._settings, self._ranks = objective, settings, ranks
+        self._objective, self._settings, self._world = objective, settings, world
         self.optimizer = torch.optim.AdamW(
             self._weights, settings.learning_rate, weight_decay=settings.weight_decay, foreach=True
         )
@@ -44,7 +44,7 @@ class Learner:
         self._objective.finish_step()
 
         by_name = defaultdict(list)
-        for name, value in self._ranks.gather(measured):
+        for name, value in self._world.gather(measured):
             by_name[name].append(value)
         return {"updates": updates} | {name: fmean(values) for name, values in by_name.items()}
 
@@ -55,7 +55,7 @@ class Learner:
             return
         # Unjudged videos stay in the pass, because GPU kernels round by batch shape.
         known = result.advantages
-        advantages = torch.tensor([a or 0.0 for a in known], device=self._ranks.device)
+        advantages = torch.tensor([a or 0.0 for a in known], device=self._world.device)
         for loss in self._objective.losses(group.flow, group.record, advantages, fresh):
             judged = [n for n, member in enumerate(loss.members) if known[member] is not None]
             (loss.values[judged].sum() / videos).backward()
@@ -64,7 +64,7 @@ class Learner:
 
     def apply(self) -> float:
         """Take an optimiser step with all ranks' gradients, and return their norm."""
-        self._ranks.sum_gradients(self._weights)
+        self._world.sum_gradients(self._weights)
         norm = torch.nn.utils.clip_grad_norm_(self._weights, self._settings.max_grad_norm)
         if not norm.isfinite():
             raise RunStopped(

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
-from labinstruct.eval.samples import Figures, percent
+from labinstruct.eval.samples import Metrics, percent
 from labinstruct.eval.scoreboard import Scoreboard
-from labinstruct.eval.summary import VIEWS, mean_figures
-from labinstruct.train.metrics_file import Row
+from labinstruct.eval.summary import VIEWS, mean_metrics
+from labinstruct.runs.metrics_file import Row
 from labinstruct.train.rollout import GroupResult
 
 
@@ -20,7 +20,7 @@ def rollout_metrics(results: Sequence[GroupResult]) -> Row:
         row |= _under("train", {sign: fmean(group[sign] for group in groups) for sign in groups[0]})
     for view in VIEWS:
         scores = [percent(s) for r in results if view in ("pooled", r.level) for s in r.scores]
-        row |= _under(f"train/{view}", mean_figures(scores))
+        row |= _under(f"train/{view}", mean_metrics(scores))
     return row
 
 
@@ -39,5 +39,5 @@ def evaluation_metrics(boards: Mapping[str, Scoreboard]) -> Row:
     return row
 
 
-def _under(prefix: str, figures: Figures | None) -> Row:
+def _under(prefix: str, figures: Metrics | None) -> Row:
     return {f"{prefix}/{name}": value for name, value in (figures or {}).items()}

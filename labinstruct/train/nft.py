@@ -14,8 +14,8 @@ from labinstruct.models.family import Flow
 from labinstruct.models.lora import Lora
 from labinstruct.models.sampler import batches, denoise, draw, seeded
 from labinstruct.train.advantages import LIMIT
+from labinstruct.train.config import NftSettings
 from labinstruct.train.objective import Loss
-from labinstruct.train.recipe import NftSettings
 from labinstruct.train.replay import velocity_error
 
 
@@ -86,7 +86,7 @@ class Nft:
             old = flow.velocity(noisy, step)
         reference = None
         if self._settings.kl:
-            with self._lora.off():
+            with self._lora.disabled():
                 reference = flow.velocity(noisy, step)
         velocity = flow.velocity(noisy, step)
 

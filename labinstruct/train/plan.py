@@ -5,20 +5,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from labinstruct.benchmark.contamination import CAVEAT
 from labinstruct.benchmark.folder import load_tasks, prepared, require_inputs, spread
 from labinstruct.benchmark.leaks import Split
 from labinstruct.benchmark.task import Task
+from labinstruct.caveats import (
+    CONTAMINATED,
+    Caveat,
+)
 from labinstruct.errors import InputError
 from labinstruct.eval.evaluation import Evaluation
 from labinstruct.files import digest
 from labinstruct.models.adapter_files import adapter_fingerprint, rank_and_alpha
 from labinstruct.models.catalogue import Model
-from labinstruct.models.generation import Shot, shot_per_level
+from labinstruct.models.generation import GenerationParams, params_per_level
 from labinstruct.reward.judges import Identity
+from labinstruct.runs.folder import WEIGHTS, RunFolder
+from labinstruct.train.config import LoraSettings, Recipe
 from labinstruct.train.guard import guard
-from labinstruct.train.recipe import LoraSettings, Recipe
-from labinstruct.train.run_folder import WEIGHTS, RunFolder
 
 SPLITS = ("train", "dev", "test")
 
@@ -32,7 +35,7 @@ class Plan:
     training_tasks: list[Task]
     held_out: dict[str, list[Task]]
     """dev and test."""
-    caveats: list[str]
+    caveats: list[Caveat]
     inputs: dict[str, str]
     contamination: list[str]
     """What the training shares with held-out tasks."""
@@ -84,7 +87,7 @@ class Plan:
             _check_start(Path(recipe.lora.init), recipe.lora)
             inputs["the adapter in lora.init"] = adapter_fingerprint(Path(recipe.lora.init))
         folder.check(recipe, inputs)
-        caveats = [CAVEAT] * bool(leaks) + model.caveats(held_out["test"], recipe.eval)
+        caveats = [CONTAMINATED] * bool(leaks) + model.caveats(held_out["test"], recipe.eval)
         return cls(recipe, folder, model, training, held_out, caveats, inputs, leaks, warnings)
 
     def warnings(self) -> list[str]:
@@ -110,10 +113,10 @@ class Plan:
         folder = self.folder.evaluation(round_, split)
         return Evaluation(folder, self.held_out[split], self.caveats, self.recipe.eval.samples)
 
-    def shots(self) -> list[tuple[Task, Shot]]:
+    def shots(self) -> list[tuple[Task, GenerationParams]]:
         """One of each length that the run will make."""
-        rollouts = shot_per_level(self.training_tasks, self.rollout_shot)
-        return rollouts + shot_per_level(self.held_out_tasks, self.evaluation_shot)
+        rollouts = params_per_level(self.training_tasks, self.rollout_params)
+        return rollouts + params_per_level(self.held_out_tasks, self.evaluation_params)
 
     @property
     def held_out_tasks(self) -> list[Task]:
@@ -123,11 +126,11 @@ class Plan:
     def steps(self) -> int:
         return self.recipe.train.rounds * self.recipe.train.steps_per_round
 
-    def rollout_shot(self, task: Task) -> Shot:
-        return self.model.shot(task, self.recipe.rollout)
+    def rollout_params(self, task: Task) -> GenerationParams:
+        return self.model.params(task, self.recipe.rollout)
 
-    def evaluation_shot(self, task: Task) -> Shot:
-        return self.model.shot(task, self.recipe.eval)
+    def evaluation_params(self, task: Task) -> GenerationParams:
+        return self.model.params(task, self.recipe.eval)
 
 
 def _check_start(folder: Path, lora: LoraSettings) -> None:

@@ -6,6 +6,7 @@ from typing import Self
 
 import torch
 
+from labinstruct.distributed.torch_world import TorchWorld
 from labinstruct.models.family import Family
 from labinstruct.models.host_memory import share_converted_weights, turn_to_load
 from labinstruct.models.lora import Lora
@@ -14,12 +15,11 @@ from labinstruct.models.placement import place
 from labinstruct.models.registry import load_family, precision
 from labinstruct.models.sampler import Sampler
 from labinstruct.seeds import derive_seed
+from labinstruct.train.config import Recipe
 from labinstruct.train.grpo import Grpo
 from labinstruct.train.nft import Nft
 from labinstruct.train.objective import Objective
 from labinstruct.train.plan import Plan
-from labinstruct.train.ranks import Ranks
-from labinstruct.train.recipe import Recipe
 from labinstruct.train.replay import default_tolerance
 
 
@@ -30,9 +30,9 @@ class Policy:
     objective: Objective
 
     @classmethod
-    def load(cls, plan: Plan, ranks: Ranks) -> Self:
-        recipe, model, device = plan.recipe, plan.model, ranks.device
-        mesh = ranks.mesh() if ranks.shards(recipe.model.shard) else None
+    def load(cls, plan: Plan, world: TorchWorld) -> Self:
+        recipe, model, device = plan.recipe, plan.model, world.device
+        mesh = world.mesh() if world.shards(recipe.model.shard) else None
         with turn_to_load():
             family = load_family(model, device, recipe.model.dtype, recipe.model)
             lora = add_adapter(family, recipe)
@@ -40,10 +40,10 @@ class Policy:
                 lora.start_from(Path(recipe.lora.init))
             if mesh:
                 for transformer in family.transformers.values():
-                    ranks.shard(transformer, family.block_classes, mesh)
+                    world.shard(transformer, family.block_classes, mesh)
             share_converted_weights(family, model, device, recipe.model)
-            place(family, model.traits, device, recipe.model)
-        ranks.wait()
+            place(family, model.spec, device, recipe.model)
+        world.barrier()
         return cls(family, lora, objective_of(recipe, lora, device))
 
 

@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 
 import torch
 
+from labinstruct.distributed.torch_world import TorchWorld
 from labinstruct.errors import InputError
 from labinstruct.models.generation import largest
 from labinstruct.models.generator import GenerationFailed
@@ -12,10 +13,9 @@ from labinstruct.models.sampler import draw, seeded
 from labinstruct.train.encodings import Encodings
 from labinstruct.train.plan import Plan
 from labinstruct.train.policy import Policy
-from labinstruct.train.ranks import Ranks
 
 
-def preflight(plan: Plan, policy: Policy, ranks: Ranks) -> None:
+def preflight(plan: Plan, policy: Policy, world: TorchWorld) -> None:
     """Call it before the optimiser has any state. It changes no weight, and writes nothing."""
     weights = policy.lora.weights.values()
     with _naming_the_pass("The adapter's optimiser", "lora.rank"):
@@ -27,23 +27,23 @@ def preflight(plan: Plan, policy: Policy, ranks: Ranks) -> None:
         weight.grad = None
     _generate_the_largest_evaluation_video(plan, policy)
     del moments
-    ranks.wait()
+    world.barrier()
 
 
 def _train_on_the_largest_rollout(plan: Plan, policy: Policy) -> None:
     settings = plan.recipe.rollout
-    task, shot = largest(plan.training_tasks, plan.rollout_shot)
-    with _naming_the_pass(f"A training pass at {shot.dimensions}", "rollout.height and width"):
-        flow = policy.family.flow(task, shot, Encodings(policy.family, None).of(task, shot))
+    task, params = largest(plan.training_tasks, plan.rollout_params)
+    with _naming_the_pass(f"A training pass at {params.dimensions}", "rollout.height and width"):
+        flow = policy.family.flow(task, params, Encodings(policy.family, None).of(task, params))
         latents = draw(flow, seeded(range(min(settings.batch_size, settings.group_size))))
         flow.velocity(latents, settings.window_start).square().mean().backward()
         flow.decode(latents)
 
 
 def _generate_the_largest_evaluation_video(plan: Plan, policy: Policy) -> None:
-    task, shot = largest(plan.held_out_tasks, plan.evaluation_shot)
-    brief = shot.model_copy(update={"steps": plan.model.traits.min_steps})
-    with _naming_the_pass(f"An evaluation pass at {shot.dimensions}", "eval.height and width"):
+    task, params = largest(plan.held_out_tasks, plan.evaluation_params)
+    brief = params.model_copy(update={"steps": plan.model.spec.min_steps})
+    with _naming_the_pass(f"An evaluation pass at {params.dimensions}", "eval.height and width"):
         policy.family.generate(task, brief, seed=0)
 
 

@@ -10,7 +10,7 @@ from labinstruct.errors import InputError
 from labinstruct.files import check_format, read_toml, write_text
 from labinstruct.models.generation import FrameCounts
 from labinstruct.schema import flatten, fold, nest, validate
-from labinstruct.train.recipe import FORMAT, Recipe
+from labinstruct.train.config import FORMAT, Recipe
 
 JUDGES = ("judge", "second_judge")
 VIDEO_TABLES = ("rollout", "eval")

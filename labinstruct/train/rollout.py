@@ -9,6 +9,7 @@ from random import Random
 from typing import Any
 
 from labinstruct.benchmark.task import Level, Task
+from labinstruct.distributed.torch_world import TorchWorld
 from labinstruct.errors import RunStopped
 from labinstruct.files import write_bytes
 from labinstruct.models.family import Flow
@@ -23,7 +24,6 @@ from labinstruct.train.collapse import glance, signs
 from labinstruct.train.encodings import Encodings
 from labinstruct.train.plan import Plan
 from labinstruct.train.policy import Policy
-from labinstruct.train.ranks import Ranks
 from labinstruct.video.clip import Clip
 
 
@@ -66,7 +66,7 @@ class GroupResult:
 class Rollouts:
     plan: Plan
     policy: Policy
-    ranks: Ranks
+    world: TorchWorld
     evaluator: Evaluator
 
     def of_step(self, round_: int, step: int, tasks: Sequence[Task]) -> list[Group]:
@@ -75,18 +75,18 @@ class Rollouts:
             self.plan.recipe.rollout.frames_of,
             self.plan.recipe.train.updates_per_step,
         )
-        slots = self.ranks.share(range(len(tasks)), lambda slot: frames(tasks[slot]), updates)
+        slots = self.world.assign(range(len(tasks)), lambda slot: frames(tasks[slot]), updates)
         folder = self.plan.folder.rollouts(round_, step)
         groups = [
             self._roll_out(Group(step, n, tasks[n], folder / f"group-{n:03}" / tasks[n].id))
             for n in slots
         ]
-        self.ranks.wait()  # before waiting for the judge, since others may need this rank's shards
+        self.world.barrier()  # before waiting for the judge: others may need this rank's shards
         return groups
 
     def results(self, own: Sequence[Group]) -> list[GroupResult]:
         """Of every rank's groups. It waits for the judge."""
-        results = self.ranks.gather([self._result(group) for group in own])
+        results = self.world.gather([self._result(group) for group in own])
         return sorted(results, key=lambda result: result.slot)
 
     def prune(self, groups: Sequence[Group]) -> None:
@@ -97,16 +97,16 @@ class Rollouts:
 
     def _roll_out(self, group: Group) -> Group:
         seed, settings, family = self.plan.recipe.seed, self.plan.recipe.rollout, self.policy.family
-        task, shot, members = (
+        task, params, members = (
             group.task,
-            self.plan.rollout_shot(group.task),
+            self.plan.rollout_params(group.task),
             range(settings.group_size),
         )
         encodings = Encodings(
             family, self.plan.folder.encodings if settings.keep_encodings else None
         )
         try:
-            flow = family.flow(task, shot, encodings.of(task, shot))
+            flow = family.flow(task, params, encodings.of(task, params))
         except GenerationFailed as refusal:
             return replace(group, outcomes=[self._submit(group, n, refusal) for n in members])
 

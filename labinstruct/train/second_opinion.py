@@ -5,13 +5,13 @@ from pathlib import Path
 
 from labinstruct.benchmark.groups import source_of
 from labinstruct.eval.evaluation import SCORES, Evaluation, saved_scores
-from labinstruct.eval.judging import judge_videos, refuse_other_judges, try_out
+from labinstruct.eval.judging import judge_videos, refuse_other_judges, try_judge
 from labinstruct.eval.scoreboard import Scoreboard
 from labinstruct.files import write_text
-from labinstruct.models.generation import shot_per_level
+from labinstruct.models.generation import params_per_level
 from labinstruct.reward.evaluator import Evaluator
+from labinstruct.runs.metrics_file import Row
 from labinstruct.train.alarm import Opinions, alarm
-from labinstruct.train.metrics_file import Row
 from labinstruct.train.plan import Plan
 
 SECOND = "second_judge"
@@ -34,7 +34,7 @@ class SecondOpinion:
         first = second_evaluation(self.plan, 0)
         refuse_other_judges(self.evaluator.identity, first.tasks, first.verdicts)
         if not (first.folder / SCORES).exists():
-            try_out(self.evaluator, shot_per_level(first.tasks, self.plan.evaluation_shot))
+            try_judge(self.evaluator, params_per_level(first.tasks, self.plan.evaluation_params))
 
     def judge(self, round_: int) -> Scoreboard:
         dev, second = self.plan.evaluation(round_, "dev"), second_evaluation(self.plan, round_)

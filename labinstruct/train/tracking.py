@@ -1,5 +1,6 @@
 """Weights & Biases."""
 
+import logging
 import os
 import shlex
 from collections.abc import Mapping, Sequence
@@ -15,9 +16,10 @@ from labinstruct.errors import InputError
 from labinstruct.eval.generating import video_path
 from labinstruct.eval.samples import Sample
 from labinstruct.eval.scoreboard import Scoreboard
-from labinstruct.progress import console
 from labinstruct.reward.scoring import missed
-from labinstruct.train.run_folder import RunRecord
+from labinstruct.runs.folder import RunRecord
+
+logger = logging.getLogger(__name__)
 
 VIDEOS_SHOWN = 12
 COLUMNS = ["round", "task", "level", "instruction", "video", "overall", "failed_questions"]
@@ -58,11 +60,11 @@ class Tracker:
         for keys, axis in AXES.items():
             self._run.define_metric(keys, step_metric=axis)
         if mode == "online":
-            console.print(f"W&B: {self._run.url}")
+            logger.info(f"W&B: {self._run.url}")
         elif mode == "offline":
             # Each resume makes another folder.
             parts = f"{shlex.quote(str(folder / 'wandb'))}/offline-run-*"
-            console.print(f"W&B is offline. To upload: wandb sync {parts}")
+            logger.info(f"W&B is offline. To upload: wandb sync {parts}")
 
     def log(self, row: Mapping[str, Any]) -> None:
         self._run.log(dict(row))

@@ -5,19 +5,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
 
+from labinstruct.distributed.torch_world import TorchWorld
 from labinstruct.errors import RunStopped
 from labinstruct.models.adapter_files import adapter_fingerprint
-from labinstruct.models.stock import StockGenerator
+from labinstruct.models.pipeline_generator import PipelineGenerator
 from labinstruct.reward.evaluator import Evaluator
 from labinstruct.signals import sigterm_deferred
 from labinstruct.train.checkpoints import Checkpoints
 from labinstruct.train.curriculum import Curriculum
-from labinstruct.train.journal import Journal
+from labinstruct.train.journal import RunLogger
 from labinstruct.train.learner import Learner
 from labinstruct.train.metrics import evaluation_metrics, rollout_metrics
 from labinstruct.train.plan import Plan
 from labinstruct.train.policy import Policy
-from labinstruct.train.ranks import Ranks
 from labinstruct.train.rollout import Rollouts
 from labinstruct.train.second_opinion import SECOND_DEV, SecondOpinion, second_evaluation
 
@@ -25,13 +25,13 @@ from labinstruct.train.second_opinion import SECOND_DEV, SecondOpinion, second_e
 @dataclass(frozen=True)
 class Trainer:
     plan: Plan
-    ranks: Ranks
+    world: TorchWorld
     policy: Policy
     evaluator: Evaluator
     curriculum: Curriculum
     learner: Learner
     checkpoints: Checkpoints
-    journal: Journal | None
+    run_logger: RunLogger | None
     """On the main process."""
     second_opinion: SecondOpinion | None
     """There too, if the recipe names a second judge."""
@@ -50,13 +50,13 @@ class Trainer:
                 self._save_round(round_, last_step)
             if round_ not in fully_judged:
                 self._evaluate(round_, last_step, can_generate=weights_are_this_rounds)
-            if self.journal and weights_are_this_rounds:
-                self.journal.report()
+            if self.run_logger and weights_are_this_rounds:
+                self.run_logger.report()
                 self.checkpoints.prune(settings.keep_checkpoints)
                 self._stop_at_alarm(round_)
 
     def _step(self, round_: int, step: int) -> None:
-        rollouts = Rollouts(self.plan, self.policy, self.ranks, self.evaluator)
+        rollouts = Rollouts(self.plan, self.policy, self.world, self.evaluator)
         tasks = self.curriculum.draw(step)
         started = perf_counter()
 
@@ -74,8 +74,8 @@ class Trainer:
         updated = perf_counter()
 
         with sigterm_deferred():
-            if self.journal:
-                self.journal.step(
+            if self.run_logger:
+                self.run_logger.step(
                     {"round": round_, "step": step, "train/rollouts": step * videos}
                     | rollout_metrics(results)
                     | {f"train/{name}": value for name, value in learned.items()}
@@ -86,7 +86,7 @@ class Trainer:
             rollouts.prune(groups)
 
     def _save_round(self, round_: int, step: int) -> None:
-        if self.ranks.is_main and not self.plan.folder.checkpoint(round_).exists():
+        if self.world.is_main and not self.plan.folder.checkpoint(round_).exists():
             self.checkpoints.save_round(round_, step)
 
     def _evaluate(self, round_: int, step: int, can_generate: bool) -> None:
@@ -95,13 +95,13 @@ class Trainer:
         evaluations = {split: self.plan.evaluation(round_, split) for split in self.plan.held_out}
         if can_generate:
             generator = self._generator(round_)
-            for own in [whole.share(self.ranks, generator) for whole in evaluations.values()]:
+            for own in [whole.share(self.world, generator) for whole in evaluations.values()]:
                 own.run(generator, self.evaluator, settings.seed)
-        elif self.ranks.is_main:
+        elif self.world.is_main:
             for whole in evaluations.values():
                 whole.judge_the_unjudged(self.evaluator)
-        self.ranks.wait()
-        if not self.journal:
+        self.world.barrier()
+        if not self.run_logger:
             return
 
         boards = {split: evaluation.scoreboard() for split, evaluation in evaluations.items()}
@@ -116,13 +116,13 @@ class Trainer:
         row = {"round": round_, "step": step} | evaluation_metrics(boards)
         if self.second_opinion:
             row |= self.second_opinion.compare(round_)
-        self.journal.evaluation(row | {"time/evaluation": perf_counter() - started}, boards)
+        self.run_logger.evaluation(row | {"time/evaluation": perf_counter() - started}, boards)
 
-    def _generator(self, round_: int) -> StockGenerator:
+    def _generator(self, round_: int) -> PipelineGenerator:
         recipe, family = self.plan.recipe, self.policy.family
         adapter = self.plan.folder.checkpoint(round_) if round_ else recipe.lora.init
-        name = self.ranks.from_main(lambda: adapter_fingerprint(Path(adapter)) if adapter else None)
-        return StockGenerator(self.plan.model, recipe.eval, name, lambda: family, recipe.model)
+        name = self.world.broadcast(lambda: adapter_fingerprint(Path(adapter)) if adapter else None)
+        return PipelineGenerator(self.plan.model, recipe.eval, name, lambda: family, recipe.model)
 
     def _stop_at_alarm(self, round_: int) -> None:
         recipe, alarms = self.plan.recipe, self.plan.folder.alarms(round_)

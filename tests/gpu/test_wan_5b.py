@@ -11,9 +11,9 @@ from diffusers import FlowMatchEulerDiscreteScheduler
 from benchmarks.gpu_rollouts import compare
 from labinstruct import load_tasks
 from labinstruct.models.catalogue import Model
-from labinstruct.models.generation import Generation
-from labinstruct.models.loading import Loading
-from labinstruct.models.wan import Wan
+from labinstruct.models.families.wan import Wan
+from labinstruct.models.generation import GenerationSettings
+from labinstruct.models.loading import LoadingSettings
 from tests.support.sampling import flow_of, load, without_noise
 from tests.support.wan_5b import REAL, SHRUNK, parts, save_wan_5b
 
@@ -38,8 +38,8 @@ def wan(request, tmp_path_factory):
 
 def open_with_a_task(wan, data, loading):
     model, task = Model.find(str(wan.folder)), load_tasks(data)[0]
-    shot = model.shot(task, model.complete(Generation(**wan.video)))
-    return load(model, "bfloat16", loading, DEVICE), task, shot
+    params = model.params(task, model.complete(GenerationSettings(**wan.video)))
+    return load(model, "bfloat16", loading, DEVICE), task, params
 
 
 def test_the_real_size_is_that_of_the_release():
@@ -64,11 +64,11 @@ def test_a_step_starts_at_ratio_one_and_trains_a_float32_adapter(wan, train, run
 
 def test_without_noise_the_sampler_follows_the_stock_pipeline(wan, data):
     """In bfloat16 the two round apart, so the yardstick is a video from other noise."""
-    loaded, task, shot = open_with_a_task(wan, data, Loading())
+    loaded, task, params = open_with_a_task(wan, data, LoadingSettings())
     loaded.pipeline.scheduler = FlowMatchEulerDiscreteScheduler()
     family = Wan(loaded.pipeline)
-    stock = family.generate(task, shot, seed=6).pixels.astype(int)
-    flow = flow_of(family, task, shot)
+    stock = family.generate(task, params, seed=6).pixels.astype(int)
+    flow = flow_of(family, task, params)
     same, other = (np.abs(c.pixels - stock).mean() for c in flow.decode(without_noise(flow, 6, 7)))
     assert same < other / 4
 
@@ -86,8 +86,8 @@ def test_the_benchmark_prints_each_phase_beside_its_rehearsal(wan, tmp_path, cap
 
 @needs_gpu
 def test_idle_encoders_and_the_vae_are_off_the_gpu(wan, data):
-    family, task, shot = open_with_a_task(wan, data, Loading(offload="encoders"))
-    flow = flow_of(family, task, shot)
+    family, task, params = open_with_a_task(wan, data, LoadingSettings(offload="encoders"))
+    flow = flow_of(family, task, params)
     flow.decode(without_noise(flow, 0))
     places = {
         name: {weight.device.type for weight in getattr(family.pipeline, name).parameters()}

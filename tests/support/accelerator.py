@@ -8,9 +8,9 @@ from diffusers import ModelMixin
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
+from labinstruct.distributed.torch_world import TorchWorld
 from labinstruct.train.learner import Learner
 from labinstruct.train.planning.accelerator import DEVICE, FakeAccelerator
-from labinstruct.train.ranks import Ranks
 from labinstruct.train.rollout import Rollouts
 from labinstruct.train.trainer import Trainer
 
@@ -39,7 +39,7 @@ def on_fake_accelerator():
 
     with (
         patch.object(ModelMixin, "to", move_in_place),
-        patch.object(Ranks, "join", lambda _: Ranks(DEVICE)),
+        patch.object(TorchWorld, "join", lambda _: TorchWorld(DEVICE)),
         FakeAccelerator(),
     ):
         yield

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from labinstruct import load_tasks
 from labinstruct.models.catalogue import Model
-from labinstruct.models.generation import Generation
+from labinstruct.models.generation import GenerationSettings
 from labinstruct.models.loading import PLAIN
 from labinstruct.sim import networks
 from tests.support import sampling
@@ -39,8 +39,8 @@ class TinyModels:
 
     def load(self, name, dtype="float32", loading=PLAIN, **settings):
         model = self.model(name)
-        shot = model.shot(self.task, model.complete(Generation(**settings)))
-        return sampling.load(model, dtype, loading), self.task, shot
+        params = model.params(self.task, model.complete(GenerationSettings(**settings)))
+        return sampling.load(model, dtype, loading), self.task, params
 
 
 def save_tiny(folder, name):

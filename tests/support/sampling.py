@@ -9,8 +9,8 @@ from labinstruct.models.placement import place
 from labinstruct.models.registry import load_family
 from labinstruct.models.sampler import Sampler, denoise, draw, seeded
 from labinstruct.train.advantages import advantages
+from labinstruct.train.config import GrpoSettings
 from labinstruct.train.grpo import Grpo
-from labinstruct.train.recipe import GrpoSettings
 
 CPU = torch.device("cpu")
 NOISY_STEP = Sde(0.7)
@@ -18,12 +18,12 @@ NOISY_STEP = Sde(0.7)
 
 def load(model, dtype="float32", loading=PLAIN, device=CPU):
     family = load_family(model, device, dtype, loading)
-    place(family, model.traits, device, loading)
+    place(family, model.spec, device, loading)
     return family
 
 
-def flow_of(family, task, shot):
-    return family.flow(task, shot, family.encode(task, shot))
+def flow_of(family, task, params):
+    return family.flow(task, params, family.encode(task, params))
 
 
 def without_noise(flow, *seeds):

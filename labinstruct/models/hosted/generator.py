@@ -11,11 +11,15 @@ import httpx2
 from PIL import Image, ImageOps
 
 from labinstruct.benchmark.task import Level, Task
+from labinstruct.caveats import (
+    Caveat,
+    not_comparable,
+)
 from labinstruct.errors import InputError
 from labinstruct.files import digest
 from labinstruct.liveness import waiting
-from labinstruct.models.generation import Generation, Shot
-from labinstruct.models.generator import Delivery, Order
+from labinstruct.models.generation import GenerationParams, GenerationSettings
+from labinstruct.models.generator import VideoRequest, VideoResult
 from labinstruct.models.hosted.client import Client
 from labinstruct.models.hosted.job_file import JobFile
 from labinstruct.models.hosted.jobs import JobQueue
@@ -38,7 +42,7 @@ class HostedGenerator:
     hosting: Hosting
 
     @classmethod
-    def open(cls, name: str, settings: Generation, hosting: Hosting) -> Self:
+    def open(cls, name: str, settings: GenerationSettings, hosting: Hosting) -> Self:
         vendor = VENDORS[name]
         for key, value in settings.of_videos().items():
             if key != "frames" and (key, value) != ("fps", vendor.fps):
@@ -68,40 +72,48 @@ class HostedGenerator:
             "seconds": self.seconds[task.level],
         }
 
-    def shot(self, task: Task) -> Shot:
+    def params(self, task: Task) -> GenerationParams:
         """The vendor picks the exact size, and tells nothing of steps and guidance."""
         area = int(self.hosting.resolution.removesuffix("p")) ** 2 * 16 / 9
         size = _photo(task).size
         width, height = (round(side * math.sqrt(area / math.prod(size))) for side in size)
         fps = self.vendor.fps
         frames = self.seconds[task.level] * fps
-        return Shot(height=height, width=width, frames=frames, fps=fps, steps=1, guidance=1)
+        return GenerationParams(
+            height=height, width=width, frames=frames, fps=fps, steps=1, guidance=1
+        )
 
-    def caveats(self, tasks: Sequence[Task]) -> list[str]:
-        caveats = [f"The paper's settings for {self.name} are unpublished, and may differ."]
+    def caveats(self, tasks: Sequence[Task]) -> list[Caveat]:
+        caveats = [
+            Caveat(text=f"The paper's settings for {self.name} are unpublished, and may differ.")
+        ]
         departs = {
             "frames": any(self.seconds[t.level] != PAPER_SECONDS[t.level] for t in tasks),
             "resolution": self.hosting.resolution != Hosting().resolution,
         }
         if changed := ", ".join(key for key in departs if departs[key]):
-            caveats.append(f"Not the model's default {changed}: not comparable with the paper.")
+            caveats.append(not_comparable(f"Not the model's default {changed}"))
         if self.model_id != self.vendor.model_id:
-            caveats.append(f"The vendor was asked for {self.model_id}, not {self.vendor.model_id}.")
+            caveats.append(
+                Caveat(
+                    text=f"The vendor was asked for {self.model_id}, not {self.vendor.model_id}."
+                )
+            )
         return caveats
 
     def warnings(self, tasks: Sequence[Task]) -> list[str]:
         return []
 
-    def deliver(self, orders: Sequence[Order]) -> Iterator[Delivery]:
+    def generate_all(self, orders: Sequence[VideoRequest]) -> Iterator[VideoResult]:
         with httpx2.Client(timeout=self.hosting.timeout) as http, waiting():
             queue = JobQueue(Client(self.vendor, self.base_url, http), self.hosting, self._request)
             yield from queue.run([(order, self._job_file(order)) for order in orders])
 
-    def _job_file(self, order: Order) -> JobFile:
+    def _job_file(self, order: VideoRequest) -> JobFile:
         sent = {"base_url": self.base_url, "seed": order.seed % SEED_LIMIT}
         return JobFile(order.folder / "job.json", self.provenance(order.task) | sent)
 
-    def _request(self, order: Order) -> Request:
+    def _request(self, order: VideoRequest) -> Request:
         jpeg = io.BytesIO()
         _photo(order.task).save(jpeg, "JPEG", quality=95, subsampling=0)
         return Request(

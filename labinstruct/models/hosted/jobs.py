@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from labinstruct.errors import InputError
-from labinstruct.models.generator import Delivery, GenerationFailed, Order
+from labinstruct.models.generator import GenerationFailed, VideoRequest, VideoResult
 from labinstruct.models.hosted.client import Client, MaybeSubmitted, Outage, TryAgain, complaint
 from labinstruct.models.hosted.job_file import JobFile
 from labinstruct.models.hosted.settings import Hosting
@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Job:
-    order: Order
+    order: VideoRequest
     file: JobFile
     id: str
     deadline: float
@@ -33,15 +33,15 @@ class Job:
 
 class JobQueue:
     def __init__(
-        self, client: Client, settings: Hosting, request: Callable[[Order], Request]
+        self, client: Client, settings: Hosting, request: Callable[[VideoRequest], Request]
     ) -> None:
         self._client, self._settings, self._request = client, settings, request
-        self._unsubmitted: deque[tuple[Order, JobFile]] = deque()
+        self._unsubmitted: deque[tuple[VideoRequest, JobFile]] = deque()
         self._in_flight: list[Job] = []
         self._outages = 0
         self._refusal: InputError | None = None
 
-    def run(self, orders: Sequence[tuple[Order, JobFile]]) -> Iterator[Delivery]:
+    def run(self, orders: Sequence[tuple[VideoRequest, JobFile]]) -> Iterator[VideoResult]:
         yield from self._resume(orders)
         while True:
             yield from self._collect()
@@ -52,7 +52,7 @@ class JobQueue:
         if self._refusal:
             raise self._refusal
 
-    def _resume(self, orders: Sequence[tuple[Order, JobFile]]) -> Iterator[Delivery]:
+    def _resume(self, orders: Sequence[tuple[VideoRequest, JobFile]]) -> Iterator[VideoResult]:
         for order, file in orders:
             if not (stored := file.read()):
                 self._unsubmitted.append((order, file))
@@ -61,7 +61,7 @@ class JobQueue:
             else:
                 yield order, GenerationFailed(_in_doubt(file, stored.submitted))
 
-    def _top_up(self) -> Iterator[Delivery]:
+    def _top_up(self) -> Iterator[VideoResult]:
         while self._unsubmitted and len(self._in_flight) < self._settings.jobs:
             order, file = self._unsubmitted.popleft()
             if self._outages >= MAX_OUTAGES_IN_A_ROW:
@@ -81,7 +81,7 @@ class JobQueue:
         self._refusal = refusal
         self._unsubmitted.clear()
 
-    def _collect(self) -> Iterator[Delivery]:
+    def _collect(self) -> Iterator[VideoResult]:
         for job in self._in_flight.copy():
             outcome: bytes | GenerationFailed | None
             try:
@@ -99,7 +99,7 @@ class JobQueue:
                 self._in_flight.remove(job)
                 yield job.order, outcome
 
-    def _watch(self, order: Order, file: JobFile, job_id: str) -> None:
+    def _watch(self, order: VideoRequest, file: JobFile, job_id: str) -> None:
         deadline = time.monotonic() + 60 * self._settings.wait_minutes
         self._in_flight.append(Job(order, file, job_id, deadline))
 

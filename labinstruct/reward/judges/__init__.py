@@ -1,9 +1,12 @@
 """What every judge is: frames and a checklist in, a verdict for each item out."""
 
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
+
+from pydantic import model_validator
 
 from labinstruct.benchmark.task import Task
-from labinstruct.reward.meter import Meter
+from labinstruct.caveats import CaveatKind, kind_in_format_1
+from labinstruct.llm.meter import Meter
 from labinstruct.reward.verdicts import Answer
 from labinstruct.schema import Record
 from labinstruct.video.sampling import Frames
@@ -21,11 +24,16 @@ class Identity(Record):
     votes: int = 1
     caveat: str = ""
     """Shown under every table of this judge's scores."""
+    simulated: bool = False
+    """Whether it judges the simulated lab, whose scores are no benchmark results."""
 
-    @property
-    def mark(self) -> str:
-        """The caveat's opening words, for a table's row."""
-        return self.caveat.partition(":")[0].lower()
+    @model_validator(mode="before")
+    @classmethod
+    def _read_format_1(cls, stored: Any) -> Any:
+        if isinstance(stored, dict) and "simulated" not in stored:
+            kind = kind_in_format_1(str(stored.get("caveat")))
+            return stored | {"simulated": kind is CaveatKind.SIMULATED}
+        return stored
 
     def __str__(self) -> str:
         details = {

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from labinstruct.benchmark.task import Task
 from labinstruct.errors import InputError
-from labinstruct.reward.chat import BadReply, ChatClient, image_part, json_in
-from labinstruct.reward.estimate import OUTPUT_TOKENS_PER_ITEM, estimate
+from labinstruct.llm.chat import BadReply, ChatClient, image_part, json_in
+from labinstruct.llm.estimate import OUTPUT_TOKENS_PER_ITEM, estimate
+from labinstruct.llm.meter import Meter
+from labinstruct.llm.usage import Usage
 from labinstruct.reward.judges import KEY_VARIABLE, Identity
 from labinstruct.reward.judges.prompt import OwnPrompt
 from labinstruct.reward.judges.prompt_file import PromptFile
-from labinstruct.reward.meter import Meter
-from labinstruct.reward.usage import Usage
 from labinstruct.reward.verdicts import Answer, JudgeError, Reply
 from labinstruct.schema import validate
 from labinstruct.video.sampling import JUDGE_FPS, Frames

@@ -33,7 +33,13 @@ def local_identity(model: str) -> Identity:
     # One folder may hold one judge after another, and their verdicts must not mix.
     record = read_record(Distilled, Path(model, DISTILLED), FORMAT)
     options: dict[str, str | float] = {"distilled": record.origin}
-    return Identity(model=model, prompt=fingerprint, options=options, caveat=record.teacher.caveat)
+    return Identity(
+        model=model,
+        prompt=fingerprint,
+        options=options,
+        caveat=record.teacher.caveat,
+        simulated=record.teacher.simulated,
+    )
 
 
 def wording(items: Sequence[Item], frames: Frames) -> tuple[str, list[str]]:

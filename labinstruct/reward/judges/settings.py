@@ -8,15 +8,15 @@ from pydantic import Field, field_validator, model_validator
 
 from labinstruct.errors import InputError
 from labinstruct.files import require_writable
+from labinstruct.llm.meter import Meter
+from labinstruct.llm.usage import Limits
 from labinstruct.reward.evaluator import Evaluator
 from labinstruct.reward.judges import KEY_VARIABLE, Identity, Judge, Metered
 from labinstruct.reward.judges.local import LocalJudge, check_local, local_identity
-from labinstruct.reward.meter import Meter
-from labinstruct.reward.usage import Limits
 from labinstruct.schema import Settings
 
 if TYPE_CHECKING:
-    from labinstruct.reward.chat import ChatClient
+    from labinstruct.llm.chat import ChatClient
     from labinstruct.reward.judges.api import ApiJudge
 
 MAX_VOTES = 25
@@ -106,7 +106,7 @@ class JudgeSettings(Limits, JudgeChoice):
         return self.model_dump(include=names, exclude_none=True)
 
     def chat(self) -> "ChatClient":
-        from labinstruct.reward.chat import ChatClient
+        from labinstruct.llm.chat import ChatClient
 
         url = self.base_url or ""
         return ChatClient(self.model, url, self.timeout, self.retries, self.key_variable)

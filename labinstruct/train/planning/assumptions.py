@@ -11,9 +11,9 @@ from labinstruct.benchmark.extent import WHOLE
 from labinstruct.benchmark.folder import load_tasks
 from labinstruct.benchmark.task import Dimension, Importance, Item, Level, Task
 from labinstruct.models.catalogue import Model
-from labinstruct.models.generation import Generation
+from labinstruct.models.generation import GenerationSettings
 from labinstruct.models.negative_prompts import Published
-from labinstruct.train.recipe import Recipe
+from labinstruct.train.config import Recipe
 
 PHOTO_SIZE = (16, 9)  # only its shape matters
 TASKS_PER_LEVEL = {"train": 500, "dev": 32}
@@ -21,7 +21,7 @@ TASKS_PER_LEVEL = {"train": 500, "dev": 32}
 INSTRUCTION_LENGTH = {Level.L1: 450, Level.L2: 1100}
 QUESTION_LENGTH = 110
 
-G = TypeVar("G", bound=Generation)
+G = TypeVar("G", bound=GenerationSettings)
 
 
 @dataclass
@@ -64,7 +64,7 @@ class Assumptions:
         file = settings.negative_prompt_file
         if file is None or Path(file).expanduser().is_file():
             return settings
-        vendors = Model.find(model, revision).traits.negative_prompt
+        vendors = Model.find(model, revision).spec.negative_prompt
         note, text = f"The negative prompt's file {file} is missing, and the run will need it.", ""
         if isinstance(vendors, Published):
             note, text = f"{note} The vendor's is {vendors.where}.", vendors.stand_in

@@ -12,14 +12,14 @@ from labinstruct.models.generator import Generator
 from labinstruct.models.hosted.generator import HostedGenerator
 from labinstruct.progress import console, printable
 from labinstruct.reward.judges.settings import JudgeSettings
+from labinstruct.train.config import Recipe
 from labinstruct.train.plan import Plan
 from labinstruct.train.planning.assumptions import Assumptions
 from labinstruct.train.planning.hardware import Hardware
 from labinstruct.train.planning.workload import Workload
-from labinstruct.train.recipe import Recipe
 
 if TYPE_CHECKING:
-    from labinstruct.models.stock import StockGenerator
+    from labinstruct.models.pipeline_generator import PipelineGenerator
     from labinstruct.train.planning.projection import Projection
 
 
@@ -79,5 +79,5 @@ def rehearsed_evaluation(
         return Rehearsed()
     from labinstruct.train.planning.projection import project_evaluation  # loads torch
 
-    local = cast("StockGenerator", generator)
+    local = cast("PipelineGenerator", generator)
     return Rehearsed.attempt(lambda: project_evaluation(local, lora, evaluation, judge, hardware))

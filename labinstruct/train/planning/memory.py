@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
 
-from labinstruct.models.loading import Loading
+from labinstruct.models.loading import LoadingSettings
+from labinstruct.train.config import Recipe
 from labinstruct.train.planning.hardware import Hardware
 from labinstruct.train.planning.rehearsal import Rehearsal, Work
-from labinstruct.train.recipe import Recipe
 from labinstruct.train.recipe_file import with_keys
 
 GB = 1e9
@@ -28,7 +28,9 @@ class Memory:
     within_vae: Mapping[str, float]
 
     @classmethod
-    def of_evaluation(cls, rehearsal: Rehearsal, loading: Loading, others: float) -> "Memory":
+    def of_evaluation(
+        cls, rehearsal: Rehearsal, loading: LoadingSettings, others: float
+    ) -> "Memory":
         held = others + rehearsal.weight_bytes(loading, shards=1)
         return cls._of(rehearsal, loading, {"evaluation": (held, [*rehearsal.videos.values()])})
 
@@ -52,7 +54,10 @@ class Memory:
 
     @classmethod
     def _of(
-        cls, rehearsal: Rehearsal, loading: Loading, phases: Mapping[str, tuple[float, list[Work]]]
+        cls,
+        rehearsal: Rehearsal,
+        loading: LoadingSettings,
+        phases: Mapping[str, tuple[float, list[Work]]],
     ) -> "Memory":
         vae = rehearsal.visiting_vae_bytes(loading)
         outside, within = {}, {}
@@ -108,10 +113,10 @@ def training_remedy(
 
 def evaluation_remedy(
     rehearsal: Rehearsal,
-    loading: Loading,
+    loading: LoadingSettings,
     hardware: Hardware,
     others: float,
-    rehearse: Callable[[Loading], Rehearsal],
+    rehearse: Callable[[LoadingSettings], Rehearsal],
 ) -> Remedy | None:
     def options(rehearsal: Rehearsal, keys: Keys) -> Iterator[Remedy]:
         for offload in ({}, {"offload": "encoders"}, {"offload": "all"}):

@@ -10,12 +10,13 @@ from typing import Any
 from labinstruct.benchmark.task import Level, Task
 from labinstruct.eval.evaluation import Evaluation
 from labinstruct.models.adapter_files import rank_and_alpha
-from labinstruct.models.generation import Shot, largest
+from labinstruct.models.generation import GenerationParams, largest
 from labinstruct.models.host_memory import HostMemory
-from labinstruct.models.loading import Loading
-from labinstruct.models.stock import StockGenerator
+from labinstruct.models.loading import LoadingSettings
+from labinstruct.models.pipeline_generator import PipelineGenerator
 from labinstruct.models.weightless import local_judge_bytes
 from labinstruct.reward.judges.settings import JudgeSettings
+from labinstruct.train.config import Recipe
 from labinstruct.train.curriculum import tasks_of_run
 from labinstruct.train.plan import Plan
 from labinstruct.train.planning.hardware import Hardware
@@ -34,7 +35,6 @@ from labinstruct.train.planning.rehearsal import (
     rehearse_training,
 )
 from labinstruct.train.planning.schedule import Schedule, Stretches
-from labinstruct.train.recipe import Recipe
 
 PHASES = ("rollouts", "updates", "decoding", "evaluation")
 GPUS_PER_NODE = 8
@@ -116,8 +116,8 @@ class Projection:
 
 def project_training(plan: Plan, hardware: Hardware) -> Projection:
     recipe = plan.recipe
-    rollout_shots = _largest_by_level(plan.training_tasks, plan.rollout_shot)
-    video_shots = _largest_by_level(plan.held_out_tasks, plan.evaluation_shot)
+    rollout_shots = _largest_by_level(plan.training_tasks, plan.rollout_params)
+    video_shots = _largest_by_level(plan.held_out_tasks, plan.evaluation_params)
 
     def rehearse(recipe: Recipe) -> Rehearsal:
         return rehearse_training(plan.model, recipe, rollout_shots, video_shots)
@@ -153,17 +153,17 @@ def project_training(plan: Plan, hardware: Hardware) -> Projection:
 
 
 def project_evaluation(
-    generator: StockGenerator,
+    generator: PipelineGenerator,
     lora: Path | None,
     evaluation: Evaluation,
     judge: JudgeSettings,
     hardware: Hardware,
 ) -> Projection:
     tasks, samples = evaluation.tasks, evaluation.samples
-    shots, loading = _largest_by_level(tasks, generator.shot), generator.loading
+    shots, loading = _largest_by_level(tasks, generator.params), generator.loading
     rank = rank_and_alpha(lora)[0] if lora else None
 
-    def rehearse(loading: Loading) -> Rehearsal:
+    def rehearse(loading: LoadingSettings) -> Rehearsal:
         return rehearse_evaluation(generator.model, loading, rank, shots)
 
     rehearsal = rehearse(loading)
@@ -178,10 +178,10 @@ def project_evaluation(
     return Projection(hardware, flops, samples * one_sample, memory, remedy, host, notes)
 
 
-def _largest_by_level(tasks: Sequence[Task], shot: Callable[[Task], Shot]) -> Shots:
+def _largest_by_level(tasks: Sequence[Task], params: Callable[[Task], GenerationParams]) -> Shots:
     """The largest stands for its level, since photos of any shape get about the same area."""
     by_level = {level: [task for task in tasks if task.level is level] for level in Level}
-    return {level: largest(some, shot) for level, some in by_level.items() if some}
+    return {level: largest(some, params) for level, some in by_level.items() if some}
 
 
 def _video(rehearsal: Rehearsal) -> Callable[[Task], Stretches]:
@@ -193,7 +193,7 @@ def _evaluation_flops(rehearsal: Rehearsal, tasks: Sequence[Task]) -> float:
 
 
 def _other_tenants(
-    rehearsal: Rehearsal, loading: Loading, judges: Sequence[JudgeSettings | None]
+    rehearsal: Rehearsal, loading: LoadingSettings, judges: Sequence[JudgeSettings | None]
 ) -> tuple[int, list[str]]:
     """The bytes that local judges take on the same GPU, and notes on what is not counted."""
     total, notes = 0, []
@@ -209,6 +209,6 @@ def _other_tenants(
     return total, notes
 
 
-def _host_gb(rehearsal: Rehearsal, loading: Loading, hardware: Hardware) -> float:
+def _host_gb(rehearsal: Rehearsal, loading: LoadingSettings, hardware: Hardware) -> float:
     host = HostMemory.of(rehearsal.model, rehearsal.family, loading)
     return host.needed(min(hardware.gpus, GPUS_PER_NODE)) / GB

@@ -11,28 +11,28 @@ import torch
 from accelerate import init_empty_weights
 
 from labinstruct.benchmark.task import Level, Task
+from labinstruct.distributed.sharding import weights_to_shard
+from labinstruct.distributed.torch_world import TorchWorld
 from labinstruct.models.catalogue import Model
 from labinstruct.models.family import Family
-from labinstruct.models.generation import Shot
-from labinstruct.models.loading import Loading
+from labinstruct.models.generation import GenerationParams
+from labinstruct.models.loading import LoadingSettings
 from labinstruct.models.lora import Lora
 from labinstruct.models.placement import networks, offloaded, place
 from labinstruct.models.registry import precision
 from labinstruct.models.weightless import load_weightless, weight_bytes
+from labinstruct.train.config import Recipe
 from labinstruct.train.learner import Learner
 from labinstruct.train.objective import Objective
 from labinstruct.train.planning.accelerator import DEVICE, FakeAccelerator, LeftTheDevice
 from labinstruct.train.planning.layouts import from_layout, layout_of, signature
 from labinstruct.train.planning.schedule import Stretches
 from labinstruct.train.policy import add_adapter, objective_of
-from labinstruct.train.ranks import Ranks
-from labinstruct.train.recipe import Recipe
-from labinstruct.train.shards import weights_to_shard
 
 # While a sharded block runs: its own weights, the buffer that gathered them, and another rank's.
 GATHERED_BLOCKS = 3
 
-Shots = Mapping[Level, tuple[Task, Shot]]
+Shots = Mapping[Level, tuple[Task, GenerationParams]]
 
 
 @dataclass
@@ -70,9 +70,9 @@ class Rehearsal:
     state_bytes: int = 0
     """The optimiser's and the objective's."""
 
-    def weight_bytes(self, loading: Loading, shards: int) -> float:
+    def weight_bytes(self, loading: LoadingSettings, shards: int) -> float:
         """Those that stay on each GPU."""
-        visitors = offloaded(self.family, self.model.traits, loading)
+        visitors = offloaded(self.family, self.model.spec, loading)
         parts = networks(self.family)
         resident = sum(weight_bytes(parts[name]) for name in parts.keys() - visitors)
         if shards == 1:
@@ -84,8 +84,8 @@ class Rehearsal:
         ]
         return resident - sum(blocks) * (1 - 1 / shards) + GATHERED_BLOCKS * max(blocks)
 
-    def visiting_vae_bytes(self, loading: Loading) -> int:
-        if "vae" in offloaded(self.family, self.model.traits, loading):
+    def visiting_vae_bytes(self, loading: LoadingSettings) -> int:
+        if "vae" in offloaded(self.family, self.model.spec, loading):
             return weight_bytes(self.family.pipeline.vae)
         return 0
 
@@ -96,7 +96,7 @@ def rehearse_training(model: Model, recipe: Recipe, rollouts: Shots, videos: Sho
         lora = add_adapter(family, recipe)
     with _counting(model, family) as counter:
         objective = objective_of(recipe, lora, DEVICE)
-        learner = Learner(lora, objective, recipe.train, Ranks(DEVICE))
+        learner = Learner(lora, objective, recipe.train, TorchWorld(DEVICE))
         with counter.work():
             learner.apply()  # which makes the optimiser's state
         learner.optimizer.zero_grad()
@@ -115,7 +115,7 @@ def rehearse_training(model: Model, recipe: Recipe, rollouts: Shots, videos: Sho
 
 
 def rehearse_evaluation(
-    model: Model, loading: Loading, lora_rank: int | None, videos: Shots
+    model: Model, loading: LoadingSettings, lora_rank: int | None, videos: Shots
 ) -> Rehearsal:
     family = load_weightless(model, DEVICE, "auto", loading)
     if lora_rank:
@@ -128,9 +128,9 @@ def rehearse_evaluation(
     return Rehearsal(model, family, generated)
 
 
-def _video(counter: "Counter", family: Family, task: Task, shot: Shot) -> Work:
+def _video(counter: "Counter", family: Family, task: Task, params: GenerationParams) -> Work:
     with counter.work() as work, suppress(LeftTheDevice):
-        family.generate(task, shot, seed=0)
+        family.generate(task, params, seed=0)
     return work
 
 
@@ -141,13 +141,13 @@ def _group(
     objective: Objective,
     size: int,
     task: Task,
-    shot: Shot,
+    params: GenerationParams,
 ) -> GroupWork:
     """All of a group is sampled. Its first batch alone is decoded and trained on."""
     held_before = counter.accelerator.live_bytes
     record: list[Any] = []
     with counter.work() as encoding:
-        flow = family.flow(task, shot, family.encode(task, shot))
+        flow = family.flow(task, params, family.encode(task, params))
     with counter.work() as sampling:
         latents, *_ = objective.sample(flow, 0, range(size), record)
     held_bytes = counter.accelerator.live_bytes - held_before
@@ -184,7 +184,7 @@ def _add_gradients(lora: Lora) -> None:
 def _counting(model: Model, family: Family) -> Iterator["Counter"]:
     """Offloading changes only which weights are held, so it is left to `Rehearsal`."""
     with FakeAccelerator() as accelerator:
-        place(family, model.traits, DEVICE, Loading())
+        place(family, model.spec, DEVICE, LoadingSettings())
         yield Counter(accelerator, family)
 
 

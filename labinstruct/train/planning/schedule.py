@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from labinstruct.benchmark.task import Task
-from labinstruct.models.generation import Generation
+from labinstruct.distributed.world import balance
+from labinstruct.models.generation import GenerationSettings
 from labinstruct.train.curriculum import tasks_of_step
-from labinstruct.train.dealing import deal
 from labinstruct.train.plan import Plan
 
 SIMULATED_STEPS = 100
@@ -40,14 +40,16 @@ class Schedule:
         rolling_out, updating = map(fmean, zip(*lengths, strict=True))
         return rolling_out, updating
 
-    def evaluation(self, splits: Sequence[Sequence[Task]], video: Generation, cost: Cost) -> float:
+    def evaluation(
+        self, splits: Sequence[Sequence[Task]], video: GenerationSettings, cost: Cost
+    ) -> float:
         """The length of one sample of every task."""
         return self._length([each for tasks in splits for each in self._deal(tasks, video)], cost)
 
     def _deal(
-        self, tasks: Sequence[Task], video: Generation, phases: int = 1
+        self, tasks: Sequence[Task], video: GenerationSettings, phases: int = 1
     ) -> list[tuple[Task, int]]:
-        owners = deal(list(map(video.frames_of, tasks)), self.gpus, phases)
+        owners = balance(list(map(video.frames_of, tasks)), self.gpus, phases)
         return list(zip(tasks, owners, strict=True))
 
     def _length(self, dealt: Sequence[tuple[Task, int]], cost: Cost) -> float:

@@ -1,5 +1,6 @@
 """One group on each GPU and one evaluation video, on the real weights, to measure a run."""
 
+import logging
 import resource
 import sys
 from collections.abc import Sequence
@@ -13,26 +14,28 @@ import numpy as np
 import torch
 
 from labinstruct.benchmark.task import Task
+from labinstruct.distributed.torch_world import TorchWorld
 from labinstruct.errors import RunStopped
 from labinstruct.eval.evaluation import Evaluation
 from labinstruct.eval.generating import generate_videos
-from labinstruct.eval.judging import try_out
-from labinstruct.models.generation import Generation
+from labinstruct.eval.judging import try_judge
+from labinstruct.models.generation import GenerationSettings
 from labinstruct.models.host_memory import require_host_memory
-from labinstruct.models.stock import StockGenerator
-from labinstruct.progress import console, printable
+from labinstruct.models.pipeline_generator import PipelineGenerator
+from labinstruct.progress import printable
 from labinstruct.reward.evaluator import Evaluator
 from labinstruct.reward.judges import Judge
 from labinstruct.reward.judges.settings import CACHE
+from labinstruct.runs.folder import RunFolder
 from labinstruct.train.learner import Learner
 from labinstruct.train.plan import Plan
 from labinstruct.train.planning.contact_sheet import write_contact_sheet
 from labinstruct.train.planning.schedule import Cost, Schedule
 from labinstruct.train.policy import Policy
 from labinstruct.train.preflight import preflight
-from labinstruct.train.ranks import Ranks
 from labinstruct.train.rollout import GroupResult, Rollouts
-from labinstruct.train.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
 
 BYTES_PER_RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 CONTACT_SHEET = "contact-sheet.png"
@@ -84,26 +87,26 @@ class Smoke:
         return "\n".join(lines)
 
 
-def smoke(plan: Plan, judge: Judge, ranks: Ranks) -> Smoke:
+def smoke(plan: Plan, judge: Judge, world: TorchWorld) -> Smoke:
     """It spends from the run's cap, but has its own folder and cache, so each is timed afresh."""
     recipe, run = plan.recipe, plan.folder.path
-    for warning in plan.warnings() if ranks.is_main else ():
-        console.print(printable(warning))
-    require_host_memory(plan.model, ranks.device, recipe.model.dtype, recipe.model)
+    for warning in plan.warnings() if world.is_main else ():
+        logger.warning(printable(warning))
+    require_host_memory(plan.model, world.device, recipe.model.dtype, recipe.model)
     folders = (run / f"smoke-{number}" for number in count(1))
-    folder = ranks.from_main(lambda: next(path for path in folders if not path.exists()))
+    folder = world.broadcast(lambda: next(path for path in folders if not path.exists()))
     plan = replace(plan, folder=RunFolder(folder))
     settings = recipe.judge.model_copy(update={"cache": str(folder / CACHE)})
-    with settings.evaluator(judge, run, ranks.count) as evaluator:
-        ranks.from_main(lambda: try_out(evaluator, plan.shots()))
-        policy = Policy.load(plan, ranks)
-        preflight(plan, policy, ranks)
-        group, unjudged = _one_group_each(plan, policy, evaluator, ranks)
-        making, judging, failures = ranks.from_main(lambda: _longest_video(plan, policy, evaluator))
-    if ranks.is_main:
+    with settings.evaluator(judge, run, world.size) as evaluator:
+        world.broadcast(lambda: try_judge(evaluator, plan.shots()))
+        policy = Policy.load(plan, world)
+        preflight(plan, policy, world)
+        group, unjudged = _one_group_each(plan, policy, evaluator, world)
+        making, judging, failures = world.broadcast(lambda: _longest_video(plan, policy, evaluator))
+    if world.is_main:
         write_contact_sheet(folder / CONTACT_SHEET, _videos_to_show(folder))
 
-    schedule = Schedule(ranks.count, ranks.shards(recipe.model.shard))
+    schedule = Schedule(world.size, world.shards(recipe.model.shard))
     rollouts, update = (
         _by_frames(seconds, plan.training_tasks, recipe.rollout)
         for seconds in (group.rollouts, group.update)
@@ -113,7 +116,7 @@ def smoke(plan: Plan, judge: Judge, ranks: Ranks) -> Smoke:
     pace = max(making, judging / settings.concurrency)
     video = _by_frames(pace, plan.held_out_tasks, recipe.eval)
     sample_seconds = schedule.evaluation([*plan.held_out.values()], recipe.eval, video)
-    gpu, host = map(max, zip(*ranks.gather([_peak_gb(ranks.device)]), strict=True))
+    gpu, host = map(max, zip(*world.gather([_peak_gb(world.device)]), strict=True))
     return Smoke(
         folder=folder,
         group_seconds=group.rollouts + group.judge + group.update,
@@ -128,18 +131,18 @@ def smoke(plan: Plan, judge: Judge, ranks: Ranks) -> Smoke:
 
 
 def _one_group_each(
-    plan: Plan, policy: Policy, evaluator: Evaluator, ranks: Ranks
+    plan: Plan, policy: Policy, evaluator: Evaluator, world: TorchWorld
 ) -> tuple[GroupTimes, dict[str, str]]:
     """Of the longest videos, which set the peak of memory. Also why any rollout went unjudged."""
     frames = plan.recipe.rollout.frames_of
     most = max(map(frames, plan.training_tasks))
     longest = [task for task in plan.training_tasks if frames(task) == most]
-    rollouts = Rollouts(plan, policy, ranks, evaluator)
+    rollouts = Rollouts(plan, policy, world, evaluator)
     all_at_once = plan.recipe.train.model_copy(update={"updates_per_step": 1})
-    learner = Learner(policy.lora, policy.objective, all_at_once, ranks)
+    learner = Learner(policy.lora, policy.objective, all_at_once, world)
 
     started = perf_counter()
-    groups = rollouts.of_step(1, 1, list(islice(cycle(longest), ranks.count)))
+    groups = rollouts.of_step(1, 1, list(islice(cycle(longest), world.size)))
     rolled_out = perf_counter()
     results = rollouts.results(groups)
     if not any(result.rewards for result in results):
@@ -152,7 +155,7 @@ def _one_group_each(
     }
 
 
-def _by_frames(seconds_of_longest: float, tasks: Sequence[Task], video: Generation) -> Cost:
+def _by_frames(seconds_of_longest: float, tasks: Sequence[Task], video: GenerationSettings) -> Cost:
     """Attention makes a shorter video cheaper than this, so a projection errs on the long side."""
     most = max(map(video.frames_of, tasks))
     return lambda task: np.array([seconds_of_longest * video.frames_of(task) / most])
@@ -181,7 +184,7 @@ def _longest_video(
     recipe = plan.recipe
     task = max(plan.held_out_tasks, key=recipe.eval.frames_of)
     evaluation = Evaluation(plan.folder.path / "eval", [task])
-    generator = StockGenerator(
+    generator = PipelineGenerator(
         plan.model, recipe.eval, "smoke", lambda: policy.family, recipe.model
     )
     started = perf_counter()

@@ -4,9 +4,12 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Self
 
+from labinstruct.caveats import (
+    texts,
+)
 from labinstruct.eval.forecast import Forecast
+from labinstruct.llm.usage import Usage
 from labinstruct.reward.judges import Identity
-from labinstruct.reward.usage import Usage
 from labinstruct.train.curriculum import tasks_of_run
 from labinstruct.train.plan import Plan
 from labinstruct.train.second_opinion import SECOND
@@ -27,15 +30,15 @@ class Workload:
         groups = Counter(task.id for task in tasks_of_run(plan))
         for task in plan.training_tasks:
             if videos := groups[task.id] * recipe.rollout.group_size:
-                training.add_planned(task, plan.rollout_shot(task), videos)
+                training.add_planned(task, plan.rollout_params(task), videos)
         videos = (recipe.train.rounds + 1) * recipe.eval.samples
         for task in plan.held_out_tasks:
-            evaluation.add_planned(task, plan.evaluation_shot(task), videos)
+            evaluation.add_planned(task, plan.evaluation_params(task), videos)
         second = None
         if recipe.second_judge and second_judge:
             second = Forecast(recipe.second_judge, second_judge, plan.folder.path / SECOND)
             for task in plan.held_out["dev"]:
-                second.add_planned(task, plan.evaluation_shot(task), videos)
+                second.add_planned(task, plan.evaluation_params(task), videos)
         return cls(plan, training, evaluation, second)
 
     @property
@@ -69,7 +72,7 @@ class Workload:
             "One trial request, retries and a model's hidden reasoning come on top.",
             *[f"That is over judge.{cap}, where the run would stop."] * bool(cap),
             *["This counts the steps already taken, too."] * self.plan.folder.latest.exists(),
-            *self.plan.caveats,
+            *texts(self.plan.caveats),
             *self.plan.warnings(),
         ]
 

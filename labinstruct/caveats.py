@@ -1,0 +1,62 @@
+"""What a reader must know before quoting a result. Code reads its kind, and people its text."""
+
+from collections.abc import Iterable
+from enum import StrEnum
+from typing import Any
+
+from pydantic import model_validator
+
+from labinstruct.schema import Record
+
+
+class CaveatKind(StrEnum):
+    CONTAMINATED = "contaminated"
+    NOT_COMPARABLE = "not_comparable"
+    SIMULATED = "simulated"
+    ALARM = "alarm"
+    OTHER = "other"
+
+
+# Files of format 1 hold only sentences. These are their words, so they must never be changed.
+FORMAT_1_WORDS = {
+    "Contaminated: this model was trained on held-out tasks": CaveatKind.CONTAMINATED,
+    ": not comparable with the paper.": CaveatKind.NOT_COMPARABLE,
+    "Simulated lab: ": CaveatKind.SIMULATED,
+    "Alarm: from round ": CaveatKind.ALARM,
+}
+
+
+def kind_in_format_1(sentence: str) -> CaveatKind:
+    kinds = (kind for words, kind in FORMAT_1_WORDS.items() if words in sentence)
+    return next(kinds, CaveatKind.OTHER)
+
+
+class Caveat(Record):
+    kind: CaveatKind = CaveatKind.OTHER
+    text: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_format_1(cls, stored: Any) -> Any:
+        if isinstance(stored, str):
+            return {"kind": kind_in_format_1(stored), "text": stored}
+        return stored
+
+
+CONTAMINATED = Caveat(
+    kind=CaveatKind.CONTAMINATED,
+    text="Contaminated: this model was trained on held-out tasks, or on their videos or pictures. "
+    "Its scores do not measure new tasks.",
+)
+
+
+def not_comparable(reason: str) -> Caveat:
+    return Caveat(kind=CaveatKind.NOT_COMPARABLE, text=f"{reason}: not comparable with the paper.")
+
+
+def is_contaminated(caveats: Iterable[Caveat]) -> bool:
+    return any(caveat.kind is CaveatKind.CONTAMINATED for caveat in caveats)
+
+
+def texts(caveats: Iterable[Caveat]) -> list[str]:
+    return list(dict.fromkeys(caveat.text for caveat in caveats))

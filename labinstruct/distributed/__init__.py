@@ -1,0 +1,1 @@
+"""The processes of a job: dividing work, exchanging results, and sharding weights."""

@@ -1,0 +1,86 @@
+"""What people would give a whole set of videos, from a judge's scores and a rated sample."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+from labinstruct.eval.analysis.agreement import matched, paired_videos
+from labinstruct.eval.analysis.inference import MIN_RATED, prediction_powered
+from labinstruct.eval.entries import Entry
+from labinstruct.eval.report.document import Cell, Document, Number, Record, Table
+from labinstruct.eval.summary import VIEW_TITLES, VIEWS
+
+LOPSIDED = 3
+"""Standard deviations."""
+NOTES = (
+    "In brackets: 95 % intervals for what these raters would give all of the judged videos. They "
+    f"need {MIN_RATED} rated videos, and the pooled one needs both levels in proportion.",
+    "They hold only if the rated videos are a random sample, as `rate` draws them. A video that "
+    "is skipped for being hard to rate biases the estimate.",
+)
+
+
+def calibration(judged: Sequence[Entry], rated: Sequence[Entry]) -> Document:
+    pairs = matched(judged, rated)
+    models = {first.name: _estimates(first, second) for first, second in pairs}
+    caveats = (note for first, _ in pairs for note in first.board.notes)
+    notes = [*dict.fromkeys(caveats), *NOTES]
+    records: list[Record] = [
+        {"model": name, "level": view}
+        | {key: value for key, value in found.items() if key != "interval"}
+        | dict(zip(("low", "high"), found["interval"] or (None, None), strict=True))
+        for name, views in models.items()
+        for view, found in views.items()
+    ]
+    tables = [_table(name, views) for name, views in models.items()]
+    contaminated = any(first.board.is_contaminated for first, _ in pairs)
+    subset = any(first.board.is_subset for first, _ in pairs)
+    return Document(
+        {"models": models, "notes": notes}, records, tables, notes, subset, contaminated
+    )
+
+
+def _estimates(judged: Entry, rated: Entry) -> dict[str, dict[str, Any]]:
+    by_people = defaultdict(list)
+    for _, rating in paired_videos(judged, rated):
+        by_people[rating.name].append((rating.figures or {})["overall"])
+
+    def of(view: str) -> dict[str, Any]:
+        samples = (s for s in judged.board.samples if view in ("pooled", s.task.level))
+        judge = {s.name: s.figures["overall"] for s in samples if s.figures}
+        human = {name: fmean(by_people[name]) for name in judge if name in by_people}
+        estimate, interval = prediction_powered(
+            list(human.values()), [judge[name] for name in human], list(judge.values())
+        ) or (None, None)
+        return {
+            "judged": len(judge),
+            "rated": len(human),
+            "judge": fmean(judge.values()) if judge else None,
+            "rated_sample": fmean(human.values()) if human else None,
+            "estimate": estimate,
+            "interval": interval,
+        }
+
+    views = {view: of(view) for view in VIEWS}
+    if _is_lopsided(views["L1"], views["pooled"]):
+        views["pooled"] |= {"estimate": None, "interval": None}
+    return views
+
+
+def _is_lopsided(level: dict[str, Any], pooled: dict[str, Any]) -> bool:
+    """Whether the sample has far more of one level than chance gives, as after `rate --level`."""
+    share = level["judged"] / pooled["judged"]
+    expected = share * pooled["rated"]
+    return bool(abs(level["rated"] - expected) > LOPSIDED * (expected * (1 - share)) ** 0.5)
+
+
+def _table(name: str, views: dict[str, dict[str, Any]]) -> Table:
+    columns = views.values()
+    rows: list[list[Cell]] = [
+        ["The judge, on all", *(Number(found["judge"]) for found in columns)],
+        ["People, on the sample", *(Number(found["rated_sample"]) for found in columns)],
+        ["People, estimated for all", *(Number(f["estimate"], f["interval"]) for f in columns)],
+        ["Videos rated", *(f"{found['rated']}/{found['judged']}" for found in columns)],
+    ]
+    return Table(f"Overall of {name}", ["", *(VIEW_TITLES[view] for view in views)], rows)

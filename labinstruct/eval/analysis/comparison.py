@@ -1,0 +1,134 @@
+"""Two models, or two rounds, on the same tasks."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+
+from labinstruct.benchmark.extent import extent, is_whole_benchmark
+from labinstruct.benchmark.folder import some
+from labinstruct.benchmark.task import Task
+from labinstruct.errors import InputError
+from labinstruct.eval.entries import Entry
+from labinstruct.eval.report.document import Cell, Document, Number, Record, Table
+from labinstruct.eval.report.score_tables import figures_table, interval_note, judge_notes
+from labinstruct.eval.samples import Metrics
+from labinstruct.eval.summary import VIEW_TITLES, VIEWS, Summary, in_view, views_to_json
+from labinstruct.reward.scoring import METRICS
+
+SIGNED = "+.1f"
+TASKS_SHOWN = 10
+
+
+def shared_tasks(first: Entry, second: Entry) -> list[Task]:
+    """Two data folders may use one id for different tasks, which must never be paired."""
+    others = {task.id: task for task in second.board.tasks}
+    shared = [task for task in first.board.tasks if task.id in others]
+    if unlike := [task.id for task in shared if task.checklist != others[task.id].checklist]:
+        raise InputError(
+            f"{first.name} and {second.name} were judged on different checklists for "
+            f"{some(unlike)}. Evaluate both on one data folder."
+        )
+    if not any(t.id in first.board.judged and t.id in second.board.judged for t in shared):
+        raise InputError(f"No task was judged in both {first.name} and {second.name}.")
+    return shared
+
+
+def can_be_paired(first: Entry, second: Entry) -> bool:
+    with suppress(InputError):
+        return bool(shared_tasks(first, second))
+    return False
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Every difference is the second's figure minus the first's, on tasks judged in both."""
+
+    first: Entry
+    second: Entry
+
+    @cached_property
+    def tasks(self) -> list[Task]:
+        return shared_tasks(self.first, self.second)
+
+    @cached_property
+    def differences(self) -> dict[str, Metrics]:
+        before, after = self.first.board.judged, self.second.board.judged
+        return {
+            # Rounded, because equal scores may have been summed in different orders.
+            task.id: {
+                name: round(after[task.id][name] - before[task.id][name], 9) for name in METRICS
+            }
+            for task in self.tasks
+            if task.id in before and task.id in after
+        }
+
+    @cached_property
+    def views(self) -> dict[str, Summary]:
+        return {view: Summary.of(in_view(self.tasks, view), self.differences) for view in VIEWS}
+
+    def outcomes(self, view: str = "pooled") -> dict[str, list[str]]:
+        """The tasks that the second won, lost and tied on Overall, the largest margins first."""
+        ids = [task.id for task in in_view(self.tasks, view) if task.id in self.differences]
+        margin = {id_: self.differences[id_]["overall"] for id_ in ids}
+        ids.sort(key=lambda id_: -abs(margin[id_]))
+        return {
+            "won": [id_ for id_ in ids if margin[id_] > 0],
+            "lost": [id_ for id_ in ids if margin[id_] < 0],
+            "tied": [id_ for id_ in ids if margin[id_] == 0],
+        }
+
+    def differences_table(self) -> Table:
+        title = f"{self.second.name} minus {self.first.name}, task by task"
+        table = figures_table(title, self.views, SIGNED)
+        counts = ("/".join(str(len(ids)) for ids in self.outcomes(v).values()) for v in VIEWS)
+        return Table(title, table.header, [*table.rows, ["Won/lost/tied", *counts]])
+
+    def overall_table(self) -> Table:
+        """Each side's Overall on the tasks judged in both, and the change."""
+        paired = {view: in_view(self.tasks, view) for view in VIEWS}
+        rows: list[list[Cell]] = []
+        for entry in (self.first, self.second):
+            figures = {id_: entry.board.judged[id_] for id_ in self.differences}
+            rows.append([entry.name, *(Summary.of(t, figures).number() for t in paired.values())])
+        rows.append(["Difference", *(s.number(style=SIGNED) for s in self.views.values())])
+        rows.append(["Tasks judged", *(s.coverage_text for s in self.views.values())])
+        return Table("Overall, on the tasks judged in both", ["", *VIEW_TITLES.values()], rows)
+
+    @property
+    def notes(self) -> list[str]:
+        boards = [self.first.board, self.second.board]
+        notes = [note for board in boards for note in board.notes]
+        if boards[0].judges != boards[1].judges:
+            notes.insert(0, "The judges differ, so a difference may be theirs, not the models'.")
+        if not is_whole_benchmark(self.tasks):
+            notes.append(extent(self.tasks))
+        if alone := len(boards[0].judged.keys() ^ boards[1].judged.keys()):
+            notes.append(f"Tasks judged on one side only, and left out of both: {alone}.")
+        return [*dict.fromkeys(notes), *judge_notes(boards), interval_note(self.views.values())]
+
+    def document(self) -> Document:
+        names: Record = {"first": self.first.name, "second": self.second.name}
+        outcomes = self.outcomes()
+        json = names | views_to_json(self.views) | outcomes
+        records = [
+            names
+            | {"level": view}
+            | {outcome: len(ids) for outcome, ids in self.outcomes(view).items()}
+            | summary.to_record()
+            for view, summary in self.views.items()
+        ]
+        tables = [self.overall_table(), self.differences_table()]
+        tables += [self._margins(key, outcomes[key]) for key in ("won", "lost") if outcomes[key]]
+        json |= {"tasks": self.differences, "notes": self.notes}
+        subset = not is_whole_benchmark(self.tasks)
+        contaminated = self.first.board.is_contaminated or self.second.board.is_contaminated
+        return Document(json, records, tables, self.notes, subset, contaminated)
+
+    def _margins(self, outcome: str, ids: list[str]) -> Table:
+        sides = (self.first, self.second)
+        rows: list[list[Cell]] = [
+            [id_, *(Number(entry.board.judged[id_]["overall"]) for entry in sides)]
+            for id_ in ids[:TASKS_SHOWN]
+        ]
+        title = f"Tasks {outcome} by {self.second.name}: the clearest {len(rows)} of {len(ids)}"
+        return Table(title, ["", *(entry.name for entry in sides)], rows)

@@ -1,0 +1,175 @@
+"""Models side by side, ranked and cut into tiers as the paper does it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations, pairwise
+from statistics import fmean
+from typing import Any
+
+from labinstruct.eval.analysis.published import (
+    CREDIT,
+    HUMAN,
+    VLM,
+    is_papers_judge,
+    published_models,
+)
+from labinstruct.eval.analysis.statistics import ranks
+from labinstruct.eval.entries import Entry
+from labinstruct.eval.report.document import Cell, Document, Number, Record, Table
+from labinstruct.eval.report.score_tables import interval_note, judge_notes
+from labinstruct.eval.summary import VIEW_TITLES, VIEWS, Summary, views_to_json
+from labinstruct.reward.scoring import METRICS
+
+SHORT_TITLES = (
+    "Object",
+    "Action",
+    "State",
+    "Physics",
+    "Core",
+    "Compl.",
+    "Scene",
+    "Safety",
+    "Overall",
+)
+TIERS = 3
+
+
+@dataclass(frozen=True)
+class Row:
+    model: str
+    label: str
+    views: Mapping[str, Summary]
+    judge: str
+    published: bool = False
+    subset: bool = False
+    contaminated: bool = False
+    mean_rank: float | None = None
+    tier: str | None = None
+
+    @property
+    def facts(self) -> Record:
+        keys = ("model", "mean_rank", "tier", "published", "subset", "judge", "contaminated")
+        return {key: getattr(self, key) for key in keys}
+
+
+def tiers(mean_ranks: Sequence[float]) -> list[str]:
+    """Cut the sorted ranks at their two largest gaps."""
+    steps = pairwise(sorted(set(mean_ranks)))
+    widest = sorted(steps, key=lambda step: round(step[0] - step[1], 9))[: TIERS - 1]
+    return [f"T{sum(rank > below for below, _ in widest)}" for rank in mean_ranks]
+
+
+def leaderboard(entries: Sequence[Entry], published: bool) -> Document:
+    rows = [_row(entry) for entry in entries]
+    notes = _warnings(entries)
+    if published:
+        judges = [judge for entry in entries for judge in entry.board.judges]
+        papers = HUMAN if {judge.model for judge in judges} == {HUMAN} else VLM
+        if not all(is_papers_judge(judge, papers) for judge in judges):
+            notes.insert(
+                0,
+                f"Your judge differs from the paper's, {VLM} with the official prompt, so "
+                "your scores and the published ones are not comparable.",
+            )
+        rows += _published_rows(papers)
+        notes += [
+            f"Published rows show the judge {papers}. Their ranks and tiers rest on both the "
+            "VLM's and people's scores, so other models get none.",
+            CREDIT,
+        ]
+    else:
+        rows = _ranked(rows, [[row.views[view] for row in rows] for view in VIEWS])
+    # Beside the published rows, the user's stay apart: they may have another judge or tasks.
+    rows.sort(key=lambda row: (row.published, row.mean_rank or 0, _by_overall(row)))
+    if entries:
+        summaries = (summary for row in rows for summary in row.views.values())
+        notes += [*judge_notes(entry.board for entry in entries), interval_note(summaries)]
+
+    json: dict[str, Any] = {
+        "models": [r.facts | views_to_json(r.views) for r in rows],
+        "notes": notes,
+    }
+    records = [
+        row.facts | {"level": view} | summary.to_record()
+        for row in rows
+        for view, summary in row.views.items()
+    ]
+    tables = [
+        _overview(rows),
+        *(_figures(rows, view) for view in VIEWS if entries or view != "pooled"),
+    ]
+    contaminated = any(entry.board.is_contaminated for entry in entries)
+    return Document(json, records, tables, notes, contaminated=contaminated)
+
+
+def _row(entry: Entry) -> Row:
+    board = entry.board
+    marks = ["simulated lab"] if any(judge.simulated for judge in board.judges) else []
+    contaminated = board.is_contaminated
+    marks = ["contaminated"] * contaminated + (marks or ["subset"] * board.is_subset)
+    label = f"{entry.name} ({', '.join(marks)})" if marks else entry.name
+    judges = "; ".join(map(str, board.judges))
+    return Row(
+        entry.name, label, board.views, judges, subset=board.is_subset, contaminated=contaminated
+    )
+
+
+def _published_rows(judge: str) -> list[Row]:
+    models = published_models()
+    rows = [Row(m.model, f"{m.name} (published)", m.views[judge], judge, True) for m in models]
+    return _ranked(
+        rows, [[m.views[j][view] for m in models] for j in (VLM, HUMAN) for view in VIEWS]
+    )
+
+
+def _ranked(rows: Sequence[Row], views: Sequence[Sequence[Summary]]) -> list[Row]:
+    """Over the views in which every row has a score."""
+    overalls = ([s.figures["overall"] for s in view if s.figures] for view in views)
+    places = [ranks(scores) for scores in overalls if len(scores) == len(rows)]
+    if not places:
+        return list(rows)
+    means = [fmean(own) for own in zip(*places, strict=True)]
+    named = tiers(means) if len(rows) >= TIERS else [None] * len(rows)
+    return [replace(r, mean_rank=m, tier=t) for r, m, t in zip(rows, means, named, strict=True)]
+
+
+def _by_overall(row: Row) -> float:
+    return -(row.views["pooled"].figures or {"overall": -1})["overall"]
+
+
+def _warnings(entries: Sequence[Entry]) -> list[str]:
+    boards = [entry.board for entry in entries]
+    notes = []
+    if any(a.judges != b.judges for a, b in combinations(boards, 2)):
+        notes.append("These models had different judges, so their order may be the judges'.")
+    scored = {frozenset((t.id, t.checklist) for t in b.tasks if t.id in b.judged) for b in boards}
+    if len(scored) > 1:
+        notes.append(
+            "These models were scored on different tasks. `compare` pairs those that two share."
+        )
+    for note in dict.fromkeys(note for board in boards for note in board.notes):
+        names = [entry.name for entry in entries if note in entry.board.notes]
+        notes.append(f"{', '.join(names)}: {note}")
+    return notes
+
+
+def _overview(rows: Sequence[Row]) -> Table:
+    cells: list[list[Cell]] = [
+        [
+            row.label,
+            *(summary.number() for summary in row.views.values()),
+            row.views["pooled"].coverage_text,
+            Number(row.mean_rank, style=".2f"),
+            row.tier or "n/a",
+        ]
+        for row in rows
+    ]
+    return Table("Overall", ["", *VIEW_TITLES.values(), "Judged", "Mean rank", "Tier"], cells)
+
+
+def _figures(rows: Sequence[Row], view: str) -> Table:
+    cells: list[list[Cell]] = [
+        [row.label, *map(row.views[view].number, METRICS), row.views[view].coverage_text]
+        for row in rows
+    ]
+    return Table(VIEW_TITLES[view], ["", *SHORT_TITLES, "Judged"], cells, dense=True)

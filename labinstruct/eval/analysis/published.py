@@ -1,0 +1,51 @@
+"""The paper's scores of eight models, under its VLM judge and its human raters."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from labinstruct.benchmark.extent import WHOLE
+from labinstruct.eval.summary import Summary
+from labinstruct.reward.judges import Identity
+from labinstruct.reward.judges.prompt_file import MARK
+from labinstruct.reward.scoring import METRICS
+from labinstruct.sheets import read_records
+
+TABLE = Path(__file__).with_name("published_results.csv")
+VLM = "gpt-5.6-sol"
+HUMAN = "human"
+CREDIT = (
+    "Published figures are those of the paper “LabInstruct: Benchmarking Situated Instructional "
+    "Video Generation for Lab Procedures” (CSU-JPG). It truncates them, and gives no intervals."
+)
+
+
+@dataclass(frozen=True)
+class Published:
+    model: str
+    name: str
+    views: dict[str, dict[str, Summary]]
+    """By judge, then by view. Pooled has Overall alone."""
+
+
+@cache
+def published_models() -> list[Published]:
+    sizes = {str(level): tasks for level, (tasks, _) in WHOLE.items()}
+    sizes["pooled"] = sum(sizes.values())
+    models: dict[str, Published] = {}
+    for row in read_records(TABLE, ["model", "judge", "level"]).values():
+        model = models.setdefault(
+            row["model"], Published(row["model"], row["name"], defaultdict(dict))
+        )
+        figures = {name: float(row[name]) for name in METRICS if row[name]}
+        tasks = sizes[row["level"]]
+        model.views[row["judge"]][row["level"]] = Summary(tasks, tasks, figures)
+    return list(models.values())
+
+
+def is_papers_judge(judge: Identity, papers: str) -> bool:
+    """The official tools record no prompt. A prompt file is taken to be the official one."""
+    official_prompt = not judge.prompt or judge.prompt.startswith(MARK)
+    same_model = judge.model.casefold().split("/")[-1] == papers
+    return same_model and official_prompt and judge.votes == 1 and "fps" not in judge.options

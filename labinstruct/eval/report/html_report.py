@@ -1,0 +1,94 @@
+"""report.html: tables, curves and videos. It needs no network, only the folder that it is in."""
+
+import base64
+import shutil
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from labinstruct.benchmark.task import Dimension, Task
+from labinstruct.eval.causes import CAUSE_TITLES, causes_of, effect_of
+from labinstruct.eval.entries import Entry
+from labinstruct.eval.judging import find_video
+from labinstruct.eval.report.charts import Chart
+from labinstruct.eval.report.overview import overview
+from labinstruct.eval.report.pages import write_page
+from labinstruct.eval.samples import Sample, sample_folder
+from labinstruct.eval.summary import VIEW_TITLES
+from labinstruct.files import staged
+from labinstruct.reward.scoring import missed
+
+
+@dataclass(frozen=True)
+class Shown:
+    """One video on the page."""
+
+    model: str
+    sample: Sample
+    link: str | None
+
+    @property
+    def title(self) -> str:
+        return self.model + f", sample {self.sample.number}" * (self.sample.number > 1)
+
+    @property
+    def causes(self) -> list[str]:
+        return causes_of(self.sample.answers) if self.sample.answers else ["unjudged"]
+
+    @property
+    def remark(self) -> str:
+        causes = (cause for cause in self.causes if cause != "scored_zero")
+        return self.sample.failure or ". ".join(CAUSE_TITLES[cause] for cause in causes)
+
+    @property
+    def missed_dimensions(self) -> list[str]:
+        return [
+            *dict.fromkeys(answer.item.dimension.name for answer in missed(self.sample.answers))
+        ]
+
+
+def write_report(
+    page: Path,
+    title: str,
+    entries: Sequence[Entry],
+    charts: Sequence[Chart] = (),
+    published: bool = False,
+) -> None:
+    videos: dict[Task, list[Shown]] = defaultdict(list)
+    tasks: dict[object, Task] = {}
+    for index, entry in enumerate(entries, 1):
+        for sample in entry.board.samples:
+            task = tasks.setdefault((sample.task.id, sample.task.checklist), sample.task)
+            videos[task].append(Shown(entry.name, sample, _link(page, entry, index, sample)))
+
+    write_page(
+        page,
+        "report.html.jinja",
+        title=title,
+        entries=entries,
+        document=overview(entries, published),
+        charts=[(c, base64.b64encode(c.svg()).decode()) for c in charts if any(c.lines.values())],
+        videos=videos,
+        views=VIEW_TITLES,
+        dimensions=[(dimension.name, dimension.value) for dimension in Dimension],
+        models=[(entry.name, entry.name) for entry in entries],
+        causes=CAUSE_TITLES | {"unjudged": "Unjudged"},
+        effect_of=effect_of,
+    )
+
+
+def _link(page: Path, entry: Entry, index: int, sample: Sample) -> str | None:
+    """A video outside the page's folder is copied into it, so that the folder can be sent."""
+    if not entry.videos:
+        return None
+    video = find_video(sample_folder(entry.videos, sample.number), sample.task)
+    if not video.is_file():
+        return None
+    home, video = page.parent.resolve(), video.parent.resolve() / video.name
+    if not video.is_relative_to(home):
+        copy = home / f"{page.stem}_videos" / str(index) / (sample.name + video.suffix)
+        with staged(copy) as stage:
+            shutil.copyfile(video, stage)
+        video = copy
+    return video.relative_to(home).as_posix()

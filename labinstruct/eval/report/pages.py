@@ -1,0 +1,29 @@
+"""Fill the templates of our pages. Whatever goes into one stays text."""
+
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from labinstruct.errors import InputError
+from labinstruct.eval.report.document import Number
+from labinstruct.files import write_text
+
+MARK = b"labinstruct</title>"
+
+
+def refuse_other_page(page: Path) -> None:
+    if page.exists() and MARK not in page.read_bytes():
+        raise InputError(f"{page} exists, and is no report of ours. Choose another --out.")
+
+
+def write_page(page: Path, template: str, **values: Any) -> None:
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader("labinstruct.eval.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    pages.tests["figure"] = lambda cell: isinstance(cell, Number)
+    write_text(page, pages.get_template(template).render(values))

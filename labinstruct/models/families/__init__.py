@@ -1,0 +1,1 @@
+"""The open models, one file for each family."""

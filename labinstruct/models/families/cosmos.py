@@ -1,0 +1,186 @@
+"""Cosmos3 Nano and Super: one transformer reads the text and denoises the video."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+import numpy as np
+import torch
+from diffusers import Cosmos3OmniPipeline
+from torch import Tensor
+
+from labinstruct.benchmark.task import Task
+from labinstruct.models.family import Encoding
+from labinstruct.models.generation import GenerationParams
+from labinstruct.models.generator import GenerationFailed
+from labinstruct.models.loading import LoadingSettings
+from labinstruct.models.parts import decode_wan, with_shift
+from labinstruct.video.clip import Clip
+
+
+class Cosmos:
+    # The video's half of each layer. to_q and its kin are the text's.
+    lora_targets = (
+        r"layers\.\d+\.(self_attn\.(add_[qkv]_proj|to_add_out)|mlp_moe_gen\.(gate|up|down)_proj)"
+    )
+    block_classes = ("Cosmos3VLTextMoTDecoderLayer",)
+
+    def __init__(self, pipeline: Cosmos3OmniPipeline) -> None:
+        self.pipeline = pipeline
+        self.transformers = {"transformer": pipeline.transformer}
+        self._stock_scheduler = pipeline.scheduler
+
+    @classmethod
+    def load(cls, name: str, dtype: torch.dtype, loading: LoadingSettings) -> Self:
+        unchecked = {} if loading.safety_checker else {"enable_safety_checker": False}
+        pipeline = Cosmos3OmniPipeline.from_pretrained(
+            name,
+            revision=loading.revision,
+            dtype={"default": dtype, "vae": torch.float32},
+            use_safetensors=True,
+            **unchecked,
+        )
+        return cls(pipeline)
+
+    def generate(self, task: Task, params: GenerationParams, seed: int) -> Clip:
+        self.pipeline.scheduler = with_shift(self._stock_scheduler, params.shift)
+        with _blocked_is_failed():
+            frames = self.pipeline(
+                image=params.fit(task.photo()),
+                prompt=task.instruction,
+                negative_prompt=params.negative_prompt,
+                height=params.height,
+                width=params.width,
+                num_frames=params.frames,
+                fps=params.fps,
+                num_inference_steps=params.steps,
+                guidance_scale=params.guidance,
+                generator=torch.Generator().manual_seed(seed),
+            ).video
+        return Clip.of(frames, params.fps)
+
+    @torch.no_grad()
+    def encode(self, task: Task, params: GenerationParams) -> Encoding:
+        """The VAE is causal, so the photo alone gives frame 0. Text has no encoder of its own."""
+        photo = self.pipeline.video_processor.preprocess(params.fit(task.photo()))[:, :, None]
+        return {"photo": self.pipeline._encode_video(photo.to(self.pipeline.transformer.device))}
+
+    def flow(self, task: Task, params: GenerationParams, encoding: Encoding) -> "CosmosFlow":
+        scheduler = with_shift(self._stock_scheduler, params.shift)
+        return CosmosFlow(self.pipeline, scheduler, task, params, encoding["photo"])
+
+
+class CosmosFlow:
+    """Rollouts pass the safety checker as the pipeline's own videos do."""
+
+    @torch.no_grad()
+    def __init__(
+        self,
+        pipeline: Cosmos3OmniPipeline,
+        scheduler: Any,
+        task: Task,
+        params: GenerationParams,
+        photo: Tensor,
+    ) -> None:
+        self._pipeline, self._shot = pipeline, params
+        self._device = pipeline.transformer.device
+        self._check_instruction(task.instruction)
+        grid = {}
+        if pipeline.config.use_native_flow_schedule:
+            first = 1 - 1 / scheduler.config.num_train_timesteps
+            grid["sigmas"] = np.linspace(first, 0, params.steps + 1)[:-1]
+        scheduler.set_timesteps(params.steps, device=self._device, **grid)
+        self.sigmas: list[float] = scheduler.sigmas.tolist()
+        self._timesteps = scheduler.timesteps
+
+        self._photo_latents = photo.to(self._device)
+        channels, _, height, width = self._photo_latents.shape[1:]
+        frames = (params.frames - 1) // pipeline.vae_scale_factor_temporal + 1
+        self.free = torch.ones(channels, frames, height, width, dtype=torch.bool).to(self._device)
+        self.free[:, 0] = False
+
+        texts = pipeline.tokenize_prompt(
+            task.instruction,
+            params.negative_prompt,
+            params.frames,
+            params.height,
+            params.width,
+            params.fps,
+        )
+        self._layouts = [self._layout(text) for text in texts[: 1 if params.guidance == 1 else 2]]
+
+    def velocity(self, latents: Tensor, step: int) -> Tensor:
+        videos = self._with_first_frame(latents).to(self._pipeline.transformer.dtype)
+        # The transformer has no batch axis.
+        wanted, *unwanted = (
+            torch.cat([self._predict(video, step, layout) for video in videos.split(1)])
+            for layout in self._layouts
+        )
+        return torch.lerp(unwanted[0], wanted, self._shot.guidance) if unwanted else wanted
+
+    @torch.no_grad()
+    def decode(self, latents: Tensor) -> list[Clip | GenerationFailed]:
+        videos = decode_wan(self._pipeline.vae, self._with_first_frame(latents))
+        return [self._checked(Clip.of(video, self._shot.fps)) for video in videos]
+
+    def _with_first_frame(self, latents: Tensor) -> Tensor:
+        return torch.where(self.free, latents, self._photo_latents)
+
+    def _predict(self, video: Tensor, step: int, layout: dict[str, Any]) -> Tensor:
+        timesteps = self._timesteps[step].expand(len(layout["vision_mse_loss_indexes"]))
+        transformer = self._pipeline.transformer
+        [velocity] = transformer(vision_tokens=[video], vision_timesteps=timesteps, **layout).sample
+        return torch.as_tensor(velocity, dtype=torch.float32)
+
+    def _layout(self, token_ids: list[int]) -> dict[str, Any]:
+        """Where text and video lie in the one sequence that the transformer reads."""
+        text = self._pipeline._prepare_text_segment(token_ids, self._device)
+        video = self._pipeline._prepare_vision_segment(
+            self.free[None],
+            has_image_condition=True,
+            mrope_offset=text.pop("vision_start_temporal_offset"),
+            vision_fps=self._shot.fps,
+            curr=len(token_ids),
+            device=self._device,
+        )
+        positions = torch.cat([text.pop("text_mrope_ids"), video.pop("vision_mrope_ids")], dim=1)
+        places = {name: value for name, value in video.items() if name.startswith("vision_")}
+        return {**text, **places, "position_ids": positions, "sequence_length": positions.shape[1]}
+
+    def _check_instruction(self, instruction: str) -> None:
+        if (checker := self._pipeline.safety_checker) is None:
+            return
+        with _visiting(checker, self._device):
+            safe = checker.check_text_safety(instruction)
+        if not safe:
+            raise _blocked("instruction")
+
+    def _checked(self, clip: Clip) -> Clip | GenerationFailed:
+        """With faces blurred."""
+        if (checker := self._pipeline.safety_checker) is None:
+            return clip
+        with _visiting(checker, self._device):
+            pixels = checker.check_video_safety(np.ascontiguousarray(clip.pixels))
+        return _blocked("video") if pixels is None else Clip.of(pixels, clip.fps)
+
+
+def _blocked(what: str) -> GenerationFailed:
+    return GenerationFailed(f"Cosmos3's safety checker blocked the {what}")
+
+
+@contextmanager
+def _visiting(checker: Any, device: torch.device) -> Iterator[None]:
+    checker.to(device)
+    yield
+    checker.to("cpu")
+
+
+@contextmanager
+def _blocked_is_failed() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        # diffusers has no class of error for a block.
+        if not str(error).startswith("Cosmos Guardrail detected"):
+            raise
+        raise _blocked("instruction" if "unsafe text" in str(error) else "video") from None

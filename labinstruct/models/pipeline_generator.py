@@ -1,0 +1,110 @@
+"""Generate with a model's stock pipeline."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from safetensors import SafetensorError
+
+from labinstruct.benchmark.task import Task
+from labinstruct.caveats import (
+    Caveat,
+)
+from labinstruct.errors import InputError
+from labinstruct.files import digest
+from labinstruct.models.adapter_files import adapter_files, adapter_fingerprint
+from labinstruct.models.advice import video_warnings
+from labinstruct.models.catalogue import Model
+from labinstruct.models.family import Family
+from labinstruct.models.generation import GenerationParams, GenerationSettings
+from labinstruct.models.generator import GenerationFailed, VideoRequest, VideoResult
+from labinstruct.models.host_memory import (
+    require_host_memory,
+    share_converted_weights,
+    turn_to_load,
+)
+from labinstruct.models.loading import PLAIN, LoadingSettings
+from labinstruct.models.lora import load_adapter
+from labinstruct.models.placement import place
+from labinstruct.models.registry import load_family
+from labinstruct.video.clip import Clip
+
+
+@dataclass(frozen=True)
+class PipelineGenerator:
+    model: Model
+    settings: GenerationSettings
+    adapter: str | None
+    """What tells this adapter from any other."""
+    family: Callable[[], Family]
+    """Called only once a video is needed."""
+    loading: LoadingSettings = PLAIN
+
+    @classmethod
+    def open(
+        cls,
+        model: Model,
+        settings: GenerationSettings,
+        lora: Path | None,
+        loading: LoadingSettings = PLAIN,
+    ) -> Self:
+        model.require_packages(loading)
+
+        @cache
+        def family() -> Family:
+            device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+            require_host_memory(model, device, "auto", loading)
+            with turn_to_load():
+                loaded = load_family(model, device, "auto", loading)
+                if lora:
+                    _load_adapter(loaded, lora, model)
+                share_converted_weights(loaded, model, device, loading)
+                place(loaded, model.spec, device, loading)
+            return loaded
+
+        return cls(model, settings, adapter_fingerprint(lora) if lora else None, family, loading)
+
+    def provenance(self, task: Task) -> dict[str, Any]:
+        return {
+            "model": self.model.name,
+            "revision": self.model.revision,
+            "adapter": self.adapter,
+            "instruction": task.instruction,
+            "first_frame": digest(task.first_frame.read_bytes()),
+            **self.params(task).model_dump(exclude=set(self.model.spec.unused)),
+            # Off is null, which is also how a key reads that a video's record lacks.
+            "vae_tiling": self.loading.vae_tiling or None,
+            "safety_checker": self.model.is_checked(self.loading) or None,
+            "defaults": self.model.edition if self.model.edition > 1 else None,
+        }
+
+    def params(self, task: Task) -> GenerationParams:
+        return self.model.params(task, self.settings)
+
+    def caveats(self, tasks: Sequence[Task]) -> list[Caveat]:
+        return self.model.caveats(tasks, self.settings)
+
+    def warnings(self, tasks: Sequence[Task]) -> list[str]:
+        return video_warnings(self.model, tasks, self.settings)
+
+    def generate_all(self, orders: Sequence[VideoRequest]) -> Iterator[VideoResult]:
+        for order in orders:
+            try:
+                yield order, self.generate(order.task, order.seed).to_mp4()
+            except GenerationFailed as failure:
+                yield order, failure
+
+    def generate(self, task: Task, seed: int) -> Clip:
+        return self.family().generate(task, self.params(task), seed)
+
+
+def _load_adapter(family: Family, folder: Path, model: Model) -> None:
+    if len(adapter_files(folder)) > len(family.transformers):
+        raise InputError(f"{folder} holds adapters for more experts than {model.name} has.")
+    try:
+        load_adapter(family, folder)
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        raise InputError(f"{folder} is no adapter for {model.name}: {str(error)[:300]}") from None
