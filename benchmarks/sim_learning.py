@@ -44,7 +44,7 @@ def from_zero_noise(demo: Path) -> float:
     for task in tasks:
         params = model.params(task, model.defaults)
         flow = family.flow(task, params, family.encode(task, params))
-        latents = denoise(flow, torch.zeros(1, *flow.free.shape))
+        latents = denoise(flow, torch.zeros(1, *flow.latent_mask.shape))
         videos.append(flow.decode(latents)[0].pixels)
     rewards = ChecklistReward(SimJudge())(tasks, videos, fps=model.defaults.fps).rewards
     return round(100 * rewards.mean(), 1)

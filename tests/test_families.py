@@ -99,14 +99,14 @@ def test_only_what_the_policy_chooses_is_in_the_log_probability(tiny, name):
     flow = flow_of(family, task, params)
     _, [taken] = with_noise(flow, [1], range(1, 2))
     gaussian = NOISY_STEP(flow, taken.before, 1)
-    assert gaussian.log_prob(taken.after + ~flow.free) == taken.log_prob
-    assert gaussian.log_prob(taken.after + flow.free) != taken.log_prob
+    assert gaussian.log_prob(taken.after + ~flow.latent_mask) == taken.log_prob
+    assert gaussian.log_prob(taken.after + flow.latent_mask) != taken.log_prob
 
     # Channels x latent frames x height x width, less the photo's frame where it is held.
     chosen = {"5b": 16 * 1 * 4 * 4, "ltx": 8 * 1 * 1 * 2, "cosmos": 16 * 2 * 4 * 8}
     chosen |= {"2.1": 16 * 2 * 4 * 4, "a14b": 16 * 2 * 4 * 4, "minimax": 4 * 37 * 2 * 4}
-    assert flow.free.sum() == chosen[name]
-    [plain], [moved] = flow.decode(taken.after), flow.decode(taken.after + ~flow.free)
+    assert flow.latent_mask.sum() == chosen[name]
+    [plain], [moved] = flow.decode(taken.after), flow.decode(taken.after + ~flow.latent_mask)
     assert distance(plain, moved) == 0
 
 
@@ -117,9 +117,11 @@ def test_the_soundtrack_gets_no_noise_and_is_replayed_as_it_was(tiny, name):
     _, [first, second] = with_noise(flow, [1, 2], range(1, 3))
     stride = flow.sigmas[1] - flow.sigmas[2]
     plain = first.before - stride * flow.velocity(first.before, 1)
-    torch.testing.assert_close(first.after[:, ~flow.free], plain[[0, 0]][:, ~flow.free])
+    torch.testing.assert_close(
+        first.after[:, ~flow.latent_mask], plain[[0, 0]][:, ~flow.latent_mask]
+    )
 
-    stale_sound = torch.where(flow.free, second.before, first.before)
+    stale_sound = torch.where(flow.latent_mask, second.before, first.before)
     for latents, replays in ((second.before, True), (stale_sound, False)):
         log_prob = NOISY_STEP(flow, latents, 2).log_prob(second.after)
         assert torch.equal(log_prob, second.log_prob) is replays

@@ -30,7 +30,7 @@ class KnownFlow:
     """It knows the data and the noise that its latents were mixed from."""
 
     def __init__(self, sigmas, seed):
-        self.sigmas, self.free = sigmas, torch.arange(6) > 1
+        self.sigmas, self.latent_mask = sigmas, torch.arange(6) > 1
         self.data, self.noise = torch.randn(2, 1, 6, generator=torch.Generator().manual_seed(seed))
 
     def velocity(self, latents, step):
@@ -42,7 +42,7 @@ def test_cps_keeps_the_scheduled_amounts_of_data_and_noise(sigma, next_sigma, le
     flow = KnownFlow([sigma, next_sigma], seed)
     gaussian = Cps(level)(flow, torch.lerp(flow.data, flow.noise, sigma), 0)
     old_noise = math.sqrt(max(0, next_sigma**2 - gaussian.std**2))
-    kept = torch.where(flow.free, old_noise, next_sigma)
+    kept = torch.where(flow.latent_mask, old_noise, next_sigma)
     assert gaussian.std == pytest.approx(next_sigma * math.sin(level * math.pi / 2))
     torch.testing.assert_close(gaussian.mean, (1 - next_sigma) * flow.data + kept * flow.noise)
 

@@ -19,7 +19,7 @@ Encoding: TypeAlias = dict[str, Tensor]
 class Flow(Protocol):
     """A model with one task's text and photo encoded. It keeps nothing of any rollout.
 
-    Latents are fp32, [videos, *free.shape], and hold all that changes from step to step. At
+    Latents are fp32, [videos, *latent_mask.shape], and hold all that changes from step to step. At
     any sigma, they are (1 - sigma) * data + sigma * noise.
     """
 
@@ -28,7 +28,7 @@ class Flow(Protocol):
         """The noise level before each step, falling from about 1, and then 0."""
 
     @property
-    def free(self) -> Tensor:
+    def latent_mask(self) -> Tensor:
         """Which latents the policy chooses. The rest are the photo's, or a soundtrack."""
 
     def velocity(self, latents: Tensor, step: int) -> Tensor:

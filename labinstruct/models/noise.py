@@ -48,9 +48,9 @@ class Sde:
         diffusion = self.level * math.sqrt(sigma / (1 - min(sigma, flow.sigmas[1])))
         velocity = flow.velocity(latents, step)
         predicted_noise = latents + (1 - sigma) * velocity
-        drift = velocity + diffusion**2 / (2 * sigma) * predicted_noise * flow.free
+        drift = velocity + diffusion**2 / (2 * sigma) * predicted_noise * flow.latent_mask
         return Gaussian(
-            latents - stride * drift, diffusion * math.sqrt(stride), flow.free, velocity
+            latents - stride * drift, diffusion * math.sqrt(stride), flow.latent_mask, velocity
         )
 
 
@@ -65,9 +65,9 @@ class Cps:
         angle = self.level * math.pi / 2
         velocity = flow.velocity(latents, step)
         predicted_noise = latents + (1 - sigma) * velocity
-        traded = sigma_next * (1 - math.cos(angle)) * predicted_noise * flow.free
+        traded = sigma_next * (1 - math.cos(angle)) * predicted_noise * flow.latent_mask
         mean = latents - (sigma - sigma_next) * velocity - traded
-        return Gaussian(mean, sigma_next * math.sin(angle), flow.free, velocity)
+        return Gaussian(mean, sigma_next * math.sin(angle), flow.latent_mask, velocity)
 
 
 NOISES: dict[str, Callable[[float], NoisyStep]] = {"sde": Sde, "cps": Cps}

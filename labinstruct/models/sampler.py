@@ -30,8 +30,8 @@ def batches(count: int, size: int) -> list[range]:
 
 def draw(flow: Flow, generators: Sequence[torch.Generator]) -> Tensor:
     """Noise from each, drawn on the CPU, so that a seed means the same on every device."""
-    noise = [torch.randn(flow.free.shape, generator=generator) for generator in generators]
-    return torch.stack(noise).to(flow.free.device)
+    noise = [torch.randn(flow.latent_mask.shape, generator=generator) for generator in generators]
+    return torch.stack(noise).to(flow.latent_mask.device)
 
 
 def seeded(seeds: Sequence[int]) -> list[torch.Generator]:
@@ -83,5 +83,5 @@ class Sampler:
     ) -> Transition:
         gaussian = self.noisy_step(flow, before, step)
         noise = draw(flow, [generators[member] for member in members])
-        after = gaussian.mean + gaussian.std * noise * flow.free
+        after = gaussian.mean + gaussian.std * noise * flow.latent_mask
         return Transition(members, step, before, after, gaussian.log_prob(after), gaussian.velocity)

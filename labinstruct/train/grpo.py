@@ -51,7 +51,7 @@ class Grpo:
                 self._check_ratio(distance.max().item())
                 metrics["fresh_ratio_error"] = distance
                 metrics["fresh_velocity_error"] = velocity_error(
-                    policy.velocity, taken.velocity, flow.free, self.velocity_tolerance
+                    policy.velocity, taken.velocity, flow.latent_mask, self.velocity_tolerance
                 ).expand_as(loss)
             if references:
                 kl = policy.kl(references[index]).expand_as(loss)

@@ -76,7 +76,7 @@ class Nft:
         # With gradients, a pass takes the same path as in training.
         with self._lora.replaced_by(self.state), torch.enable_grad():
             replayed = flow.velocity(videos.x_t, self._window.start).detach()
-        error = velocity_error(replayed, videos.velocity, flow.free, self._tolerance)
+        error = velocity_error(replayed, videos.velocity, flow.latent_mask, self._tolerance)
         return {"fresh_velocity_error": error}
 
     def _loss(self, flow: Flow, videos: Videos, step: int, goodness: Tensor) -> Loss:
@@ -92,7 +92,7 @@ class Nft:
 
         def error(guess: Tensor) -> Tensor:
             """Scaled by its own size, so that every noise level weighs alike."""
-            miss = (noisy - sigma * guess - videos.latents)[:, flow.free]
+            miss = (noisy - sigma * guess - videos.latents)[:, flow.latent_mask]
             return miss.square().mean(dim=1) / miss.detach().abs().mean(dim=1).clamp(min=1e-5)
 
         change = beta * (velocity - old)
@@ -101,7 +101,7 @@ class Nft:
         )
         metrics = {}
         if reference is not None:
-            distance = (velocity - reference)[:, flow.free].square().mean(dim=1)
+            distance = (velocity - reference)[:, flow.latent_mask].square().mean(dim=1)
             loss = loss + self._settings.kl * distance
             metrics["kl"] = distance.detach()
         return Loss(videos.members, loss / len(self._window), metrics)

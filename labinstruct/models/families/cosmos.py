@@ -96,8 +96,10 @@ class CosmosFlow:
         self._photo_latents = photo.to(self._device)
         channels, _, height, width = self._photo_latents.shape[1:]
         frames = (params.frames - 1) // pipeline.vae_scale_factor_temporal + 1
-        self.free = torch.ones(channels, frames, height, width, dtype=torch.bool).to(self._device)
-        self.free[:, 0] = False
+        self.latent_mask = torch.ones(channels, frames, height, width, dtype=torch.bool).to(
+            self._device
+        )
+        self.latent_mask[:, 0] = False
 
         texts = pipeline.tokenize_prompt(
             task.instruction,
@@ -124,7 +126,7 @@ class CosmosFlow:
         return [self._checked(Clip.of(video, self._shot.fps)) for video in videos]
 
     def _with_first_frame(self, latents: Tensor) -> Tensor:
-        return torch.where(self.free, latents, self._photo_latents)
+        return torch.where(self.latent_mask, latents, self._photo_latents)
 
     def _predict(self, video: Tensor, step: int, layout: dict[str, Any]) -> Tensor:
         timesteps = self._timesteps[step].expand(len(layout["vision_mse_loss_indexes"]))
@@ -136,7 +138,7 @@ class CosmosFlow:
         """Where text and video lie in the one sequence that the transformer reads."""
         text = self._pipeline._prepare_text_segment(token_ids, self._device)
         video = self._pipeline._prepare_vision_segment(
-            self.free[None],
+            self.latent_mask[None],
             has_image_condition=True,
             mrope_offset=text.pop("vision_start_temporal_offset"),
             vision_fps=self._shot.fps,

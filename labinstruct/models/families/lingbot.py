@@ -110,8 +110,10 @@ class LingBotFlow:
         ]
         channels, _, height, width = self._photo_latents.shape[1:]
         frames = (params.frames - 1) // pipeline.vae_scale_factor_temporal + 1
-        self.free = torch.ones(channels, frames, height, width, dtype=torch.bool, device=device)
-        self.free[:, 0] = False
+        self.latent_mask = torch.ones(
+            channels, frames, height, width, dtype=torch.bool, device=device
+        )
+        self.latent_mask[:, 0] = False
 
     def velocity(self, latents: Tensor, step: int) -> Tensor:
         # One video at a time: a batch needs FlashAttention 3.
@@ -128,7 +130,7 @@ class LingBotFlow:
         return [Clip.of(video, self._shot.fps) for video in videos]
 
     def _with_first_frame(self, latents: Tensor) -> Tensor:
-        return torch.where(self.free, latents, self._photo_latents)
+        return torch.where(self.latent_mask, latents, self._photo_latents)
 
     def _predict(self, video: Tensor, step: int, text: Tensor, mask: Tensor) -> Tensor:
         from lingbot_video.pipeline_lingbot_video import _transformer_timestep

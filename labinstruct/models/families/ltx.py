@@ -163,7 +163,7 @@ class LtxFlow:
         self._generated = torch.ones(channels, frames, height, width, dtype=torch.bool).to(device)
         self._generated[:, 0] = False
         sound = torch.zeros(self._sound_shape(), dtype=torch.bool, device=device)
-        self.free, self._shapes = pack([self._generated, sound], "*")
+        self.latent_mask, self._shapes = pack([self._generated, sound], "*")
 
         config = scheduler.config
         anchors = (config.base_image_seq_len, config.max_image_seq_len)

@@ -121,7 +121,7 @@ class MiniMaxFlow:
             torch.zeros(sound_rows, pipeline.audio_latent_channels),
         ]
         free, self._shapes = pack(parts, "*")
-        self.free = free.to(self._photo_latents.device, torch.bool)
+        self.latent_mask = free.to(self._photo_latents.device, torch.bool)
 
     def velocity(self, latents: Tensor, step: int) -> Tensor:
         photo_noise, video, loud_sound = unpack(latents, self._shapes, "b *")

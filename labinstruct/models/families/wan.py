@@ -108,7 +108,7 @@ class WanFlow:
         self._texts = encoding["texts"].to(device, dtype).split(1)
         self._clip_features = encoding["clip"].to(device, dtype) if "clip" in encoding else None
         self._photo_latents = encoding["photo"].to(device)
-        self.free = encoding["free"].to(device)
+        self.latent_mask = encoding["free"].to(device)
         # The 5B model holds latent frame 0 at the photo. The others get it in extra channels.
         self._holds_first_frame = pipeline.config.expand_timesteps
 
@@ -118,7 +118,9 @@ class WanFlow:
 
         if self._holds_first_frame:
             inputs = self._with_first_frame(latents)
-            timestep = (self.free[0, :, ::2, ::2] * timestep).flatten()  # one per 2 x 2 patch
+            timestep = (
+                self.latent_mask[0, :, ::2, ::2] * timestep
+            ).flatten()  # one per 2 x 2 patch
         else:
             inputs = torch.cat([latents, for_each(latents, self._photo_latents)], dim=1)
         features = self._clip_features
@@ -143,7 +145,7 @@ class WanFlow:
         return [Clip.of(video, self._shot.fps) for video in decode_wan(self._pipeline.vae, latents)]
 
     def _with_first_frame(self, latents: Tensor) -> Tensor:
-        return torch.where(self.free, latents, self._photo_latents)
+        return torch.where(self.latent_mask, latents, self._photo_latents)
 
     def _expert(self, timestep: Tensor) -> Any:
         pipeline = self._pipeline
