@@ -24,7 +24,7 @@ MIN_CAUGHT, MIN_ORIGINALS, MAX_NOISE, MIN_JUDGED = 0.8, 50, 15, 0.9
 
 def overall(sample: Sample) -> float:
     # Rounded, because equal scores may have been multiplied in different orders.
-    return round((sample.figures or {})["overall"], 9)
+    return round((sample.metrics or {})["overall"], 9)
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Findings:
     def pairs(self, variant: str) -> list[tuple[Sample, Sample]]:
         """The original and the variant, where both were judged."""
         both = zip(self.boards[ORIGINAL].samples, self.boards[variant].samples, strict=True)
-        return [(original, other) for original, other in both if original.figures and other.figures]
+        return [(original, other) for original, other in both if original.metrics and other.metrics]
 
     def not_lower(self, variant: str) -> list[tuple[Sample, Sample]]:
         return [(a, b) for a, b in self.pairs(variant) if overall(b) >= overall(a)]

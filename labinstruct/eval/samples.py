@@ -42,7 +42,7 @@ class Sample:
         return self.outcome.reason if isinstance(self.outcome, Failure) else None
 
     @cached_property
-    def figures(self) -> Metrics | None:
+    def metrics(self) -> Metrics | None:
         return percent(score(self.answers)) if self.answers else None
 
 

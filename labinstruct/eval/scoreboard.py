@@ -64,8 +64,8 @@ class Scoreboard:
         """By task, the mean over its judged samples."""
         by_task = defaultdict(list)
         for sample in self.samples:
-            if sample.figures:
-                by_task[sample.task.id].append(sample.figures)
+            if sample.metrics:
+                by_task[sample.task.id].append(sample.metrics)
         return {id_: mean for id_, each in by_task.items() if (mean := mean_metrics(each))}
 
     @property

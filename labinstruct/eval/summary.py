@@ -14,7 +14,7 @@ from labinstruct.reward.scoring import METRICS
 
 VIEWS = ("L1", "L2", "pooled")
 VIEW_TITLES = {"L1": "Level 1", "L2": "Level 2", "pooled": "Pooled"}
-METRIC_TITLES = {figure: figure.replace("_", " ").capitalize() for figure in METRICS}
+METRIC_TITLES = {metric: metric.replace("_", " ").capitalize() for metric in METRICS}
 INTERVAL_NOTE = "In brackets: 95 % bootstrap intervals, resampling by source video."
 
 
@@ -24,26 +24,26 @@ def in_view(tasks: Iterable[Task], view: str) -> list[Task]:
 
 
 def mean_metrics(each: Sequence[Metrics]) -> Metrics | None:
-    return {name: fmean(figures[name] for figures in each) for name in METRICS} if each else None
+    return {name: fmean(metrics[name] for metrics in each) for name in METRICS} if each else None
 
 
 @dataclass(frozen=True)
 class Summary:
     judged: int
     total: int
-    figures: Metrics | None
+    metrics: Metrics | None
     intervals: dict[str, Interval] | None = None
 
     @classmethod
-    def of(cls, tasks: Sequence[Task], figures: Mapping[str, Metrics]) -> Self:
-        """A task that `figures` lacks is left out of the means, and shows in the coverage."""
-        judged = [task for task in tasks if task.id in figures]
-        rows = [[figures[task.id][name] for name in METRICS] for task in judged]
+    def of(cls, tasks: Sequence[Task], metrics: Mapping[str, Metrics]) -> Self:
+        """A task that `metrics` lacks is left out of the means, and shows in the coverage."""
+        judged = [task for task in tasks if task.id in metrics]
+        rows = [[metrics[task.id][name] for name in METRICS] for task in judged]
         intervals = bootstrap(rows, list(map(source_of, judged)))
         return cls(
             judged=len(judged),
             total=len(tasks),
-            figures=mean_metrics([figures[task.id] for task in judged]),
+            metrics=mean_metrics([metrics[task.id] for task in judged]),
             intervals=dict(zip(METRICS, intervals, strict=True)) if intervals else None,
         )
 
@@ -55,25 +55,25 @@ class Summary:
     def coverage_text(self) -> str:
         return f"{self.judged}/{self.total}"
 
-    def number(self, figure: str = "overall", style: str = ".1f") -> Number:
-        return Number((self.figures or {}).get(figure), (self.intervals or {}).get(figure), style)
+    def number(self, metric: str = "overall", style: str = ".1f") -> Number:
+        return Number((self.metrics or {}).get(metric), (self.intervals or {}).get(metric), style)
 
     def to_json(self) -> dict[str, Any]:
-        return {"coverage": self.coverage, "figures": self.figures, "intervals": self.intervals}
+        return {"coverage": self.coverage, "figures": self.metrics, "intervals": self.intervals}
 
     def to_record(self) -> Record:
         record: Record = dict(self.coverage)
-        for figure in METRICS:
-            number = self.number(figure)
+        for metric in METRICS:
+            number = self.number(metric)
             low, high = number.interval or (None, None)
-            record |= {figure: number.value, f"{figure}_low": low, f"{figure}_high": high}
+            record |= {metric: number.value, f"{metric}_low": low, f"{metric}_high": high}
         return record
 
 
 def views_to_json(views: Mapping[str, Summary]) -> dict[str, Any]:
     return {
         "coverage": views["pooled"].coverage,
-        **{view: summary.figures for view, summary in views.items()},
+        **{view: summary.metrics for view, summary in views.items()},
         "intervals": {view: summary.intervals for view, summary in views.items()},
         "coverage_by_level": {view: views[view].coverage for view in ("L1", "L2")},
     }

@@ -28,7 +28,7 @@ def evaluation_metrics(boards: Mapping[str, Scoreboard]) -> Row:
     row: Row = {}
     for split, board in boards.items():
         for view, summary in board.views.items():
-            row |= _under(f"{split}/{view}", summary.figures)
+            row |= _under(f"{split}/{view}", summary.metrics)
             if interval := summary.number().interval:
                 low, high = interval
                 row |= _under(f"{split}/{view}", {"overall_low": low, "overall_high": high})

@@ -96,5 +96,5 @@ def _row(round_: int, sample: Sample, videos: Path) -> list[Any]:
     misses = (f"{a.item.qa_id} ({a.verdict}): {a.item.question}" for a in missed(sample.answers))
     video = wandb.Video(str(file), format="mp4") if file.exists() else None
     said = f"Unjudged: {sample.failure}" if sample.failure else "\n".join(misses)
-    overall = (sample.figures or {}).get("overall")
+    overall = (sample.metrics or {}).get("overall")
     return [round_, task.id, task.level.value, task.instruction, video, overall, said]

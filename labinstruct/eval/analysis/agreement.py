@@ -161,7 +161,7 @@ def _overalls(units: Sequence[Sequence[Pair]], view: str) -> list[tuple[float, f
     """Each judge's mean over the same videos, for each unit that has some in this view."""
 
     def mean(pairs: Sequence[Pair], side: int) -> float:
-        return fmean((pair[side].figures or {})["overall"] for pair in pairs)
+        return fmean((pair[side].metrics or {})["overall"] for pair in pairs)
 
     seen = ([pair for pair in unit if view in ("pooled", pair[0].task.level)] for unit in units)
     return [(mean(pairs, 0), mean(pairs, 1)) for pairs in seen if pairs]

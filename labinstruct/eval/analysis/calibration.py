@@ -44,11 +44,11 @@ def calibration(judged: Sequence[Entry], rated: Sequence[Entry]) -> Document:
 def _estimates(judged: Entry, rated: Entry) -> dict[str, dict[str, Any]]:
     by_people = defaultdict(list)
     for _, rating in paired_videos(judged, rated):
-        by_people[rating.name].append((rating.figures or {})["overall"])
+        by_people[rating.name].append((rating.metrics or {})["overall"])
 
     def of(view: str) -> dict[str, Any]:
         samples = (s for s in judged.board.samples if view in ("pooled", s.task.level))
-        judge = {s.name: s.figures["overall"] for s in samples if s.figures}
+        judge = {s.name: s.metrics["overall"] for s in samples if s.metrics}
         human = {name: fmean(by_people[name]) for name in judge if name in by_people}
         estimate, interval = prediction_powered(
             list(human.values()), [judge[name] for name in human], list(judge.values())

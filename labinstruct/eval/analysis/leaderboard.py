@@ -124,7 +124,7 @@ def _published_rows(judge: str) -> list[Row]:
 
 def _ranked(rows: Sequence[Row], views: Sequence[Sequence[Summary]]) -> list[Row]:
     """Over the views in which every row has a score."""
-    overalls = ([s.figures["overall"] for s in view if s.figures] for view in views)
+    overalls = ([s.metrics["overall"] for s in view if s.metrics] for view in views)
     places = [ranks(scores) for scores in overalls if len(scores) == len(rows)]
     if not places:
         return list(rows)
@@ -134,7 +134,7 @@ def _ranked(rows: Sequence[Row], views: Sequence[Sequence[Summary]]) -> list[Row
 
 
 def _by_overall(row: Row) -> float:
-    return -(row.views["pooled"].figures or {"overall": -1})["overall"]
+    return -(row.views["pooled"].metrics or {"overall": -1})["overall"]
 
 
 def _warnings(entries: Sequence[Entry]) -> list[str]:

@@ -30,7 +30,7 @@ def explanation(board: Scoreboard, every_miss: bool) -> Document:
     samples = board.samples
     videos = {sample.name: _explained(sample) for sample in samples}
     records: list[Record] = [
-        {"video": sample.name, "overall": (sample.figures or {}).get("overall")} | item
+        {"video": sample.name, "overall": (sample.metrics or {}).get("overall")} | item
         for sample in samples
         for item in _missed_items(sample) or [{"unjudged": sample.failure}]
     ]
@@ -115,10 +115,10 @@ def interval_note(summaries: Iterable[Summary]) -> str:
 
 
 def _explained(sample: Sample) -> dict[str, object]:
-    if not sample.figures:
+    if not sample.metrics:
         return {"unjudged": sample.failure}
     causes = causes_of(sample.answers)
-    return {"overall": sample.figures["overall"], "causes": causes, "missed": _missed_items(sample)}
+    return {"overall": sample.metrics["overall"], "causes": causes, "missed": _missed_items(sample)}
 
 
 def _missed_items(sample: Sample) -> list[Record]:
