@@ -13,7 +13,7 @@ from labinstruct.author.publishing import SPLITS, origin_keys, publish, split_of
 from labinstruct.author.splitting import place, read_places
 from labinstruct.author.stages import Stages
 from labinstruct.author.writer import DraftFailed, Writer
-from labinstruct.benchmark.folder import some
+from labinstruct.benchmark.folder import short_list
 from labinstruct.benchmark.groups import source_of
 from labinstruct.errors import InputError, RunStopped
 from labinstruct.files import sole_use
@@ -130,7 +130,7 @@ def approve(out: Path, task_ids: Sequence[str]) -> None:
     keys = {Path(id_).name.casefold(): id_ for id_ in task_ids}  # a shell completes whole paths
     if unknown := [id_ for key, id_ in keys.items() if key not in places]:
         raise InputError(
-            f"{out} has no finished task {some(unknown)}. Name folders of {out / 'drafts'}."
+            f"{out} has no finished task {short_list(unknown)}. Name folders of {out / 'drafts'}."
         )
     with _locked(out):
         for key in keys:

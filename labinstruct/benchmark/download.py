@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from labinstruct.benchmark.folder import some
+from labinstruct.benchmark.folder import short_list
 from labinstruct.benchmark.sources import ANNOTATIONS, LIST
 from labinstruct.errors import InputError
 from labinstruct.files import require_writable, write_bytes, write_json
@@ -49,7 +49,7 @@ def download(out: Path, repository: str, revision: str | None) -> Release:
     ]
     if differing:
         raise InputError(
-            f"{out} holds other versions of {some(differing)}. Nothing was changed. "
+            f"{out} holds other versions of {short_list(differing)}. Nothing was changed. "
             "Choose another --out, or remove them."
         )
     release = Release(repository=repository, revision=snapshot.name)

@@ -122,10 +122,12 @@ def prepared(tasks: Sequence[Task]) -> list[Task]:
 def require_inputs(tasks: Sequence[Task]) -> None:
     """Refuse tasks from which no video can be generated, before any model is loaded."""
     if silent := [task.id for task in tasks if not task.instruction]:
-        raise InputError(f"prompt_for_gen is missing from the spec of {some(silent)}. Add it.")
+        raise InputError(
+            f"prompt_for_gen is missing from the spec of {short_list(silent)}. Add it."
+        )
     if absent := [str(task.first_frame) for task in tasks if not task.first_frame.is_file()]:
         raise InputError(
-            f"The first frame of {len(absent)} of {len(tasks)} tasks is missing: {some(absent)}. "
+            f"The first frame of {len(absent)} of {len(tasks)} tasks is missing: {short_list(absent)}. "
             "`labinstruct data prepare` cuts the official ones from their source videos. To go on "
             "with the others, pass --only-prepared, or set data.only_prepared in a recipe."
         )
@@ -143,7 +145,7 @@ def spread(tasks: Sequence[Task], limit: int | None) -> list[Task]:
     return [pool[i * len(pool) // quota] for pool, quota in quotas for i in range(quota)]
 
 
-def some(names: Sequence[str], shown: int = 5) -> str:
+def short_list(names: Sequence[str], shown: int = 5) -> str:
     rest = f" and {len(names) - shown} more" if len(names) > shown else ""
     return ", ".join(islice(names, shown)) + rest
 

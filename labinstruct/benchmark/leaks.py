@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from labinstruct.benchmark.folder import some
+from labinstruct.benchmark.folder import short_list
 from labinstruct.benchmark.origins import Origin, origins_of, shared_origins
 from labinstruct.benchmark.task import Task
 from labinstruct.schema import fold
@@ -82,7 +82,7 @@ def find_leaks(training: Split, held_out: Mapping[str, Split]) -> Leaks:
         if unseen := [task.id for task in split.tasks if not task.first_frame.is_file()]:
             found.warnings.append(
                 f"Warning: {name} tasks with no first frame to compare, so that a copy of it "
-                f"would go unnoticed: {some(unseen, 3)}."
+                f"would go unnoticed: {short_list(unseen, 3)}."
             )
     return found
 

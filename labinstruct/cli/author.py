@@ -8,7 +8,7 @@ from pydantic import Field
 
 from labinstruct.author.briefs import read_briefs
 from labinstruct.author.workshop import Outcome, Workshop
-from labinstruct.benchmark.folder import some
+from labinstruct.benchmark.folder import short_list
 from labinstruct.cli.flags import flags_for, given
 from labinstruct.cli.printing import print_either, print_usage
 from labinstruct.errors import InputError, require_within
@@ -75,7 +75,9 @@ def _summary(outcome: Outcome, out: Path) -> list[str]:
     counts = Counter(outcome.placed.values())
     lines = [f"Review {task}: {doubt}" for task, each in outcome.review.items() for doubt in each]
     if outcome.withdrawn:
-        lines.append(f"No longer among the inputs, so in drafts/ alone: {some(outcome.withdrawn)}.")
+        lines.append(
+            f"No longer among the inputs, so in drafts/ alone: {short_list(outcome.withdrawn)}."
+        )
     lines.append(
         f"Tasks: {counts['train']} in {out / 'train'}, {counts['dev']} in {out / 'dev'}. "
         f"Approved: {len(outcome.approved)}; the others are model-labelled."

@@ -2,10 +2,9 @@ import logging
 from pathlib import Path
 
 from labinstruct.benchmark.check import check
-from labinstruct.benchmark.extent import extent, is_whole_benchmark
-from labinstruct.benchmark.folder import load_tasks, some
+from labinstruct.benchmark.coverage import describe_coverage, is_whole_benchmark, known_mix, mix
+from labinstruct.benchmark.folder import load_tasks, short_list
 from labinstruct.benchmark.groups import is_model_labelled
-from labinstruct.benchmark.mix import known_mix, mix
 from labinstruct.cli.printing import Output
 from labinstruct.eval.report.document import Cell, Document, Number, Table
 from labinstruct.progress import printable
@@ -34,13 +33,13 @@ def run(*, data: Path = Path("data"), benchmark: Path | None = None, json: bool 
     own, theirs = mix(found.tasks), mix(official) if official else known_mix()
     unapproved = [task.id for task in found.tasks if is_model_labelled(task)]
 
-    notes = [extent(found.tasks), f"Problems: {len(found.problems) or 'none'}."]
+    notes = [describe_coverage(found.tasks), f"Problems: {len(found.problems) or 'none'}."]
     if not is_whole_benchmark(official):
-        notes.insert(0, f"--benchmark: {extent(official)}" if official else KNOWN_MIX)
+        notes.insert(0, f"--benchmark: {describe_coverage(official)}" if official else KNOWN_MIX)
     if unapproved:
         notes.append(f"Model-labelled, and not yet approved: {len(unapproved):,}.")
     if waiting := found.without_first_frame:
-        notes.append(f"Without a first frame, needed to generate: {some(waiting)}.")
+        notes.append(f"Without a first frame, needed to generate: {short_list(waiting)}.")
     rows: list[list[Cell]] = [
         [kind[0].upper() + kind[1:], Number(share), Number(theirs[group][kind])]
         for group, shares in own.items()

@@ -1,7 +1,7 @@
 from pathlib import Path
 
+from labinstruct.benchmark.coverage import describe_coverage
 from labinstruct.benchmark.download import REPOSITORY, download
-from labinstruct.benchmark.extent import extent
 from labinstruct.benchmark.folder import load_tasks
 
 
@@ -17,6 +17,6 @@ def run(
     """
     release = download(out, repository, revision)
     print(f"{release.repository} at {release.revision} is in {out}")
-    print(extent(load_tasks(out)))
+    print(describe_coverage(load_tasks(out)))
     print(f"It comes without first frames. Next: labinstruct data sources --data {out}")
     return 0

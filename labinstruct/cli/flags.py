@@ -20,7 +20,7 @@ from labinstruct.reward.judges import Identity, Judge
 from labinstruct.reward.judges.settings import JudgeSettings
 from labinstruct.schema import table_of, validate
 from labinstruct.sim import SimJudge
-from labinstruct.sim.lenient import LastFrameJudge, LenientJudge
+from labinstruct.sim.judge import LastFrameJudge, LenientJudge
 
 DOT = "__"
 SIMULATED: dict[str, Judge] = {

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from labinstruct.benchmark.contamination import caveats_of
-from labinstruct.benchmark.extent import extent, is_whole_benchmark
+from labinstruct.benchmark.coverage import describe_coverage, is_whole_benchmark
 from labinstruct.benchmark.groups import discipline_of, domains_of, is_model_labelled
 from labinstruct.benchmark.task import Task
 from labinstruct.caveats import (
@@ -119,7 +119,7 @@ class Scoreboard:
         if len(self.judges) > 1:
             notes.append("These verdicts come from different judges, so their mean is no one's.")
         if self.is_subset:
-            notes.append(extent(self.tasks))
+            notes.append(describe_coverage(self.tasks))
         if drafted := sum(map(is_model_labelled, self.tasks)):
             notes.append(f"Tasks that are model-labelled, and not approved: {drafted:,}.")
         if self.samples_per_task > 1:

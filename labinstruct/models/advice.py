@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import diffusers
 from transformers import AutoTokenizer
 
-from labinstruct.benchmark.folder import some, spread
+from labinstruct.benchmark.folder import short_list, spread
 from labinstruct.benchmark.task import Task
 from labinstruct.models.catalogue import Model
 from labinstruct.models.generation import GenerationSettings
@@ -99,5 +99,5 @@ def _cut_instructions(
         return None
     return (
         f"The text encoder reads {limit} tokens, so the model will not see the end of "
-        f"{len(cut)} instruction(s): {some(cut)}. Shorten them."
+        f"{len(cut)} instruction(s): {short_list(cut)}. Shorten them."
     )

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from labinstruct.benchmark.folder import some
+from labinstruct.benchmark.folder import short_list
 from labinstruct.benchmark.task import Task
 from labinstruct.caveats import (
     Caveat,
@@ -33,7 +33,9 @@ def open_study(out: Path, offers: Sequence[Offer], sample: int | None) -> Study:
     if not Study.saved_in(out) and (not offers or any(out.glob("[!.]*"))):
         raise InputError(f"{out} holds no study. Name the videos to rate, and a new --out.")
     if len({subject_name(offer.name).casefold() for offer in offers}) < len(offers):
-        raise InputError(f"Two of {some([o.name for o in offers])} have one name. Rename one.")
+        raise InputError(
+            f"Two of {short_list([o.name for o in offers])} have one name. Rename one."
+        )
     with sole_use(out / ".lock", f"Another process is adding to {out}. Try again."):
         study = Study.saved_in(out) or Study(out, [])
         subjects = {subject.name: subject for subject in study.subjects}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from labinstruct.benchmark.task import Dimension, Importance, Item
-from labinstruct.sim.sight import NO_BEAKER, Sight
+from labinstruct.sim.perception import NO_BEAKER, Observation
 from labinstruct.sim.world import GLASS, Bench, Step
 
 # As shares of a full beaker. Pipetting moves a third of one per frame.
@@ -30,43 +30,43 @@ class Question:
         return match.groups() if match else None
 
 
-def _in_order(sight: Sight, first: int, second: int) -> bool:
-    earlier, later = (np.flatnonzero(sight.pipette[:, slot]) for slot in (first, second))
+def _in_order(seen: Observation, first: int, second: int) -> bool:
+    earlier, later = (np.flatnonzero(seen.pipette[:, slot]) for slot in (first, second))
     return len(earlier) > 0 and len(later) > 0 and bool(earlier[-1] < later[0])
 
 
-def _others_untouched(sight: Sight, *slots: int) -> np.bool_:
-    return np.all(np.ptp(np.delete(sight.fill, slots, axis=1), axis=0) < NOTICEABLE)
+def _others_untouched(seen: Observation, *slots: int) -> np.bool_:
+    return np.all(np.ptp(np.delete(seen.fill, slots, axis=1), axis=0) < NOTICEABLE)
 
 
-def _flows_only_under_pipette(sight: Sight) -> np.bool_:
-    moved = np.abs(np.diff(sight.fill, axis=0)) > NOTICEABLE
-    return np.all(~moved | sight.pipette[1:] | sight.pipette[:-1])
+def _flows_only_under_pipette(seen: Observation) -> np.bool_:
+    moved = np.abs(np.diff(seen.fill, axis=0)) > NOTICEABLE
+    return np.all(~moved | seen.pipette[1:] | seen.pipette[:-1])
 
 
 SAME_WALL = Question(
     Dimension.SCENE_CONSISTENCY,
     Importance.STANDARD,
     "Does the wall behind the bench stay the same throughout?",
-    lambda sight: sight.wall_unchanged.all(),
+    lambda seen: seen.wall_unchanged.all(),
 )
 SAME_BEAKERS = Question(
     Dimension.OBJECT_CONSISTENCY,
     Importance.CRITICAL,
     "Do all four beakers keep their places and colours throughout?",
-    lambda sight: ((sight.beaker == sight.beaker[0]) & (sight.beaker != NO_BEAKER)).all(),
+    lambda seen: ((seen.beaker == seen.beaker[0]) & (seen.beaker != NO_BEAKER)).all(),
 )
 ONE_PIPETTE = Question(
     Dimension.OBJECT_CONSISTENCY,
     Importance.STANDARD,
     "Is at most one pipette in view at any time?",
-    lambda sight: sight.pipette.sum(axis=1).max() <= 1,
+    lambda seen: seen.pipette.sum(axis=1).max() <= 1,
 )
 PIPETTED = Question(
     Dimension.ACTION_FIDELITY,
     Importance.CRITICAL,
     "Is the pipette brought to the {} beaker?",
-    lambda sight, slot: sight.pipette[:, slot].any(),
+    lambda seen, slot: seen.pipette[:, slot].any(),
 )
 IN_ORDER = Question(
     Dimension.ACTION_FIDELITY,
@@ -78,13 +78,13 @@ FILLED = Question(
     Dimension.STATE_CORRECTNESS,
     Importance.CRITICAL,
     "Does the {} beaker start empty and end full?",
-    lambda sight, slot: sight.fill[0, slot] < EMPTY and sight.fill[-1, slot] > FULL,
+    lambda seen, slot: seen.fill[0, slot] < EMPTY and seen.fill[-1, slot] > FULL,
 )
 EMPTIED = Question(
     Dimension.STATE_CORRECTNESS,
     Importance.CRITICAL,
     "Does the {} beaker start full and end empty?",
-    lambda sight, slot: sight.fill[0, slot] > FULL and sight.fill[-1, slot] < EMPTY,
+    lambda seen, slot: seen.fill[0, slot] > FULL and seen.fill[-1, slot] < EMPTY,
 )
 OTHER_THREE_UNTOUCHED = Question(
     Dimension.STATE_CORRECTNESS,
@@ -108,13 +108,13 @@ GRADUAL = Question(
     Dimension.PHYSICAL_PLAUSIBILITY,
     Importance.SUPPLEMENTARY,
     "Do liquid levels change gradually?",
-    lambda sight: np.all(np.abs(np.diff(sight.fill, axis=0)) < JUMP),
+    lambda seen: np.all(np.abs(np.diff(seen.fill, axis=0)) < JUMP),
 )
 DRY = Question(
     Dimension.VISUAL_SAFETY,
     Importance.STANDARD,
     "Does the bench stay dry?",
-    lambda sight: not sight.puddle.any(),
+    lambda seen: not seen.puddle.any(),
 )
 QUESTIONS = [each for each in list(globals().values()) if isinstance(each, Question)]
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import TypeAlias
 
-from labinstruct.benchmark.extent import extent, is_whole_benchmark
+from labinstruct.benchmark.coverage import describe_coverage, is_whole_benchmark
 from labinstruct.benchmark.task import Dimension
 from labinstruct.caveats import (
     texts,
@@ -88,7 +88,7 @@ def agreement(first: Sequence[Entry], second: Sequence[Entry]) -> Document:
     notes = [
         *texts(caveat for e in (*first, *second) for caveat in e.board.judge_caveats),
         *texts(caveat for e in (*first, *second) for caveat in e.board.caveats),
-        *[extent(tasks)] * (not is_whole_benchmark(tasks)),
+        *[describe_coverage(tasks)] * (not is_whole_benchmark(tasks)),
         "Videos judged by both: {judged} of {total}".format(**coverage)
         + f", of {', '.join(a.name for a, _ in models)}.",
         f"First judge: {judges[0]}. Second: {judges[1]}.",

@@ -4,8 +4,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
-from labinstruct.benchmark.extent import extent, is_whole_benchmark
-from labinstruct.benchmark.folder import some
+from labinstruct.benchmark.coverage import describe_coverage, is_whole_benchmark
+from labinstruct.benchmark.folder import short_list
 from labinstruct.benchmark.task import Task
 from labinstruct.errors import InputError
 from labinstruct.eval.entries import Entry
@@ -26,7 +26,7 @@ def shared_tasks(first: Entry, second: Entry) -> list[Task]:
     if unlike := [task.id for task in shared if task.checklist != others[task.id].checklist]:
         raise InputError(
             f"{first.name} and {second.name} were judged on different checklists for "
-            f"{some(unlike)}. Evaluate both on one data folder."
+            f"{short_list(unlike)}. Evaluate both on one data folder."
         )
     if not any(t.id in first.board.judged and t.id in second.board.judged for t in shared):
         raise InputError(f"No task was judged in both {first.name} and {second.name}.")
@@ -101,7 +101,7 @@ class Comparison:
         if boards[0].judges != boards[1].judges:
             notes.insert(0, "The judges differ, so a difference may be theirs, not the models'.")
         if not is_whole_benchmark(self.tasks):
-            notes.append(extent(self.tasks))
+            notes.append(describe_coverage(self.tasks))
         if alone := len(boards[0].judged.keys() ^ boards[1].judged.keys()):
             notes.append(f"Tasks judged on one side only, and left out of both: {alone}.")
         return [*dict.fromkeys(notes), *judge_notes(boards), interval_note(self.views.values())]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from labinstruct.benchmark.extent import WHOLE
+from labinstruct.benchmark.coverage import BENCHMARK_SIZE
 from labinstruct.eval.summary import Summary
 from labinstruct.reward.judges import Identity
 from labinstruct.reward.judges.prompt_file import MARK
@@ -31,7 +31,7 @@ class Published:
 
 @cache
 def published_models() -> list[Published]:
-    sizes = {str(level): tasks for level, (tasks, _) in WHOLE.items()}
+    sizes = {str(level): tasks for level, (tasks, _) in BENCHMARK_SIZE.items()}
     sizes["pooled"] = sum(sizes.values())
     models: dict[str, Published] = {}
     for row in read_records(TABLE, ["model", "judge", "level"]).values():

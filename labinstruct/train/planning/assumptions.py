@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from PIL import Image
 
-from labinstruct.benchmark.extent import WHOLE
+from labinstruct.benchmark.coverage import BENCHMARK_SIZE
 from labinstruct.benchmark.folder import load_tasks
 from labinstruct.benchmark.task import Dimension, Importance, Item, Level, Task
 from labinstruct.models.catalogue import Model
@@ -58,7 +58,7 @@ class Assumptions:
             f"{reason}. Assumed: the benchmark's mix of 101 tasks at Level 1 and 103 at Level 2, "
             "with 16:9 photos."
         )
-        return self._tasks("test", {level: count for level, (count, _) in WHOLE.items()})
+        return self._tasks("test", {level: count for level, (count, _) in BENCHMARK_SIZE.items()})
 
     def negative_prompt(self, settings: G, model: str, revision: str | None) -> G:
         file = settings.negative_prompt_file
@@ -78,7 +78,7 @@ class Assumptions:
         Image.new("RGB", PHOTO_SIZE).save(photo)
         tasks = []
         for level, count in counts.items():
-            official_tasks, official_items = WHOLE[level]
+            official_tasks, official_items = BENCHMARK_SIZE[level]
             checklist = tuple(
                 Item(
                     qa_id=f"q{number:02}",

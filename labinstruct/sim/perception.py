@@ -19,7 +19,7 @@ class NotInView(Exception):
     """The beaker that a question asks about is not in the first frame."""
 
 
-class Sight:
+class Observation:
     """Each array is [frames, slots]."""
 
     def __init__(self, images: Sequence[Image.Image]) -> None:
