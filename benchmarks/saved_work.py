@@ -14,13 +14,13 @@ import torch
 from demo_runs import train_on
 
 from labinstruct import load_tasks
-from labinstruct.models.catalogue import Model
 from labinstruct.models.families.wan import Wan
-from labinstruct.models.generation import GenerationSettings
+from labinstruct.models.loading import load_family
 from labinstruct.models.lora import Lora
 from labinstruct.models.noise import Sde
-from labinstruct.models.registry import load_family
+from labinstruct.models.registry import Model
 from labinstruct.models.sampler import Sampler, Transition
+from labinstruct.models.settings import GenerationSettings
 from labinstruct.train.config import GrpoSettings
 from labinstruct.train.grpo import Grpo
 

@@ -13,8 +13,8 @@ from pathlib import Path
 import torch
 
 from labinstruct import ChecklistReward, load_tasks
-from labinstruct.models.catalogue import Model
-from labinstruct.models.registry import load_family
+from labinstruct.models.loading import load_family
+from labinstruct.models.registry import Model
 from labinstruct.models.sampler import denoise
 from labinstruct.sim import SimJudge
 

@@ -9,8 +9,8 @@ import pytest
 from diffusers.pipelines.ltx2.utils import DEFAULT_NEGATIVE_PROMPT
 from huggingface_hub import constants
 
-from labinstruct.models import catalogue
-from labinstruct.models.generation import GenerationSettings
+from labinstruct.models import registry
+from labinstruct.models.settings import GenerationSettings
 from tests.support.data import edit_json
 from tests.support.families import MODELS, TinyModels
 from tests.support.hub import serve_hub
@@ -44,9 +44,9 @@ def meta_of(folder):
 @pytest.fixture
 def guided_wan(tiny, tmp_path, monkeypatch):
     """The real text is the vendor's to publish, so `TEXT` takes its place."""
-    spec = catalogue.WAN_5B
+    spec = registry.WAN_5B
     ours = replace(spec.negative_prompt, sha256=hashlib.sha256(TEXT.encode()).hexdigest())
-    monkeypatch.setattr(catalogue, "WAN_5B", replace(spec, negative_prompt=ours))
+    monkeypatch.setattr(registry, "WAN_5B", replace(spec, negative_prompt=ours))
     folder = shutil.copytree(tiny.folder("5b"), tmp_path / "guided")
     settings = folder / "generation.toml"
     settings.write_text(settings.read_text().replace("guidance = 1", "guidance = 5"))
@@ -119,7 +119,7 @@ def test_an_evaluation_begun_under_the_first_defaults_keeps_them(
     model, settings, first_defaults = changed_model
     flags = [f"--{key}={value}" for key, value in settings.items()]
     with monkeypatch.context() as earlier:
-        earlier.setattr(catalogue, "EDITION", 1)
+        earlier.setattr(registry, "EDITION", 1)
         evaluate(model, *flags)
     edit_json(next(tmp_path.glob("eval/videos/*/meta.json")), lambda meta: meta.pop("defaults"))
     assert evaluate(model, *flags, "--samples", 2).status == 0
@@ -138,7 +138,7 @@ def test_a_run_begun_under_the_first_defaults_keeps_them(train, run, changed_mod
         "--rollout.width=32",
     ]
     with monkeypatch.context() as earlier:
-        earlier.setattr(catalogue, "EDITION", 1)
+        earlier.setattr(registry, "EDITION", 1)
         train(*flags)
     edit_json(run.path / "run.json", lambda record: record.pop("defaults"))
     assert train(*flags, "--train.rounds", 2).status == 0

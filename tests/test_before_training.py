@@ -12,8 +12,8 @@ from PIL import Image
 
 from labinstruct import load_tasks
 from labinstruct.models.advice import video_warnings
-from labinstruct.models.catalogue import Model
-from labinstruct.models.generation import GenerationSettings
+from labinstruct.models.registry import Model
+from labinstruct.models.settings import GenerationSettings
 from labinstruct.train.grpo import Grpo
 from labinstruct.video.sampling import sample
 from tests.support.data import edit_json, reply, write_json, write_tasks
@@ -197,7 +197,7 @@ def test_a_package_that_a_model_needs_is_named_before_its_weights_load(
     cli, data, tmp_path, monkeypatch
 ):
     model = write_configuration(tmp_path / "h3", "minimax-h3")
-    monkeypatch.setattr("labinstruct.models.catalogue.find_spec", lambda module: None)
+    monkeypatch.setattr("labinstruct.models.registry.find_spec", lambda module: None)
     result = cli("generate", "--model", model, "--data", data, "--out", tmp_path / "out")
     assert (result.status, "pip install torchvision" in result.err) == (2, True)
 

@@ -8,12 +8,11 @@ import pytest
 import torch
 
 from labinstruct import InputError, load_tasks
-from labinstruct.models.generation import GenerationSettings
-from labinstruct.models.loading import LoadingSettings
+from labinstruct.models.loading import load_family
 from labinstruct.models.lora import Lora
 from labinstruct.models.pipeline_generator import PipelineGenerator
 from labinstruct.models.placement import networks, place
-from labinstruct.models.registry import load_family
+from labinstruct.models.settings import GenerationSettings, LoadingSettings
 from labinstruct.seeds import derive_seed
 from labinstruct.video.clip import Clip
 from tests.support.families import MODELS, TinyModels

@@ -7,10 +7,10 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from labinstruct import load_tasks
-from labinstruct.models.catalogue import Model
+from labinstruct.models.base import GenerationFailed
 from labinstruct.models.families.wan import Wan
-from labinstruct.models.generation import GenerationSettings
-from labinstruct.models.generator import GenerationFailed
+from labinstruct.models.registry import Model
+from labinstruct.models.settings import GenerationSettings
 from tests.support.data import write_json
 from tests.support.server import error
 

@@ -11,9 +11,8 @@ from labinstruct import load_tasks
 from labinstruct.eval.generating import why_no_video
 from labinstruct.eval.judging import try_judge
 from labinstruct.models.choosing import open_generator
-from labinstruct.models.generation import GenerationSettings
 from labinstruct.models.hosted.settings import Hosting
-from labinstruct.models.loading import LoadingSettings
+from labinstruct.models.settings import GenerationSettings, LoadingSettings
 from labinstruct.reward.evaluator import Evaluator
 from labinstruct.reward.judges.settings import JudgeSettings
 from tests.support.data import edit_json, write_tasks

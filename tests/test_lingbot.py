@@ -12,10 +12,9 @@ import transformers
 from PIL import Image
 
 from labinstruct import load_tasks
-from labinstruct.models.catalogue import Model
-from labinstruct.models.generation import GenerationSettings
-from labinstruct.models.loading import PLAIN, LoadingSettings
 from labinstruct.models.lora import Lora
+from labinstruct.models.registry import Model
+from labinstruct.models.settings import PLAIN, GenerationSettings, LoadingSettings
 from labinstruct.sim import networks
 from labinstruct.video.clip import Clip
 from tests.support import sampling

@@ -10,8 +10,8 @@ from huggingface_hub import constants
 from PIL import ExifTags, Image, ImageDraw
 
 from labinstruct import InputError, load_tasks
-from labinstruct.models.catalogue import Model
-from labinstruct.models.generation import GenerationSettings
+from labinstruct.models.registry import Model
+from labinstruct.models.settings import GenerationSettings
 from labinstruct.train.recipe_file import load_recipe
 from tests.support.data import edit_json
 from tests.support.families import TinyModels

@@ -13,7 +13,7 @@ from diffusers.pipelines.cosmos import pipeline_cosmos3_omni
 from huggingface_hub import constants, hf_api
 
 from labinstruct import load_tasks
-from labinstruct.models.catalogue import Model
+from labinstruct.models.registry import Model
 from tests.support import sampling
 from tests.support.data import edit_json
 from tests.support.families import save_tiny

@@ -37,8 +37,8 @@ from labinstruct.eval.judging import refuse_other_judges, try_judge
 from labinstruct.eval.report.html_report import write_report
 from labinstruct.eval.report.score_tables import scores_document
 from labinstruct.liveness import HANG_TIMEOUT
-from labinstruct.models.generation import GenerationSettings, params_per_level
-from labinstruct.models.generator import Generator
+from labinstruct.models.base import Generator
+from labinstruct.models.settings import GenerationSettings, params_per_level
 from labinstruct.progress import printable
 from labinstruct.reward.judges.settings import JudgeSettings
 from labinstruct.train.planning.assumptions import Assumptions

@@ -15,7 +15,7 @@ from pydantic.fields import FieldInfo
 
 from labinstruct.benchmark.folder import load_tasks, prepared, require_inputs
 from labinstruct.benchmark.task import Task
-from labinstruct.models.generation import FrameCounts
+from labinstruct.models.settings import FrameCounts
 from labinstruct.reward.judges import Identity, Judge
 from labinstruct.reward.judges.settings import JudgeSettings
 from labinstruct.schema import table_of, validate

@@ -6,11 +6,10 @@ from typing import Any
 from labinstruct.cli.flags import flags_for, given
 from labinstruct.errors import InputError
 from labinstruct.eval.generating import resume_info_in
+from labinstruct.models.base import Generator
 from labinstruct.models.choosing import open_generator
-from labinstruct.models.generation import FrameCounts, GenerationSettings
-from labinstruct.models.generator import Generator
 from labinstruct.models.hosted.settings import Hosting
-from labinstruct.models.loading import LoadingSettings
+from labinstruct.models.settings import FrameCounts, GenerationSettings, LoadingSettings
 from labinstruct.schema import nest, validate
 from labinstruct.train.planning.hardware import Hardware
 

@@ -21,7 +21,7 @@ from labinstruct.eval.samples import sample_folder, sample_numbers, sample_seed
 from labinstruct.eval.scoreboard import FORMAT as SCORES_FORMAT
 from labinstruct.eval.scoreboard import Scoreboard
 from labinstruct.files import write_json
-from labinstruct.models.generator import Generator
+from labinstruct.models.base import Generator
 from labinstruct.reward.evaluator import Evaluator
 from labinstruct.schema import Record, read_record
 

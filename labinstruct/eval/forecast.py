@@ -11,7 +11,7 @@ from labinstruct.eval.judging import find_video, verdict_file
 from labinstruct.llm.estimate import estimate
 from labinstruct.llm.meter import used_so_far
 from labinstruct.llm.usage import Usage
-from labinstruct.models.generation import GenerationParams
+from labinstruct.models.settings import GenerationParams
 from labinstruct.progress import track
 from labinstruct.reward.cache import VerdictCache, cache_keys
 from labinstruct.reward.judges import Identity

@@ -15,7 +15,7 @@ from labinstruct.files import (
     write_json,
     write_text,
 )
-from labinstruct.models.generator import (
+from labinstruct.models.base import (
     GenerationFailed,
     Generator,
     ResumeInfo,

@@ -9,7 +9,7 @@ import numpy as np
 from labinstruct.benchmark.task import Task
 from labinstruct.errors import InputError
 from labinstruct.eval.generating import video_path, why_no_video
-from labinstruct.models.generation import GenerationParams
+from labinstruct.models.settings import GenerationParams
 from labinstruct.progress import track
 from labinstruct.reward.evaluator import Evaluator
 from labinstruct.reward.judges import Identity

@@ -8,10 +8,10 @@ from transformers import AutoTokenizer
 
 from labinstruct.benchmark.folder import short_list, spread
 from labinstruct.benchmark.task import Task
-from labinstruct.models.catalogue import Model
-from labinstruct.models.generation import GenerationSettings
+from labinstruct.models.common import is_second_experts, with_shift
 from labinstruct.models.negative_prompts import Published
-from labinstruct.models.parts import is_second_experts, with_shift
+from labinstruct.models.registry import Model
+from labinstruct.models.settings import GenerationSettings
 
 # Sides are rounded down to a multiple, which takes up to this share of the area.
 AREA_SLACK = 0.12
@@ -29,7 +29,7 @@ def video_warnings(
     return [warning for warning in warnings if warning]
 
 
-def idle_expert_warnings(model: Model, rollout: GenerationSettings, window: range) -> list[str]:
+def training_warnings(model: Model, rollout: GenerationSettings, window: range) -> list[str]:
     """Of a model with two experts, only one that runs within the trained steps learns."""
     if (ratio := model.index.boundary_ratio) is None:
         return []

@@ -4,13 +4,12 @@ from pathlib import Path
 
 from labinstruct.errors import InputError
 from labinstruct.extras import require_extra
-from labinstruct.models.catalogue import Model
-from labinstruct.models.generation import GenerationSettings
-from labinstruct.models.generator import Generator, ResumeInfo
+from labinstruct.models.base import Generator, ResumeInfo
 from labinstruct.models.hosted.generator import HostedGenerator
 from labinstruct.models.hosted.settings import Hosting
 from labinstruct.models.hosted.vendors import VENDORS
-from labinstruct.models.loading import LoadingSettings
+from labinstruct.models.registry import Model
+from labinstruct.models.settings import GenerationSettings, LoadingSettings
 from labinstruct.schema import Settings
 
 

@@ -24,11 +24,11 @@ from torch.distributed.tensor import DTensor
 from labinstruct.errors import InputError
 from labinstruct.files import digest, read_json, staged
 from labinstruct.liveness import waiting
-from labinstruct.models.catalogue import Model
-from labinstruct.models.family import Family
+from labinstruct.models.base import Family
 from labinstruct.models.hub import configuration_folder
-from labinstruct.models.loading import LoadingSettings
 from labinstruct.models.placement import networks, offloaded
+from labinstruct.models.registry import Model
+from labinstruct.models.settings import LoadingSettings
 from labinstruct.models.weightless import load_weightless, weight_bytes
 
 PROCESS_BYTES = 1e9  # torch and the other libraries, at the least

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from labinstruct.errors import InputError
 from labinstruct.models.adapter_files import WEIGHTS, adapter_file, adapter_files
-from labinstruct.models.family import Family
+from labinstruct.models.base import Family
 
 
 class Lora:

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from torch import Tensor
 
-from labinstruct.models.family import Flow
+from labinstruct.models.base import Flow
 
 
 @dataclass(frozen=True)

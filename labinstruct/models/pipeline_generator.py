@@ -17,19 +17,17 @@ from labinstruct.errors import InputError
 from labinstruct.files import digest
 from labinstruct.models.adapter_files import adapter_files, adapter_fingerprint
 from labinstruct.models.advice import video_warnings
-from labinstruct.models.catalogue import Model
-from labinstruct.models.family import Family
-from labinstruct.models.generation import GenerationParams, GenerationSettings
-from labinstruct.models.generator import GenerationFailed, VideoRequest, VideoResult
+from labinstruct.models.base import Family, GenerationFailed, VideoRequest, VideoResult
 from labinstruct.models.host_memory import (
     require_host_memory,
     share_converted_weights,
     turn_to_load,
 )
-from labinstruct.models.loading import PLAIN, LoadingSettings
+from labinstruct.models.loading import load_family
 from labinstruct.models.lora import load_adapter
 from labinstruct.models.placement import place
-from labinstruct.models.registry import load_family
+from labinstruct.models.registry import Model
+from labinstruct.models.settings import PLAIN, GenerationParams, GenerationSettings, LoadingSettings
 from labinstruct.video.clip import Clip
 
 

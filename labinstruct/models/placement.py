@@ -9,8 +9,8 @@ from diffusers.hooks import apply_group_offloading
 from torch import nn
 
 from labinstruct.liveness import note_progress
-from labinstruct.models.family import Family
-from labinstruct.models.loading import LoadingSettings
+from labinstruct.models.base import Family
+from labinstruct.models.settings import LoadingSettings
 from labinstruct.models.traits import ModelSpec
 
 ENCODERS = ("text_encoder", "image_encoder", "connectors")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from labinstruct.models.family import Flow
+from labinstruct.models.base import Flow
 from labinstruct.models.noise import NoisyStep
 
 

@@ -14,8 +14,8 @@ from labinstruct.models.canvas import (
     same_area,
     wan_5b_canvas,
 )
-from labinstruct.models.generation import MAX_FRAMES, FrameCounts, GenerationSettings
 from labinstruct.models.negative_prompts import InLibrary, Published
+from labinstruct.models.settings import MAX_FRAMES, FrameCounts, GenerationSettings
 
 
 @dataclass(frozen=True)

@@ -17,11 +17,11 @@ from accelerate import init_empty_weights
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
 from labinstruct.files import read_json
-from labinstruct.models.catalogue import Model
-from labinstruct.models.family import Family
+from labinstruct.models.base import Family
 from labinstruct.models.hub import configuration_folder
-from labinstruct.models.loading import LoadingSettings
-from labinstruct.models.registry import load_family
+from labinstruct.models.loading import load_family
+from labinstruct.models.registry import Model
+from labinstruct.models.settings import LoadingSettings
 
 CHARACTERS_PER_TOKEN = 4
 # Qwen3-VL finds a picture in its prompt by these tokens' ids, which its configuration gives.

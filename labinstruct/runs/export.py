@@ -23,8 +23,8 @@ from labinstruct.models.adapter_files import (
     adapter_files,
     adapter_fingerprint,
 )
-from labinstruct.models.catalogue import full_name
 from labinstruct.models.hub import is_folder
+from labinstruct.models.registry import full_name
 from labinstruct.runs.folder import RunFolder, best_round, dev_overalls
 
 # What a card tells of the recipe. Cards get published, so it has no data folder or server in it.

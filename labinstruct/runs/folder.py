@@ -21,8 +21,8 @@ from labinstruct.errors import InputError
 from labinstruct.eval.evaluation import SCORES, saved_scores
 from labinstruct.files import read_text, sole_use, write_json
 from labinstruct.llm.usage import Limits
-from labinstruct.models.catalogue import full_name
-from labinstruct.models.generator import ResumeInfo
+from labinstruct.models.base import ResumeInfo
+from labinstruct.models.registry import full_name
 from labinstruct.schema import Record, flatten, read_record
 from labinstruct.train.config import Recipe
 from labinstruct.train.recipe_file import save_recipe

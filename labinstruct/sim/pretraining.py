@@ -16,7 +16,7 @@ from torch.nn.functional import mse_loss
 
 from labinstruct.benchmark.task import Level
 from labinstruct.files import staged, write_text
-from labinstruct.models.registry import hide_loading_bars
+from labinstruct.models.loading import hide_loading_bars
 from labinstruct.seeds import derive_seed
 from labinstruct.sim import networks, world
 from labinstruct.sim.data import SPLITS, Job, jobs

@@ -7,8 +7,7 @@ from pydantic import Field, field_validator, model_validator
 from labinstruct.benchmark.task import Level
 from labinstruct.eval.samples import MAX_SAMPLES
 from labinstruct.liveness import HANG_TIMEOUT, MAX_HANG_TIMEOUT
-from labinstruct.models.generation import GenerationSettings
-from labinstruct.models.loading import LoadingSettings
+from labinstruct.models.settings import GenerationSettings, LoadingSettings
 from labinstruct.reward.judges.settings import JudgeSettings
 from labinstruct.schema import Settings
 

@@ -9,8 +9,8 @@ from safetensors.torch import load, save
 
 from labinstruct.benchmark.task import Task
 from labinstruct.files import digest, write_bytes
-from labinstruct.models.family import Encoding, Family
-from labinstruct.models.generation import GenerationParams
+from labinstruct.models.base import Encoding, Family
+from labinstruct.models.settings import GenerationParams
 
 FORMAT = 1
 

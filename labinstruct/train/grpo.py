@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from labinstruct.errors import RunStopped
-from labinstruct.models.family import Flow
+from labinstruct.models.base import Flow
 from labinstruct.models.lora import Lora
 from labinstruct.models.sampler import Sampler, Transition
 from labinstruct.train.config import GrpoSettings

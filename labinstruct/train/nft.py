@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from labinstruct.models.family import Flow
+from labinstruct.models.base import Flow
 from labinstruct.models.lora import Lora
 from labinstruct.models.sampler import batches, denoise, draw, seeded
 from labinstruct.train.advantages import LIMIT

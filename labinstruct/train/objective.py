@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from labinstruct.models.family import Flow
+from labinstruct.models.base import Flow
 
 
 @dataclass(frozen=True)

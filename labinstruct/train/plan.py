@@ -16,8 +16,8 @@ from labinstruct.errors import InputError
 from labinstruct.eval.evaluation import Evaluation
 from labinstruct.files import digest
 from labinstruct.models.adapter_files import adapter_fingerprint, rank_and_alpha
-from labinstruct.models.catalogue import Model
-from labinstruct.models.generation import GenerationParams, params_per_level
+from labinstruct.models.registry import Model
+from labinstruct.models.settings import GenerationParams, params_per_level
 from labinstruct.reward.judges import Identity
 from labinstruct.runs.folder import WEIGHTS, RunFolder
 from labinstruct.train.config import LoraSettings, Recipe
@@ -92,14 +92,14 @@ class Plan:
 
     def warnings(self) -> list[str]:
         """What is legal, but likely to waste the run."""
-        from labinstruct.models.advice import idle_expert_warnings, video_warnings  # loads torch
+        from labinstruct.models.advice import training_warnings, video_warnings  # loads torch
 
         model, recipe = self.model, self.recipe
         warnings = [
             *self.leak_warnings,
             *video_warnings(model, self.training_tasks, recipe.rollout, "Rollouts"),
             *video_warnings(model, self.held_out_tasks, recipe.eval, "Evaluation videos"),
-            *idle_expert_warnings(model, recipe.rollout, recipe.rollout.window),
+            *training_warnings(model, recipe.rollout, recipe.rollout.window),
         ]
         return list(dict.fromkeys(warnings))
 

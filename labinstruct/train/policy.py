@@ -7,12 +7,12 @@ from typing import Self
 import torch
 
 from labinstruct.distributed.torch_world import TorchWorld
-from labinstruct.models.family import Family
+from labinstruct.models.base import Family
 from labinstruct.models.host_memory import share_converted_weights, turn_to_load
+from labinstruct.models.loading import load_family, precision
 from labinstruct.models.lora import Lora
 from labinstruct.models.noise import NOISES
 from labinstruct.models.placement import place
-from labinstruct.models.registry import load_family, precision
 from labinstruct.models.sampler import Sampler
 from labinstruct.seeds import derive_seed
 from labinstruct.train.config import Recipe

@@ -7,9 +7,9 @@ import torch
 
 from labinstruct.distributed.torch_world import TorchWorld
 from labinstruct.errors import InputError
-from labinstruct.models.generation import largest
-from labinstruct.models.generator import GenerationFailed
+from labinstruct.models.base import GenerationFailed
 from labinstruct.models.sampler import draw, seeded
+from labinstruct.models.settings import largest
 from labinstruct.train.encodings import Encodings
 from labinstruct.train.plan import Plan
 from labinstruct.train.policy import Policy

@@ -8,7 +8,7 @@ import tomli_w
 
 from labinstruct.errors import InputError
 from labinstruct.files import check_format, read_toml, write_text
-from labinstruct.models.generation import FrameCounts
+from labinstruct.models.settings import FrameCounts
 from labinstruct.schema import flatten, fold, nest, validate
 from labinstruct.train.config import FORMAT, Recipe
 

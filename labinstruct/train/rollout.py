@@ -12,8 +12,7 @@ from labinstruct.benchmark.task import Level, Task
 from labinstruct.distributed.torch_world import TorchWorld
 from labinstruct.errors import RunStopped
 from labinstruct.files import write_bytes
-from labinstruct.models.family import Flow
-from labinstruct.models.generator import GenerationFailed
+from labinstruct.models.base import Flow, GenerationFailed
 from labinstruct.reward.evaluator import Evaluator, Outcome
 from labinstruct.reward.scoring import Score, reward, score
 from labinstruct.reward.verdict_files import VerdictFile

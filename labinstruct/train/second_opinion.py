@@ -8,7 +8,7 @@ from labinstruct.eval.evaluation import SCORES, Evaluation, saved_scores
 from labinstruct.eval.judging import judge_videos, refuse_other_judges, try_judge
 from labinstruct.eval.scoreboard import Scoreboard
 from labinstruct.files import write_text
-from labinstruct.models.generation import params_per_level
+from labinstruct.models.settings import params_per_level
 from labinstruct.reward.evaluator import Evaluator
 from labinstruct.runs.metrics_file import Row
 from labinstruct.train.alarm import Opinions, alarm

@@ -10,10 +10,9 @@ from diffusers import FlowMatchEulerDiscreteScheduler
 
 from benchmarks.gpu_rollouts import compare
 from labinstruct import load_tasks
-from labinstruct.models.catalogue import Model
 from labinstruct.models.families.wan import Wan
-from labinstruct.models.generation import GenerationSettings
-from labinstruct.models.loading import LoadingSettings
+from labinstruct.models.registry import Model
+from labinstruct.models.settings import GenerationSettings, LoadingSettings
 from tests.support.sampling import flow_of, load, without_noise
 from tests.support.wan_5b import REAL, SHRUNK, parts, save_wan_5b
 

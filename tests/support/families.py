@@ -7,9 +7,8 @@ from diffusers.pipelines.ltx2 import LTX2Vocoder
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from labinstruct import load_tasks
-from labinstruct.models.catalogue import Model
-from labinstruct.models.generation import GenerationSettings
-from labinstruct.models.loading import PLAIN
+from labinstruct.models.registry import Model
+from labinstruct.models.settings import PLAIN, GenerationSettings
 from labinstruct.sim import networks
 from tests.support import sampling
 from tests.support.data import write_tasks

@@ -3,11 +3,11 @@
 import numpy as np
 import torch
 
-from labinstruct.models.loading import PLAIN
+from labinstruct.models.loading import load_family
 from labinstruct.models.noise import Sde
 from labinstruct.models.placement import place
-from labinstruct.models.registry import load_family
 from labinstruct.models.sampler import Sampler, denoise, draw, seeded
+from labinstruct.models.settings import PLAIN
 from labinstruct.train.advantages import advantages
 from labinstruct.train.config import GrpoSettings
 from labinstruct.train.grpo import Grpo

@@ -10,11 +10,9 @@ from diffusers import Cosmos3OmniPipeline
 from torch import Tensor
 
 from labinstruct.benchmark.task import Task
-from labinstruct.models.family import Encoding
-from labinstruct.models.generation import GenerationParams
-from labinstruct.models.generator import GenerationFailed
-from labinstruct.models.loading import LoadingSettings
-from labinstruct.models.parts import decode_wan, with_shift
+from labinstruct.models.base import Encoding, GenerationFailed
+from labinstruct.models.common import decode_wan, with_shift
+from labinstruct.models.settings import GenerationParams, LoadingSettings
 from labinstruct.video.clip import Clip
 
 

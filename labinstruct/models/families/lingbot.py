@@ -13,10 +13,9 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from labinstruct.benchmark.task import Task
 from labinstruct.errors import InputError
-from labinstruct.models.family import Encoding
-from labinstruct.models.generation import GenerationParams
-from labinstruct.models.loading import LoadingSettings
-from labinstruct.models.parts import decode_wan
+from labinstruct.models.base import Encoding
+from labinstruct.models.common import decode_wan
+from labinstruct.models.settings import GenerationParams, LoadingSettings
 from labinstruct.video.clip import Clip
 
 DIFFERENTIABLE_KERNELS = {

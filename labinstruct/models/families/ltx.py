@@ -13,10 +13,9 @@ from PIL import Image
 from torch import Tensor
 
 from labinstruct.benchmark.task import Task
-from labinstruct.models.family import Encoding
-from labinstruct.models.generation import GenerationParams
-from labinstruct.models.loading import LoadingSettings
-from labinstruct.models.parts import for_each, with_shift
+from labinstruct.models.base import Encoding
+from labinstruct.models.common import for_each, with_shift
+from labinstruct.models.settings import GenerationParams, LoadingSettings
 from labinstruct.video.clip import Clip
 
 SKIPPED_BLOCKS = [28]

@@ -12,10 +12,9 @@ from torch import Tensor
 
 from labinstruct.benchmark.task import Task
 from labinstruct.errors import InputError
-from labinstruct.models.family import Encoding
-from labinstruct.models.generation import GenerationParams
-from labinstruct.models.loading import LoadingSettings
-from labinstruct.models.parts import for_each
+from labinstruct.models.base import Encoding
+from labinstruct.models.common import for_each
+from labinstruct.models.settings import GenerationParams, LoadingSettings
 from labinstruct.video.clip import Clip
 
 ENCODERS = (encoders.MiniMaxH3FL2VATextEncoderStep, encoders.MiniMaxH3KeyframeVaeEncoderStep)

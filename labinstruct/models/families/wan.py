@@ -8,10 +8,9 @@ from diffusers import WanImageToVideoPipeline
 from torch import Tensor
 
 from labinstruct.benchmark.task import Task
-from labinstruct.models.family import Encoding
-from labinstruct.models.generation import GenerationParams
-from labinstruct.models.loading import LoadingSettings
-from labinstruct.models.parts import decode_wan, for_each, is_second_experts, with_shift
+from labinstruct.models.base import Encoding
+from labinstruct.models.common import decode_wan, for_each, is_second_experts, with_shift
+from labinstruct.models.settings import GenerationParams, LoadingSettings
 from labinstruct.video.clip import Clip
 
 

@@ -8,7 +8,7 @@ from urllib.parse import quote
 import httpx2
 
 from labinstruct.errors import InputError
-from labinstruct.models.generator import GenerationFailed
+from labinstruct.models.base import GenerationFailed
 from labinstruct.models.hosted.mp4 import is_whole_mp4
 from labinstruct.models.hosted.vendors import Reply, Request, State, Vendor
 

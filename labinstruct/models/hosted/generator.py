@@ -18,13 +18,13 @@ from labinstruct.caveats import (
 from labinstruct.errors import InputError
 from labinstruct.files import digest
 from labinstruct.liveness import waiting
-from labinstruct.models.generation import GenerationParams, GenerationSettings
-from labinstruct.models.generator import VideoRequest, VideoResult
+from labinstruct.models.base import VideoRequest, VideoResult
 from labinstruct.models.hosted.client import Client
 from labinstruct.models.hosted.job_file import JobFile
 from labinstruct.models.hosted.jobs import JobQueue
 from labinstruct.models.hosted.settings import Hosting
 from labinstruct.models.hosted.vendors import VENDORS, Request, Vendor
+from labinstruct.models.settings import GenerationParams, GenerationSettings
 
 PAPER_SECONDS = {Level.L1: 4, Level.L2: 12}
 SEED_LIMIT = 2**31

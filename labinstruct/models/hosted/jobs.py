@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from labinstruct.errors import InputError
-from labinstruct.models.generator import GenerationFailed, VideoRequest, VideoResult
+from labinstruct.models.base import GenerationFailed, VideoRequest, VideoResult
 from labinstruct.models.hosted.client import Client, MaybeSubmitted, Outage, TryAgain, complaint
 from labinstruct.models.hosted.job_file import JobFile
 from labinstruct.models.hosted.settings import Hosting

@@ -10,9 +10,9 @@ from PIL import Image
 from labinstruct.benchmark.coverage import BENCHMARK_SIZE
 from labinstruct.benchmark.folder import load_tasks
 from labinstruct.benchmark.task import Dimension, Importance, Item, Level, Task
-from labinstruct.models.catalogue import Model
-from labinstruct.models.generation import GenerationSettings
 from labinstruct.models.negative_prompts import Published
+from labinstruct.models.registry import Model
+from labinstruct.models.settings import GenerationSettings
 from labinstruct.train.config import Recipe
 
 PHOTO_SIZE = (16, 9)  # only its shape matters

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self, cast
 
 from labinstruct.eval.evaluation import Evaluation
 from labinstruct.eval.forecast import Forecast
-from labinstruct.models.generator import Generator
+from labinstruct.models.base import Generator
 from labinstruct.models.hosted.generator import HostedGenerator
 from labinstruct.progress import console, printable
 from labinstruct.reward.judges.settings import JudgeSettings

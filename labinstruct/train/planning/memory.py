@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
 
-from labinstruct.models.loading import LoadingSettings
+from labinstruct.models.settings import LoadingSettings
 from labinstruct.train.config import Recipe
 from labinstruct.train.planning.hardware import Hardware
 from labinstruct.train.planning.rehearsal import Rehearsal, Work

@@ -10,10 +10,9 @@ from typing import Any
 from labinstruct.benchmark.task import Level, Task
 from labinstruct.eval.evaluation import Evaluation
 from labinstruct.models.adapter_files import rank_and_alpha
-from labinstruct.models.generation import GenerationParams, largest
 from labinstruct.models.host_memory import HostMemory
-from labinstruct.models.loading import LoadingSettings
 from labinstruct.models.pipeline_generator import PipelineGenerator
+from labinstruct.models.settings import GenerationParams, LoadingSettings, largest
 from labinstruct.models.weightless import local_judge_bytes
 from labinstruct.reward.judges.settings import JudgeSettings
 from labinstruct.train.config import Recipe

@@ -13,13 +13,12 @@ from accelerate import init_empty_weights
 from labinstruct.benchmark.task import Level, Task
 from labinstruct.distributed.sharding import weights_to_shard
 from labinstruct.distributed.torch_world import TorchWorld
-from labinstruct.models.catalogue import Model
-from labinstruct.models.family import Family
-from labinstruct.models.generation import GenerationParams
-from labinstruct.models.loading import LoadingSettings
+from labinstruct.models.base import Family
+from labinstruct.models.loading import precision
 from labinstruct.models.lora import Lora
 from labinstruct.models.placement import networks, offloaded, place
-from labinstruct.models.registry import precision
+from labinstruct.models.registry import Model
+from labinstruct.models.settings import GenerationParams, LoadingSettings
 from labinstruct.models.weightless import load_weightless, weight_bytes
 from labinstruct.train.config import Recipe
 from labinstruct.train.learner import Learner

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from labinstruct.benchmark.task import Task
 from labinstruct.distributed.world import balance
-from labinstruct.models.generation import GenerationSettings
+from labinstruct.models.settings import GenerationSettings
 from labinstruct.train.curriculum import tasks_of_step
 from labinstruct.train.plan import Plan
 

@@ -19,9 +19,9 @@ from labinstruct.errors import RunStopped
 from labinstruct.eval.evaluation import Evaluation
 from labinstruct.eval.generating import generate_videos
 from labinstruct.eval.judging import try_judge
-from labinstruct.models.generation import GenerationSettings
 from labinstruct.models.host_memory import require_host_memory
 from labinstruct.models.pipeline_generator import PipelineGenerator
+from labinstruct.models.settings import GenerationSettings
 from labinstruct.progress import printable
 from labinstruct.reward.evaluator import Evaluator
 from labinstruct.reward.judges import Judge

@@ -1,7 +1,7 @@
 """Generation settings, and what they come to for one task."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from PIL import Image, ImageOps
 from pydantic import Field, model_validator
@@ -133,3 +133,17 @@ def params_per_level(
     tasks: Sequence[Task], params: Callable[[Task], GenerationParams]
 ) -> list[tuple[Task, GenerationParams]]:
     return [(task, params(task)) for task in {task.level: task for task in tasks}.values()]
+
+
+class LoadingSettings(Settings):
+    revision: str | None = None
+    """A commit or tag of a model on the Hub. By default the newest, or the one being resumed."""
+    offload: Literal["none", "encoders", "all"] = "none"
+    """What waits on the CPU while it is idle: the encoders and the VAE, or transformers too."""
+    vae_tiling: bool = False
+    """Encode and decode in tiles. It saves memory, and changes the pixels a little."""
+    safety_checker: bool = True
+    """false turns off the checker of a Cosmos3 checkpoint that has one. Read NVIDIA's licence."""
+
+
+PLAIN = LoadingSettings()
