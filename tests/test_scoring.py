@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from labinstruct.benchmark.task import Dimension, Importance, Item
-from labinstruct.reward.scoring import reward, score
+from labinstruct.reward.scoring import passed_share, reward, score
 from labinstruct.reward.verdicts import Answer, Verdict
 
 
@@ -103,3 +103,12 @@ def test_the_dense_term_orders_videos_that_score_zero():
     assert [reward(passing(count), dense=0.2) for count in range(3)] == pytest.approx(
         [-0.2, -0.15, -0.1]
     )
+
+
+def test_the_passed_share_is_weighted_and_counts_only_yes():
+    answers = [
+        answer("Action Fidelity", "critical", "yes"),
+        answer("State Correctness", "standard", "unjudgeable"),
+        answer("Visual Safety", "supplementary", "no"),
+    ]
+    assert passed_share(answers) == 1 / 1.75

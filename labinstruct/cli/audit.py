@@ -5,7 +5,7 @@ from typing import Any
 from labinstruct.audit.findings import Findings
 from labinstruct.audit.report import write_audit_report
 from labinstruct.audit.trial import Trial
-from labinstruct.cli.flags import flags_for, judge_identity, judge_settings, open_judge
+from labinstruct.cli.flags import flags_for, judge_settings
 from labinstruct.cli.printing import OutputFlags, list_unjudged, print_usage
 from labinstruct.errors import InputError
 from labinstruct.eval.report.pages import refuse_other_page
@@ -37,10 +37,10 @@ def run(
     if limit is not None and limit < 1:
         raise InputError(f"--limit is {limit}. Use 1 or more.")
     trial, settings = Trial.of(data, out, level, limit), judge_settings(judge)
-    trial.refuse_other_judges(judge_identity(settings))
+    trial.refuse_other_judges(settings.identity())
     refuse_other_page(page := out / "report.html")
     require_writable(out)
-    with settings.evaluator(open_judge(settings), out) as evaluator:
+    with settings.evaluator(settings.open(), out) as evaluator:
         findings = Findings(trial.run(evaluator))
 
     document = findings.document()

@@ -13,9 +13,7 @@ from labinstruct.caveats import (
 from labinstruct.cli.flags import (
     flags_for,
     given,
-    judge_identity,
     judge_settings,
-    open_judge,
     tasks_to_film,
 )
 from labinstruct.cli.model_flags import (
@@ -95,7 +93,7 @@ def run(
         evaluation = Evaluation(out, tasks, samples=samples)
         generator = generator_of(model, lora, settings, loading, hosted, evaluation.videos)
         for _, verdicts in evaluation.by_sample.values():
-            refuse_other_judges(judge_identity(judging), tasks, verdicts)
+            refuse_other_judges(judging.identity(), tasks, verdicts)
         return generator, replace(evaluation, caveats=caveats_of(lora) + generator.caveats(tasks))
 
     if dry_run:
@@ -116,7 +114,7 @@ def run(
     world = join_world(hang_timeout)  # first, so that a local judge finds this process's GPU
     for warning in generator.warnings(tasks) if world.is_main else ():
         logger.warning(printable(warning))
-    with judging.evaluator(open_judge(judging), out, world.size) as evaluator:
+    with judging.evaluator(judging.open(), out, world.size) as evaluator:
         if world.is_main and not evaluation.scoreboard().judged:
             try_judge(evaluator, params_per_level(tasks, generator.params))
         evaluation.share(world, generator).run(generator, evaluator, seed)
@@ -144,7 +142,7 @@ def _dry_run(
     assumptions: Assumptions,
     as_json: bool,
 ) -> int:
-    forecast = Forecast(judging, judge_identity(judging), evaluation.folder)
+    forecast = Forecast(judging, judging.identity(), evaluation.folder)
     forecast.add_evaluation(evaluation, generator.params)
     rehearsed = rehearsed_evaluation(generator, lora, evaluation, judging, gpus)
     notes = [*assumptions.notes, *texts(evaluation.caveats), *generator.warnings(evaluation.tasks)]

@@ -16,16 +16,10 @@ from pydantic.fields import FieldInfo
 from labinstruct.benchmark.folder import load_tasks, prepared, require_inputs
 from labinstruct.benchmark.task import Task
 from labinstruct.models.settings import FrameCounts
-from labinstruct.reward.judges import Identity, Judge
 from labinstruct.reward.judges.settings import JudgeSettings
 from labinstruct.schema import table_of, validate
-from labinstruct.sim import SimJudge
-from labinstruct.sim.judge import LastFrameJudge, LenientJudge
 
 DOT = "__"
-SIMULATED: dict[str, Judge] = {
-    judge.identity.model: judge for judge in (SimJudge(), LenientJudge(), LastFrameJudge())
-}
 
 
 def flags_for(
@@ -63,25 +57,6 @@ def tasks_to_film(data: Path, level: str | None, only_prepared: bool) -> list[Ta
 
 def judge_settings(flags: Any) -> JudgeSettings:
     return validate(JudgeSettings, given(flags), "flags")
-
-
-def open_judge(settings: JudgeSettings) -> Judge:
-    return _simulated(settings) or settings.open()
-
-
-def judge_identity(settings: JudgeSettings) -> Identity:
-    """As it will stand on the verdicts."""
-    identity = judge.identity if (judge := _simulated(settings)) else settings.identity()
-    return identity.model_copy(update={"votes": settings.votes})
-
-
-def check_judge(settings: JudgeSettings) -> None:
-    if not _simulated(settings):
-        settings.check()
-
-
-def _simulated(settings: JudgeSettings) -> Judge | None:
-    return None if settings.base_url else SIMULATED.get(settings.model)
 
 
 def _keys(model: type[BaseModel]) -> Iterator[tuple[str, FieldInfo]]:

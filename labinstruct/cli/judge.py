@@ -4,7 +4,7 @@ from typing import Any
 
 from labinstruct.benchmark.contamination import carry_mark
 from labinstruct.benchmark.folder import load_tasks
-from labinstruct.cli.flags import flags_for, judge_identity, judge_settings, open_judge
+from labinstruct.cli.flags import flags_for, judge_settings
 from labinstruct.cli.printing import list_unjudged, print_either, print_usage
 from labinstruct.errors import InputError
 from labinstruct.eval.forecast import Forecast
@@ -43,7 +43,7 @@ def run(
     samples = samples_in(videos)
     folders = [(sample_folder(videos, n), sample_folder(out, n)) for n in sample_numbers(samples)]
     settings = judge_settings(judge)
-    identity = judge_identity(settings)
+    identity = settings.identity()
     for _, verdicts in folders:
         refuse_other_judges(identity, tasks, verdicts)
 
@@ -56,7 +56,7 @@ def run(
 
     require_writable(out)
     carry_mark(videos, out)
-    with settings.evaluator(open_judge(settings), out) as evaluator:
+    with settings.evaluator(settings.open(), out) as evaluator:
         for pair in folders:
             judge_videos(evaluator, tasks, *pair)
     board = Scoreboard.read(tasks, out, per_task=samples)

@@ -4,7 +4,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from labinstruct.cli.flags import check_judge, flags_for, given, judge_identity, open_judge
+from labinstruct.cli.flags import flags_for, given
 from labinstruct.cli.model_flags import HardwareFlags, hardware_of
 from labinstruct.cli.printing import Output, list_unjudged, print_either, print_usage
 from labinstruct.errors import InputError
@@ -77,7 +77,7 @@ def train_and_print(plan: Plan, as_json: bool) -> int:
 
     recipe = plan.recipe
     world = TorchWorld.join(recipe.train.hang_timeout)  # first, so that a local judge finds its GPU
-    train(plan, open_judge(recipe.judge), world, _second_judge(recipe, world.is_main))
+    train(plan, recipe.judge.open(), world, _second_judge(recipe, world.is_main))
     world.close()
     if not world.is_main:
         return 0
@@ -91,7 +91,7 @@ def train_and_print(plan: Plan, as_json: bool) -> int:
 
 
 def _second_judge(recipe: Recipe, is_main: bool) -> Judge | None:
-    return open_judge(recipe.second_judge) if recipe.second_judge and is_main else None
+    return recipe.second_judge.open() if recipe.second_judge and is_main else None
 
 
 def _unjudged(plan: Plan) -> dict[str, str]:
@@ -107,14 +107,14 @@ def _unjudged(plan: Plan) -> dict[str, str]:
 
 
 def _dry_run(plan: Plan, gpus: Hardware, assumed: list[str], as_json: bool) -> int:
-    judge, second = judge_identity(plan.recipe.judge), plan.recipe.second_judge
+    judge, second = plan.recipe.judge.identity(), plan.recipe.second_judge
     plan.folder.check(plan.recipe, plan.inputs_with(judge))
-    workload = Workload.of(plan, judge, judge_identity(second) if second else None)
+    workload = Workload.of(plan, judge, second.identity() if second else None)
     rehearsed, notes = rehearsed_training(plan, gpus), assumed + workload.notes
     print_either(as_json, *rehearsed.beside(workload, notes))
     # Last, so that the figures come even before a judge is started.
     for settings in filter(None, (plan.recipe.judge, second)):
-        check_judge(settings)
+        settings.check()
     return 0
 
 
@@ -124,7 +124,7 @@ def _smoke(plan: Plan, as_json: bool) -> int:
 
     world = TorchWorld.join(plan.recipe.train.hang_timeout)
     second = _second_judge(plan.recipe, world.is_main)  # a local one takes memory
-    measured = smoke(plan, open_judge(plan.recipe.judge), world)
+    measured = smoke(plan, plan.recipe.judge.open(), world)
     del second
     world.close()
     if not world.is_main:

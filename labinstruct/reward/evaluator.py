@@ -14,6 +14,7 @@ from labinstruct.liveness import note_progress
 from labinstruct.llm.meter import Meter
 from labinstruct.reward.cache import VerdictCache, cache_keys
 from labinstruct.reward.judges import Judge
+from labinstruct.reward.judges.custom import guarded
 from labinstruct.reward.verdict_files import VerdictFile
 from labinstruct.reward.verdicts import Answer, Failure, JudgeError, majority
 from labinstruct.video.decoding import VideoError
@@ -36,7 +37,7 @@ class Evaluator:
         meter: Meter | None = None,
     ) -> None:
         """`meter` is the one that the judge's requests pass, if any."""
-        self.judge = judge
+        self.judge = guarded(judge)
         self.identity = judge.identity.model_copy(update={"votes": votes})
         self.meter = meter or Meter()
         self._cache = VerdictCache(cache) if cache else None
@@ -78,9 +79,8 @@ class Evaluator:
             except (InputError, RunStopped) as reason:  # a wrong key is wrong for every video
                 self._stop(reason)
                 raise
-        note_progress()
-        if [answer.item for answer in answers] != list(task.checklist):
-            raise JudgeError("the judge did not answer each item once, in order")
+            finally:
+                note_progress()
         return answers
 
     def _evaluate(

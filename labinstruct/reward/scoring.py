@@ -45,11 +45,22 @@ def score(answers: Sequence[Answer]) -> Score:
 
 
 def reward(answers: Sequence[Answer], dense: float = 0.0) -> float:
-    """Overall; or, where that is 0, minus `dense` times the missed share of the checklist.
+    """Return Overall. If it is 0, return minus `dense` times the weighted share of missed items.
 
-    The term goes below 0 because Overall can be as small as one likes: no bonus is safe.
+    The dense term is a penalty because Overall can be arbitrarily small: any bonus could rank a
+    video whose Overall is 0 above one whose Overall is not.
     """
-    return score(answers).overall or 0.0 - dense * _weight(missed(answers)) / _weight(answers)
+    overall = score(answers).overall
+    if overall > 0:
+        return overall
+    penalty = dense * _weight(missed(answers)) / _weight(answers)
+    return 0.0 - penalty  # `-penalty` would give -0.0 when `dense` is 0
+
+
+def passed_share(answers: Sequence[Answer]) -> float:
+    """Return the share of items with the verdict `yes`, weighted by importance, from 0 to 1."""
+    passed = [answer for answer in answers if answer.verdict is Verdict.YES]
+    return _weight(passed) / _weight(answers)
 
 
 def missed(answers: Sequence[Answer]) -> list[Answer]:

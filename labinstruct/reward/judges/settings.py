@@ -10,8 +10,10 @@ from labinstruct.errors import InputError
 from labinstruct.files import require_writable
 from labinstruct.llm.meter import Meter
 from labinstruct.llm.usage import Limits
+from labinstruct.plugins import is_import_path, load_object
 from labinstruct.reward.evaluator import Evaluator
 from labinstruct.reward.judges import KEY_VARIABLE, Identity, Judge, Metered
+from labinstruct.reward.judges.custom import load_identity, load_judge
 from labinstruct.reward.judges.local import LocalJudge, check_local, local_identity
 from labinstruct.schema import Settings
 
@@ -20,14 +22,21 @@ if TYPE_CHECKING:
     from labinstruct.reward.judges.api import ApiJudge
 
 MAX_VOTES = 25
-# Within a command's --out.
+# Import paths, because the simulated lab depends on this package and not the other way round.
+SIMULATED_JUDGES = {
+    "sim": "labinstruct.sim:SimJudge",
+    "sim-lenient": "labinstruct.sim.judge:LenientJudge",
+    "sim-last-frame": "labinstruct.sim.judge:LastFrameJudge",
+}
+# These folders are inside a command's --out.
 CACHE = ".judge/cache"
 LEDGER = ".judge/usage"
 
 
 class JudgeChoice(Settings):
     model: str = Field(min_length=1)
-    """A model at base_url; without that, a local model's Hub id or folder, or `sim`."""
+    """Name of the model at `base_url`. Without `base_url`: a local model's Hub id or folder,
+    `sim`, or your own judge as file.py:name or package.module:name."""
     base_url: str | None = None
     """An OpenAI-compatible endpoint."""
     key_variable: str = KEY_VARIABLE
@@ -74,30 +83,58 @@ class JudgeChoice(Settings):
 
 class JudgeSettings(Limits, JudgeChoice):
     @property
+    def kind(self) -> Literal["hosted", "simulated", "custom", "local"]:
+        if self.base_url:
+            return "hosted"
+        if self.model in SIMULATED_JUDGES:
+            return "simulated"
+        if is_import_path(self.model) and not Path(self.model).is_dir():
+            return "custom"
+        return "local"
+
+    @property
     def is_local(self) -> bool:
-        """Whether it names a model whose weights this process would load."""
-        return not self.base_url and (self.model.count("/") == 1 or Path(self.model).is_dir())
+        """Whether `model` is a Hub id or a folder, whose weights this process would load."""
+        return self.kind == "local" and (self.model.count("/") == 1 or Path(self.model).is_dir())
 
     def open(self) -> Judge:
-        return self.hosted() or LocalJudge(self.identity().model, device=self.device)
+        """Create the judge. A local judge loads its weights here."""
+        if hosted := self.hosted():
+            return hosted
+        if self.kind == "simulated":
+            judge: Judge = load_object(SIMULATED_JUDGES[self.model], "The judge")()
+            return judge
+        if self.kind == "custom":
+            return load_judge(self.model)
+        return LocalJudge(self._local_model(), device=self.device)
 
     def identity(self) -> Identity:
-        """That of the judge that `open` gives, with no weights loaded."""
-        if hosted := self.hosted():
-            return hosted.identity
+        """Return the identity that the verdicts will carry, with its votes. No weights load."""
+        if self.kind == "custom":
+            identity = load_identity(self.model)
+        elif self.kind == "local":
+            identity = local_identity(self._local_model())
+        else:
+            identity = self.open().identity
+        return identity.model_copy(update={"votes": self.votes})
+
+    def check(self) -> None:
+        """Raise InputError if the judge cannot be used. This is free, and no weights load."""
+        if self.kind == "hosted":
+            self.chat().check()
+        elif self.kind == "local":
+            check_local(self.identity().model)
+        else:
+            self.identity()
+
+    def _local_model(self) -> str:
         if not self.is_local:
             raise InputError(
                 f"The judge {self.model} is neither a folder nor a Hub id. For a hosted model, "
-                "give its base URL too, such as https://api.openai.com/v1."
+                "give its base URL too, such as https://api.openai.com/v1. For your own judge, "
+                "write file.py:name or package.module:name."
             )
-        return local_identity(self.model)
-
-    def check(self) -> None:
-        """That the judge can be reached, at no cost and with no weights loaded."""
-        if self.base_url:
-            self.chat().check()
-        else:
-            check_local(self.identity().model)
+        return self.model
 
     @property
     def options(self) -> dict[str, Any]:
@@ -131,7 +168,7 @@ class JudgeSettings(Limits, JudgeChoice):
         return Path(self.cache).expanduser() if self.cache else out / CACHE
 
     def evaluator(self, judge: Judge, out: Path, processes: int = 1) -> Evaluator:
-        """For the judge that `open` gave, keeping its books in `out`."""
+        """Create an evaluator for any judge. Its cache and usage records are kept in `out`."""
         meter = Meter(self, out / LEDGER, processes)
         if isinstance(judge, Metered):
             judge.report_to(meter)
