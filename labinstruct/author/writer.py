@@ -10,8 +10,8 @@ from labinstruct.author import prompts
 from labinstruct.errors import InputError
 from labinstruct.files import digest, read_text, write_text
 from labinstruct.llm.chat import BadReply, image_part, json_in
-from labinstruct.llm.estimate import estimate
 from labinstruct.llm.meter import Meter
+from labinstruct.llm.usage import estimate
 from labinstruct.reward.judges.settings import JudgeSettings
 from labinstruct.video.sampling import Frames
 

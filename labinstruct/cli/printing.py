@@ -16,7 +16,7 @@ from labinstruct.eval.report.document import Document, Table
 from labinstruct.eval.report.formats import FORMATS, narrowed
 from labinstruct.llm.meter import used_so_far
 from labinstruct.progress import printable
-from labinstruct.reward.judges.settings import LEDGER, JudgeSettings
+from labinstruct.reward.judges.settings import USAGE_FOLDER, JudgeSettings
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ def list_unjudged(reasons: Mapping[str, str]) -> int:
 
 
 def print_usage(judge: JudgeSettings, out: Path, who: str = "The judge") -> None:
-    if (used := used_so_far(out / LEDGER)).requests:
+    if (used := used_so_far(out / USAGE_FOLDER)).requests:
         logger.info(f"{who}, over all work on this folder: {judge.describe(used)}.")
 
 

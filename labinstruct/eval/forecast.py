@@ -8,14 +8,13 @@ from typing import Any
 from labinstruct.benchmark.task import Task
 from labinstruct.eval.evaluation import Evaluation
 from labinstruct.eval.judging import find_video, verdict_file
-from labinstruct.llm.estimate import estimate
 from labinstruct.llm.meter import used_so_far
-from labinstruct.llm.usage import Usage
+from labinstruct.llm.usage import Usage, estimate
 from labinstruct.models.settings import GenerationParams
 from labinstruct.progress import track
 from labinstruct.reward.cache import VerdictCache, cache_keys
 from labinstruct.reward.judges import Identity
-from labinstruct.reward.judges.settings import LEDGER, JudgeSettings
+from labinstruct.reward.judges.settings import USAGE_FOLDER, JudgeSettings
 from labinstruct.video.decoding import VideoError
 from labinstruct.video.sampling import frame_count, sample
 
@@ -76,7 +75,7 @@ class Forecast:
         }
 
     def __str__(self) -> str:
-        cap = self.settings.exceeded_by(used_so_far(self.out / LEDGER) + self.usage)
+        cap = self.settings.exceeded_by(used_so_far(self.out / USAGE_FOLDER) + self.usage)
         lines = [
             f"{self.videos:,} videos, of which {self.already_judged:,} are judged already.",
             f"Ahead: {self.settings.describe(self.usage)}.",

@@ -7,9 +7,8 @@ from pathlib import Path
 from labinstruct.benchmark.task import Task
 from labinstruct.errors import InputError
 from labinstruct.llm.chat import BadReply, ChatClient, image_part, json_in
-from labinstruct.llm.estimate import OUTPUT_TOKENS_PER_ITEM, estimate
 from labinstruct.llm.meter import Meter
-from labinstruct.llm.usage import Usage
+from labinstruct.llm.usage import OUTPUT_TOKENS_PER_ITEM, Usage, estimate
 from labinstruct.reward.judges import KEY_VARIABLE, Identity
 from labinstruct.reward.judges.prompt import OwnPrompt
 from labinstruct.reward.judges.prompt_file import PromptFile

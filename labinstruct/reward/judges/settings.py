@@ -30,7 +30,7 @@ SIMULATED_JUDGES = {
 }
 # These folders are inside a command's --out.
 CACHE = ".judge/cache"
-LEDGER = ".judge/usage"
+USAGE_FOLDER = ".judge/usage"
 
 
 class JudgeChoice(Settings):
@@ -169,7 +169,7 @@ class JudgeSettings(Limits, JudgeChoice):
 
     def evaluator(self, judge: Judge, out: Path, processes: int = 1) -> Evaluator:
         """Create an evaluator for any judge. Its cache and usage records are kept in `out`."""
-        meter = Meter(self, out / LEDGER, processes)
+        meter = Meter(self, out / USAGE_FOLDER, processes)
         if isinstance(judge, Metered):
             judge.report_to(meter)
         if self.cache:
