@@ -6,7 +6,7 @@ import torch
 
 from examples.rewrite_instructions import train_rewriter
 from labinstruct import ApiJudge, ChecklistReward, InputError, LocalJudge, load_tasks
-from labinstruct.distill.packing import UNTRAINED, can_pack, pack
+from labinstruct.distill.packing import IGNORE_INDEX, can_pack, pack
 from labinstruct.reward.judges.vlm import VisionLanguageModel
 from tests.support.data import IDS, numbered_frames, reply, scene
 from tests.support.language import save_tiny_llama, save_tiny_qwen_vl
@@ -42,7 +42,7 @@ def test_packed_questions_get_the_probabilities_that_the_judge_reads(tiny_vlm, r
     words = ["yes", "no"]
     inputs = pack(vlm, *vlm.prompts(*asked), ["no", "yes", "no"])
     labels = inputs.pop("labels")[0]
-    trained = (labels != UNTRAINED).nonzero()[:, 0]
+    trained = (labels != IGNORE_INDEX).nonzero()[:, 0]
     assert can_pack(vlm)
     assert labels[trained].tolist() == [vlm.reply_token(w) for w in ("no", "yes", "no")]
     assert vlm.reply_token("no") in vlm.first_tokens("no")

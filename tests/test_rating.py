@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
-from labinstruct.eval.analysis.inference import prediction_powered
+from labinstruct.eval.analysis.statistics import prediction_powered
 from tests.support.data import (
     IDS,
     TASKS,

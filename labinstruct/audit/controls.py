@@ -17,7 +17,7 @@ Pixels: TypeAlias = NDArray[np.uint8]
 @dataclass(frozen=True)
 class Control:
     description: str
-    spoil: Callable[[Pixels, Pixels, Random], Pixels]
+    corrupt: Callable[[Pixels, Pixels, Random], Pixels]
     """Takes the clip's frames, and those of another task's at the same size."""
 
 

@@ -4,26 +4,26 @@ from pathlib import Path
 from typing import Any
 
 from labinstruct.audit.controls import CONTROLS
-from labinstruct.audit.findings import Findings, overall
-from labinstruct.audit.trial import ORIGINAL, Trial
+from labinstruct.audit.results import AuditResults, overall
+from labinstruct.audit.run import ORIGINAL, AuditRun
 from labinstruct.eval.report.pages import write_page
 from labinstruct.eval.samples import Sample
 from labinstruct.reward.scoring import missed
 
 
-def write_audit_report(page: Path, trial: Trial, findings: Findings, judge: str) -> None:
+def write_audit_report(page: Path, audit: AuditRun, results: AuditResults, judge: str) -> None:
     def shown(variant: str, sample: Sample) -> dict[str, Any]:
-        link = trial.video(variant, sample.task).relative_to(trial.out).as_posix()
+        link = audit.video(variant, sample.task).relative_to(audit.out).as_posix()
         return {"link": link, "overall": overall(sample), "missed": missed(sample.answers)}
 
     fooling: dict[str, dict[str, Any]] = {}
     for name, control in CONTROLS.items():
-        for original, spoiled in findings.not_lower(name):
+        for original, corrupted in results.not_lower(name):
             title = f"{name}: {control.description}"
-            fooling.setdefault(original.task.id, {})[title] = shown(name, spoiled)
+            fooling.setdefault(original.task.id, {})[title] = shown(name, corrupted)
 
     fooled, zeros = [], []
-    for original in findings.boards[ORIGINAL].samples:
+    for original in results.boards[ORIGINAL].samples:
         if original.task.id in fooling:
             clips = {ORIGINAL: shown(ORIGINAL, original)}
             if overall(original):
@@ -33,8 +33,8 @@ def write_audit_report(page: Path, trial: Trial, findings: Findings, judge: str)
     write_page(
         page,
         "audit.html.jinja",
-        title=f"Audit of {judge}: {'failed' if findings.faults else 'passed'}",
-        document=findings.document(),
+        title=f"Audit of {judge}: {'failed' if results.faults else 'passed'}",
+        document=results.document(),
         sections={
             "Clips that fooled the judge": fooled,
             "Originals that score 0, below which nothing can": zeros,

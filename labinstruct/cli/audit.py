@@ -2,9 +2,9 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from labinstruct.audit.findings import Findings
 from labinstruct.audit.report import write_audit_report
-from labinstruct.audit.trial import Trial
+from labinstruct.audit.results import AuditResults
+from labinstruct.audit.run import AuditRun
 from labinstruct.cli.flags import flags_for, judge_settings
 from labinstruct.cli.printing import OutputFlags, list_unjudged, print_usage
 from labinstruct.errors import InputError
@@ -36,17 +36,17 @@ def run(
     """
     if limit is not None and limit < 1:
         raise InputError(f"--limit is {limit}. Use 1 or more.")
-    trial, settings = Trial.of(data, out, level, limit), judge_settings(judge)
-    trial.refuse_other_judges(settings.identity())
+    audit, settings = AuditRun.of(data, out, level, limit), judge_settings(judge)
+    audit.refuse_other_judges(settings.identity())
     refuse_other_page(page := out / "report.html")
     require_writable(out)
     with settings.evaluator(settings.open(), out) as evaluator:
-        findings = Findings(trial.run(evaluator))
+        results = AuditResults(audit.run(evaluator))
 
-    document = findings.document()
+    document = results.document()
     write_json(out / "audit.json", document.json)
-    write_audit_report(page, trial, findings, settings.model)
+    write_audit_report(page, audit, results, settings.model)
     output.show(document)
     print_usage(settings, out)
     logger.info(f"Report: {page}")
-    return list_unjudged(findings.unjudged)
+    return list_unjudged(results.unjudged)

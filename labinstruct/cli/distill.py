@@ -7,8 +7,8 @@ from typing import Any
 
 from labinstruct.cli.flags import flags_for, given
 from labinstruct.cli.printing import Output, list_unjudged
-from labinstruct.distill.distilling import distill
-from labinstruct.distill.settings import Tuning
+from labinstruct.distill.run import distill
+from labinstruct.distill.settings import DistillSettings
 from labinstruct.errors import InputError
 from labinstruct.extras import require_extra
 from labinstruct.runs.folder import RunFolder
@@ -16,7 +16,7 @@ from labinstruct.schema import validate
 
 logger = logging.getLogger(__name__)
 
-TuningFlags: Any = flags_for(Tuning)
+DistillFlags: Any = flags_for(DistillSettings)
 
 
 def run(
@@ -26,7 +26,7 @@ def run(
     out: Path,
     ratings: tuple[Path, ...] = (),
     json: bool = False,
-    tuning: TuningFlags,
+    tuning: DistillFlags,
 ) -> int:
     """Fine-tune a local judge on a run's rollouts and their verdicts, and test it on other tasks.
 
@@ -41,7 +41,7 @@ def run(
         raise InputError("distill runs as one process. Start it without a launcher.")
     # trl refuses one process that sees several GPUs.
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    settings = validate(Tuning, given(tuning), "flags")
+    settings = validate(DistillSettings, given(tuning), "flags")
     with redirect_stdout(sys.stderr):  # the trainer prints its log
         document = distill(RunFolder(run), ratings, settings, out)
     Output(json=json).show(document)

@@ -3,7 +3,7 @@ from pathlib import Path
 from labinstruct.cli.printing import OutputFlags, list_unjudged
 from labinstruct.errors import InputError
 from labinstruct.eval.entries import Reader
-from labinstruct.eval.report.score_tables import explanation
+from labinstruct.eval.report.score_tables import explanation_document
 from labinstruct.runs.results import open_one
 from labinstruct.schema import fold
 
@@ -34,5 +34,5 @@ def run(
                 f"Give an id, such as {board.tasks[0].id}."
             )
         board = board.of_tasks(named)
-    output.show(explanation(board, every_miss=task is not None))
+    output.show(explanation_document(board, every_miss=task is not None))
     return list_unjudged(board.unjudged)

@@ -6,10 +6,10 @@ from pathlib import Path
 from labinstruct.errors import InputError, require_within
 from labinstruct.eval.entries import Reader
 from labinstruct.files import sole_use
-from labinstruct.rating.choosing import MAX_VIDEOS, open_study
-from labinstruct.rating.offers import offers_of
+from labinstruct.rating.candidates import find_candidates
+from labinstruct.rating.selection import MAX_VIDEOS, open_study
 from labinstruct.rating.server import RatingServer
-from labinstruct.rating.sitting import Sitting
+from labinstruct.rating.session import RatingSession
 
 logger = logging.getLogger(__name__)
 
@@ -45,19 +45,21 @@ def run(
         require_within("--sample", sample, 1, MAX_VIDEOS)
         if not results:
             raise InputError("--sample draws from results. Name them.")
-    sitting = Sitting(open_study(out, offers_of(results, Reader(data, level)), sample), rater)
+    session = RatingSession(
+        open_study(out, find_candidates(results, Reader(data, level)), sample), rater
+    )
 
     busy = f"{rater} is already rating in {out}. Stop that page, or choose another --rater."
-    with sole_use(out / f".{rater}.lock", busy), RatingServer(sitting, port) as server:
-        _print_progress(sitting)
+    with sole_use(out / f".{rater}.lock", busy), RatingServer(session, port) as server:
+        _print_progress(session)
         logger.info("Open this address. Each answer is saved at once, and Ctrl-C stops.")
         print(server.url, flush=True)
         with suppress(KeyboardInterrupt):
             server.serve_forever()
-    _print_progress(sitting)
+    _print_progress(session)
     return 0
 
 
-def _print_progress(sitting: Sitting) -> None:
-    done = sitting.progress()["done"]
+def _print_progress(session: RatingSession) -> None:
+    done = session.progress()["done"]
     logger.info(f"{sum(done)} of {len(done)} videos are finished.")

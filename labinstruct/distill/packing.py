@@ -13,7 +13,7 @@ from labinstruct.reward.judges.vlm import VisionLanguageModel
 # Those whose attention is plainly causal and whose positions are set below. Tests compare each
 # with the judge. Any other model gets one question to a sequence.
 PACKABLE = ("idefics3", "qwen3_vl")
-UNTRAINED = -100
+IGNORE_INDEX = -100
 
 
 def can_pack(vlm: VisionLanguageModel) -> bool:
@@ -27,19 +27,19 @@ def pack(
     words: Sequence[str],
 ) -> dict[str, Any]:
     """`shared` and `endings` are from `vlm.prompts`. Only each ending's word is trained."""
-    opening = shared["input_ids"].shape[1]
+    prefix_length = shared["input_ids"].shape[1]
     parts = [[*ending, vlm.reply_token(word)] for ending, word in zip(endings, words, strict=True)]
     tail = torch.tensor([[token for part in parts for token in part]])
     fillers = {"input_ids": tail, "attention_mask": torch.ones_like(tail)}
     inputs = {
         name: torch.cat([tensor.cpu(), fillers.get(name, torch.zeros_like(tail))], dim=1)
-        if tensor.shape == (1, opening)
+        if tensor.shape == (1, prefix_length)
         else tensor.cpu()
         for name, tensor in shared.items()
     }
-    lengths = torch.tensor([opening, *map(len, parts)])
+    lengths = torch.tensor([prefix_length, *map(len, parts)])
     ends = lengths.cumsum(0)[1:] - 1
-    inputs["labels"] = torch.full_like(inputs["input_ids"], UNTRAINED)
+    inputs["labels"] = torch.full_like(inputs["input_ids"], IGNORE_INDEX)
     inputs["labels"][0, ends] = inputs["input_ids"][0, ends]
     if len(parts) == 1:
         return inputs

@@ -6,7 +6,7 @@ from labinstruct.reward.judges.local import DEFAULT_MODEL
 from labinstruct.schema import Settings
 
 
-class Tuning(Settings):
+class DistillSettings(Settings):
     model: str = Field(DEFAULT_MODEL, min_length=1)
     """The vision-language model to fine-tune: a Hub id or a folder."""
     limit: int | None = Field(None, ge=2)

@@ -22,13 +22,13 @@ CAUSE_TITLES = {
 
 def causes_of(answers: Sequence[Answer]) -> list[str]:
     """Those of CAUSE_TITLES that hold for one video. Several may."""
-    figures = score(answers)
+    metrics = score(answers)
     holds = {
-        "scored_zero": figures.overall == 0,
-        "scene_gate": not figures.scene_gate,
-        "safety_gate": not figures.safety_gate,
-        "critical_items": figures.completion == 0,
-        "one_critical_item": 0 < figures.completion < 1,
+        "scored_zero": metrics.overall == 0,
+        "scene_gate": not metrics.scene_gate,
+        "safety_gate": not metrics.safety_gate,
+        "critical_items": metrics.completion == 0,
+        "one_critical_item": 0 < metrics.completion < 1,
     }
     passed = all(answer.verdict is Verdict.YES for answer in answers)
     return [cause for cause in holds if holds[cause]] or ["passed" if passed else "lesser_items"]

@@ -7,15 +7,13 @@ from pathlib import Path
 
 from labinstruct.benchmark.folder import load_tasks, of_level
 from labinstruct.benchmark.task import Task
-from labinstruct.caveats import (
-    CaveatKind,
-)
+from labinstruct.caveats import CaveatKind
 from labinstruct.errors import InputError
 from labinstruct.eval.evaluation import MANIFEST, SCORES, Evaluation, saved_scores
-from labinstruct.eval.ratings import read_ratings
+from labinstruct.eval.rating_study import Study
+from labinstruct.eval.ratings_file import read_ratings
 from labinstruct.eval.samples import sample_name, samples_in
 from labinstruct.eval.scoreboard import Scoreboard
-from labinstruct.eval.study import Study
 
 
 @dataclass(frozen=True)
@@ -65,11 +63,11 @@ class Reader:
             return []
         within = path.relative_to(study.folder).parts
         entries = []
-        for subject in (each for each in study.subjects if within[1:] in ((), (each.name,))):
-            board = study.scoreboard(within[:1] or study.raters, subject)
-            digests = {sample_name(v.task, v.number): v.digest for v in subject.videos}
+        for model in (each for each in study.models if within[1:] in ((), (each.name,))):
+            board = study.scoreboard(within[:1] or study.raters, model)
+            digests = {sample_name(v.task, v.number): v.digest for v in model.videos}
             board = board.of_tasks(of_level(board.tasks, self.level, path))
-            entries.append(Entry(subject.name, board, digests=digests))
+            entries.append(Entry(model.name, board, digests=digests))
         return entries if not within or within[0] in study.raters else []
 
     def _entry(self, folder: Path) -> Entry | None:

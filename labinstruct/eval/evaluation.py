@@ -10,10 +10,7 @@ from pydantic import AliasChoices, Field
 from labinstruct.benchmark.contamination import mark
 from labinstruct.benchmark.groups import grouping_keys
 from labinstruct.benchmark.task import Item, Level, Task
-from labinstruct.caveats import (
-    Caveat,
-    is_contaminated,
-)
+from labinstruct.caveats import Caveat, is_contaminated
 from labinstruct.distributed.world import World
 from labinstruct.eval.generating import generate_videos, own_tasks
 from labinstruct.eval.judging import judge_videos
@@ -30,7 +27,7 @@ MANIFEST = "evaluation.json"
 SCORES = "scores.json"
 
 
-class ListedTask(Record):
+class StoredTask(Record):
     id: str
     level: Level
     instruction: str
@@ -53,7 +50,7 @@ class Manifest(Record):
     format: int = FORMAT
     samples: int
     caveats: list[Caveat]
-    tasks: list[ListedTask]
+    tasks: list[StoredTask]
 
 
 class SavedScores(Record):
@@ -117,7 +114,7 @@ class Evaluation:
     def save(self, board: Scoreboard) -> None:
         for part in (self.videos, self.verdicts) if is_contaminated(self.caveats) else ():
             mark(part, [])  # each may be read without the rest
-        tasks = list(map(ListedTask.of, self.tasks))
+        tasks = list(map(StoredTask.of, self.tasks))
         manifest = Manifest(samples=self.samples, caveats=list(self.caveats), tasks=tasks)
         write_json(self.folder / MANIFEST, manifest.model_dump(mode="json"))
         write_json(self.folder / SCORES, board.to_json())

@@ -72,44 +72,45 @@ def generate_videos(
 
     The noise depends on seed and task alone.
     """
-    wanted = {t.id: {"format": FORMAT, "seed": seed, **generator.provenance(t)} for t in tasks}
+    expected = {t.id: {"format": FORMAT, "seed": seed, **generator.provenance(t)} for t in tasks}
     done = {task.id: task for task in tasks if video_path(folder, task).exists()}
     for task_id in done:
-        _refuse_other_origin(folder / task_id / "meta.json", wanted[task_id])
+        _refuse_other_origin(folder / task_id / "meta.json", expected[task_id])
     require_writable(folder)
     yield from done.values()
 
-    orders = [
+    requests = [
         VideoRequest(task, derive_seed(seed, "evaluation", task.id), folder / task.id)
         for task in tasks
         if task.id not in done
     ]
-    if not orders:
+    if not requests:
         return
-    for order, video in track(generator.generate_all(orders), "Generating", len(orders)):
-        note = _failure_note(folder, order.task)
+    for request, video in track(generator.generate_all(requests), "Generating", len(requests)):
+        note = _failure_note(folder, request.task)
         if isinstance(video, GenerationFailed):
             write_text(note, Failure.of(video).reason + "\n")
         else:
             write_json(
-                order.folder / "meta.json", wanted[order.task.id] | {"task_seed": order.seed}
+                request.folder / "meta.json",
+                expected[request.task.id] | {"task_seed": request.seed},
             )
-            write_bytes(video_path(folder, order.task), video)
+            write_bytes(video_path(folder, request.task), video)
             note.unlink(missing_ok=True)
-        yield order.task
+        yield request.task
 
 
 def _failure_note(folder: Path, task: Task) -> Path:
     return video_path(folder, task).with_suffix(".failed")
 
 
-def _refuse_other_origin(meta: Path, wanted: dict[str, Any]) -> None:
+def _refuse_other_origin(meta: Path, expected: dict[str, Any]) -> None:
     """Keeping such a video would mix two models in one score; replacing it would lose it."""
     found = read_json(meta) if meta.exists() else None
     if not isinstance(found, dict) or not isinstance(found.get("format"), int):
         raise InputError(f"{meta.parent} holds a video from another tool. Choose another --out.")
     check_format(meta, found["format"], FORMAT)
-    if changed := differences(found, wanted):
+    if changed := differences(found, expected):
         raise InputError(
             f"{meta.parent} holds a video made with {changed}. "
             "Choose another --out, or remove that video."

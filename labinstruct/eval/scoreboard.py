@@ -11,12 +11,7 @@ from labinstruct.benchmark.contamination import caveats_of
 from labinstruct.benchmark.coverage import describe_coverage, is_whole_benchmark
 from labinstruct.benchmark.groups import discipline_of, domains_of, is_model_labelled
 from labinstruct.benchmark.task import Task
-from labinstruct.caveats import (
-    Caveat,
-    CaveatKind,
-    is_contaminated,
-    texts,
-)
+from labinstruct.caveats import Caveat, CaveatKind, is_contaminated, texts
 from labinstruct.eval.causes import Causes
 from labinstruct.eval.judging import verdict_file
 from labinstruct.eval.samples import Metrics, Sample, sample_folder, sample_numbers

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from labinstruct.errors import InputError
-from labinstruct.rating.sitting import Sitting
+from labinstruct.rating.session import RatingSession
 from labinstruct.reward.verdicts import Result
 from labinstruct.video.decoding import VideoError
 
@@ -37,12 +37,12 @@ MAX_ANSWER_BYTES = 4096
 
 
 class RatingServer(ThreadingHTTPServer):
-    def __init__(self, sitting: Sitting, port: int) -> None:
+    def __init__(self, session: RatingSession, port: int) -> None:
         try:
             super().__init__(("127.0.0.1", port), Handler)
         except OSError as error:
             raise InputError(f"Port {port}: {error.strerror}. Choose another --port.") from None
-        self.sitting = sitting
+        self.session = session
         self.root = f"/{secrets.token_urlsafe(16)}/"
         self.url = f"http://127.0.0.1:{self.server_port}{self.root}"
 
@@ -67,7 +67,7 @@ class Handler(BaseHTTPRequestHandler):
         if not (knows_secret and OWN_HOST.fullmatch(host) and is_own_page):
             return self._refuse(HTTPStatus.FORBIDDEN, "Open the address that `rate` printed.")
         try:
-            (self._take if writes else self._give)(self.path.removeprefix(root))
+            (self._post if writes else self._get)(self.path.removeprefix(root))
         except LookupError:
             self._refuse(HTTPStatus.NOT_FOUND, "There is nothing here.")
         except ValueError:
@@ -77,25 +77,25 @@ class Handler(BaseHTTPRequestHandler):
             self._refuse(HTTPStatus.INTERNAL_SERVER_ERROR, f"{reason}.")
         return None
 
-    def _give(self, route: str) -> None:
-        sitting = self.server.sitting
+    def _get(self, route: str) -> None:
+        session = self.server.session
         if route == "videos":
-            self._send_json(sitting.progress())
+            self._send_json(session.progress())
         elif not (found := VIDEO.fullmatch(route)):
             name, kind = PAGE[route]
             self._send((STATIC / name).read_bytes(), kind)
         elif found[2]:
-            self._send(sitting.video(int(found[1])).read_bytes(), "video/mp4")
+            self._send(session.video(int(found[1])).read_bytes(), "video/mp4")
         else:
-            self._send_json(sitting.sheet(int(found[1])))
+            self._send_json(session.questions(int(found[1])))
 
-    def _take(self, route: str) -> None:
+    def _post(self, route: str) -> None:
         if not (found := VIDEO.fullmatch(route)) or found[2]:
             raise KeyError(route)
         if not 0 < (length := int(self.headers.get("Content-Length", 0))) <= MAX_ANSWER_BYTES:
             raise ValueError(length)
         answer = Result.model_validate_json(self.rfile.read(length))
-        self.server.sitting.answer(int(found[1]), answer)
+        self.server.session.answer(int(found[1]), answer)
         self._send_json({})
 
     def _refuse(self, status: HTTPStatus, reason: str) -> None:

@@ -7,18 +7,16 @@ from typing import TypeAlias
 
 from labinstruct.benchmark.coverage import describe_coverage, is_whole_benchmark
 from labinstruct.benchmark.task import Dimension
-from labinstruct.caveats import (
-    texts,
-)
+from labinstruct.caveats import texts
 from labinstruct.errors import InputError
 from labinstruct.eval.analysis.comparison import shared_tasks
 from labinstruct.eval.analysis.published import CREDIT, HUMAN, VLM, published_models
 from labinstruct.eval.analysis.statistics import cohens_kappa, pearson, ranks, spearman
 from labinstruct.eval.entries import Entry
 from labinstruct.eval.judging import find_video
+from labinstruct.eval.rating_study import model_folder_name
 from labinstruct.eval.report.document import Cell, Document, Number, Record, Table
 from labinstruct.eval.samples import Sample, sample_folder
-from labinstruct.eval.study import subject_name
 from labinstruct.eval.summary import VIEW_TITLES, VIEWS
 from labinstruct.files import sampled_digest
 from labinstruct.reward.verdicts import Answer, Verdict
@@ -61,7 +59,7 @@ def published_agreement() -> Document:
 
 def agreement(first: Sequence[Entry], second: Sequence[Entry]) -> Document:
     """Each side holds one judge's verdicts, on one model or on several."""
-    models = matched(first, second)
+    models = match_models(first, second)
     by_model = [paired_videos(*entries) for entries in models]
     videos = [pair for pairs in by_model for pair in pairs]
     of_models = len(models) >= MIN_MODELS
@@ -111,14 +109,14 @@ def agreement(first: Sequence[Entry], second: Sequence[Entry]) -> Document:
     return Document(json, records, tables, notes, not is_whole_benchmark(tasks), contaminated)
 
 
-def matched(first: Sequence[Entry], second: Sequence[Entry]) -> list[tuple[Entry, Entry]]:
+def match_models(first: Sequence[Entry], second: Sequence[Entry]) -> list[tuple[Entry, Entry]]:
     if len(first) == len(second) == 1:
         return [(first[0], second[0])]
     pairs = [
         (a, b)
         for a in first
         for b in second
-        if fold(subject_name(a.name)) == fold(subject_name(b.name))
+        if fold(model_folder_name(a.name)) == fold(model_folder_name(b.name))
     ]
     if not pairs:
         names = (", ".join(entry.name for entry in side) for side in (first, second))

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from labinstruct.eval.analysis.agreement import matched, paired_videos
-from labinstruct.eval.analysis.inference import MIN_RATED, prediction_powered
+from labinstruct.eval.analysis.agreement import match_models, paired_videos
+from labinstruct.eval.analysis.statistics import MIN_RATED, prediction_powered
 from labinstruct.eval.entries import Entry
 from labinstruct.eval.report.document import Cell, Document, Number, Record, Table
 from labinstruct.eval.summary import VIEW_TITLES, VIEWS
 
-LOPSIDED = 3
+MAX_LEVEL_IMBALANCE = 3
 """Standard deviations."""
 NOTES = (
     "In brackets: 95 % intervals for what these raters would give all of the judged videos. They "
@@ -22,7 +22,7 @@ NOTES = (
 
 
 def calibration(judged: Sequence[Entry], rated: Sequence[Entry]) -> Document:
-    pairs = matched(judged, rated)
+    pairs = match_models(judged, rated)
     models = {first.name: _estimates(first, second) for first, second in pairs}
     caveats = (note for first, _ in pairs for note in first.board.notes)
     notes = [*dict.fromkeys(caveats), *NOTES]
@@ -63,16 +63,18 @@ def _estimates(judged: Entry, rated: Entry) -> dict[str, dict[str, Any]]:
         }
 
     views = {view: of(view) for view in VIEWS}
-    if _is_lopsided(views["L1"], views["pooled"]):
+    if _is_imbalanced(views["L1"], views["pooled"]):
         views["pooled"] |= {"estimate": None, "interval": None}
     return views
 
 
-def _is_lopsided(level: dict[str, Any], pooled: dict[str, Any]) -> bool:
+def _is_imbalanced(level: dict[str, Any], pooled: dict[str, Any]) -> bool:
     """Whether the sample has far more of one level than chance gives, as after `rate --level`."""
     share = level["judged"] / pooled["judged"]
     expected = share * pooled["rated"]
-    return bool(abs(level["rated"] - expected) > LOPSIDED * (expected * (1 - share)) ** 0.5)
+    return bool(
+        abs(level["rated"] - expected) > MAX_LEVEL_IMBALANCE * (expected * (1 - share)) ** 0.5
+    )
 
 
 def _table(name: str, views: dict[str, dict[str, Any]]) -> Table:

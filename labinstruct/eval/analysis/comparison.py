@@ -10,7 +10,7 @@ from labinstruct.benchmark.task import Task
 from labinstruct.errors import InputError
 from labinstruct.eval.entries import Entry
 from labinstruct.eval.report.document import Cell, Document, Number, Record, Table
-from labinstruct.eval.report.score_tables import figures_table, interval_note, judge_notes
+from labinstruct.eval.report.score_tables import interval_note, judge_notes, metrics_table
 from labinstruct.eval.samples import Metrics
 from labinstruct.eval.summary import VIEW_TITLES, VIEWS, Summary, in_view, views_to_json
 from labinstruct.reward.scoring import METRICS
@@ -79,7 +79,7 @@ class Comparison:
 
     def differences_table(self) -> Table:
         title = f"{self.second.name} minus {self.first.name}, task by task"
-        table = figures_table(title, self.views, SIGNED)
+        table = metrics_table(title, self.views, SIGNED)
         counts = ("/".join(str(len(ids)) for ids in self.outcomes(v).values()) for v in VIEWS)
         return Table(title, table.header, [*table.rows, ["Won/lost/tied", *counts]])
 
@@ -88,8 +88,8 @@ class Comparison:
         paired = {view: in_view(self.tasks, view) for view in VIEWS}
         rows: list[list[Cell]] = []
         for entry in (self.first, self.second):
-            figures = {id_: entry.board.judged[id_] for id_ in self.differences}
-            rows.append([entry.name, *(Summary.of(t, figures).number() for t in paired.values())])
+            metrics = {id_: entry.board.judged[id_] for id_ in self.differences}
+            rows.append([entry.name, *(Summary.of(t, metrics).number() for t in paired.values())])
         rows.append(["Difference", *(s.number(style=SIGNED) for s in self.views.values())])
         rows.append(["Tasks judged", *(s.coverage_text for s in self.views.values())])
         return Table("Overall, on the tasks judged in both", ["", *VIEW_TITLES.values()], rows)

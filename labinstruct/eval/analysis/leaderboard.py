@@ -96,7 +96,7 @@ def leaderboard(entries: Sequence[Entry], published: bool) -> Document:
     ]
     tables = [
         _overview(rows),
-        *(_figures(rows, view) for view in VIEWS if entries or view != "pooled"),
+        *(_metrics_table(rows, view) for view in VIEWS if entries or view != "pooled"),
     ]
     contaminated = any(entry.board.is_contaminated for entry in entries)
     return Document(json, records, tables, notes, contaminated=contaminated)
@@ -167,7 +167,7 @@ def _overview(rows: Sequence[Row]) -> Table:
     return Table("Overall", ["", *VIEW_TITLES.values(), "Judged", "Mean rank", "Tier"], cells)
 
 
-def _figures(rows: Sequence[Row], view: str) -> Table:
+def _metrics_table(rows: Sequence[Row], view: str) -> Table:
     cells: list[list[Cell]] = [
         [row.label, *map(row.views[view].number, METRICS), row.views[view].coverage_text]
         for row in rows

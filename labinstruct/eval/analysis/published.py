@@ -38,9 +38,9 @@ def published_models() -> list[Published]:
         model = models.setdefault(
             row["model"], Published(row["model"], row["name"], defaultdict(dict))
         )
-        figures = {name: float(row[name]) for name in METRICS if row[name]}
+        metrics = {name: float(row[name]) for name in METRICS if row[name]}
         tasks = sizes[row["level"]]
-        model.views[row["judge"]][row["level"]] = Summary(tasks, tasks, figures)
+        model.views[row["judge"]][row["level"]] = Summary(tasks, tasks, metrics)
     return list(models.values())
 
 

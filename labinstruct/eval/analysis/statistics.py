@@ -1,5 +1,6 @@
 """Intervals, ranks and measures of agreement."""
 
+import math
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from statistics import NormalDist, correlation
@@ -12,6 +13,7 @@ RESAMPLES = 5000
 RESAMPLES_AT_ONCE = 500
 # With fewer, a bootstrap has too little to draw from and claims far more than it knows.
 MIN_CLUSTERS = 5
+MIN_RATED = 10
 Z95 = NormalDist().inv_cdf(0.975)
 
 Interval: TypeAlias = tuple[float, float]
@@ -39,9 +41,9 @@ def bootstrap(values: ArrayLike, clusters: Sequence[str]) -> list[Interval] | No
 
 def wilson(share: float, count: int) -> Interval:
     """A 95 % interval for a share. Unlike a bootstrap's, it keeps a width at 0 and at 1."""
-    pull = Z95**2 / count
-    middle, reach = share + pull / 2, (pull * share * (1 - share) + pull**2 / 4) ** 0.5
-    return max(0, (middle - reach) / (1 + pull)), min(1, (middle + reach) / (1 + pull))
+    shift = Z95**2 / count
+    middle, half_width = share + shift / 2, (shift * share * (1 - share) + shift**2 / 4) ** 0.5
+    return max(0, (middle - half_width) / (1 + shift)), min(1, (middle + half_width) / (1 + shift))
 
 
 def ranks(scores: Sequence[float]) -> list[float]:
@@ -67,3 +69,35 @@ def cohens_kappa(pairs: Sequence[tuple[Hashable, Hashable]]) -> float | None:
     by_chance = sum(first[answer] * second[answer] for answer in first)
     observed, possible = len(pairs) * sum(a == b for a, b in pairs), len(pairs) ** 2
     return (observed - by_chance) / (possible - by_chance) if possible > by_chance else None
+
+
+def prediction_powered(
+    human: Sequence[float], judge: Sequence[float], judge_on_all: Sequence[float]
+) -> tuple[float, Interval] | None:
+    """The human mean of all videos and its 95 % interval, from a sample that both have scored.
+
+    The sample's mean is corrected by how far the judge finds the sample unlike the whole, and
+    only as far as the judge predicts people: a useless judge costs almost nothing.
+    """
+    if (rated := len(human)) < MIN_RATED:
+        return None
+    variance, covariance = np.cov(judge, human)[0]
+    weight = np.clip(covariance / variance, 0, 1) if variance > 1e-9 else 0
+    corrected = np.asarray(human) - weight * (np.asarray(judge) - np.mean(judge_on_all))
+    estimate, unrated = corrected.mean(), 1 - rated / len(judge_on_all)
+    student_t = Z95 + (Z95**3 + Z95) / (4 * (rated - 2))
+
+    def bound(extreme: float, sign: int) -> float:
+        # Most scores are 0, so a sample may lack the few that carry the mean. Each bound is
+        # taken as if one more video had the extreme score on its side.
+        padded = np.append(corrected, extreme)
+        error = padded.std(ddof=2) * math.sqrt(unrated / rated)
+        return _within_scale(
+            estimate + unrated * (padded.mean() - estimate) + sign * student_t * error
+        )
+
+    return _within_scale(estimate), (bound(0, -1), bound(100, +1))
+
+
+def _within_scale(value: float) -> float:
+    return float(np.clip(value, 0, 100))

@@ -8,12 +8,21 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from labinstruct.benchmark.task import Dimension, Task
+from labinstruct.eval.analysis.comparison import Comparison, can_be_paired
+from labinstruct.eval.analysis.leaderboard import leaderboard
 from labinstruct.eval.causes import CAUSE_TITLES, causes_of, effect_of
 from labinstruct.eval.entries import Entry
 from labinstruct.eval.judging import find_video
 from labinstruct.eval.report.charts import Chart
-from labinstruct.eval.report.overview import overview
+from labinstruct.eval.report.document import Document
 from labinstruct.eval.report.pages import write_page
+from labinstruct.eval.report.score_tables import (
+    breakdown_tables,
+    causes_table,
+    items_table,
+    metrics_table,
+    notes_on,
+)
 from labinstruct.eval.samples import Sample, sample_folder
 from labinstruct.eval.summary import VIEW_TITLES
 from labinstruct.files import staged
@@ -21,7 +30,7 @@ from labinstruct.reward.scoring import missed
 
 
 @dataclass(frozen=True)
-class Shown:
+class VideoCard:
     """One video on the page."""
 
     model: str
@@ -55,19 +64,19 @@ def write_report(
     charts: Sequence[Chart] = (),
     published: bool = False,
 ) -> None:
-    videos: dict[Task, list[Shown]] = defaultdict(list)
+    videos: dict[Task, list[VideoCard]] = defaultdict(list)
     tasks: dict[object, Task] = {}
     for index, entry in enumerate(entries, 1):
         for sample in entry.board.samples:
             task = tasks.setdefault((sample.task.id, sample.task.checklist), sample.task)
-            videos[task].append(Shown(entry.name, sample, _link(page, entry, index, sample)))
+            videos[task].append(VideoCard(entry.name, sample, _link(page, entry, index, sample)))
 
     write_page(
         page,
         "report.html.jinja",
         title=title,
         entries=entries,
-        document=overview(entries, published),
+        document=_tables(entries, published),
         charts=[(c, base64.b64encode(c.svg()).decode()) for c in charts if any(c.lines.values())],
         videos=videos,
         views=VIEW_TITLES,
@@ -76,6 +85,24 @@ def write_report(
         causes=CAUSE_TITLES | {"unjudged": "Unjudged"},
         effect_of=effect_of,
     )
+
+
+def _tables(entries: Sequence[Entry], published: bool) -> Document:
+    boards = {entry.name: entry.board for entry in entries}
+    pair = Comparison(*entries) if len(entries) == 2 and can_be_paired(*entries) else None
+    if published or (len(entries) > 1 and not pair):
+        ranking = leaderboard(entries, published)
+        tables, notes = list(ranking.tables), ranking.notes
+    else:
+        tables = [metrics_table(name, board.views) for name, board in boards.items()]
+        notes = pair.notes if pair else notes_on(list(boards.values()))
+    if pair:
+        tables.append(pair.differences_table())
+    tables += [causes_table(boards), *breakdown_tables(boards)]
+    tables += [items_table(board, f"{name}: items by dimension") for name, board in boards.items()]
+    subset = any(board.is_subset for board in boards.values())
+    contaminated = any(board.is_contaminated for board in boards.values())
+    return Document(None, [], tables, notes, subset, contaminated)
 
 
 def _link(page: Path, entry: Entry, index: int, sample: Sample) -> str | None:

@@ -19,13 +19,13 @@ def scores_document(board: Scoreboard, title: str) -> Document:
         for kind, summaries in groups.items()
         for name, summary in summaries.items()
     ]
-    tables = [figures_table(title, board.views), *breakdown_tables({"Overall": board})]
+    tables = [metrics_table(title, board.views), *breakdown_tables({"Overall": board})]
     return Document(
         board.to_json(), records, tables, notes_on([board]), board.is_subset, board.is_contaminated
     )
 
 
-def explanation(board: Scoreboard, every_miss: bool) -> Document:
+def explanation_document(board: Scoreboard, every_miss: bool) -> Document:
     """Without `every_miss`, the table lists only what closed a gate or was critical."""
     samples = board.samples
     videos = {sample.name: _explained(sample) for sample in samples}
@@ -56,10 +56,10 @@ def explanation(board: Scoreboard, every_miss: bool) -> Document:
     return Document(json, records, tables, notes, board.is_subset, board.is_contaminated)
 
 
-def figures_table(title: str, views: Mapping[str, Summary], style: str = ".1f") -> Table:
+def metrics_table(title: str, views: Mapping[str, Summary], style: str = ".1f") -> Table:
     rows: list[list[Cell]] = [
-        [name, *(summary.number(figure, style) for summary in views.values())]
-        for figure, name in METRIC_TITLES.items()
+        [name, *(summary.number(metric, style) for summary in views.values())]
+        for metric, name in METRIC_TITLES.items()
     ]
     rows.append(["Tasks judged", *(summary.coverage_text for summary in views.values())])
     return Table(title, ["", *(VIEW_TITLES[view] for view in views)], rows)

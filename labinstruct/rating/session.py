@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from labinstruct.errors import InputError
-from labinstruct.eval.ratings import HUMAN
-from labinstruct.eval.study import Study
+from labinstruct.eval.rating_study import Study
+from labinstruct.eval.ratings_file import HUMAN
 from labinstruct.files import write_json
 from labinstruct.reward.verdict_files import FORMAT, results_of
 from labinstruct.reward.verdicts import Answer, Result, Verdict
@@ -14,15 +14,15 @@ from labinstruct.seeds import derive_seed
 from labinstruct.video.cutting import frame_rate
 
 
-class Sitting:
+class RatingSession:
     def __init__(self, study: Study, rater: str) -> None:
         listed = sorted(
-            ((subject, video) for subject in study.subjects for video in subject.videos),
+            ((model, video) for model in study.models for video in model.videos),
             key=lambda each: derive_seed(0, rater, each[0].name, each[1].task, each[1].number),
         )
         self._rater = rater
         self._videos = [video.path for _, video in listed]
-        self._files = [study.file(rater, subject, video) for subject, video in listed]
+        self._files = [study.file(rater, model, video) for model, video in listed]
         self._saving = threading.Lock()
 
     def progress(self) -> dict[str, Any]:
@@ -32,7 +32,7 @@ class Sitting:
     def video(self, position: int) -> Path:
         return self._videos[position]
 
-    def sheet(self, position: int) -> dict[str, Any]:
+    def questions(self, position: int) -> dict[str, Any]:
         task = self._files[position].task
         items = [
             {"id": i.qa_id, "en": i.question, "zh": task.chinese.get(i.qa_id), "verdict": verdict}

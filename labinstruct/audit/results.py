@@ -7,11 +7,9 @@ from statistics import fmean
 from typing import Any
 
 from labinstruct.audit.controls import CONTROLS
-from labinstruct.audit.trial import ORIGINAL, REPEAT
+from labinstruct.audit.run import ORIGINAL, REPEAT
 from labinstruct.benchmark.groups import source_of
-from labinstruct.caveats import (
-    texts,
-)
+from labinstruct.caveats import texts
 from labinstruct.eval.analysis.statistics import wilson
 from labinstruct.eval.report.document import Cell, Document, Number, Record, Table
 from labinstruct.eval.report.score_tables import judge_notes
@@ -28,7 +26,7 @@ def overall(sample: Sample) -> float:
 
 
 @dataclass(frozen=True)
-class Findings:
+class AuditResults:
     boards: Mapping[str, Scoreboard]
     """By variant."""
 

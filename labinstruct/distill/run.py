@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from labinstruct.distill.lessons import Lesson, Lessons
-from labinstruct.distill.outcome import agreement_with_teacher
-from labinstruct.distill.settings import Tuning
+from labinstruct.distill.agreement import agreement_with_teacher
+from labinstruct.distill.dataset import DistillDataset, Example
+from labinstruct.distill.settings import DistillSettings
 from labinstruct.errors import InputError
 from labinstruct.eval.report.document import Document
 from labinstruct.files import digest, require_writable, staged, write_json, write_text
@@ -22,52 +22,54 @@ from labinstruct.schema import read_record
 DATASET, AGREEMENT = "dataset.jsonl", "agreement.json"
 
 
-def distill(run: RunFolder, ratings: Sequence[Path], settings: Tuning, out: Path) -> Document:
+def distill(
+    run: RunFolder, ratings: Sequence[Path], settings: DistillSettings, out: Path
+) -> Document:
     if Path(settings.model, "adapter_config.json").exists():
         raise InputError(f"--model {settings.model} is an adapter. Name a whole model.")
     if Path(settings.model).is_dir():  # the adapter names its base, and may be used from anywhere
         settings = settings.model_copy(update={"model": str(Path(settings.model).resolve())})
-    lessons = Lessons.of(run, ratings, settings.limit, settings.seed)
-    dataset = lessons.to_jsonl(run)
-    origin = digest(dataset, settings.model_dump_json())
+    dataset = DistillDataset.of(run, ratings, settings.limit, settings.seed)
+    jsonl = dataset.to_jsonl(run)
+    origin = digest(jsonl, settings.model_dump_json())
     _refuse_other_content(out, origin)
     check_local(settings.model)
     require_writable(out)
 
-    before = _verdicts(settings.model, lessons.unseen, out)
+    before = _verdicts(settings.model, dataset.unseen, out)
     if len(failures := [o.reason for o in before if isinstance(o, Failure)]) == len(before):
         raise InputError(f"{settings.model} can judge none of these videos: {failures[0]}.")
     if not (out / DISTILLED).exists():
-        write_text(out / DATASET, dataset)
-        _train(lessons, settings, out, origin)
-    after = _verdicts(str(out), lessons.unseen, out)
-    document = agreement_with_teacher(lessons, {"before": before, "after": after})
+        write_text(out / DATASET, jsonl)
+        _train(dataset, settings, out, origin)
+    after = _verdicts(str(out), dataset.unseen, out)
+    document = agreement_with_teacher(dataset, {"before": before, "after": after})
     write_json(out / AGREEMENT, {"format": FORMAT, **document.json})
     return document
 
 
-def _train(lessons: Lessons, settings: Tuning, out: Path, origin: str) -> None:
-    from labinstruct.distill.tuning import fine_tune
+def _train(dataset: DistillDataset, settings: DistillSettings, out: Path, origin: str) -> None:
+    from labinstruct.distill.training import fine_tune
 
     with staged(out / ".adapter") as stage:
-        losses = fine_tune(lessons.training, settings, stage)
+        losses = fine_tune(dataset.training, settings, stage)
         for file in list(stage.iterdir()):
             file.replace(out / file.name)
     (out / ".adapter").rmdir()
     record: dict[str, Any] = {
         "format": FORMAT,
         "origin": origin,
-        "teacher": lessons.teacher.model_dump(),
+        "teacher": dataset.teacher.model_dump(),
         "settings": settings.model_dump(),
         "losses": losses,
     }
     write_json(out / DISTILLED, record)  # last: it says that the adapter is whole
 
 
-def _verdicts(model: str, lessons: Sequence[Lesson], out: Path) -> list[Outcome]:
+def _verdicts(model: str, examples: Sequence[Example], out: Path) -> list[Outcome]:
     gc.collect()  # the model that came before may fill the GPU
     with Evaluator(LocalJudge(model), 1, cache=out / CACHE) as evaluator:
-        pending = [evaluator.submit(lesson.task, lesson.video) for lesson in lessons]
+        pending = [evaluator.submit(example.task, example.video) for example in examples]
         return [future.result() for future in track(pending, "Testing")]
 
 

@@ -32,7 +32,7 @@ VARIANTS = (ORIGINAL, *CONTROLS, REPEAT)
 
 
 @dataclass(frozen=True)
-class Trial:
+class AuditRun:
     out: Path
     tasks: Sequence[Task]
     clips: dict[Task, Path]
@@ -82,8 +82,10 @@ class Trial:
         frames = self._frames(task)
         own, other = _pixels(frames, frames.size), _pixels(self._others_frames(task), frames.size)
         random = Random(derive_seed(0, "audit", task.id))
-        spoiled = {name: control.spoil(own, other, random) for name, control in CONTROLS.items()}
-        for name, pixels in {ORIGINAL: own, **spoiled}.items():
+        corrupted = {
+            name: control.corrupt(own, other, random) for name, control in CONTROLS.items()
+        }
+        for name, pixels in {ORIGINAL: own, **corrupted}.items():
             write_bytes(self.video(name, task), Clip(pixels, JUDGE_FPS).to_mp4())
 
     def _frames(self, task: Task) -> Frames:
@@ -95,11 +97,11 @@ class Trial:
     def _others_frames(self, task: Task) -> Frames:
         """Of a task that asks for something else, on another bench, and is as long."""
 
-        def unfitness(other: Task) -> tuple[int, ...]:
+        def preference(other: Task) -> tuple[int, ...]:
             alike = other.instruction == task.instruction, source_of(other) == source_of(task)
             return *alike, other.level != task.level, derive_seed(0, task.id, other.id)
 
-        for other in sorted((other for other in self.clips if other != task), key=unfitness):
+        for other in sorted((other for other in self.clips if other != task), key=preference):
             with suppress(VideoError):
                 return self._frames(other)
         raise VideoError("no other task's clip can be read")

@@ -10,9 +10,9 @@ from datasets import Dataset
 from peft import LoraConfig
 from trl import SFTConfig, SFTTrainer
 
-from labinstruct.distill.lessons import Lesson
+from labinstruct.distill.dataset import Example
 from labinstruct.distill.packing import can_pack, pack
-from labinstruct.distill.settings import Tuning
+from labinstruct.distill.settings import DistillSettings
 from labinstruct.errors import InputError, RunStopped
 from labinstruct.reward.judges.local import wording
 from labinstruct.reward.judges.vlm import VisionLanguageModel
@@ -21,25 +21,25 @@ from labinstruct.video.decoding import VideoError
 from labinstruct.video.sampling import sample
 
 
-def fine_tune(lessons: Sequence[Lesson], settings: Tuning, out: Path) -> list[float]:
+def fine_tune(examples: Sequence[Example], settings: DistillSettings, out: Path) -> list[float]:
     """Save the adapter and the processor in `out`. Returns each update's loss."""
     torch.manual_seed(settings.seed)
     vlm = VisionLanguageModel(settings.model, None)
     rows = [
         {"lesson": number, "items": items}
-        for number, lesson in enumerate(lessons)
-        for items in _sequences(len(lesson.answers), can_pack(vlm))
+        for number, example in enumerate(examples)
+        for items in _sequences(len(example.answers), can_pack(vlm))
     ]
 
     def collate(batch: list[dict[str, Any]]) -> dict[str, Any]:
         [row] = batch
-        lesson = lessons[row["lesson"]]
-        answers = [lesson.answers[item] for item in row["items"]]
+        example = examples[row["lesson"]]
+        answers = [example.answers[item] for item in row["items"]]
         try:
-            frames = sample(lesson.video)
+            frames = sample(example.video)
             asked = vlm.prompts(frames.images(), *wording([a.item for a in answers], frames))
         except (VideoError, JudgeError) as error:
-            raise InputError(f"{lesson.video} cannot be learnt from: {error}.") from None
+            raise InputError(f"{example.video} cannot be learnt from: {error}.") from None
         return pack(vlm, *asked, [answer.verdict for answer in answers])
 
     on_gpu = vlm.model.device.type == "cuda"
@@ -47,7 +47,7 @@ def fine_tune(lessons: Sequence[Lesson], settings: Tuning, out: Path) -> list[fl
         output_dir=str(out),
         num_train_epochs=settings.epochs,
         per_device_train_batch_size=1,
-        gradient_accumulation_steps=settings.batch_size * round(len(rows) / len(lessons)),
+        gradient_accumulation_steps=settings.batch_size * round(len(rows) / len(examples)),
         learning_rate=settings.learning_rate,
         seed=settings.seed % 2**32,
         bf16=on_gpu,

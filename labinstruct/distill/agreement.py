@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from statistics import fmean
 
 from labinstruct.benchmark.task import Item
-from labinstruct.distill.lessons import Lessons
+from labinstruct.distill.dataset import DistillDataset
 from labinstruct.eval.analysis.statistics import cohens_kappa
 from labinstruct.eval.report.document import Cell, Document, Number, Table
 from labinstruct.reward.evaluator import Outcome
@@ -23,38 +23,42 @@ NOTE = (
 )
 
 
-def agreement_with_teacher(lessons: Lessons, students: Mapping[str, Sequence[Outcome]]) -> Document:
+def agreement_with_teacher(
+    dataset: DistillDataset, students: Mapping[str, Sequence[Outcome]]
+) -> Document:
     """On the unseen videos that the student judged both before and after."""
     failures = {
-        str(lesson.video): outcome.reason
+        str(example.video): outcome.reason
         for outcomes in students.values()
-        for lesson, outcome in zip(lessons.unseen, outcomes, strict=True)
+        for example, outcome in zip(dataset.unseen, outcomes, strict=True)
         if isinstance(outcome, Failure)
     }
-    judged = [n for n, lesson in enumerate(lessons.unseen) if str(lesson.video) not in failures]
-    taught = [answer for n in judged for answer in lessons.unseen[n].answers]
-    said = {
+    judged = [n for n, example in enumerate(dataset.unseen) if str(example.video) not in failures]
+    expected = [answer for n in judged for answer in dataset.unseen[n].answers]
+    predicted = {
         name: [a.verdict for n in judged if isinstance(o := outcomes[n], list) for a in o]
         for name, outcomes in students.items()
     }
     for name, kinds in (("commonest", _nothing), ("commonest_by_question", _wording)):
-        said[name] = list(map(_blind_guess(lessons, kinds), (answer.item for answer in taught)))
+        predicted[name] = list(
+            map(_majority_baseline(dataset, kinds), (answer.item for answer in expected))
+        )
 
     def measures(verdicts: Sequence[Verdict]) -> dict[str, float | None]:
-        pairs = [(a.verdict, verdict) for a, verdict in zip(taught, verdicts, strict=True)]
+        pairs = [(a.verdict, verdict) for a, verdict in zip(expected, verdicts, strict=True)]
         agreement = 100 * fmean(a is b for a, b in pairs) if pairs else None
         return {"kappa": cohens_kappa(pairs), "agreement": agreement}
 
-    figures = {name: measures(verdicts) for name, verdicts in said.items()}
+    metrics = {name: measures(verdicts) for name, verdicts in predicted.items()}
     counts = {
-        "training_videos": len(lessons.training),
-        "human_ratings": sum(lesson.teacher is None for lesson in lessons.training),
+        "training_videos": len(dataset.training),
+        "human_ratings": sum(example.teacher is None for example in dataset.training),
         "unseen_videos": len(judged),
-        "unseen_tasks": len({lessons.unseen[n].task.id for n in judged}),
-        "unseen_items": len(taught),
+        "unseen_tasks": len({dataset.unseen[n].task.id for n in judged}),
+        "unseen_items": len(expected),
     }
     notes = [
-        *filter(None, [lessons.teacher.caveat]),
+        *filter(None, [dataset.teacher.caveat]),
         "Trained on {training_videos:,} videos, {human_ratings:,} of them rated by people. Tested "
         "on {unseen_items:,} items of {unseen_videos:,} videos, of {unseen_tasks:,} tasks that "
         "it did not see.".format(**counts),
@@ -62,10 +66,10 @@ def agreement_with_teacher(lessons: Lessons, students: Mapping[str, Sequence[Out
     ]
     rows: list[list[Cell]] = [
         [TITLES[name], Number(row["kappa"], style=".3f"), Number(row["agreement"])]
-        for name, row in figures.items()
+        for name, row in metrics.items()
     ]
-    table = Table(f"Agreement with {lessons.teacher.model}", ["", "Kappa", "Agree %"], rows)
-    return Document({**figures, **counts, "unjudged": failures, "notes": notes}, [], [table], notes)
+    table = Table(f"Agreement with {dataset.teacher.model}", ["", "Kappa", "Agree %"], rows)
+    return Document({**metrics, **counts, "unjudged": failures, "notes": notes}, [], [table], notes)
 
 
 def _nothing(_: Item) -> list[Hashable]:
@@ -77,11 +81,11 @@ def _wording(item: Item) -> list[Hashable]:
     return [item.question, item.dimension, None]
 
 
-def _blind_guess(
-    lessons: Lessons, kinds: Callable[[Item], list[Hashable]]
+def _majority_baseline(
+    dataset: DistillDataset, kinds: Callable[[Item], list[Hashable]]
 ) -> Callable[[Item], Verdict]:
     counts: dict[Hashable, Counter[Verdict]] = defaultdict(Counter)
-    for answer in (answer for lesson in lessons.training for answer in lesson.answers):
+    for answer in (answer for example in dataset.training for answer in example.answers):
         for kind in kinds(answer.item):
             counts[kind][answer.verdict] += 1
     return lambda item: next(counts[k] for k in kinds(item) if k in counts).most_common(1)[0][0]

@@ -13,7 +13,7 @@ from labinstruct.benchmark.groups import source_of
 from labinstruct.benchmark.leaks import Split, find_leaks
 from labinstruct.benchmark.task import Task
 from labinstruct.errors import InputError
-from labinstruct.eval.study import STUDY, Study
+from labinstruct.eval.rating_study import STUDY, Study
 from labinstruct.files import sampled_digest
 from labinstruct.reward.judges import Identity
 from labinstruct.reward.verdict_files import VerdictFile
@@ -23,11 +23,13 @@ from labinstruct.seeds import derive_seed
 
 UNSEEN_SHARE = 0.2
 MAX_UNSEEN_VIDEOS = 300
-WHY_NOT = "A judge that has learnt from held-out tasks would pass them on to the model it rewards."
+WHY_REFUSED = (
+    "A judge that has learnt from held-out tasks would pass them on to the model it rewards."
+)
 
 
 @dataclass(frozen=True)
-class Lesson:
+class Example:
     task: Task
     video: Path
     answers: Sequence[Answer]
@@ -36,33 +38,35 @@ class Lesson:
 
 
 @dataclass(frozen=True)
-class Lessons:
-    training: list[Lesson]
-    unseen: list[Lesson]
+class DistillDataset:
+    training: list[Example]
+    unseen: list[Example]
     """The teacher's, on tasks of source videos that training does not have."""
 
     @classmethod
     def of(cls, run: RunFolder, ratings: Sequence[Path], limit: int | None, seed: int) -> Self:
         """`limit` is on the teacher's videos. People's ratings come on top, in its place."""
         rollouts = _checked_rollouts(run)
-        human = [lesson for folder in ratings for lesson in _rated(folder, rollouts)]
-        rated_sources = {source_of(lesson.task) for lesson in human}
+        human = [example for folder in ratings for example in _rated(folder, rollouts)]
+        rated_sources = {source_of(example.task) for example in human}
         sources = sorted(
             {source_of(task) for task, _ in rollouts},
             key=lambda source: (source in rated_sources, derive_seed(seed, "unseen", source)),
         )
         if len(sources) < 2:
             raise InputError(f"{run.path} has rollouts of one source, and one must be set aside.")
-        aside = set(sources[: max(1, round(UNSEEN_SHARE * len(sources)))])
+        test_sources = set(sources[: max(1, round(UNSEEN_SHARE * len(sources)))])
 
         rollouts.sort(key=lambda r: derive_seed(seed, "lesson", *r[1].parts[-4:]))
         total = limit or len(rollouts)
-        checks = min(MAX_UNSEEN_VIDEOS, max(1, round(UNSEEN_SHARE * total)))
-        unseen = list(islice(_judged([r for r in rollouts if source_of(r[0]) in aside]), checks))
-        rated = {lesson.video for lesson in human}
-        others = [r for r in rollouts if source_of(r[0]) not in aside and r[1] not in rated]
+        test_size = min(MAX_UNSEEN_VIDEOS, max(1, round(UNSEEN_SHARE * total)))
+        unseen = list(
+            islice(_judged([r for r in rollouts if source_of(r[0]) in test_sources]), test_size)
+        )
+        rated = {example.video for example in human}
+        others = [r for r in rollouts if source_of(r[0]) not in test_sources and r[1] not in rated]
         training = list(islice(_judged(others), total - len(unseen)))
-        training += [lesson for lesson in human if source_of(lesson.task) not in aside]
+        training += [example for example in human if source_of(example.task) not in test_sources]
         if not (training and unseen):
             raise InputError(
                 f"{run.path} has too few judged rollouts to learn from and to test on."
@@ -71,20 +75,20 @@ class Lessons:
 
     @property
     def teacher(self) -> Identity:
-        return next(lesson.teacher for lesson in self.unseen if lesson.teacher)
+        return next(example.teacher for example in self.unseen if example.teacher)
 
     def to_jsonl(self, run: RunFolder) -> str:
         rows = (
             {
                 "split": split,
-                "task_id": lesson.task.id,
-                "video": lesson.video.relative_to(run.path).as_posix(),
-                "labelled_by": lesson.teacher.model if lesson.teacher else "human",
-                "questions": [answer.item.question for answer in lesson.answers],
-                "verdicts": [answer.verdict for answer in lesson.answers],
+                "task_id": example.task.id,
+                "video": example.video.relative_to(run.path).as_posix(),
+                "labelled_by": example.teacher.model if example.teacher else "human",
+                "questions": [answer.item.question for answer in example.answers],
+                "verdicts": [answer.verdict for answer in example.answers],
             }
-            for split, lessons in (("train", self.training), ("unseen", self.unseen))
-            for lesson in lessons
+            for split, examples in (("train", self.training), ("unseen", self.unseen))
+            for example in examples
         )
         return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
@@ -97,7 +101,7 @@ def _checked_rollouts(run: RunFolder) -> list[tuple[Task, Path]]:
             "since an evaluation's verdicts are on held-out tasks."
         )
     if reasons := reasons_in(run.path):
-        raise InputError(f"{run.path} is contaminated: {reasons[0]}. {WHY_NOT}")
+        raise InputError(f"{run.path} is contaminated: {reasons[0]}. {WHY_REFUSED}")
     train, *held_out = (Path(getattr(record.recipe.data, s)) for s in ("train", "dev", "test"))
     rollouts = kept_rollouts(run, train)
     tasks = list({task.id: task for task, _ in rollouts}.values())
@@ -105,31 +109,33 @@ def _checked_rollouts(run: RunFolder) -> list[tuple[Task, Path]]:
         name: Split(load_tasks(f), f) for name, f in zip(("dev", "test"), held_out, strict=True)
     }
     if (leaks := find_leaks(Split(tasks, train), splits)).pairs:
-        raise InputError(f"These rollouts share material with held-out tasks:\n{leaks}\n{WHY_NOT}")
+        raise InputError(
+            f"These rollouts share material with held-out tasks:\n{leaks}\n{WHY_REFUSED}"
+        )
     return rollouts
 
 
-def _judged(rollouts: Sequence[tuple[Task, Path]]) -> Iterator[Lesson]:
+def _judged(rollouts: Sequence[tuple[Task, Path]]) -> Iterator[Example]:
     for task, video in rollouts:
         if stored := VerdictFile(video.with_suffix(".json"), task).read():
             answers = stored.answers_to(task)
             if not isinstance(answers, Failure):
-                yield Lesson(task, video, answers, stored.identity)
+                yield Example(task, video, answers, stored.identity)
 
 
-def _rated(folder: Path, rollouts: Sequence[tuple[Task, Path]]) -> Iterator[Lesson]:
+def _rated(folder: Path, rollouts: Sequence[tuple[Task, Path]]) -> Iterator[Example]:
     """A lesson for each rater, so that where they differ the judge learns to be unsure."""
     if (study := Study.saved_in(folder)) is None:
         raise InputError(f"{folder} has no {STUDY}. Name the --out of `rate RUN/rollouts`.")
-    ids = {video.task for subject in study.subjects for video in subject.videos}
+    ids = {video.task for model in study.models for video in model.videos}
     own = {(t.id, sampled_digest(video)): (t, video) for t, video in rollouts if t.id in ids}
     raters = study.raters
-    for subject in study.subjects:
-        for video in subject.videos:
+    for model in study.models:
+        for video in model.videos:
             if (video.task, video.digest) not in own:
                 raise InputError(
                     f"{folder} rates {video.path}, which is no rollout of this run, and may be "
-                    f"held-out. {WHY_NOT} Rate RUN/rollouts into an --out of its own."
+                    f"held-out. {WHY_REFUSED} Rate RUN/rollouts into an --out of its own."
                 )
-            for sample in study.ratings(raters, subject, video):
-                yield Lesson(*own[video.task, video.digest], sample.answers, None)
+            for sample in study.ratings(raters, model, video):
+                yield Example(*own[video.task, video.digest], sample.answers, None)

@@ -8,12 +8,10 @@ from pathlib import Path
 from typing import Self
 
 from labinstruct.benchmark.task import Task
-from labinstruct.caveats import (
-    Caveat,
-)
-from labinstruct.eval.evaluation import ListedTask
+from labinstruct.caveats import Caveat
+from labinstruct.eval.evaluation import StoredTask
 from labinstruct.eval.judging import verdict_file
-from labinstruct.eval.ratings import HUMAN
+from labinstruct.eval.ratings_file import HUMAN
 from labinstruct.eval.samples import Sample, sample_folder
 from labinstruct.eval.scoreboard import Scoreboard
 from labinstruct.files import write_json
@@ -25,7 +23,7 @@ FORMAT = 2
 STUDY = "rating_study.json"
 
 
-class ListedVideo(Record):
+class StoredVideo(Record):
     task: str
     number: int
     """Among the task's videos, from 1."""
@@ -33,13 +31,13 @@ class ListedVideo(Record):
     digest: str
 
 
-class Subject(Record):
+class RatedModel(Record):
     """One model's part of a study."""
 
     name: str
     caveats: list[Caveat]
-    tasks: list[ListedTask]
-    videos: list[ListedVideo]
+    tasks: list[StoredTask]
+    videos: list[StoredVideo]
 
     @cached_property
     def task_by_id(self) -> dict[str, Task]:
@@ -48,18 +46,18 @@ class Subject(Record):
 
 class StudyFile(Record):
     format: int = FORMAT
-    subjects: list[Subject]
+    subjects: list[RatedModel]
 
 
-def subject_name(model: str) -> str:
+def model_folder_name(name: str) -> str:
     """Fit to name a folder, and to follow the colon of `RATINGS:MODEL`."""
-    return re.sub(r"[^\w.-]+", "_", model).strip("._")
+    return re.sub(r"[^\w.-]+", "_", name).strip("._")
 
 
 @dataclass(frozen=True)
 class Study:
     folder: Path
-    subjects: Sequence[Subject]
+    models: Sequence[RatedModel]
 
     @classmethod
     def saved_in(cls, folder: Path) -> Self | None:
@@ -67,36 +65,36 @@ class Study:
         return cls(folder, read_record(StudyFile, file, FORMAT).subjects) if file.exists() else None
 
     def save(self) -> None:
-        document = StudyFile(subjects=list(self.subjects)).model_dump(mode="json")
+        document = StudyFile(subjects=list(self.models)).model_dump(mode="json")
         write_json(self.folder / STUDY, document)
 
     @property
     def raters(self) -> list[str]:
         folders = sorted(self.folder.glob("[!.]*/"))
-        return [f.name for f in folders if any((f / s.name).is_dir() for s in self.subjects)]
+        return [f.name for f in folders if any((f / s.name).is_dir() for s in self.models)]
 
-    def file(self, rater: str, subject: Subject, video: ListedVideo) -> VerdictFile:
-        folder = sample_folder(self.folder / rater / subject.name, video.number)
-        return verdict_file(folder, subject.task_by_id[video.task])
+    def file(self, rater: str, model: RatedModel, video: StoredVideo) -> VerdictFile:
+        folder = sample_folder(self.folder / rater / model.name, video.number)
+        return verdict_file(folder, model.task_by_id[video.task])
 
-    def ratings(self, raters: Sequence[str], subject: Subject, video: ListedVideo) -> list[Sample]:
+    def ratings(self, raters: Sequence[str], model: RatedModel, video: StoredVideo) -> list[Sample]:
         """One for each rater who has answered every question about the video."""
-        task = subject.task_by_id[video.task]
-        files = (self.file(rater, subject, video).read() for rater in raters)
+        task = model.task_by_id[video.task]
+        files = (self.file(rater, model, video).read() for rater in raters)
         samples = (
             Sample(task, video.number, stored.answers_to(task)) for stored in files if stored
         )
         return [sample for sample in samples if sample.answers]
 
-    def scoreboard(self, raters: Sequence[str], subject: Subject) -> Scoreboard:
+    def scoreboard(self, raters: Sequence[str], model: RatedModel) -> Scoreboard:
         """Raters' scores are averaged. A vote would turn their disagreements into misses."""
         samples = [
             sample
-            for video in subject.videos
-            for sample in self.ratings(raters, subject, video)
-            or [Sample(subject.task_by_id[video.task], video.number, Failure("not fully rated"))]
+            for video in model.videos
+            for sample in self.ratings(raters, model, video)
+            or [Sample(model.task_by_id[video.task], video.number, Failure("not fully rated"))]
         ]
         who = f"Rated by {', '.join(raters) or 'no one yet'}."
         who += " A video's figures are means over those who finished it." * (len(raters) > 1)
-        tasks = list(subject.task_by_id.values())
-        return Scoreboard(tasks, samples, [HUMAN], [*subject.caveats, Caveat(text=who)])
+        tasks = list(model.task_by_id.values())
+        return Scoreboard(tasks, samples, [HUMAN], [*model.caveats, Caveat(text=who)])

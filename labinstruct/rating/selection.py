@@ -1,0 +1,72 @@
+"""Which videos a study has. Those that are in it stay in it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from labinstruct.benchmark.folder import short_list
+from labinstruct.errors import InputError
+from labinstruct.eval.evaluation import StoredTask
+from labinstruct.eval.rating_study import RatedModel, StoredVideo, Study, model_folder_name
+from labinstruct.files import sampled_digest, sole_use
+from labinstruct.rating.candidates import Candidates
+from labinstruct.seeds import derive_seed
+
+MAX_VIDEOS = 10_000
+
+
+def open_study(out: Path, candidates: Sequence[Candidates], sample: int | None) -> Study:
+    """Begin the study in `out`, or add to it."""
+    if not Study.saved_in(out) and (not candidates or any(out.glob("[!.]*"))):
+        raise InputError(f"{out} holds no study. Name the videos to rate, and a new --out.")
+    if len({model_folder_name(candidate.name).casefold() for candidate in candidates}) < len(
+        candidates
+    ):
+        raise InputError(
+            f"Two of {short_list([o.name for o in candidates])} have one name. Rename one."
+        )
+    with sole_use(out / ".lock", f"Another process is adding to {out}. Try again."):
+        study = Study.saved_in(out) or Study(out, [])
+        models = {model.name: model for model in study.models}
+        for candidate in candidates:
+            name = model_folder_name(candidate.name)
+            models[name] = _extended(models.get(name), candidate, sample)
+        if (count := sum(len(model.videos) for model in models.values())) > MAX_VIDEOS:
+            raise InputError(
+                f"{count:,} videos are over the limit of {MAX_VIDEOS:,}. Use --sample."
+            )
+        study = Study(out, list(models.values()))
+        _refuse_changed_videos(study)
+        study.save()
+    return study
+
+
+def _extended(earlier: RatedModel | None, candidate: Candidates, sample: int | None) -> RatedModel:
+    """The draw depends on the task alone, so that models are rated on the same ones."""
+    listed = {(video.task, video.number): video for video in earlier.videos} if earlier else {}
+    tasks = dict(earlier.task_by_id) if earlier else {}
+    target = sample or len(listed) or len(candidate.videos)
+    for task, number in sorted(candidate.videos, key=lambda key: derive_seed(0, key[0].id, key[1])):
+        path, key = candidate.videos[task, number].resolve(), (task.id, number)
+        if task.id in tasks and tasks[task.id].checklist != task.checklist:
+            raise InputError(f"The checklist of {task.id} has changed. Choose another --out.")
+        if key in listed:  # it may have moved
+            listed[key] = listed[key].model_copy(update={"path": path})
+        elif len(listed) < target:
+            digest = sampled_digest(path)
+            listed[key] = StoredVideo(task=task.id, number=number, path=path, digest=digest)
+        if key in listed:
+            tasks[task.id] = task
+    return RatedModel(
+        name=model_folder_name(candidate.name),
+        caveats=list(candidate.caveats),
+        tasks=[StoredTask.of(tasks[id_]) for id_ in sorted(tasks)],
+        videos=[listed[key] for key in sorted(listed)],
+    )
+
+
+def _refuse_changed_videos(study: Study) -> None:
+    for video in (video for model in study.models for video in model.videos):
+        if not video.path.is_file():
+            raise InputError(f"{video.path} is gone. Name the results again, where they now are.")
+        if sampled_digest(video.path) != video.digest:
+            raise InputError(f"{video.path} is not the video of this study. Choose another --out.")
