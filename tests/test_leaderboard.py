@@ -41,7 +41,7 @@ def test_the_papers_agreement_table(cli):
     assert pooled["top3_overlap"] == 3
 
 
-def test_the_shipped_figures_are_the_papers(official):
+def test_the_shipped_scores_are_the_papers(official):
     ours, theirs = (
         list(csv.DictReader(path.read_text().splitlines()))
         for path in (TABLE, official.parent / "published_results.csv")
@@ -215,7 +215,29 @@ def test_every_format_of_every_result_says_that_it_is_a_subset(ask, command, for
     assert "A subset, or other data: 12 tasks" in result.out
 
 
-def test_the_csv_holds_the_jsons_figures(ask):
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["score", "--verdicts", "vlm/weak"],
+        ["leaderboard", "vlm", "--published"],
+        ["compare", "vlm/weak", "vlm/strong"],
+        ["compare", "vlm/strong", "vlm/weak"],
+        ["agree", "vlm/strong", "vlm/weak"],
+        ["explain", "vlm/weak", "--task", "002"],
+        ["calibrate", "vlm/weak", "--ratings", "ratings.json"],
+    ],
+)
+def test_every_table_of_a_contaminated_model_is_marked(ask, ratings, tmp_path, command):
+    def marks():
+        lines = ask(*command, "--format", "markdown").out.splitlines()
+        return {"(contaminated" in line for line in lines if line.startswith("**")}
+
+    assert marks() == {False}
+    (tmp_path / "vlm/weak/CONTAMINATED.txt").write_text("The mark counts, in any words.")
+    assert marks() == {True}
+
+
+def test_the_csv_holds_the_jsons_scores(ask):
     rows = csv.DictReader(io.StringIO(ask("leaderboard", "vlm", "--format", "csv").out))
     models = by_model(ask("leaderboard", "vlm", "--json"))
     assert [

@@ -188,6 +188,18 @@ def test_the_human_score_of_the_whole_set_is_estimated(cli, study, tmp_path):
     assert cli("calibrate", study, "--ratings", tmp_path / "wan", "--data", data).status == 2
 
 
+def test_a_study_carries_the_mark_of_contamination(cli, flags, study, data, tmp_path):
+    (tmp_path / "outputs/wan-tuned/CONTAMINATED.txt").write_text("")
+    for task in TASKS:
+        write_json(tmp_path / "wan-tuned" / f"{task}.json", reply())
+    with rating(*flags, "--rater", "a") as url:
+        rate_all(url)
+    assert "(contaminated" not in cli("score", "--verdicts", f"{study}:wan-base").out
+    assert "(contaminated" in cli("score", "--verdicts", f"{study}:wan-tuned").out
+    estimate = cli("calibrate", tmp_path / "wan-tuned", "--ratings", study, "--data", data).out
+    assert "(contaminated" in estimate and "Contaminated: " in estimate
+
+
 def test_a_sample_of_one_level_says_nothing_of_both(cli, tmp_path):
     data = write_tasks(tmp_path / "many", "m", ["L1", "L2"] * 20)
     tasks = [spec.name.removesuffix("_spec.json") for spec in sorted(data.glob("specs/*"))]

@@ -41,7 +41,7 @@ def test_pooled_is_the_mean_over_tasks_not_over_levels(score):
     }
 
 
-def test_the_table_shows_figures_and_coverage(score):
+def test_the_table_shows_metrics_and_coverage(score):
     rows = [line.split() for line in score().out.splitlines()]
     assert ["Overall", "100.0", "21.0", "47.3"] in rows
     assert ["Tasks", "judged", "1/1", "2/2", "3/3"] in rows

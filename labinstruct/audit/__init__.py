@@ -1,1 +1,1 @@
-"""Test a judge on reference clips that are spoiled in known ways."""
+"""Test a judge on reference clips that are corrupted in known ways."""

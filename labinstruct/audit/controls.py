@@ -1,5 +1,6 @@
-"""Ways to spoil a clip, after which no sound judge can score it as highly."""
+"""Negative controls: ways to corrupt a clip so that a reliable judge must lower its score."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from random import Random
@@ -18,22 +19,22 @@ Pixels: TypeAlias = NDArray[np.uint8]
 class Control:
     description: str
     corrupt: Callable[[Pixels, Pixels, Random], Pixels]
-    """Takes the clip's frames, and those of another task's at the same size."""
+    """Takes the clip's frames [T, H, W, 3], and another task's frames of the same size."""
 
 
 def _shuffled(own: Pixels, _: Pixels, random: Random) -> Pixels:
-    """The most disordered of several, since a mild shuffle of a short clip may do no harm."""
+    """Use the most disordered of several shuffles, because a mild one may leave a clip correct."""
     orders = [[0, *random.sample(range(1, len(own)), len(own) - 1)] for _ in range(SHUFFLES)]
     return own[max(orders, key=lambda order: np.abs(np.diff(order)).sum())]
 
 
 CONTROLS = {
-    "frozen": Control("the first frame alone", lambda own, *_: own[[0] * len(own)]),
+    "frozen": Control("only the first frame", lambda own, *_: own[[0] * len(own)]),
     "reversed": Control("played backwards", lambda own, *_: own[::-1]),
     "shuffled": Control("frames out of order", _shuffled),
-    "cut": Control("the first third alone", lambda own, *_: own[: -(-len(own) // 3)]),
+    "cut": Control("only the first third", lambda own, *_: own[: math.ceil(len(own) / 3)]),
     "scene_cut": Control(
-        "ends in another clip",
+        "the second half is from another clip",
         lambda own, other, _: np.concatenate([own[: len(own) // 2], other[len(other) // 2 :]]),
     ),
     "other_task": Control("another task's clip", lambda _, other, __: other),

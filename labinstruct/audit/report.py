@@ -1,4 +1,4 @@
-"""The audit's page: its tables, and the clips that fooled the judge."""
+"""Write the audit's HTML page: its tables, and the corrupted clips that were not caught."""
 
 from pathlib import Path
 from typing import Any
@@ -12,31 +12,31 @@ from labinstruct.reward.scoring import missed
 
 
 def write_audit_report(page: Path, audit: AuditRun, results: AuditResults, judge: str) -> None:
-    def shown(variant: str, sample: Sample) -> dict[str, Any]:
+    def card(variant: str, sample: Sample) -> dict[str, Any]:
         link = audit.video(variant, sample.task).relative_to(audit.out).as_posix()
         return {"link": link, "overall": overall(sample), "missed": missed(sample.answers)}
 
-    fooling: dict[str, dict[str, Any]] = {}
+    not_caught: dict[str, dict[str, Any]] = {}
     for name, control in CONTROLS.items():
         for original, corrupted in results.not_lower(name):
             title = f"{name}: {control.description}"
-            fooling.setdefault(original.task.id, {})[title] = shown(name, corrupted)
+            not_caught.setdefault(original.task.id, {})[title] = card(name, corrupted)
 
-    fooled, zeros = [], []
+    missed_cases, zero_cases = [], []
     for original in results.boards[ORIGINAL].samples:
-        if original.task.id in fooling:
-            clips = {ORIGINAL: shown(ORIGINAL, original)}
+        if original.task.id in not_caught:
+            clips = {ORIGINAL: card(ORIGINAL, original)}
             if overall(original):
-                fooled.append((original.task, clips | fooling[original.task.id]))
+                missed_cases.append((original.task, clips | not_caught[original.task.id]))
             else:
-                zeros.append((original.task, clips))
+                zero_cases.append((original.task, clips))
     write_page(
         page,
         "audit.html.jinja",
         title=f"Audit of {judge}: {'failed' if results.faults else 'passed'}",
         document=results.document(),
         sections={
-            "Clips that fooled the judge": fooled,
-            "Originals that score 0, below which nothing can": zeros,
+            "Corrupted clips that the judge did not catch": missed_cases,
+            "Originals that score 0, so that no corrupted clip can score lower": zero_cases,
         },
     )

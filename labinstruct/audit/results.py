@@ -1,4 +1,4 @@
-"""What the verdicts say about the judge, and whether it passes."""
+"""Compute an audit's results from its verdicts, and decide whether the judge passes."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,7 +17,10 @@ from labinstruct.eval.samples import Sample
 from labinstruct.eval.scoreboard import Scoreboard
 
 FORMAT = 1
-MIN_CAUGHT, MIN_ORIGINALS, MAX_NOISE, MIN_JUDGED = 0.8, 50, 15, 0.9
+MIN_CAUGHT = 0.8  # share of each control's clips that must score below their originals
+MIN_ORIGINALS = 50  # mean Overall of the original clips
+MAX_NOISE = 15  # mean change of Overall, in points, when a clip is judged again
+MIN_JUDGED = 0.9  # share of the clips that must have verdicts, for each control
 
 
 def overall(sample: Sample) -> float:
@@ -28,14 +31,15 @@ def overall(sample: Sample) -> float:
 @dataclass(frozen=True)
 class AuditResults:
     boards: Mapping[str, Scoreboard]
-    """By variant."""
+    """A scoreboard for each variant: the original, each control, and the repeat."""
 
     def pairs(self, variant: str) -> list[tuple[Sample, Sample]]:
-        """The original and the variant, where both were judged."""
+        """Pair each original with its variant, for the clips where both were judged."""
         both = zip(self.boards[ORIGINAL].samples, self.boards[variant].samples, strict=True)
         return [(original, other) for original, other in both if original.metrics and other.metrics]
 
     def not_lower(self, variant: str) -> list[tuple[Sample, Sample]]:
+        """Return the pairs in which the judge did not score the variant below the original."""
         return [(a, b) for a, b in self.pairs(variant) if overall(b) >= overall(a)]
 
     @cached_property
@@ -44,6 +48,7 @@ class AuditResults:
 
     @cached_property
     def noise(self) -> dict[str, Any]:
+        """How much the verdicts change when the same clips are judged a second time."""
         pairs = self.pairs(REPEAT)
         changes = [abs(overall(a) - overall(b)) for a, b in pairs]
         answers = (zip(a.answers, b.answers, strict=True) for a, b in pairs)
@@ -66,27 +71,32 @@ class AuditResults:
 
     @cached_property
     def faults(self) -> list[str]:
-        """Why it fails. Empty if it passes."""
+        """The reasons why the judge fails the audit. The list is empty if it passes."""
         clips, noise = len(self.boards[ORIGINAL].tasks), self.noise["mean_change"]
         judged = min(each["judged"] for each in (*self.controls.values(), self.noise))
         if judged < MIN_JUDGED * clips:
             return [f"one control has verdicts for only {judged} of {clips} clips"]
         missed = [name for name, found in self.controls.items() if found["caught"] < MIN_CAUGHT]
-        return [
-            *[f"it catches under {MIN_CAUGHT:.0%} of {', '.join(missed)}"] * bool(missed),
-            *[f"the originals score under {MIN_ORIGINALS}"]
-            * ((self.originals.value or 0) < MIN_ORIGINALS),
-            *[f"judging again moves a score by over {MAX_NOISE} points"] * (noise > MAX_NOISE),
-        ]
+        faults = []
+        if missed:
+            names = ", ".join(missed)
+            faults.append(f"it catches fewer than {MIN_CAUGHT:.0%} of the clips for {names}")
+        if (self.originals.value or 0) < MIN_ORIGINALS:
+            faults.append(f"the originals score below {MIN_ORIGINALS}")
+        if noise > MAX_NOISE:
+            faults.append(f"judging again changes a score by more than {MAX_NOISE} points")
+        return faults
 
     def document(self) -> Document:
         board = self.boards[ORIGINAL]
         notes = [
             f"The judge fails: {'; '.join(self.faults)}." if self.faults else "The judge passes.",
             *texts(board.judge_caveats),
-            f"To pass, it must catch {MIN_CAUGHT:.0%} under each control, give the originals "
-            f"{MIN_ORIGINALS} or more, and move by at most {MAX_NOISE} points when asked again.",
-            "In brackets: 95 % intervals, counting the clips of one source video as one.",
+            "A corrupted clip is caught if it scores below its original. To pass, the judge must "
+            f"catch {MIN_CAUGHT:.0%} of the clips for each control, give the originals a mean of "
+            f"{MIN_ORIGINALS} or more, and change its scores by at most {MAX_NOISE} points on "
+            "average when it judges them again.",
+            "Brackets show 95 % confidence intervals. Clips of one source video count as one clip.",
             *judge_notes([board]),
         ]
         json = {
@@ -108,15 +118,16 @@ class AuditResults:
         return Document(json, records, [self._controls_table(), self._originals_table()], notes)
 
     def _against_originals(self, variant: str) -> dict[str, Any]:
-        pairs, fooled = self.pairs(variant), [a.task.id for a, _ in self.not_lower(variant)]
-        caught = 1 - len(fooled) / len(pairs) if pairs else None
+        pairs = self.pairs(variant)
+        not_caught = [original.task.id for original, _ in self.not_lower(variant)]
+        caught = 1 - len(not_caught) / len(pairs) if pairs else None
         sources = len({source_of(original.task) for original, _ in pairs})
         return {
-            "caught": caught and round(caught, 9),
+            "caught": None if caught is None else round(caught, 9),
             "interval": None if caught is None else wilson(caught, sources),
             "judged": len(pairs),
             "overall": fmean(overall(other) for _, other in pairs) if pairs else None,
-            "not_caught": fooled,
+            "not_caught": not_caught,
         }
 
     def _controls_table(self) -> Table:
@@ -129,13 +140,16 @@ class AuditResults:
             ]
             for name, found in self.controls.items()
         ]
-        return Table("Spoiled clips", ["", "Below the original", "Overall", "Judged"], rows)
+        return Table("Corrupted clips", ["", "Caught", "Overall", "Judged"], rows)
 
     def _originals_table(self) -> Table:
         rows: list[list[Cell]] = [
-            ["Their Overall", self.originals],
+            ["Mean Overall", self.originals],
             ["Judged again: mean change in points", Number(self.noise["mean_change"])],
-            ["Judged again: below the first time", Number(self.noise["lower"], style=".0%")],
-            ["Judged again: answers changed", Number(self.noise["changed_items"], style=".1%")],
+            ["Judged again: clips that score lower", Number(self.noise["lower"], style=".0%")],
+            [
+                "Judged again: answers that changed",
+                Number(self.noise["changed_items"], style=".1%"),
+            ],
         ]
-        return Table("The original clips", ["", "Figure"], rows)
+        return Table("Original clips", ["", "Value"], rows)

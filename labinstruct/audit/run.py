@@ -1,4 +1,4 @@
-"""Write each clip's variants, and have them judged."""
+"""Run an audit: write the corrupted variants of each clip, and judge them."""
 
 from collections.abc import Sequence
 from concurrent.futures import Future, as_completed
@@ -36,7 +36,7 @@ class AuditRun:
     out: Path
     tasks: Sequence[Task]
     clips: dict[Task, Path]
-    """Of every task that has one: any may lend its clip to a control."""
+    """The reference clips of all tasks, because a control can use the clip of any other task."""
 
     @classmethod
     def of(cls, data: Path, out: Path, level: str | None, limit: int | None) -> Self:
@@ -46,7 +46,7 @@ class AuditRun:
         if len(clips) < 2:
             raise InputError(
                 f"An audit needs at least two reference clips, as {folder}/<task>.mp4, and there "
-                f"are {len(clips)}. `author` and `data prepare` write them."
+                f"are {len(clips)}. Run `author` or `data prepare` to write them."
             )
         return cls(out, spread(list(clips), limit), clips)
 
@@ -61,7 +61,7 @@ class AuditRun:
 
     def run(self, evaluator: Evaluator) -> dict[str, Scoreboard]:
         pending: list[Future[Outcome]] = []
-        for task in track(self.tasks, "Spoiling"):
+        for task in track(self.tasks, "Corrupting clips"):
             files = {variant: verdict_file(self.verdicts(variant), task) for variant in VARIANTS}
             try:
                 self._write_variants(task)
@@ -78,9 +78,12 @@ class AuditRun:
         return {name: Scoreboard.read(self.tasks, self.verdicts(name)) for name in VARIANTS}
 
     def _write_variants(self, task: Task) -> None:
-        """The original is encoded as they are, so that they differ in their content alone."""
+        """Encode the original like the corrupted clips, so that only their content differs."""
         frames = self._frames(task)
-        own, other = _pixels(frames, frames.size), _pixels(self._others_frames(task), frames.size)
+        own, other = (
+            _pixels(frames, frames.size),
+            _pixels(self._other_task_frames(task), frames.size),
+        )
         random = Random(derive_seed(0, "audit", task.id))
         corrupted = {
             name: control.corrupt(own, other, random) for name, control in CONTROLS.items()
@@ -91,17 +94,20 @@ class AuditRun:
     def _frames(self, task: Task) -> Frames:
         frames = shrunk(sample(self.clips[task]))
         if len(frames.jpegs) < MIN_FRAMES:
-            raise VideoError(f"{self.clips[task]} is under a second long, too short to spoil")
+            raise VideoError(f"{self.clips[task]} is shorter than one second, too short to corrupt")
         return frames
 
-    def _others_frames(self, task: Task) -> Frames:
-        """Of a task that asks for something else, on another bench, and is as long."""
+    def _other_task_frames(self, task: Task) -> Frames:
+        """Return another task's frames.
 
-        def preference(other: Task) -> tuple[int, ...]:
+        Prefer a task with another instruction, another source video, and the same level.
+        """
+
+        def sort_key(other: Task) -> tuple[int, ...]:
             alike = other.instruction == task.instruction, source_of(other) == source_of(task)
             return *alike, other.level != task.level, derive_seed(0, task.id, other.id)
 
-        for other in sorted((other for other in self.clips if other != task), key=preference):
+        for other in sorted((other for other in self.clips if other != task), key=sort_key):
             with suppress(VideoError):
                 return self._frames(other)
         raise VideoError("no other task's clip can be read")

@@ -16,17 +16,17 @@ def run(
     level: str | None = None,
     output: OutputFlags,
 ) -> int:
-    """How well two judges agree on the same videos: item by item, and on the scores.
+    """Measure how well two judges agree on the same videos, on single items and on scores.
 
     Args:
-        verdicts: Two of: a folder of verdicts, a folder of those by model, an evaluation, or human
-            ratings.
-        published: Instead, the paper's VLM against its human raters.
-        data: The data folder, for verdicts and ratings.
-        level: L1 or L2 alone.
+        verdicts: Two results, one from each judge. Each is a folder of verdicts, a folder with one
+            such folder per model, an evaluation, or human ratings.
+        published: Compare the paper's VLM judge with its human raters instead.
+        data: The data folder with the tasks. Only folders of verdicts and ratings.json need it.
+        level: Use only the tasks of this level: L1 or L2.
     """
     if len(verdicts) != (0 if published else 2):
-        raise InputError("Name two sets of verdicts, or pass --published alone.")
+        raise InputError("Give exactly two sets of verdicts, or pass --published with none.")
     sides = [open_results(reference, Reader(data, level)) for reference in verdicts]
     output.show(published_agreement() if published else agreement(*sides))
     return 0

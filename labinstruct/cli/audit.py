@@ -26,13 +26,13 @@ def run(
     output: OutputFlags,
     judge: JudgeFlags,
 ) -> int:
-    """Test a judge on spoiled reference clips, at eight requests a clip, before you train on it.
+    """Test a judge on corrupted reference clips before you train with it.
 
     Args:
-        data: A data folder with video_clips/.
-        out: The folder for the spoiled clips, their verdicts, audit.json and report.html.
-        limit: At most this many clips, from both levels.
-        level: L1 or L2 alone.
+        data: A data folder that has reference clips in video_clips/.
+        out: The folder for the corrupted clips, their verdicts, audit.json and report.html.
+        limit: Maximum number of clips, taken from both levels. Each clip is judged eight times.
+        level: Use only the tasks of this level: L1 or L2.
     """
     if limit is not None and limit < 1:
         raise InputError(f"--limit is {limit}. Use 1 or more.")

@@ -11,18 +11,23 @@ from labinstruct.runs.results import open_all, open_results
 def run(
     results: tuple[str, ...], /, *, ratings: str, data: Path | None = None, output: OutputFlags
 ) -> int:
-    """Estimate the Overall that people would give all videos, from a rated sample and the judge.
+    """Estimate the Overall that people would give all videos, from a judge and a rated sample.
 
     Args:
-        results: Evaluations, runs' rounds or folders of verdicts, as they were named to `rate`.
-        ratings: The --out of `rate`, one rater's folder in it, or an official ratings.json.
-        data: The data folder, for bare verdicts and ratings.json.
+        results: The judge's results on the videos that were given to `rate`: evaluations, rounds of
+            runs, or folders of verdicts.
+        ratings: The human ratings: the --out folder of `rate`, one rater's folder in it, or a
+            ratings.json from the official survey page.
+        data: The data folder with the tasks. Only folders of verdicts and ratings.json need it.
     """
     if not results:
-        raise InputError("Name the evaluations or runs whose videos were rated.")
+        raise InputError("Give the evaluations or runs whose videos were rated.")
     reader = Reader(data)
     judged, rated = open_all(results, reader), open_results(ratings, reader)
     if any(HUMAN in entry.board.judges for entry in judged):
-        raise InputError("Name the judge's results first, and people's with --ratings.")
+        raise InputError(
+            "The positional arguments include human ratings. Give the judge's results there, "
+            "and the human ratings with --ratings."
+        )
     output.show(calibration(judged, rated))
     return 0

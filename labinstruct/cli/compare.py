@@ -15,13 +15,14 @@ def run(
     level: str | None = None,
     output: OutputFlags,
 ) -> int:
-    """SECOND minus FIRST, paired by task, with intervals and the tasks won and lost.
+    """Compare two results task by task: SECOND minus FIRST, with confidence intervals.
 
     Args:
-        first: An evaluation, a run's round such as RUN:0, or a folder of verdicts.
-        second: Another. A run alone means its best round on dev.
-        data: The data folder, for verdicts and ratings.
-        level: L1 or L2 alone.
+        first: An evaluation, a run's round (such as RUN:0), or a folder of verdicts.
+        second: The result to compare with the first. RUN without a round means the run's best round
+            on the dev set.
+        data: The data folder with the tasks. Only folders of verdicts and ratings.json need it.
+        level: Use only the tasks of this level: L1 or L2.
     """
     entries = open_pair(first, second, Reader(data, level))
     output.show(Comparison(*entries).document())

@@ -26,23 +26,24 @@ def run(
     out: Path,
     ratings: tuple[Path, ...] = (),
     json: bool = False,
-    tuning: DistillFlags,
+    training: DistillFlags,
 ) -> int:
-    """Fine-tune a local judge on a run's rollouts and their verdicts, and test it on other tasks.
+    """Fine-tune a local judge on a run's rollouts and verdicts, and test it on other tasks.
 
     Args:
-        run: A run's folder.
-        out: The folder for the judge, its data set and its agreement with the teacher.
-        ratings: The --out of `rate RUN/rollouts`. People's answers replace the teacher's.
-        json: Print one JSON document.
+        run: The folder of a training run. Its judge is the teacher.
+        out: The folder for the new judge, its dataset, and its agreement with the teacher.
+        ratings: The --out folders of `rate RUN/rollouts`. On the rated videos, the human answers
+            replace the teacher's.
+        json: Print the result as one JSON document.
     """
     require_extra("distill", "Distilling")
     if os.environ.get("WORLD_SIZE", "1") != "1":
         raise InputError("distill runs as one process. Start it without a launcher.")
     # trl refuses one process that sees several GPUs.
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    settings = validate(DistillSettings, given(tuning), "flags")
-    with redirect_stdout(sys.stderr):  # the trainer prints its log
+    settings = validate(DistillSettings, given(training), "flags")
+    with redirect_stdout(sys.stderr):  # trl's trainer prints its log to standard output
         document = distill(RunFolder(run), ratings, settings, out)
     Output(json=json).show(document)
     logger.info(f"Before you train with --judge.model {out}, test it with `labinstruct audit`.")

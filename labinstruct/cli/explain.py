@@ -17,21 +17,22 @@ def run(
     level: str | None = None,
     output: OutputFlags,
 ) -> int:
-    """Why videos scored as they did: closed gates and missed critical items, and their sums.
+    """List the closed gates and missed critical items that lowered each video's score.
 
     Args:
-        result: An evaluation, a run or its round such as RUN:3, or a folder of verdicts.
-        task: An id, or its leading number. Shows that task alone, with every missed item.
-        data: The data folder, for verdicts and ratings.
-        level: L1 or L2 alone.
+        result: An evaluation, a run, a run's round (such as RUN:3), or a folder of verdicts.
+        task: A task's id, or the number at its start. Show only this task, with every item that it
+            missed.
+        data: The data folder with the tasks. Only folders of verdicts and ratings.json need it.
+        level: Use only the tasks of this level: L1 or L2.
     """
     board = open_one(result, Reader(data, level)).board
     if task is not None:
         named = [t for t in board.tasks if f"{fold(t.id)}_".startswith(f"{fold(task)}_")]
         if len(named) != 1:
             raise InputError(
-                f"--task is {task}, which names {len(named)} tasks of {result}. "
-                f"Give an id, such as {board.tasks[0].id}."
+                f"--task is {task}, which matches {len(named)} tasks of {result}. "
+                f"Give one task's id, such as {board.tasks[0].id}."
             )
         board = board.of_tasks(named)
     output.show(explanation_document(board, every_miss=task is not None))

@@ -16,17 +16,17 @@ def run(
     level: str | None = None,
     output: OutputFlags,
 ) -> int:
-    """Rank models, with intervals and coverage.
+    """Rank models by Overall, with confidence intervals and the number of judged tasks.
 
     Args:
-        results: Evaluations, runs (RUN is its best round on dev; RUN:0 its base model), folders of
-            verdicts, or human ratings.
-        published: Add the paper's eight models.
-        data: The data folder, for verdicts and ratings.
-        level: L1 or L2 alone.
+        results: Evaluations, runs, folders of verdicts, or human ratings. RUN means the run's best
+            round on the dev set, and RUN:0 means its base model.
+        published: Add the published scores of the paper's eight models.
+        data: The data folder with the tasks. Only folders of verdicts and ratings.json need it.
+        level: Use only the tasks of this level: L1 or L2.
     """
     if not (results or published):
-        raise InputError("Name evaluations or runs to rank, or pass --published.")
+        raise InputError("Give the evaluations or runs to rank, or pass --published.")
     entries = open_all(results, Reader(data, level))
     output.show(leaderboard(entries, published))
     return list_unjudged(unjudged_in(entries))

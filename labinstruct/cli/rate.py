@@ -25,34 +25,39 @@ def run(
     level: str | None = None,
     port: int = 0,
 ) -> int:
-    """Serve a page on which a person answers the checklists, without knowing the models.
+    """Serve a web page on which a person answers the checklists, without seeing model names.
 
     Args:
-        results: Evaluations, runs' rounds, RUN/rollouts, or folders of videos. A study that has
-            begun needs none.
-        out: The study's folder, which all its raters share.
-        rater: A name for this person's answers.
-        sample: Rate this many videos of each model, drawn at random. By default all.
-        data: The data folder, for folders of videos.
-        level: L1 or L2 alone.
-        port: On 127.0.0.1. By default a free one.
+        results: The videos to rate: evaluations, rounds of runs, RUN/rollouts, or folders of
+            videos. Leave this out to continue an existing study.
+        out: The folder of the rating study. All its raters use the same folder.
+        rater: The name under which this person's answers are saved.
+        sample: Number of videos of each model to rate, drawn at random. The default is all.
+        data: The data folder with the tasks. Folders of videos need it.
+        level: Use only the tasks of this level: L1 or L2.
+        port: The port to listen on, at 127.0.0.1. With 0, a free port is chosen.
     """
     rater = "-".join(rater.casefold().split())
     if not re.fullmatch(r"\w[\w-]{0,39}", rater):
-        raise InputError("--rater names a folder. Use up to 40 letters, digits and hyphens.")
+        raise InputError(
+            f"--rater is {rater!r}, which cannot be a folder's name. "
+            "Use up to 40 letters, digits and hyphens."
+        )
     require_within("--port", port, 0, 65535)
     if sample is not None:
         require_within("--sample", sample, 1, MAX_VIDEOS)
         if not results:
-            raise InputError("--sample draws from results. Name them.")
+            raise InputError("--sample needs results to draw videos from. Give them as arguments.")
     session = RatingSession(
         open_study(out, find_candidates(results, Reader(data, level)), sample), rater
     )
 
-    busy = f"{rater} is already rating in {out}. Stop that page, or choose another --rater."
+    busy = f"{rater} is already rating in {out}. Stop that command, or choose another --rater."
     with sole_use(out / f".{rater}.lock", busy), RatingServer(session, port) as server:
         _print_progress(session)
-        logger.info("Open this address. Each answer is saved at once, and Ctrl-C stops.")
+        logger.info(
+            "Open this URL in a browser. Each answer is saved at once. Press Ctrl-C to stop."
+        )
         print(server.url, flush=True)
         with suppress(KeyboardInterrupt):
             server.serve_forever()
@@ -62,4 +67,4 @@ def run(
 
 def _print_progress(session: RatingSession) -> None:
     done = session.progress()["done"]
-    logger.info(f"{sum(done)} of {len(done)} videos are finished.")
+    logger.info(f"{sum(done)} of {len(done)} videos are fully rated.")

@@ -20,31 +20,36 @@ def run(
     videos: Path | None = None,
     level: str | None = None,
 ) -> int:
-    """Write a page that works offline: tables, curves, and each video beside its verdicts.
+    """Write an HTML page that works offline, with tables, charts, videos and their verdicts.
 
     Args:
-        results: One run, or any of what `leaderboard` takes. Two are compared in pairs.
-        out: The page. By default report.html: within a lone run or evaluation, or else here.
-            Videos outside its folder are copied beside it.
-        published: Add the paper's eight models.
-        data: The data folder, for verdicts and ratings.
-        videos: Their videos' folder, or a folder of those by model.
-        level: L1 or L2 alone.
+        results: One run, or any results that `leaderboard` accepts. Two results are compared task
+            by task.
+        out: The HTML file to write. The default is report.html, inside the folder of a single run
+            or evaluation, and otherwise in the current folder. Videos from outside the page's
+            folder are copied into it.
+        published: Add the published scores of the paper's eight models.
+        data: The data folder with the tasks. Only folders of verdicts and ratings.json need it.
+        videos: The videos that belong to folders of verdicts or ratings: one folder, or a folder
+            with a subfolder for each model.
+        level: Use only the tasks of this level: L1 or L2.
     """
     if not results:
-        raise InputError("Name the evaluations or the run to report on.")
+        raise InputError("Give the evaluations or the run to report on.")
     reader = Reader(data, level)
     entries = open_all(results, reader)
     home = Path(results[0]) if len(results) == 1 else None
-    out = out or Path(home if home and (home / "report.html").exists() else "", "report.html")
+    if out is None:
+        out = home if home and (home / "report.html").exists() else Path()
+        out /= "report.html"
     if out.suffix.lower() not in (".html", ".htm"):
         out /= "report.html"
     refuse_other_page(out)
     if home and RunFolder(home).record():
         write_run_report(RunFolder(home), out, reader, published)
     else:
-        filmed = [_with_videos(entry, videos, len(entries)) for entry in entries]
-        write_report(out, ", ".join(entry.name for entry in entries), filmed, published=published)
+        shown = [_with_videos(entry, videos, len(entries)) for entry in entries]
+        write_report(out, ", ".join(entry.name for entry in entries), shown, published=published)
     print(out)
     return 0
 
@@ -54,5 +59,5 @@ def _with_videos(entry: Entry, videos: Path | None, models: int) -> Entry:
         return entry
     own = videos if models == 1 and not (videos / entry.name).is_dir() else videos / entry.name
     if not own.is_dir():
-        raise InputError(f"--videos: {own} is no folder, so {entry.name} would have no videos.")
+        raise InputError(f"--videos: {own} is not a folder, so {entry.name} has no videos.")
     return replace(entry, videos=own)

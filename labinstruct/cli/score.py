@@ -9,12 +9,13 @@ from labinstruct.runs.results import open_one
 def run(
     *, verdicts: str, data: Path | None = None, level: str | None = None, output: OutputFlags
 ) -> int:
-    """Compute the paper's nine figures, by level and pooled, with intervals.
+    """Compute the paper's nine metrics for each level and pooled, with confidence intervals.
 
     Args:
-        verdicts: The folder that holds <task>.json, or human ratings as ratings.json:MODEL.
-        data: Their data folder. An evaluation or a run needs none.
-        level: L1 or L2 alone.
+        verdicts: A folder of <task>.json verdicts, an evaluation, a run, or human ratings in the
+            form ratings.json:MODEL.
+        data: The data folder with the tasks. Only folders of verdicts and ratings.json need it.
+        level: Use only the tasks of this level: L1 or L2.
     """
     board = open_one(verdicts, Reader(data, level)).board
     output.show(scores_document(board, verdicts))

@@ -1,1 +1,1 @@
-"""A local judge, fine-tuned on the verdicts that a run has paid for."""
+"""Fine-tune a local judge (the student) on the verdicts of a run's judge (the teacher)."""

@@ -1,4 +1,4 @@
-"""How well the student agrees with its teacher, beside what it would get without looking."""
+"""The student's agreement with its teacher, beside two baselines that never see the video."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -12,21 +12,21 @@ from labinstruct.reward.evaluator import Outcome
 from labinstruct.reward.verdicts import Failure, Verdict
 
 TITLES = {
-    "before": "The model as it came",
+    "before": "The base model",
     "after": "The distilled judge",
-    "commonest": "Always the commonest answer",
-    "commonest_by_question": "Each question's commonest answer",
+    "commonest": "Baseline: the most common answer",
+    "commonest_by_question": "Baseline: each question's most common answer",
 }
 NOTE = (
-    "The last two rows never look at the video. A judge that does no better than they do has "
-    "learnt the questions alone, and is useless as a reward."
+    "The two baselines never see the video. A judge that does not beat them has learnt only from "
+    "the text of the questions, and is useless as a reward."
 )
 
 
 def agreement_with_teacher(
     dataset: DistillDataset, students: Mapping[str, Sequence[Outcome]]
 ) -> Document:
-    """On the unseen videos that the student judged both before and after."""
+    """Measure agreement on the test videos that were judged both before and after training."""
     failures = {
         str(example.video): outcome.reason
         for outcomes in students.values()
@@ -39,9 +39,9 @@ def agreement_with_teacher(
         name: [a.verdict for n in judged if isinstance(o := outcomes[n], list) for a in o]
         for name, outcomes in students.items()
     }
-    for name, kinds in (("commonest", _nothing), ("commonest_by_question", _wording)):
+    for name, groups_of in (("commonest", _one_group), ("commonest_by_question", _question_groups)):
         predicted[name] = list(
-            map(_majority_baseline(dataset, kinds), (answer.item for answer in expected))
+            map(_majority_baseline(dataset, groups_of), (answer.item for answer in expected))
         )
 
     def measures(verdicts: Sequence[Verdict]) -> dict[str, float | None]:
@@ -60,8 +60,8 @@ def agreement_with_teacher(
     notes = [
         *filter(None, [dataset.teacher.caveat]),
         "Trained on {training_videos:,} videos, {human_ratings:,} of them rated by people. Tested "
-        "on {unseen_items:,} items of {unseen_videos:,} videos, of {unseen_tasks:,} tasks that "
-        "it did not see.".format(**counts),
+        "on {unseen_items:,} items of {unseen_videos:,} videos, from {unseen_tasks:,} tasks that "
+        "were not in the training set.".format(**counts),
         NOTE,
     ]
     rows: list[list[Cell]] = [
@@ -72,20 +72,22 @@ def agreement_with_teacher(
     return Document({**metrics, **counts, "unjudged": failures, "notes": notes}, [], [table], notes)
 
 
-def _nothing(_: Item) -> list[Hashable]:
+def _one_group(_: Item) -> list[Hashable]:
+    """Put all items in one group."""
     return [None]
 
 
-def _wording(item: Item) -> list[Hashable]:
-    """A question that training lacks is taken as any of its dimension."""
+def _question_groups(item: Item) -> list[Hashable]:
+    """Group by question. For a new question, fall back to its dimension, then to all items."""
     return [item.question, item.dimension, None]
 
 
 def _majority_baseline(
-    dataset: DistillDataset, kinds: Callable[[Item], list[Hashable]]
+    dataset: DistillDataset, groups_of: Callable[[Item], list[Hashable]]
 ) -> Callable[[Item], Verdict]:
+    """Predict the most common training verdict in the first of an item's groups that has one."""
     counts: dict[Hashable, Counter[Verdict]] = defaultdict(Counter)
     for answer in (answer for example in dataset.training for answer in example.answers):
-        for kind in kinds(answer.item):
-            counts[kind][answer.verdict] += 1
-    return lambda item: next(counts[k] for k in kinds(item) if k in counts).most_common(1)[0][0]
+        for group in groups_of(answer.item):
+            counts[group][answer.verdict] += 1
+    return lambda item: next(counts[k] for k in groups_of(item) if k in counts).most_common(1)[0][0]

@@ -1,4 +1,4 @@
-"""The data set: a run's rollouts with their verdicts, and the tasks that are set aside."""
+"""The dataset for distillation: a run's rollouts with their verdicts, split by source video."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -23,29 +23,33 @@ from labinstruct.seeds import derive_seed
 
 UNSEEN_SHARE = 0.2
 MAX_UNSEEN_VIDEOS = 300
-WHY_REFUSED = (
-    "A judge that has learnt from held-out tasks would pass them on to the model it rewards."
-)
+WHY_REFUSED = "A judge trained on held-out tasks would leak them to the model that it rewards."
 
 
 @dataclass(frozen=True)
 class Example:
+    """One video with its labels."""
+
     task: Task
     video: Path
     answers: Sequence[Answer]
     teacher: Identity | None
-    """None for a person."""
+    """The judge that gave the answers, or None if a person gave them."""
 
 
 @dataclass(frozen=True)
 class DistillDataset:
     training: list[Example]
     unseen: list[Example]
-    """The teacher's, on tasks of source videos that training does not have."""
+    """The test set. The teacher labelled it, and it shares no source video with `training`."""
 
     @classmethod
     def of(cls, run: RunFolder, ratings: Sequence[Path], limit: int | None, seed: int) -> Self:
-        """`limit` is on the teacher's videos. People's ratings come on top, in its place."""
+        """Build the dataset from at most `limit` videos that the teacher labelled.
+
+        Human ratings do not count towards `limit`. They replace the teacher's labels on the videos
+        that were rated.
+        """
         rollouts = _checked_rollouts(run)
         human = [example for folder in ratings for example in _rated(folder, rollouts)]
         rated_sources = {source_of(example.task) for example in human}
@@ -54,9 +58,13 @@ class DistillDataset:
             key=lambda source: (source in rated_sources, derive_seed(seed, "unseen", source)),
         )
         if len(sources) < 2:
-            raise InputError(f"{run.path} has rollouts of one source, and one must be set aside.")
+            raise InputError(
+                f"{run.path} has rollouts of only one source video. Distilling needs at least "
+                "two, because one is kept for testing."
+            )
         test_sources = set(sources[: max(1, round(UNSEEN_SHARE * len(sources)))])
 
+        # Changing the word "lesson" would change the dataset, and so the judge's fingerprint.
         rollouts.sort(key=lambda r: derive_seed(seed, "lesson", *r[1].parts[-4:]))
         total = limit or len(rollouts)
         test_size = min(MAX_UNSEEN_VIDEOS, max(1, round(UNSEEN_SHARE * total)))
@@ -69,7 +77,8 @@ class DistillDataset:
         training += [example for example in human if source_of(example.task) not in test_sources]
         if not (training and unseen):
             raise InputError(
-                f"{run.path} has too few judged rollouts to learn from and to test on."
+                f"{run.path} has too few judged rollouts for both a training set and a test set. "
+                "Train for more steps first."
             )
         return cls(training, unseen)
 
@@ -94,11 +103,11 @@ class DistillDataset:
 
 
 def _checked_rollouts(run: RunFolder) -> list[tuple[Task, Path]]:
-    """The run's rollouts, provided that none is of a held-out task."""
+    """Return the run's rollouts, after checking that none shares material with held-out tasks."""
     if (record := run.record()) is None:
         raise InputError(
-            f"{run.path} is not a run. Name train's --out: only its rollouts can be distilled, "
-            "since an evaluation's verdicts are on held-out tasks."
+            f"{run.path} is not a run. Give the --out folder of `train`. Only rollouts can be "
+            "distilled, because an evaluation's verdicts are on held-out tasks."
         )
     if reasons := reasons_in(run.path):
         raise InputError(f"{run.path} is contaminated: {reasons[0]}. {WHY_REFUSED}")
@@ -124,9 +133,9 @@ def _judged(rollouts: Sequence[tuple[Task, Path]]) -> Iterator[Example]:
 
 
 def _rated(folder: Path, rollouts: Sequence[tuple[Task, Path]]) -> Iterator[Example]:
-    """A lesson for each rater, so that where they differ the judge learns to be unsure."""
+    """Yield one example per rater, so that the student learns to be unsure where raters differ."""
     if (study := Study.saved_in(folder)) is None:
-        raise InputError(f"{folder} has no {STUDY}. Name the --out of `rate RUN/rollouts`.")
+        raise InputError(f"{folder} has no {STUDY}. Give the --out of `rate RUN/rollouts`.")
     ids = {video.task for model in study.models for video in model.videos}
     own = {(t.id, sampled_digest(video)): (t, video) for t, video in rollouts if t.id in ids}
     raters = study.raters
@@ -134,8 +143,8 @@ def _rated(folder: Path, rollouts: Sequence[tuple[Task, Path]]) -> Iterator[Exam
         for video in model.videos:
             if (video.task, video.digest) not in own:
                 raise InputError(
-                    f"{folder} rates {video.path}, which is no rollout of this run, and may be "
-                    f"held-out. {WHY_REFUSED} Rate RUN/rollouts into an --out of its own."
+                    f"{folder} rates {video.path}, which is not a rollout of this run and may be "
+                    f"held-out. {WHY_REFUSED} Run `rate RUN/rollouts` with a new --out."
                 )
             for sample in study.ratings(raters, model, video):
                 yield Example(*own[video.task, video.digest], sample.answers, None)

@@ -1,6 +1,7 @@
-"""A video and all its questions as one training sequence, in which no question sees another.
+"""Pack a video and all its questions into one training sequence.
 
-Each is then answered exactly as the local judge would answer it, and the frames are read once.
+The attention mask hides the questions from each other. So the model answers each question exactly
+as the local judge would, but processes the frames only once.
 """
 
 from collections.abc import Sequence
@@ -10,8 +11,8 @@ import torch
 
 from labinstruct.reward.judges.vlm import VisionLanguageModel
 
-# Those whose attention is plainly causal and whose positions are set below. Tests compare each
-# with the judge. Any other model gets one question to a sequence.
+# Model types that have ordinary causal attention, and whose position ids `_positions` can compute.
+# Tests compare each with the local judge. Other models are trained with one question per sequence.
 PACKABLE = ("idefics3", "qwen3_vl")
 IGNORE_INDEX = -100
 
@@ -26,7 +27,11 @@ def pack(
     endings: Sequence[list[int]],
     words: Sequence[str],
 ) -> dict[str, Any]:
-    """`shared` and `endings` are from `vlm.prompts`. Only each ending's word is trained."""
+    """Build the inputs and labels of one sequence. Only the answer words have a loss.
+
+    `shared` (the prefix, with the frames) and `endings` (one per question) come from `vlm.prompts`.
+    `words` holds the correct answer to each question.
+    """
     prefix_length = shared["input_ids"].shape[1]
     parts = [[*ending, vlm.reply_token(word)] for ending, word in zip(endings, words, strict=True)]
     tail = torch.tensor([[token for part in parts for token in part]])
@@ -46,14 +51,14 @@ def pack(
 
     part_of = torch.repeat_interleave(lengths)
     visible = (part_of[:, None] == part_of) | (part_of == 0)
-    # Each question's positions go on from the opening's.
+    # The positions of every question continue from the end of the shared prefix.
     skipped = torch.cat([torch.tensor([0, 0]), lengths[1:-1].cumsum(0)])[part_of]
     positions = _positions(vlm, inputs) - skipped
     return inputs | {"attention_mask": visible.tril()[None, None], "position_ids": positions}
 
 
 def _positions(vlm: VisionLanguageModel, inputs: dict[str, Any]) -> torch.Tensor:
-    """Qwen numbers an image's tokens by row and column."""
+    """Return the position ids. Qwen numbers an image's tokens by row and column."""
     if numbering := getattr(vlm.model.model, "get_rope_index", None):
         positions: torch.Tensor = numbering(**inputs)[0]
         return positions

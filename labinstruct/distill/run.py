@@ -1,4 +1,4 @@
-"""Test the model, fine-tune it, and test the saved judge. A rerun skips what is done."""
+"""Test the base model, fine-tune it, and test the saved judge. A rerun skips finished work."""
 
 import gc
 from collections.abc import Sequence
@@ -26,8 +26,9 @@ def distill(
     run: RunFolder, ratings: Sequence[Path], settings: DistillSettings, out: Path
 ) -> Document:
     if Path(settings.model, "adapter_config.json").exists():
-        raise InputError(f"--model {settings.model} is an adapter. Name a whole model.")
-    if Path(settings.model).is_dir():  # the adapter names its base, and may be used from anywhere
+        raise InputError(f"--model {settings.model} is an adapter. Give a full base model.")
+    if Path(settings.model).is_dir():
+        # The adapter stores this path, and must load from any working directory.
         settings = settings.model_copy(update={"model": str(Path(settings.model).resolve())})
     dataset = DistillDataset.of(run, ratings, settings.limit, settings.seed)
     jsonl = dataset.to_jsonl(run)
@@ -38,7 +39,7 @@ def distill(
 
     before = _verdicts(settings.model, dataset.unseen, out)
     if len(failures := [o.reason for o in before if isinstance(o, Failure)]) == len(before):
-        raise InputError(f"{settings.model} can judge none of these videos: {failures[0]}.")
+        raise InputError(f"{settings.model} could not judge any of the test videos: {failures[0]}.")
     if not (out / DISTILLED).exists():
         write_text(out / DATASET, jsonl)
         _train(dataset, settings, out, origin)
@@ -63,11 +64,12 @@ def _train(dataset: DistillDataset, settings: DistillSettings, out: Path, origin
         "settings": settings.model_dump(),
         "losses": losses,
     }
-    write_json(out / DISTILLED, record)  # last: it says that the adapter is whole
+    # Written last, because this file marks the adapter as complete.
+    write_json(out / DISTILLED, record)
 
 
 def _verdicts(model: str, examples: Sequence[Example], out: Path) -> list[Outcome]:
-    gc.collect()  # the model that came before may fill the GPU
+    gc.collect()  # free the previous model, which may fill the GPU
     with Evaluator(LocalJudge(model), 1, cache=out / CACHE) as evaluator:
         pending = [evaluator.submit(example.task, example.video) for example in examples]
         return [future.result() for future in track(pending, "Testing")]
@@ -77,7 +79,7 @@ def _refuse_other_content(out: Path, origin: str) -> None:
     if (out / DISTILLED).exists():
         if read_record(Distilled, out / DISTILLED, FORMAT).origin != origin:
             raise InputError(
-                f"{out} holds a judge of other data or settings. Choose another --out."
+                f"{out} holds a judge trained with other data or settings. Choose another --out."
             )
     elif any(out.glob("[!.]*")) and not ((out / DATASET).exists() and (out / CACHE).exists()):
-        raise InputError(f"{out} already holds something else. Choose another --out.")
+        raise InputError(f"{out} already holds other files. Choose another --out.")

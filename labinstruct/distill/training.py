@@ -1,4 +1,4 @@
-"""Fine-tune a LoRA with trl, on the very prompts that the local judge is asked."""
+"""Fine-tune a LoRA adapter with trl, on exactly the prompts that the local judge uses."""
 
 import math
 from collections.abc import Sequence
@@ -22,24 +22,24 @@ from labinstruct.video.sampling import sample
 
 
 def fine_tune(examples: Sequence[Example], settings: DistillSettings, out: Path) -> list[float]:
-    """Save the adapter and the processor in `out`. Returns each update's loss."""
+    """Train, save the adapter and the processor in `out`, and return the loss of each update."""
     torch.manual_seed(settings.seed)
     vlm = VisionLanguageModel(settings.model, None)
     rows = [
-        {"lesson": number, "items": items}
+        {"example": number, "items": items}
         for number, example in enumerate(examples)
         for items in _sequences(len(example.answers), can_pack(vlm))
     ]
 
     def collate(batch: list[dict[str, Any]]) -> dict[str, Any]:
         [row] = batch
-        example = examples[row["lesson"]]
+        example = examples[row["example"]]
         answers = [example.answers[item] for item in row["items"]]
         try:
             frames = sample(example.video)
             asked = vlm.prompts(frames.images(), *wording([a.item for a in answers], frames))
         except (VideoError, JudgeError) as error:
-            raise InputError(f"{example.video} cannot be learnt from: {error}.") from None
+            raise InputError(f"{example.video} cannot be used for training: {error}.") from None
         return pack(vlm, *asked, [answer.verdict for answer in answers])
 
     on_gpu = vlm.model.device.type == "cuda"
@@ -57,7 +57,7 @@ def fine_tune(examples: Sequence[Example], settings: DistillSettings, out: Path)
         dataset_kwargs={"skip_prepare_dataset": True},
         remove_unused_columns=False,
         dataloader_pin_memory=False,
-        save_strategy="no",  # its checkpoints are pickles
+        save_strategy="no",  # trl's checkpoints contain pickles
         logging_steps=1,
         logging_nan_inf_filter=False,
         report_to="none",
@@ -79,6 +79,7 @@ def fine_tune(examples: Sequence[Example], settings: DistillSettings, out: Path)
 
 
 def _sequences(questions: int, packed: bool) -> list[list[int]]:
+    """Return the indices of the questions in each of a video's training sequences."""
     return [list(range(questions))] if packed else [[item] for item in range(questions)]
 
 

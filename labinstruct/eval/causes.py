@@ -1,4 +1,4 @@
-"""Why videos scored as they did: closed gates and missed critical items."""
+"""Why videos lost points: closed gates and missed critical items."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -15,33 +15,41 @@ CAUSE_TITLES = {
     "safety_gate": "Safety gate closed",
     "critical_items": "Two or more critical items missed",
     "one_critical_item": "One critical item missed",
-    "lesser_items": "Only lesser items missed",
-    "passed": "Passed every item",
+    "lesser_items": "Only non-critical items missed",
+    "passed": "All items passed",
 }
 
 
 def causes_of(answers: Sequence[Answer]) -> list[str]:
-    """Those of CAUSE_TITLES that hold for one video. Several may."""
+    """Return the keys of CAUSE_TITLES that apply to one video. Several can apply."""
     metrics = score(answers)
-    holds = {
+    checks = {
         "scored_zero": metrics.overall == 0,
         "scene_gate": not metrics.scene_gate,
         "safety_gate": not metrics.safety_gate,
         "critical_items": metrics.completion == 0,
         "one_critical_item": 0 < metrics.completion < 1,
     }
+    if causes := [cause for cause, applies in checks.items() if applies]:
+        return causes
     passed = all(answer.verdict is Verdict.YES for answer in answers)
-    return [cause for cause in holds if holds[cause]] or ["passed" if passed else "lesser_items"]
+    return ["passed" if passed else "lesser_items"]
 
 
 def effect_of(answer: Answer) -> str:
-    """What an answer does to its video's score beyond its weight, if anything."""
-    effects = {"closes the gate": closes_gate(answer), "critical miss": is_critical_miss(answer)}
-    return ", ".join(effect for effect in effects if effects[effect])
+    """Say whether an answer closes a gate or is a critical miss. Return "" if it does neither."""
+    effects = []
+    if closes_gate(answer):
+        effects.append("closes the gate")
+    if is_critical_miss(answer):
+        effects.append("critical miss")
+    return ", ".join(effects)
 
 
 @dataclass(frozen=True)
 class ItemCounts:
+    """Counts of the answers to checklist items of one dimension."""
+
     items: int
     no: int
     unjudgeable: int
@@ -62,7 +70,7 @@ class ItemCounts:
 
 @dataclass(frozen=True)
 class Causes:
-    """Summed over the judged videos."""
+    """Counts of videos by cause, and of items by dimension, over all judged videos."""
 
     judged_videos: int
     videos: dict[str, int]

@@ -1,4 +1,4 @@
-"""Open results, whether we or the official tools made them."""
+"""Read results from disk, whether labinstruct or the benchmark's official tools wrote them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,57 +18,72 @@ from labinstruct.eval.scoreboard import Scoreboard
 
 @dataclass(frozen=True)
 class Entry:
-    """One model's verdicts."""
+    """The results of one model, under the name that tables show."""
 
     name: str
     board: Scoreboard
     videos: Path | None = None
     digests: Mapping[str, str] = field(default_factory=dict)
-    """Of the videos that people rated, by name."""
+    """The digest of each video that people rated, by the video's name."""
 
 
 def unjudged_in(entries: Sequence[Entry]) -> dict[str, str]:
+    """Return the reason for each unjudged video, by model and video name."""
     return {f"{e.name}, {video}": why for e in entries for video, why in e.board.unjudged.items()}
 
 
 @dataclass(frozen=True)
 class Reader:
+    """Turns a path into entries, as `--data` and `--level` direct."""
+
     data: Path | None = None
-    """The tasks of results that don't carry their own."""
+    """The data folder, for results that do not store their own tasks."""
     level: str | None = None
 
     def entries(self, path: Path) -> list[Entry]:
-        """From an evaluation, a folder of verdicts, a folder of either, or human ratings."""
+        """Read an evaluation, a folder of verdicts, a folder of several of these, or ratings."""
         if not path.exists():
             raise InputError(f"{path}: no such file or folder.")
         if path.is_file():
             return [Entry(*rated) for rated in read_ratings(path, self._tasks_for(path)).items()]
-        if rated := self._rated(path.resolve()):
+        if rated := self._study_entries(path.resolve()):
             return rated
         if entry := self._entry(path):
             return [entry]
         if not (entries := [e for sub in sorted(path.glob("[!.]*/")) if (e := self._entry(sub))]):
             example = self._tasks_for(path)[0].id
-            raise InputError(f"{path} has no verdicts on these tasks, such as {example}.json.")
+            raise InputError(
+                f"{path} has no verdicts on the tasks of {self.data}, such as {example}.json. "
+                "Check the path and --data."
+            )
         return entries
 
     def evaluation(self, folder: Path, name: str) -> Entry:
-        whole = Evaluation.saved_in(folder) if (folder / MANIFEST).exists() else self._bare(folder)
+        if (folder / MANIFEST).exists():
+            whole = Evaluation.saved_in(folder)
+        else:
+            whole = self._without_manifest(folder)
         chosen = replace(whole, tasks=of_level(whole.tasks, self.level, folder))
         return Entry(name, chosen.scoreboard(), chosen.videos)
 
-    def _rated(self, path: Path) -> list[Entry]:
-        """From a study, one rater's folder in it, or one model's in that."""
-        if not (study := next(filter(None, map(Study.saved_in, [path, *path.parents][:3])), None)):
+    def _study_entries(self, path: Path) -> list[Entry]:
+        """Read a rating study, one rater's folder in it, or one model's folder under a rater."""
+        studies = map(Study.saved_in, [path, *path.parents][:3])
+        if not (study := next(filter(None, studies), None)):
             return []
-        within = path.relative_to(study.folder).parts
+        parts = path.relative_to(study.folder).parts  # (), (rater,) or (rater, model)
+        if parts and parts[0] not in study.raters:
+            return []
+        raters = [parts[0]] if parts else study.raters
         entries = []
-        for model in (each for each in study.models if within[1:] in ((), (each.name,))):
-            board = study.scoreboard(within[:1] or study.raters, model)
+        for model in study.models:
+            if len(parts) == 2 and model.name != parts[1]:
+                continue
+            board = study.scoreboard(raters, model)
             digests = {sample_name(v.task, v.number): v.digest for v in model.videos}
             board = board.of_tasks(of_level(board.tasks, self.level, path))
             entries.append(Entry(model.name, board, digests=digests))
-        return entries if not within or within[0] in study.raters else []
+        return entries
 
     def _entry(self, folder: Path) -> Entry | None:
         name = folder.resolve().name
@@ -80,22 +95,22 @@ class Reader:
             return Entry(name, Scoreboard.read(tasks, folder, per_task=samples_in(folder)))
         return None
 
-    def _bare(self, folder: Path) -> Evaluation:
-        """An evaluation without a manifest. Its scores say which tasks it had, and its caveats."""
+    def _without_manifest(self, folder: Path) -> Evaluation:
+        """Read an evaluation that has no manifest. Its scores.json lists its tasks and caveats."""
         saved = saved_scores(folder)
         tasks = [
             t for t in self._tasks_for(folder) if t.id in saved.tasks or t.id in saved.unjudged
         ]
         if not tasks:
-            raise InputError(f"{folder} has no verdicts on the tasks of {self.data}.")
-        of_the_model = (CaveatKind.NOT_COMPARABLE, CaveatKind.CONTAMINATED)
-        return Evaluation(folder, tasks, [c for c in saved.caveats if c.kind in of_the_model])
+            raise InputError(f"{folder} has no verdicts on the tasks of {self.data}. Check --data.")
+        model_kinds = (CaveatKind.NOT_COMPARABLE, CaveatKind.CONTAMINATED)
+        return Evaluation(folder, tasks, [c for c in saved.caveats if c.kind in model_kinds])
 
     def _tasks_for(self, path: Path) -> Sequence[Task]:
         if self.data is None:
             raise InputError(
-                f"{path} is no finished evaluation or run, so it does not say what its tasks "
-                "are. Name their data folder with --data."
+                f"{path} is not a finished evaluation or run, so it does not list its tasks. "
+                "Give their data folder with --data."
             )
         return self._tasks
 

@@ -1,4 +1,4 @@
-"""One model on one set of tasks, in one folder: videos, verdicts, scores and the tasks."""
+"""An evaluation's folder: one model's videos, verdicts and scores on one set of tasks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -28,6 +28,8 @@ SCORES = "scores.json"
 
 
 class StoredTask(Record):
+    """The part of a task that scoring and reports need. It has no first frame."""
+
     id: str
     level: Level
     instruction: str
@@ -45,7 +47,7 @@ class StoredTask(Record):
 
 
 class Manifest(Record):
-    """What the verdicts are scored against, so that the folder can be read on its own."""
+    """evaluation.json. It lists the tasks, so that the folder can be read without its data."""
 
     format: int = FORMAT
     samples: int
@@ -54,10 +56,12 @@ class Manifest(Record):
 
 
 class SavedScores(Record):
+    """The keys of scores.json that are read back."""
+
     tasks: dict[str, dict[str, float]]
     unjudged: dict[str, str]
     caveats: list[Caveat] = Field(validation_alias=AliasChoices("caveats", "notes"))
-    """A file without this key has them among its notes."""
+    """An older file has no "caveats" key, and holds its caveats under "notes"."""
 
 
 def saved_scores(folder: Path) -> SavedScores:
@@ -74,7 +78,7 @@ class Evaluation:
     @classmethod
     def saved_in(cls, folder: Path) -> Self:
         manifest = read_record(Manifest, folder / MANIFEST, FORMAT)
-        tasks = [listed.task() for listed in manifest.tasks]
+        tasks = [stored.task() for stored in manifest.tasks]
         return cls(folder, tasks, manifest.caveats, manifest.samples)
 
     @property
@@ -87,23 +91,25 @@ class Evaluation:
 
     @property
     def by_sample(self) -> dict[int, tuple[Path, Path]]:
-        """The folders of videos and of verdicts."""
+        """The folder of videos and the folder of verdicts, by sample number."""
         return {
             number: (sample_folder(self.videos, number), sample_folder(self.verdicts, number))
             for number in sample_numbers(self.samples)
         }
 
     def share(self, world: World, generator: Generator) -> Self:
-        """This process's part. Every task is in exactly one."""
+        """Return the part that this process evaluates. Each task goes to exactly one process."""
         folders = [videos for videos, _ in self.by_sample.values()]
         return replace(self, tasks=own_tasks(world, generator, self.tasks, folders))
 
     def run(self, generator: Generator, evaluator: Evaluator, seed: int) -> None:
+        """Generate and judge the videos, and keep those that are already done."""
         for number, (videos, verdicts) in self.by_sample.items():
             generated = generate_videos(generator, self.tasks, videos, sample_seed(seed, number))
             judge_videos(evaluator, generated, videos, verdicts)
 
     def judge_the_unjudged(self, evaluator: Evaluator) -> None:
+        """Try once more to judge each video that has no verdicts."""
         unjudged = [sample for sample in self.scoreboard().samples if sample.failure]
         for number, folders in self.by_sample.items():
             judge_videos(evaluator, [s.task for s in unjudged if s.number == number], *folders)
@@ -112,8 +118,10 @@ class Evaluation:
         return Scoreboard.read(self.tasks, self.verdicts, self.caveats, self.samples)
 
     def save(self, board: Scoreboard) -> None:
-        for part in (self.videos, self.verdicts) if is_contaminated(self.caveats) else ():
-            mark(part, [])  # each may be read without the rest
+        if is_contaminated(self.caveats):
+            # Mark both folders, because a user can pass either one to a command alone.
+            mark(self.videos, [])
+            mark(self.verdicts, [])
         tasks = list(map(StoredTask.of, self.tasks))
         manifest = Manifest(samples=self.samples, caveats=list(self.caveats), tasks=tasks)
         write_json(self.folder / MANIFEST, manifest.model_dump(mode="json"))

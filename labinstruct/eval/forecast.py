@@ -1,4 +1,4 @@
-"""What judging will use, worked out without asking the judge."""
+"""Estimate the requests, tokens and cost of judging, without calling the judge."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -33,9 +33,9 @@ class Forecast:
         self._hosted = self.settings.hosted()
 
     def add_folder(self, tasks: Iterable[Task], videos: Path, verdicts: Path) -> None:
-        """Videos that exist. Those in the verdicts or the cache cost nothing."""
+        """Add videos that exist. A video with stored or cached verdicts costs nothing."""
         cache = VerdictCache(self.settings.cache_folder(self.out))
-        for task in track(tasks, "Sampling"):
+        for task in track(tasks, "Sampling frames"):
             self.videos += 1
             try:
                 frames = sample(find_video(videos, task))
@@ -45,7 +45,8 @@ class Forecast:
             keys = cache_keys(self.judge, task, frames, self.judge.votes)
             stored = verdict_file(verdicts, task).answers_of(self.judge, frames)
             votes = 0 if stored else sum(cache.read(key, task) is None for key in keys)
-            self.already_judged += not votes
+            if not votes:
+                self.already_judged += 1
             self.usage += self._request(task, len(frames.jpegs), frames.size) * votes
 
     def add_evaluation(
@@ -59,7 +60,7 @@ class Forecast:
                     self.add_planned(task, params(task))
 
     def add_planned(self, task: Task, params: GenerationParams, count: int = 1) -> None:
-        """Videos that are yet to be made."""
+        """Add videos that have not been generated yet."""
         self.videos += count
         request = self._request(
             task, frame_count(params.frames / params.fps), (params.width, params.height)
@@ -78,10 +79,11 @@ class Forecast:
         cap = self.settings.exceeded_by(used_so_far(self.out / USAGE_FOLDER) + self.usage)
         lines = [
             f"{self.videos:,} videos, of which {self.already_judged:,} are judged already.",
-            f"Ahead: {self.settings.describe(self.usage)}.",
-            "Retries and a model's hidden reasoning come on top.",
-            *[f"That is over {cap}, where the run would stop."] * bool(cap),
+            f"Still to judge: {self.settings.describe(self.usage)}.",
+            "This estimate does not include retries or a model's hidden reasoning tokens.",
         ]
+        if cap:
+            lines.append(f"That is over {cap}, where the run would stop.")
         return "\n".join(lines)
 
     def _request(self, task: Task, frames: int, size: tuple[int, int]) -> Usage:

@@ -1,4 +1,4 @@
-"""Fill a folder with `<task>/video.mp4`, and go on where an earlier attempt stopped."""
+"""Generate `<task>/video.mp4` for each task, and resume where an earlier attempt stopped."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -34,15 +34,15 @@ def video_path(folder: Path, task: Task) -> Path:
 
 
 def why_no_video(folder: Path, task: Task) -> str | None:
-    """Why the last attempt failed. None if the video is there, or no attempt has failed."""
-    note = _failure_note(folder, task)
-    if video_path(folder, task).exists() or not note.exists():
+    """Return why generation last failed, or None if the video exists or nothing failed."""
+    failure = _failure_file(folder, task)
+    if video_path(folder, task).exists() or not failure.exists():
         return None
-    return note.read_text("utf-8", "replace").strip()
+    return failure.read_text("utf-8", "replace").strip()
 
 
 def resume_info_in(folder: Path) -> ResumeInfo | None:
-    """What the videos that are already there were made with."""
+    """Return the model and revision that made the videos already in `folder`, if any."""
     meta = min(folder.glob("*/meta.json"), default=None)
     if meta is None or not isinstance(found := read_json(meta), dict):
         return None
@@ -68,9 +68,9 @@ def own_tasks(
 def generate_videos(
     generator: Generator, tasks: Sequence[Task], folder: Path, seed: int
 ) -> Iterator[Task]:
-    """Yield each task once its video is there or has failed.
+    """Yield each task as soon as its video is saved or has failed.
 
-    The noise depends on seed and task alone.
+    A video's noise depends only on `seed` and on its task's id.
     """
     expected = {t.id: {"format": FORMAT, "seed": seed, **generator.provenance(t)} for t in tasks}
     done = {task.id: task for task in tasks if video_path(folder, task).exists()}
@@ -87,25 +87,28 @@ def generate_videos(
     if not requests:
         return
     for request, video in track(generator.generate_all(requests), "Generating", len(requests)):
-        note = _failure_note(folder, request.task)
+        failure = _failure_file(folder, request.task)
         if isinstance(video, GenerationFailed):
-            write_text(note, Failure.of(video).reason + "\n")
+            write_text(failure, Failure.of(video).reason + "\n")
         else:
             write_json(
                 request.folder / "meta.json",
                 expected[request.task.id] | {"task_seed": request.seed},
             )
             write_bytes(video_path(folder, request.task), video)
-            note.unlink(missing_ok=True)
+            failure.unlink(missing_ok=True)
         yield request.task
 
 
-def _failure_note(folder: Path, task: Task) -> Path:
+def _failure_file(folder: Path, task: Task) -> Path:
     return video_path(folder, task).with_suffix(".failed")
 
 
 def _refuse_other_origin(meta: Path, expected: dict[str, Any]) -> None:
-    """Keeping such a video would mix two models in one score; replacing it would lose it."""
+    """Refuse an existing video that was made with other settings.
+
+    Keeping it would mix two models in one score, and replacing it would destroy the user's work.
+    """
     found = read_json(meta) if meta.exists() else None
     if not isinstance(found, dict) or not isinstance(found.get("format"), int):
         raise InputError(f"{meta.parent} holds a video from another tool. Choose another --out.")

@@ -1,4 +1,4 @@
-"""Judge a folder of videos into a folder of verdicts."""
+"""Judge a folder of videos, and write the verdicts to another folder."""
 
 from collections.abc import Iterable, Sequence
 from concurrent.futures import as_completed
@@ -27,7 +27,10 @@ def verdict_file(folder: Path, task: Task) -> VerdictFile:
 
 
 def find_video(folder: Path, task: Task) -> Path:
-    """`<task>/video.mp4` as models' outputs lie, or `<task>.mp4` as reference clips do."""
+    """Find `<task>/video.mp4` (a generated video) or `<task>.mp4` (a reference clip).
+
+    If neither exists, return the path that a generated video would have.
+    """
     candidates = (
         folder / f"{stem}{spelling}"
         for stem in (f"{task.id}/video", task.id)
@@ -41,7 +44,7 @@ def refuse_other_judges(judge: Identity, tasks: Sequence[Task], verdicts: Path) 
     for task in tasks:
         file = verdict_file(verdicts, task)
         stored = file.read()
-        # Another number of votes is the same judge, and the cache holds the votes cast so far.
+        # A different number of votes is still the same judge. The cache keeps the earlier votes.
         if stored and stored.identity.model_copy(update={"votes": judge.votes}) != judge:
             raise InputError(
                 f"{file.path} was judged by {stored.identity}, not by {judge}. "
@@ -50,7 +53,11 @@ def refuse_other_judges(judge: Identity, tasks: Sequence[Task], verdicts: Path) 
 
 
 def try_judge(evaluator: Evaluator, shots: Sequence[tuple[Task, GenerationParams]]) -> None:
-    """Show the judge a still as long as the longest video ahead: servers limit images."""
+    """Check that the judge answers, before any time is spent on generating.
+
+    The test video is a still image as long as the longest planned video, because servers limit the
+    number of images in a request.
+    """
     task, params = max(shots, key=lambda each: each[1].frames / each[1].fps)
     still = np.asarray(params.fit(task.photo()))
     clip = Clip(np.broadcast_to(still, (params.frames, *still.shape)), params.fps)
@@ -58,14 +65,14 @@ def try_judge(evaluator: Evaluator, shots: Sequence[tuple[Task, GenerationParams
         evaluator.ask(task, sample(clip))
     except (JudgeError, VideoError) as error:
         raise InputError(
-            f"The judge {evaluator.judge.identity.model} did not answer a trial video: "
+            f"The judge {evaluator.judge.identity.model} did not answer a test video: "
             f"{Failure.of(error).reason.rstrip('.')}. Nothing was generated. "
             "Check the judge's settings."
         ) from None
 
 
 def judge_videos(evaluator: Evaluator, tasks: Iterable[Task], videos: Path, verdicts: Path) -> None:
-    """Each task is handed over as it comes, so that judging overlaps generation."""
+    """Submit each task as soon as `tasks` yields it, so that judging overlaps generation."""
     pending = []
     for task in tasks:
         video, file = find_video(videos, task), verdict_file(verdicts, task)

@@ -1,4 +1,4 @@
-"""A human evaluation on disk: which videos are rated, and each rater's verdicts on them."""
+"""A rating study on disk: the videos that people rate, and each rater's verdicts on them."""
 
 import re
 from collections.abc import Sequence
@@ -26,13 +26,13 @@ STUDY = "rating_study.json"
 class StoredVideo(Record):
     task: str
     number: int
-    """Among the task's videos, from 1."""
+    """Its number among the task's videos, from 1."""
     path: Path
     digest: str
 
 
 class RatedModel(Record):
-    """One model's part of a study."""
+    """The tasks and videos of one model in a study."""
 
     name: str
     caveats: list[Caveat]
@@ -41,16 +41,19 @@ class RatedModel(Record):
 
     @cached_property
     def task_by_id(self) -> dict[str, Task]:
-        return {listed.id: listed.task() for listed in self.tasks}
+        return {stored.id: stored.task() for stored in self.tasks}
 
 
 class StudyFile(Record):
+    """rating_study.json."""
+
     format: int = FORMAT
     subjects: list[RatedModel]
+    """The rated models."""
 
 
 def model_folder_name(name: str) -> str:
-    """Fit to name a folder, and to follow the colon of `RATINGS:MODEL`."""
+    """Make a model's name safe as a folder name, and as MODEL in `RATINGS:MODEL`."""
     return re.sub(r"[^\w.-]+", "_", name).strip("._")
 
 
@@ -78,7 +81,7 @@ class Study:
         return verdict_file(folder, model.task_by_id[video.task])
 
     def ratings(self, raters: Sequence[str], model: RatedModel, video: StoredVideo) -> list[Sample]:
-        """One for each rater who has answered every question about the video."""
+        """Return one sample for each rater who has answered every question about the video."""
         task = model.task_by_id[video.task]
         files = (self.file(rater, model, video).read() for rater in raters)
         samples = (
@@ -87,14 +90,16 @@ class Study:
         return [sample for sample in samples if sample.answers]
 
     def scoreboard(self, raters: Sequence[str], model: RatedModel) -> Scoreboard:
-        """Raters' scores are averaged. A vote would turn their disagreements into misses."""
-        samples = [
-            sample
-            for video in model.videos
-            for sample in self.ratings(raters, model, video)
-            or [Sample(model.task_by_id[video.task], video.number, Failure("not fully rated"))]
-        ]
+        """Average the raters' scores. A majority vote would turn a disagreement into a miss."""
+        samples = []
+        for video in model.videos:
+            if ratings := self.ratings(raters, model, video):
+                samples += ratings
+            else:
+                task = model.task_by_id[video.task]
+                samples.append(Sample(task, video.number, Failure("not fully rated")))
         who = f"Rated by {', '.join(raters) or 'no one yet'}."
-        who += " A video's figures are means over those who finished it." * (len(raters) > 1)
+        if len(raters) > 1:
+            who += " A video's scores are means over the raters who finished it."
         tasks = list(model.task_by_id.values())
         return Scoreboard(tasks, samples, [HUMAN], [*model.caveats, Caveat(text=who)])

@@ -1,4 +1,7 @@
-"""Human ratings as the official survey page saves them: answers by task, model and item."""
+"""Read ratings.json, in which the benchmark's official survey page saves human ratings.
+
+The file holds answers by task, then by model, then by checklist item.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,12 +22,14 @@ HUMAN = Identity(model="human")
 
 
 def read_ratings(path: Path, tasks: Sequence[Task]) -> dict[str, Scoreboard]:
-    """By model. A video with an unanswered item is unjudged."""
+    """Return a scoreboard for each model. A video with an unanswered item is unjudged."""
     by_task = _table(read_json(path), path)
     rated = {t.id: _table(by_task.get(fold(t.id), ("", {}))[1], f"{path}, {t.id}") for t in tasks}
     names = {key: name for models in rated.values() for key, (name, _) in models.items()}
     if not names:
-        raise InputError(f"{path} has no ratings of these tasks, such as {tasks[0].id}.")
+        raise InputError(
+            f"{path} has no ratings of these tasks, such as {tasks[0].id}. Check --data."
+        )
 
     def sample(task: Task, key: str) -> Sample:
         _, answers = rated[task.id].get(key, ("", {}))
@@ -39,7 +44,7 @@ def read_ratings(path: Path, tasks: Sequence[Task]) -> dict[str, Scoreboard]:
 def _outcome(task: Task, answers: Any, where: str) -> Outcome:
     results = []
     for qa_id, answer in _table(answers, where).values():
-        if isinstance(answer, dict):  # older files hold the bare answer
+        if isinstance(answer, dict):  # in older files, it is a plain string
             _, answer = _table(answer, where).get("answer", ("", None))
         if answer not in (None, ""):
             results.append({"qa_id": qa_id, "verdict": answer})
@@ -49,7 +54,7 @@ def _outcome(task: Task, answers: Any, where: str) -> Outcome:
 
 
 def _table(document: Any, where: object) -> dict[str, tuple[str, Any]]:
-    """Each key as written, and its value, by the key in one spelling."""
+    """Map each normalised key to the key as it was written and its value."""
     if not isinstance(document, dict):
         raise InputError(
             f"{where}: ratings must have the form {{task: {{model: {{qa_id: ...}}}}}}."

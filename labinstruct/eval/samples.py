@@ -1,4 +1,4 @@
-"""One video of a task, with what the judge made of it, and where a task's videos lie."""
+"""A sample is one video of a task, with its verdicts. A task can have several samples."""
 
 import re
 from dataclasses import asdict, dataclass
@@ -16,6 +16,7 @@ from labinstruct.seeds import derive_seed
 MAX_SAMPLES = 64
 
 Metrics: TypeAlias = dict[str, float]
+"""The nine metrics of `Score` by name, from 0 to 100."""
 
 
 def percent(one: Score) -> Metrics:
@@ -26,7 +27,7 @@ def percent(one: Score) -> Metrics:
 class Sample:
     task: Task
     number: int
-    """From 1."""
+    """Its number among the task's samples, from 1."""
     outcome: Outcome
 
     @property
@@ -43,6 +44,7 @@ class Sample:
 
     @cached_property
     def metrics(self) -> Metrics | None:
+        """None if the video is unjudged."""
         return percent(score(self.answers)) if self.answers else None
 
 
@@ -53,7 +55,7 @@ def sample_numbers(count: int) -> range:
 
 
 def sample_folder(folder: Path, number: int) -> Path:
-    """The first sample lies as the official tools lay it, and the others in folders beside it."""
+    """Sample 1 is in `folder`, as in the official tools. Sample N is in `folder/sample-N`."""
     return folder if number == 1 else folder / f"sample-{number}"
 
 
@@ -66,5 +68,6 @@ def sample_seed(seed: int, number: int) -> int:
 
 
 def samples_in(folder: Path) -> int:
+    """Return the number of samples per task that `folder` holds."""
     found = (re.fullmatch(r"sample-([0-9]+)", path.name) for path in folder.glob("sample-*/"))
     return max((int(match[1]) for match in found if match), default=1)

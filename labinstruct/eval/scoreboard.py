@@ -1,4 +1,7 @@
-"""A model's score: each figure per video, averaged by task and then by group, from 0 to 100."""
+"""A model's scores, from 0 to 100.
+
+Each metric is computed per video, averaged over a task's samples, and then averaged over tasks.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -56,7 +59,7 @@ class Scoreboard:
 
     @cached_property
     def judged(self) -> dict[str, Metrics]:
-        """By task, the mean over its judged samples."""
+        """The metrics of each judged task: the mean over its judged samples."""
         by_task = defaultdict(list)
         for sample in self.samples:
             if sample.metrics:
@@ -65,16 +68,17 @@ class Scoreboard:
 
     @property
     def unjudged(self) -> dict[str, str]:
-        """The reason, by video."""
+        """The reason why each unjudged video has no verdicts, by the video's name."""
         return {s.name: s.failure for s in self.samples if s.failure is not None}
 
     @cached_property
     def views(self) -> dict[str, Summary]:
+        """The summaries of Level 1, of Level 2, and of all tasks pooled."""
         return {view: Summary.of(in_view(self.tasks, view), self.judged) for view in VIEWS}
 
     @cached_property
     def breakdowns(self) -> dict[str, dict[str, Summary]]:
-        """A task counts in each of its domains."""
+        """The summaries by discipline and by domain. A task counts in each of its domains."""
         return {
             "discipline": self._by(lambda task: [discipline_of(task)]),
             "domain": self._by(domains_of),
@@ -109,18 +113,20 @@ class Scoreboard:
 
     @property
     def notes(self) -> list[str]:
-        """What a reader must know before quoting these figures."""
+        """What a reader must know before quoting these scores."""
         notes = texts(self.judge_caveats)
         if len(self.judges) > 1:
-            notes.append("These verdicts come from different judges, so their mean is no one's.")
+            notes.append("These verdicts come from different judges, and the means mix them.")
         if self.is_subset:
             notes.append(describe_coverage(self.tasks))
         if drafted := sum(map(is_model_labelled, self.tasks)):
             notes.append(f"Tasks that are model-labelled, and not approved: {drafted:,}.")
         if self.samples_per_task > 1:
-            notes.append(f"A task's figures are means over {self.samples_per_task} samples.")
+            notes.append(f"Each task's scores are means over {self.samples_per_task} samples.")
         if self.unjudged:
-            notes.append(f"Unjudged, and left out of the means: {len(self.unjudged)}.")
+            notes.append(
+                f"Videos that are unjudged, and left out of the means: {len(self.unjudged)}."
+            )
         return [*notes, *texts(self.caveats)]
 
     def to_json(self) -> dict[str, Any]:

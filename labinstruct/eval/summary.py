@@ -1,4 +1,4 @@
-"""The nine figures of a group of tasks: their means, intervals and coverage."""
+"""The nine metrics of a group of tasks: their means, confidence intervals and coverage."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,13 +13,14 @@ from labinstruct.eval.samples import Metrics
 from labinstruct.reward.scoring import METRICS
 
 VIEWS = ("L1", "L2", "pooled")
+"""A view is a group of tasks that gets its own scores: one level, or all tasks pooled."""
 VIEW_TITLES = {"L1": "Level 1", "L2": "Level 2", "pooled": "Pooled"}
 METRIC_TITLES = {metric: metric.replace("_", " ").capitalize() for metric in METRICS}
-INTERVAL_NOTE = "In brackets: 95 % bootstrap intervals, resampling by source video."
+INTERVAL_NOTE = "Brackets show 95 % bootstrap confidence intervals, resampled by source video."
 
 
 def in_view(tasks: Iterable[Task], view: str) -> list[Task]:
-    """Pooled is all tasks, so its mean is not that of the two levels."""
+    """The pooled view has all tasks, so its mean is not the mean of the two levels' means."""
     return [task for task in tasks if view in ("pooled", task.level)]
 
 
@@ -36,7 +37,7 @@ class Summary:
 
     @classmethod
     def of(cls, tasks: Sequence[Task], metrics: Mapping[str, Metrics]) -> Self:
-        """A task that `metrics` lacks is left out of the means, and shows in the coverage."""
+        """Tasks that are not in `metrics` are left out of the means, and lower the coverage."""
         judged = [task for task in tasks if task.id in metrics]
         rows = [[metrics[task.id][name] for name in METRICS] for task in judged]
         intervals = bootstrap(rows, list(map(source_of, judged)))

@@ -1,1 +1,1 @@
-"""The page on which people answer the checklists."""
+"""A local web page on which people answer the checklists."""

@@ -1,4 +1,4 @@
-"""The videos that a name on the command line stands for."""
+"""Find the videos that can be rated, from the results given on the command line."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -20,11 +20,11 @@ from labinstruct.runs.results import open_all
 
 @dataclass(frozen=True)
 class Candidates:
-    """All the videos of one model."""
+    """All the videos of one model, from which a study draws its sample."""
 
     name: str
     videos: Mapping[tuple[Task, int], Path]
-    """By task and number."""
+    """The path of each video, by task and sample number."""
     caveats: Sequence[Caveat]
 
 
@@ -44,7 +44,10 @@ def find_candidates(references: Sequence[str], reader: Reader) -> list[Candidate
 
 
 def _folders_of_videos(path: Path, tasks: Sequence[Task]) -> list[Path]:
-    """It, or one for each model within it. An evaluation is opened as a result instead."""
+    """Return `path` if it holds videos, or else its subfolders that do, one for each model.
+
+    An evaluation's folder gives an empty list, because it is opened as a result.
+    """
     if (path / SCORES).exists():
         return []
     within = (folder for folder in sorted(path.glob("[!.]*/")) if _videos(folder, tasks))
@@ -58,12 +61,12 @@ def _videos(folder: Path, tasks: Sequence[Task]) -> dict[tuple[Task, int], Path]
 
 
 def _of_entry(entry: Entry, known: Sequence[Task]) -> Candidates:
-    """An evaluation may have been saved without the Chinese questions that --data has."""
+    """Take Chinese questions from --data, because an evaluation may be saved without them."""
     chinese = {(task.id, task.checklist): task.chinese for task in known}
     board = entry.board
     tasks = [replace(t, chinese=chinese.get((t.id, t.checklist), t.chinese)) for t in board.tasks]
     if not (videos := _videos(entry.videos, tasks) if entry.videos else {}):
-        raise InputError(f"{entry.name} has no videos. Name their folder, and its --data.")
+        raise InputError(f"{entry.name} has no videos. Give a folder of videos, with --data.")
     return Candidates(entry.name, videos, [*board.judge_caveats, *board.caveats])
 
 

@@ -1,4 +1,4 @@
-"""Which videos a study has. Those that are in it stay in it."""
+"""Select the videos of a rating study. A study can gain videos, but never loses one."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,16 +15,15 @@ MAX_VIDEOS = 10_000
 
 
 def open_study(out: Path, candidates: Sequence[Candidates], sample: int | None) -> Study:
-    """Begin the study in `out`, or add to it."""
+    """Create the study in `out`, or add videos to the study that is there."""
     if not Study.saved_in(out) and (not candidates or any(out.glob("[!.]*"))):
-        raise InputError(f"{out} holds no study. Name the videos to rate, and a new --out.")
-    if len({model_folder_name(candidate.name).casefold() for candidate in candidates}) < len(
-        candidates
-    ):
         raise InputError(
-            f"Two of {short_list([o.name for o in candidates])} have one name. Rename one."
+            f"{out} holds no rating study. To start one, give the videos to rate and a new --out."
         )
-    with sole_use(out / ".lock", f"Another process is adding to {out}. Try again."):
+    names = [candidate.name for candidate in candidates]
+    if len({model_folder_name(name).casefold() for name in names}) < len(names):
+        raise InputError(f"Two of {short_list(names)} would share a folder name. Rename one.")
+    with sole_use(out / ".lock", f"Another process is adding videos to {out}. Try again."):
         study = Study.saved_in(out) or Study(out, [])
         models = {model.name: model for model in study.models}
         for candidate in candidates:
@@ -32,7 +31,8 @@ def open_study(out: Path, candidates: Sequence[Candidates], sample: int | None) 
             models[name] = _extended(models.get(name), candidate, sample)
         if (count := sum(len(model.videos) for model in models.values())) > MAX_VIDEOS:
             raise InputError(
-                f"{count:,} videos are over the limit of {MAX_VIDEOS:,}. Use --sample."
+                f"The study would have {count:,} videos, which is over the limit of "
+                f"{MAX_VIDEOS:,}. Use --sample to rate fewer."
             )
         study = Study(out, list(models.values()))
         _refuse_changed_videos(study)
@@ -41,15 +41,22 @@ def open_study(out: Path, candidates: Sequence[Candidates], sample: int | None) 
 
 
 def _extended(earlier: RatedModel | None, candidate: Candidates, sample: int | None) -> RatedModel:
-    """The draw depends on the task alone, so that models are rated on the same ones."""
+    """Add one model's videos up to the sample size.
+
+    The random order depends only on the task and sample number, so that all models are rated on the
+    same tasks.
+    """
     listed = {(video.task, video.number): video for video in earlier.videos} if earlier else {}
     tasks = dict(earlier.task_by_id) if earlier else {}
     target = sample or len(listed) or len(candidate.videos)
     for task, number in sorted(candidate.videos, key=lambda key: derive_seed(0, key[0].id, key[1])):
         path, key = candidate.videos[task, number].resolve(), (task.id, number)
         if task.id in tasks and tasks[task.id].checklist != task.checklist:
-            raise InputError(f"The checklist of {task.id} has changed. Choose another --out.")
-        if key in listed:  # it may have moved
+            raise InputError(
+                f"The checklist of {task.id} has changed since the study began. "
+                "Choose another --out."
+            )
+        if key in listed:  # the video may have moved
             listed[key] = listed[key].model_copy(update={"path": path})
         elif len(listed) < target:
             digest = sampled_digest(path)
@@ -67,6 +74,11 @@ def _extended(earlier: RatedModel | None, candidate: Candidates, sample: int | N
 def _refuse_changed_videos(study: Study) -> None:
     for video in (video for model in study.models for video in model.videos):
         if not video.path.is_file():
-            raise InputError(f"{video.path} is gone. Name the results again, where they now are.")
+            raise InputError(
+                f"{video.path} no longer exists. If the results have moved, give their new path."
+            )
         if sampled_digest(video.path) != video.digest:
-            raise InputError(f"{video.path} is not the video of this study. Choose another --out.")
+            raise InputError(
+                f"{video.path} has changed, and is not the video of this study. "
+                "Choose another --out."
+            )

@@ -1,7 +1,7 @@
-"""Serve one rater's page on loopback, to that rater's browser alone.
+"""Serve the rating page on 127.0.0.1, only to one rater's browser.
 
-Other users of the machine lack the address's secret. Other sites in the browser lack it too, and
-are also refused by their Host and Origin.
+The URL contains a secret, which other users of the machine do not have. Other sites in the same
+browser do not have it either, and their Host and Origin headers are also refused.
 """
 
 import json
@@ -30,7 +30,7 @@ HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-store",
 }
-# Any port, since an SSH tunnel may change it.
+# Any port is allowed, because an SSH tunnel can change it.
 OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost)(:[0-9]+)?")
 VIDEO = re.compile(r"videos/([0-9]{1,6})(/file)?")
 MAX_ANSWER_BYTES = 4096
@@ -41,7 +41,9 @@ class RatingServer(ThreadingHTTPServer):
         try:
             super().__init__(("127.0.0.1", port), Handler)
         except OSError as error:
-            raise InputError(f"Port {port}: {error.strerror}. Choose another --port.") from None
+            raise InputError(
+                f"--port is {port}, which cannot be opened: {error.strerror}. Choose another port."
+            ) from None
         self.session = session
         self.root = f"/{secrets.token_urlsafe(16)}/"
         self.url = f"http://127.0.0.1:{self.server_port}{self.root}"
@@ -58,7 +60,7 @@ class Handler(BaseHTTPRequestHandler):
         self._serve(writes=True)
 
     def log_message(self, *_: Any) -> None:
-        """It would print the secret, and a line for every answer."""
+        """Log nothing. The default would print the secret URL, and a line for every answer."""
 
     def _serve(self, writes: bool) -> None:
         root, host = self.server.root, self.headers.get("Host", "")
@@ -67,12 +69,14 @@ class Handler(BaseHTTPRequestHandler):
         if not (knows_secret and OWN_HOST.fullmatch(host) and is_own_page):
             return self._refuse(HTTPStatus.FORBIDDEN, "Open the address that `rate` printed.")
         try:
-            (self._post if writes else self._get)(self.path.removeprefix(root))
+            handle = self._post if writes else self._get
+            handle(self.path.removeprefix(root))
         except LookupError:
-            self._refuse(HTTPStatus.NOT_FOUND, "There is nothing here.")
+            self._refuse(HTTPStatus.NOT_FOUND, "This page does not exist.")
         except ValueError:
-            self._refuse(HTTPStatus.BAD_REQUEST, "That answer, or a saved one, cannot be read.")
-        except (OSError, VideoError) as error:  # its own words would name the model's folder
+            self._refuse(HTTPStatus.BAD_REQUEST, "This answer or a saved answer is not valid.")
+        except (OSError, VideoError) as error:
+            # Do not send the full message, because its path would reveal the model.
             reason = error.strerror if isinstance(error, OSError) else "The video cannot be read"
             self._refuse(HTTPStatus.INTERNAL_SERVER_ERROR, f"{reason}.")
         return None
@@ -105,7 +109,7 @@ class Handler(BaseHTTPRequestHandler):
         self._send(json.dumps(document).encode(), "application/json")
 
     def _send(self, body: bytes, kind: str, status: HTTPStatus = HTTPStatus.OK) -> None:
-        with suppress(ConnectionError):  # the rater has moved on
+        with suppress(ConnectionError):  # the browser has dropped the request
             self.send_response(status)
             own = {"Content-Type": kind, "Content-Length": str(len(body))}
             for name, value in (HEADERS | own).items():

@@ -1,4 +1,7 @@
-"""One rater's way through a study. The page knows a video by its position alone."""
+"""One rater's session: the order of the videos, and the answers that are saved so far.
+
+The page refers to a video only by its position in that order, so it never sees a model's name.
+"""
 
 import threading
 from pathlib import Path

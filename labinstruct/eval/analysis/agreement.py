@@ -1,4 +1,4 @@
-"""How well two judges agree: on the order of models, and item by item."""
+"""How well two judges agree, on single checklist items and on Overall scores."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -23,6 +23,7 @@ from labinstruct.reward.verdicts import Answer, Verdict
 from labinstruct.schema import fold
 
 MIN_MODELS = 3
+"""With this many models, scores are correlated over models. With fewer, over videos."""
 SCORE_COLUMNS = {
     "count": ("Pairs", ".0f"),
     "pearson": ("Pearson", ".3f"),
@@ -45,30 +46,34 @@ Pair: TypeAlias = tuple[Sample, Sample]
 
 
 def published_agreement() -> Document:
+    """Compare the paper's VLM judge with its human raters, from the published scores."""
+
     def overalls(view: str) -> list[tuple[float, float]]:
         sides = (
             [m.views[j][view].number().value or 0 for m in published_models()] for j in (VLM, HUMAN)
         )
         return list(zip(*sides, strict=True))
 
-    views = {view: _on_scores(overalls(view), of_models=True) for view in VIEWS}
-    table = _table(f"Published: {VLM} against people, on models' Overall", views, SCORE_COLUMNS)
+    views = {view: _score_agreement(overalls(view), over_models=True) for view in VIEWS}
+    table = _table(
+        f"Published: {VLM} against human raters, on the Overall of each model", views, SCORE_COLUMNS
+    )
     json = {**views, "over": "models", "notes": [CREDIT]}
     return Document(json, _records("models", views), [table], [CREDIT])
 
 
 def agreement(first: Sequence[Entry], second: Sequence[Entry]) -> Document:
-    """Each side holds one judge's verdicts, on one model or on several."""
+    """Compare two judges. Each side holds one judge's verdicts on one or more models."""
     models = match_models(first, second)
     by_model = [paired_videos(*entries) for entries in models]
     videos = [pair for pairs in by_model for pair in pairs]
-    of_models = len(models) >= MIN_MODELS
-    over = "models" if of_models else "videos"
-    units = by_model if of_models else [[pair] for pair in videos]
-    views = {view: _on_scores(_overalls(units, view), of_models) for view in VIEWS}
+    over_models = len(models) >= MIN_MODELS
+    over = "models" if over_models else "videos"
+    units = by_model if over_models else [[pair] for pair in videos]
+    views = {view: _score_agreement(_overalls(units, view), over_models) for view in VIEWS}
     answers = [both for a, b in videos for both in zip(a.answers, b.answers, strict=True)]
-    items = {"All": _on_items(answers)} | {
-        dimension.value: _on_items(
+    items = {"All": _item_agreement(answers)} | {
+        dimension.value: _item_agreement(
             [both for both in answers if both[0].item.dimension is dimension]
         )
         for dimension in Dimension
@@ -83,14 +88,17 @@ def agreement(first: Sequence[Entry], second: Sequence[Entry]) -> Document:
         "; ".join(dict.fromkeys(str(j) for e in side for j in e.board.judges))
         for side in (first, second)
     ]
-    notes = [
-        *texts(caveat for e in (*first, *second) for caveat in e.board.judge_caveats),
-        *texts(caveat for e in (*first, *second) for caveat in e.board.caveats),
-        *[describe_coverage(tasks)] * (not is_whole_benchmark(tasks)),
-        "Videos judged by both: {judged} of {total}".format(**coverage)
-        + f", of {', '.join(a.name for a, _ in models)}.",
-        f"First judge: {judges[0]}. Second: {judges[1]}.",
-        "Leniency is the first judge's share of yes minus the second's.",
+    boards = [entry.board for entry in (*first, *second)]
+    subset = not is_whole_benchmark(tasks)
+    notes = texts(caveat for board in boards for caveat in board.judge_caveats)
+    notes += texts(caveat for board in boards for caveat in board.caveats)
+    if subset:
+        notes.append(describe_coverage(tasks))
+    notes += [
+        f"Videos judged by both: {coverage['judged']} of {coverage['total']}.",
+        f"Models: {', '.join(a.name for a, _ in models)}.",
+        f"First judge: {judges[0]}. Second judge: {judges[1]}.",
+        "Leniency is the first judge's share of yes answers minus the second judge's share.",
     ]
     json = {
         **views,
@@ -101,15 +109,16 @@ def agreement(first: Sequence[Entry], second: Sequence[Entry]) -> Document:
         "notes": notes,
     }
     tables = [
-        _table("Item by item", items, ITEM_COLUMNS),
-        _table(f"On {over}' Overall", views, SCORE_COLUMNS),
+        _table("Agreement on checklist items", items, ITEM_COLUMNS),
+        _table(f"Agreement on Overall, over {over}", views, SCORE_COLUMNS),
     ]
     records = _records("items", items) + _records(over, views)
-    contaminated = any(entry.board.is_contaminated for entry in (*first, *second))
-    return Document(json, records, tables, notes, not is_whole_benchmark(tasks), contaminated)
+    contaminated = any(board.is_contaminated for board in boards)
+    return Document(json, records, tables, notes, subset, contaminated)
 
 
 def match_models(first: Sequence[Entry], second: Sequence[Entry]) -> list[tuple[Entry, Entry]]:
+    """Pair the entries of the two sides by name. If each side has one entry, pair those."""
     if len(first) == len(second) == 1:
         return [(first[0], second[0])]
     pairs = [
@@ -119,17 +128,16 @@ def match_models(first: Sequence[Entry], second: Sequence[Entry]) -> list[tuple[
         if fold(model_folder_name(a.name)) == fold(model_folder_name(b.name))
     ]
     if not pairs:
-        names = (", ".join(entry.name for entry in side) for side in (first, second))
+        names = [", ".join(entry.name for entry in side) for side in (first, second)]
         raise InputError(
-            "No model is on both sides: {} against {}. Choose one on each, as PATH:MODEL.".format(
-                *names
-            )
+            f"No model is on both sides: the first has {names[0]}, and the second has "
+            f"{names[1]}. Choose one model on each side, as PATH:MODEL."
         )
     return pairs
 
 
 def paired_videos(first: Entry, second: Entry) -> list[Pair]:
-    """A video that several people rated is in a pair for each."""
+    """Pair both sides' verdicts on each video. A video has one pair for each of its raters."""
     shared_tasks(first, second)
     others = defaultdict(list)
     for sample in filter(lambda sample: sample.answers, second.board.samples):
@@ -143,20 +151,24 @@ def paired_videos(first: Entry, second: Entry) -> list[Pair]:
 
 def _refuse_other_video(sample: Sample, first: Entry, second: Entry) -> None:
     def digest(entry: Entry) -> str | None:
-        video = entry.videos and find_video(sample_folder(entry.videos, sample.number), sample.task)
-        return (
-            sampled_digest(video) if video and video.is_file() else entry.digests.get(sample.name)
-        )
+        if entry.videos:
+            video = find_video(sample_folder(entry.videos, sample.number), sample.task)
+            if video.is_file():
+                return sampled_digest(video)
+        return entry.digests.get(sample.name)
 
     if len({digest(first), digest(second)} - {None}) > 1:
         raise InputError(
             f"{first.name} and {second.name} have different videos of {sample.name}. "
-            "Name the result that was rated."
+            "Give the evaluation or round whose videos were rated."
         )
 
 
 def _overalls(units: Sequence[Sequence[Pair]], view: str) -> list[tuple[float, float]]:
-    """Each judge's mean over the same videos, for each unit that has some in this view."""
+    """Return both judges' mean Overall for each unit that has videos in `view`.
+
+    A unit holds the pairs of one model, or a single pair.
+    """
 
     def mean(pairs: Sequence[Pair], side: int) -> float:
         return fmean((pair[side].metrics or {})["overall"] for pair in pairs)
@@ -165,20 +177,20 @@ def _overalls(units: Sequence[Sequence[Pair]], view: str) -> list[tuple[float, f
     return [(mean(pairs, 0), mean(pairs, 1)) for pairs in seen if pairs]
 
 
-def _on_scores(pairs: Sequence[tuple[float, float]], of_models: bool) -> Measures:
+def _score_agreement(pairs: Sequence[tuple[float, float]], over_models: bool) -> Measures:
     measures: Measures = dict.fromkeys(SCORE_COLUMNS) | {"count": len(pairs)}
     if pairs:
         first, second = zip(*pairs, strict=True)
         measures |= {"pearson": pearson(first, second), "spearman": spearman(first, second)}
         measures["mae"] = fmean(abs(a - b) for a, b in pairs)
-        if of_models:
+        if over_models:
             places = list(zip(ranks(first), ranks(second), strict=True))
             measures["max_rank_shift"] = max(abs(a - b) for a, b in places)
             measures["top3_overlap"] = min(3, sum(max(both) <= 3 for both in places))
     return measures
 
 
-def _on_items(pairs: Sequence[tuple[Answer, Answer]]) -> Measures:
+def _item_agreement(pairs: Sequence[tuple[Answer, Answer]]) -> Measures:
     if not (verdicts := [(a.verdict, b.verdict) for a, b in pairs]):
         return dict.fromkeys(ITEM_COLUMNS) | {"count": 0}
     first, second = (100 * fmean(both[side] is Verdict.YES for both in verdicts) for side in (0, 1))

@@ -1,10 +1,11 @@
-"""What people would give a whole set of videos, from a judge's scores and a rated sample."""
+"""Estimate the score that people would give all videos, from a judge and a rated sample."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
+from labinstruct.caveats import CONTAMINATED
 from labinstruct.eval.analysis.agreement import match_models, paired_videos
 from labinstruct.eval.analysis.statistics import MIN_RATED, prediction_powered
 from labinstruct.eval.entries import Entry
@@ -12,20 +13,25 @@ from labinstruct.eval.report.document import Cell, Document, Number, Record, Tab
 from labinstruct.eval.summary import VIEW_TITLES, VIEWS
 
 MAX_LEVEL_IMBALANCE = 3
-"""Standard deviations."""
+"""How far a level's count in the sample may be from its expected count, in standard deviations."""
 NOTES = (
-    "In brackets: 95 % intervals for what these raters would give all of the judged videos. They "
-    f"need {MIN_RATED} rated videos, and the pooled one needs both levels in proportion.",
-    "They hold only if the rated videos are a random sample, as `rate` draws them. A video that "
-    "is skipped for being hard to rate biases the estimate.",
+    "Brackets show 95 % confidence intervals for the score that these raters would give all "
+    f"judged videos. An estimate needs {MIN_RATED} rated videos. The pooled estimate also needs "
+    "both levels in about the same proportion as in the whole set.",
+    "The estimates are valid only if the rated videos are a random sample, as `rate` draws them. "
+    "Skipping a video because it is hard to rate biases the estimate.",
 )
 
 
 def calibration(judged: Sequence[Entry], rated: Sequence[Entry]) -> Document:
     pairs = match_models(judged, rated)
     models = {first.name: _estimates(first, second) for first, second in pairs}
-    caveats = (note for first, _ in pairs for note in first.board.notes)
-    notes = [*dict.fromkeys(caveats), *NOTES]
+    # Either side can carry the mark: a study keeps it even if the verdicts' folder has none.
+    contaminated = any(entry.board.is_contaminated for pair in pairs for entry in pair)
+    notes = [note for first, _ in pairs for note in first.board.notes]
+    if contaminated:
+        notes.append(CONTAMINATED.text)
+    notes = [*dict.fromkeys(notes), *NOTES]
     records: list[Record] = [
         {"model": name, "level": view}
         | {key: value for key, value in found.items() if key != "interval"}
@@ -34,7 +40,6 @@ def calibration(judged: Sequence[Entry], rated: Sequence[Entry]) -> Document:
         for view, found in views.items()
     ]
     tables = [_table(name, views) for name, views in models.items()]
-    contaminated = any(first.board.is_contaminated for first, _ in pairs)
     subset = any(first.board.is_subset for first, _ in pairs)
     return Document(
         {"models": models, "notes": notes}, records, tables, notes, subset, contaminated
@@ -46,7 +51,7 @@ def _estimates(judged: Entry, rated: Entry) -> dict[str, dict[str, Any]]:
     for _, rating in paired_videos(judged, rated):
         by_people[rating.name].append((rating.metrics or {})["overall"])
 
-    def of(view: str) -> dict[str, Any]:
+    def estimate_for(view: str) -> dict[str, Any]:
         samples = (s for s in judged.board.samples if view in ("pooled", s.task.level))
         judge = {s.name: s.metrics["overall"] for s in samples if s.metrics}
         human = {name: fmean(by_people[name]) for name in judge if name in by_people}
@@ -62,14 +67,14 @@ def _estimates(judged: Entry, rated: Entry) -> dict[str, dict[str, Any]]:
             "interval": interval,
         }
 
-    views = {view: of(view) for view in VIEWS}
+    views = {view: estimate_for(view) for view in VIEWS}
     if _is_imbalanced(views["L1"], views["pooled"]):
         views["pooled"] |= {"estimate": None, "interval": None}
     return views
 
 
 def _is_imbalanced(level: dict[str, Any], pooled: dict[str, Any]) -> bool:
-    """Whether the sample has far more of one level than chance gives, as after `rate --level`."""
+    """Whether one level has far more of the sample than by chance, as after `rate --level`."""
     share = level["judged"] / pooled["judged"]
     expected = share * pooled["rated"]
     return bool(
@@ -80,9 +85,12 @@ def _is_imbalanced(level: dict[str, Any], pooled: dict[str, Any]) -> bool:
 def _table(name: str, views: dict[str, dict[str, Any]]) -> Table:
     columns = views.values()
     rows: list[list[Cell]] = [
-        ["The judge, on all", *(Number(found["judge"]) for found in columns)],
-        ["People, on the sample", *(Number(found["rated_sample"]) for found in columns)],
-        ["People, estimated for all", *(Number(f["estimate"], f["interval"]) for f in columns)],
+        ["Judge, on all videos", *(Number(found["judge"]) for found in columns)],
+        ["People, on the rated sample", *(Number(found["rated_sample"]) for found in columns)],
+        [
+            "People, estimated for all videos",
+            *(Number(f["estimate"], f["interval"]) for f in columns),
+        ],
         ["Videos rated", *(f"{found['rated']}/{found['judged']}" for found in columns)],
     ]
     return Table(f"Overall of {name}", ["", *(VIEW_TITLES[view] for view in views)], rows)

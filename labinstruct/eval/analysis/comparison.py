@@ -1,4 +1,4 @@
-"""Two models, or two rounds, on the same tasks."""
+"""A paired comparison of two models, or two rounds, on the same tasks."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,7 +20,10 @@ TASKS_SHOWN = 10
 
 
 def shared_tasks(first: Entry, second: Entry) -> list[Task]:
-    """Two data folders may use one id for different tasks, which must never be paired."""
+    """Return the tasks that both entries have.
+
+    Two data folders can use one id for different tasks. Such tasks are refused, never paired.
+    """
     others = {task.id: task for task in second.board.tasks}
     shared = [task for task in first.board.tasks if task.id in others]
     if unlike := [task.id for task in shared if task.checklist != others[task.id].checklist]:
@@ -29,7 +32,10 @@ def shared_tasks(first: Entry, second: Entry) -> list[Task]:
             f"{short_list(unlike)}. Evaluate both on one data folder."
         )
     if not any(t.id in first.board.judged and t.id in second.board.judged for t in shared):
-        raise InputError(f"No task was judged in both {first.name} and {second.name}.")
+        raise InputError(
+            f"No task was judged in both {first.name} and {second.name}. "
+            "Evaluate both on one data folder."
+        )
     return shared
 
 
@@ -41,7 +47,7 @@ def can_be_paired(first: Entry, second: Entry) -> bool:
 
 @dataclass(frozen=True)
 class Comparison:
-    """Every difference is the second's figure minus the first's, on tasks judged in both."""
+    """Each difference is the second score minus the first, on tasks judged on both sides."""
 
     first: Entry
     second: Entry
@@ -67,7 +73,7 @@ class Comparison:
         return {view: Summary.of(in_view(self.tasks, view), self.differences) for view in VIEWS}
 
     def outcomes(self, view: str = "pooled") -> dict[str, list[str]]:
-        """The tasks that the second won, lost and tied on Overall, the largest margins first."""
+        """List the tasks that the second won, lost and tied on Overall, largest margin first."""
         ids = [task.id for task in in_view(self.tasks, view) if task.id in self.differences]
         margin = {id_: self.differences[id_]["overall"] for id_ in ids}
         ids.sort(key=lambda id_: -abs(margin[id_]))
@@ -84,7 +90,7 @@ class Comparison:
         return Table(title, table.header, [*table.rows, ["Won/lost/tied", *counts]])
 
     def overall_table(self) -> Table:
-        """Each side's Overall on the tasks judged in both, and the change."""
+        """Show each side's Overall on the tasks judged on both sides, and the difference."""
         paired = {view: in_view(self.tasks, view) for view in VIEWS}
         rows: list[list[Cell]] = []
         for entry in (self.first, self.second):
@@ -99,7 +105,7 @@ class Comparison:
         boards = [self.first.board, self.second.board]
         notes = [note for board in boards for note in board.notes]
         if boards[0].judges != boards[1].judges:
-            notes.insert(0, "The judges differ, so a difference may be theirs, not the models'.")
+            notes.insert(0, "The judges differ, so they may cause a difference in the scores.")
         if not is_whole_benchmark(self.tasks):
             notes.append(describe_coverage(self.tasks))
         if alone := len(boards[0].judged.keys() ^ boards[1].judged.keys()):
@@ -130,5 +136,7 @@ class Comparison:
             [id_, *(Number(entry.board.judged[id_]["overall"]) for entry in sides)]
             for id_ in ids[:TASKS_SHOWN]
         ]
-        title = f"Tasks {outcome} by {self.second.name}: the clearest {len(rows)} of {len(ids)}"
+        title = (
+            f"Tasks {outcome} by {self.second.name}: the {len(rows)} largest margins of {len(ids)}"
+        )
         return Table(title, ["", *(entry.name for entry in sides)], rows)

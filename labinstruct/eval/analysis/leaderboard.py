@@ -1,4 +1,4 @@
-"""Models side by side, ranked and cut into tiers as the paper does it."""
+"""Rank models and group them into tiers, by the paper's method."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -47,13 +47,13 @@ class Row:
     tier: str | None = None
 
     @property
-    def facts(self) -> Record:
+    def fields(self) -> Record:
         keys = ("model", "mean_rank", "tier", "published", "subset", "judge", "contaminated")
         return {key: getattr(self, key) for key in keys}
 
 
 def tiers(mean_ranks: Sequence[float]) -> list[str]:
-    """Cut the sorted ranks at their two largest gaps."""
+    """Return each model's tier. The sorted mean ranks are split at their two largest gaps."""
     steps = pairwise(sorted(set(mean_ranks)))
     widest = sorted(steps, key=lambda step: round(step[0] - step[1], 9))[: TIERS - 1]
     return [f"T{sum(rank > below for below, _ in widest)}" for rank in mean_ranks]
@@ -64,33 +64,33 @@ def leaderboard(entries: Sequence[Entry], published: bool) -> Document:
     notes = _warnings(entries)
     if published:
         judges = [judge for entry in entries for judge in entry.board.judges]
-        papers = HUMAN if {judge.model for judge in judges} == {HUMAN} else VLM
-        if not all(is_papers_judge(judge, papers) for judge in judges):
+        paper_judge = HUMAN if {judge.model for judge in judges} == {HUMAN} else VLM
+        if not all(is_papers_judge(judge, paper_judge) for judge in judges):
             notes.insert(
                 0,
-                f"Your judge differs from the paper's, {VLM} with the official prompt, so "
+                f"Your judge differs from the paper's ({VLM} with the official prompt), so "
                 "your scores and the published ones are not comparable.",
             )
-        rows += _published_rows(papers)
+        rows += _published_rows(paper_judge)
         notes += [
-            f"Published rows show the judge {papers}. Their ranks and tiers rest on both the "
-            "VLM's and people's scores, so other models get none.",
+            f"The published rows show the scores of the judge '{paper_judge}'. Their ranks and "
+            "tiers use both the VLM's and the human raters' scores, so other models get no rank.",
             CREDIT,
         ]
     else:
         rows = _ranked(rows, [[row.views[view] for row in rows] for view in VIEWS])
-    # Beside the published rows, the user's stay apart: they may have another judge or tasks.
+    # The user's rows come before the published rows, because their judge or tasks may differ.
     rows.sort(key=lambda row: (row.published, row.mean_rank or 0, _by_overall(row)))
     if entries:
         summaries = (summary for row in rows for summary in row.views.values())
         notes += [*judge_notes(entry.board for entry in entries), interval_note(summaries)]
 
     json: dict[str, Any] = {
-        "models": [r.facts | views_to_json(r.views) for r in rows],
+        "models": [r.fields | views_to_json(r.views) for r in rows],
         "notes": notes,
     }
     records = [
-        row.facts | {"level": view} | summary.to_record()
+        row.fields | {"level": view} | summary.to_record()
         for row in rows
         for view, summary in row.views.items()
     ]
@@ -104,9 +104,12 @@ def leaderboard(entries: Sequence[Entry], published: bool) -> Document:
 
 def _row(entry: Entry) -> Row:
     board = entry.board
-    marks = ["simulated lab"] if any(judge.simulated for judge in board.judges) else []
     contaminated = board.is_contaminated
-    marks = ["contaminated"] * contaminated + (marks or ["subset"] * board.is_subset)
+    marks = ["contaminated"] if contaminated else []
+    if any(judge.simulated for judge in board.judges):
+        marks.append("simulated lab")
+    elif board.is_subset:
+        marks.append("subset")
     label = f"{entry.name} ({', '.join(marks)})" if marks else entry.name
     judges = "; ".join(map(str, board.judges))
     return Row(
@@ -123,7 +126,7 @@ def _published_rows(judge: str) -> list[Row]:
 
 
 def _ranked(rows: Sequence[Row], views: Sequence[Sequence[Summary]]) -> list[Row]:
-    """Over the views in which every row has a score."""
+    """Add a mean rank and a tier to each row, from the views in which every row has a score."""
     overalls = ([s.metrics["overall"] for s in view if s.metrics] for view in views)
     places = [ranks(scores) for scores in overalls if len(scores) == len(rows)]
     if not places:
@@ -141,11 +144,12 @@ def _warnings(entries: Sequence[Entry]) -> list[str]:
     boards = [entry.board for entry in entries]
     notes = []
     if any(a.judges != b.judges for a, b in combinations(boards, 2)):
-        notes.append("These models had different judges, so their order may be the judges'.")
+        notes.append("These models had different judges, which may affect their order.")
     scored = {frozenset((t.id, t.checklist) for t in b.tasks if t.id in b.judged) for b in boards}
     if len(scored) > 1:
         notes.append(
-            "These models were scored on different tasks. `compare` pairs those that two share."
+            "These models were scored on different tasks. "
+            "Use `compare` to compare two models on the tasks that they share."
         )
     for note in dict.fromkeys(note for board in boards for note in board.notes):
         names = [entry.name for entry in entries if note in entry.board.notes]

@@ -1,4 +1,4 @@
-"""The paper's scores of eight models, under its VLM judge and its human raters."""
+"""The paper's scores for eight models, from its VLM judge and from its human raters."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -16,8 +16,9 @@ TABLE = Path(__file__).with_name("published_results.csv")
 VLM = "gpt-5.6-sol"
 HUMAN = "human"
 CREDIT = (
-    "Published figures are those of the paper “LabInstruct: Benchmarking Situated Instructional "
-    "Video Generation for Lab Procedures” (CSU-JPG). It truncates them, and gives no intervals."
+    "The published scores are from the paper “LabInstruct: Benchmarking Situated Instructional "
+    "Video Generation for Lab Procedures” (CSU-JPG). The paper truncates its scores, and gives no "
+    "intervals."
 )
 
 
@@ -26,7 +27,7 @@ class Published:
     model: str
     name: str
     views: dict[str, dict[str, Summary]]
-    """By judge, then by view. Pooled has Overall alone."""
+    """The summaries by judge, then by view. The pooled view has only Overall."""
 
 
 @cache
@@ -44,8 +45,12 @@ def published_models() -> list[Published]:
     return list(models.values())
 
 
-def is_papers_judge(judge: Identity, papers: str) -> bool:
-    """The official tools record no prompt. A prompt file is taken to be the official one."""
+def is_papers_judge(judge: Identity, paper_judge: str) -> bool:
+    """Whether `judge` is the model `paper_judge`, used as in the paper.
+
+    The official tools do not record their prompt, so no recorded prompt counts as the official one.
+    So does any prompt that was read from a file.
+    """
     official_prompt = not judge.prompt or judge.prompt.startswith(MARK)
-    same_model = judge.model.casefold().split("/")[-1] == papers
+    same_model = judge.model.casefold().split("/")[-1] == paper_judge
     return same_model and official_prompt and judge.votes == 1 and "fps" not in judge.options

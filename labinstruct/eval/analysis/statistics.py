@@ -1,4 +1,4 @@
-"""Intervals, ranks and measures of agreement."""
+"""Confidence intervals, ranks, measures of agreement, and prediction-powered inference."""
 
 import math
 from collections import Counter
@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 RESAMPLES = 5000
 RESAMPLES_AT_ONCE = 500
-# With fewer, a bootstrap has too little to draw from and claims far more than it knows.
+# With fewer clusters, a bootstrap interval is far too narrow.
 MIN_CLUSTERS = 5
 MIN_RATED = 10
 Z95 = NormalDist().inv_cdf(0.975)
@@ -20,10 +20,11 @@ Interval: TypeAlias = tuple[float, float]
 
 
 def bootstrap(values: ArrayLike, clusters: Sequence[str]) -> list[Interval] | None:
-    """A 95 % percentile interval for the mean of each column of [rows, columns].
+    """Return a 95 % percentile interval for the mean of each column of `values` [rows, columns].
 
-    Whole clusters are drawn, since the rows of one are not independent. The same input gives
-    the same intervals, in whatever order its rows come.
+    Whole clusters are resampled, because the rows of one cluster are not independent. The intervals
+    are deterministic, and do not depend on the order of the rows. With fewer than MIN_CLUSTERS
+    clusters, the result is None.
     """
     _, cluster_of_row, sizes = np.unique(clusters, return_inverse=True, return_counts=True)
     if (count := len(sizes)) < MIN_CLUSTERS:
@@ -40,7 +41,7 @@ def bootstrap(values: ArrayLike, clusters: Sequence[str]) -> list[Interval] | No
 
 
 def wilson(share: float, count: int) -> Interval:
-    """A 95 % interval for a share. Unlike a bootstrap's, it keeps a width at 0 and at 1."""
+    """Return the 95 % Wilson interval of a share. Unlike a bootstrap, it has width at 0 and 1."""
     shift = Z95**2 / count
     middle, half_width = share + shift / 2, (shift * share * (1 - share) + shift**2 / 4) ** 0.5
     return max(0, (middle - half_width) / (1 + shift)), min(1, (middle + half_width) / (1 + shift))
@@ -54,7 +55,7 @@ def ranks(scores: Sequence[float]) -> list[float]:
 
 
 def pearson(first: Sequence[float], second: Sequence[float]) -> float | None:
-    """None where one side does not vary."""
+    """Return None if either side is constant."""
     varies = all(len({round(value, 9) for value in side}) > 1 for side in (first, second))
     return correlation(first, second) if varies else None
 
@@ -64,7 +65,7 @@ def spearman(first: Sequence[float], second: Sequence[float]) -> float | None:
 
 
 def cohens_kappa(pairs: Sequence[tuple[Hashable, Hashable]]) -> float | None:
-    """Agreement beyond chance. None where both sides always give one and the same answer."""
+    """Measure agreement beyond chance. Return None if every answer of both sides is the same."""
     first, second = (Counter(pair[side] for pair in pairs) for side in (0, 1))
     by_chance = sum(first[answer] * second[answer] for answer in first)
     observed, possible = len(pairs) * sum(a == b for a, b in pairs), len(pairs) ** 2
@@ -74,10 +75,12 @@ def cohens_kappa(pairs: Sequence[tuple[Hashable, Hashable]]) -> float | None:
 def prediction_powered(
     human: Sequence[float], judge: Sequence[float], judge_on_all: Sequence[float]
 ) -> tuple[float, Interval] | None:
-    """The human mean of all videos and its 95 % interval, from a sample that both have scored.
+    """Estimate the mean human score of all videos, with a 95 % interval, from 0 to 100.
 
-    The sample's mean is corrected by how far the judge finds the sample unlike the whole, and
-    only as far as the judge predicts people: a useless judge costs almost nothing.
+    `human` and `judge` score the same random sample, and `judge_on_all` scores every video. The
+    human mean of the sample is corrected by the difference between the judge's means on the sample
+    and on all videos. The correction is weighted by how well the judge predicts people, so a
+    useless judge hardly widens the interval.
     """
     if (rated := len(human)) < MIN_RATED:
         return None
@@ -88,8 +91,8 @@ def prediction_powered(
     student_t = Z95 + (Z95**3 + Z95) / (4 * (rated - 2))
 
     def bound(extreme: float, sign: int) -> float:
-        # Most scores are 0, so a sample may lack the few that carry the mean. Each bound is
-        # taken as if one more video had the extreme score on its side.
+        # Most scores are 0, so a sample can miss the few high scores that decide the mean. Each
+        # bound is therefore computed as if one more video had the extreme score on that side.
         padded = np.append(corrected, extreme)
         error = padded.std(ddof=2) * math.sqrt(unrated / rated)
         return _within_scale(

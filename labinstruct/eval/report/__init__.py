@@ -1,1 +1,1 @@
-"""Results as tables, files and pages."""
+"""Show results as tables in several text formats, and as HTML pages."""

@@ -12,10 +12,10 @@ class Chart:
     title: str
     x_label: str
     lines: Mapping[str, Sequence[tuple[float, ...]]]
-    """Each point is x and y."""
+    """The points (x, y) of each line, by the line's label."""
     y_range: tuple[float, float] | None = None
     bands: Mapping[str, Sequence[tuple[float, ...]]] = field(default_factory=dict)
-    """About the line of the same name: x, low and high."""
+    """A shaded band around the line with the same label, as points (x, low, high)."""
 
     @property
     def has_bands(self) -> bool:

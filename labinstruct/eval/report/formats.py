@@ -1,4 +1,4 @@
-"""Documents as text. In each format, users' and judges' words stay words."""
+"""Write a document as JSON, CSV, Markdown or LaTeX. Text from users and judges is escaped."""
 
 import csv
 import io
@@ -14,7 +14,7 @@ LATEX_ESCAPES = str.maketrans(
     {char: rf"\{char}" for char in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
-    # After a line break, LaTeX takes these for its arguments.
+    # After a line break command, LaTeX would read these as its arguments.
     | {"[": "{[}", "]": "{]}", "*": "{*}"}
     | {"→": r"$\rightarrow$"}
 )
@@ -25,14 +25,14 @@ def as_json(document: Document) -> str:
 
 
 def as_csv(document: Document) -> str:
-    """The notes stand in every row, so that they survive sorting and filtering."""
+    """Repeat the notes in every row, so that sorting or filtering cannot remove them."""
     notes = " ".join(document.notes)
     records = [record | {"notes": notes} for record in document.records or [{}]]
     columns = [*dict.fromkeys(key for record in records for key in record if key != "notes")]
     text = io.StringIO()
     writer = csv.DictWriter(text, [*columns, "notes"], lineterminator="\n")
     writer.writeheader()
-    writer.writerows({key: _inert(value) for key, value in r.items()} for r in records)
+    writer.writerows({key: _escape_formula(value) for key, value in r.items()} for r in records)
     return text.getvalue().rstrip("\n")
 
 
@@ -53,7 +53,7 @@ def as_markdown(document: Document) -> str:
 
 
 def as_latex(document: Document) -> str:
-    """For booktabs. The notes stand under every table, since each is pasted alone."""
+    """Write booktabs tables. Each table repeats the notes, because users paste one at a time."""
 
     def plain(cell: Cell) -> str:
         if isinstance(cell, Number):
@@ -65,9 +65,10 @@ def as_latex(document: Document) -> str:
         header, *rows = (" & ".join(map(plain, row)) + r" \\" for row in narrowed(table))
         others = len(table.header) - 1
         columns = "l" + (rf"p{{{0.6 / others:.2f}\linewidth}}" if table.prose else "r") * others
+        size = r"\scriptsize\setlength{\tabcolsep}{2pt}" if table.dense else ""
         lines = [
             r"\begin{table}",
-            r"\centering" + r"\scriptsize\setlength{\tabcolsep}{2pt}" * table.dense,
+            r"\centering" + size,
             rf"\caption{{{plain(document.title_of(table))}}}",
             rf"\begin{{tabular}}{{{columns}}}",
             *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule"),
@@ -81,7 +82,7 @@ def as_latex(document: Document) -> str:
 
 
 def narrowed(table: Table) -> list[list[Cell]]:
-    """The header and the rows, without the intervals that a dense table has no room for."""
+    """Return the header and the rows. In a dense table, only Overall keeps its interval."""
 
     def fitted(cell: Cell, column: str) -> Cell:
         crowded = table.dense and column != "Overall"
@@ -90,8 +91,8 @@ def narrowed(table: Table) -> list[list[Cell]]:
     return [list(map(fitted, row, table.header)) for row in (table.header, *table.rows)]
 
 
-def _inert(value: str | float | None) -> str | float | None:
-    """A spreadsheet runs a cell that begins like a formula, unless an apostrophe comes first."""
+def _escape_formula(value: str | float | None) -> str | float | None:
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
     if not isinstance(value, str):
         return value
     text = printable(value)

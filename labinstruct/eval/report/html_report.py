@@ -1,4 +1,4 @@
-"""report.html: tables, curves and videos. It needs no network, only the folder that it is in."""
+"""Write report.html, with tables, charts and videos. It needs only its own folder, no network."""
 
 import base64
 import shutil
@@ -31,7 +31,7 @@ from labinstruct.reward.scoring import missed
 
 @dataclass(frozen=True)
 class VideoCard:
-    """One video on the page."""
+    """One video on the page, with its caption."""
 
     model: str
     sample: Sample
@@ -39,7 +39,9 @@ class VideoCard:
 
     @property
     def title(self) -> str:
-        return self.model + f", sample {self.sample.number}" * (self.sample.number > 1)
+        if self.sample.number == 1:
+            return self.model
+        return f"{self.model}, sample {self.sample.number}"
 
     @property
     def causes(self) -> list[str]:
@@ -88,6 +90,7 @@ def write_report(
 
 
 def _tables(entries: Sequence[Entry], published: bool) -> Document:
+    """Show one model's scores, a paired comparison of two models, or a leaderboard of more."""
     boards = {entry.name: entry.board for entry in entries}
     pair = Comparison(*entries) if len(entries) == 2 and can_be_paired(*entries) else None
     if published or (len(entries) > 1 and not pair):
@@ -106,7 +109,10 @@ def _tables(entries: Sequence[Entry], published: bool) -> Document:
 
 
 def _link(page: Path, entry: Entry, index: int, sample: Sample) -> str | None:
-    """A video outside the page's folder is copied into it, so that the folder can be sent."""
+    """Return the video's path relative to the page.
+
+    A video outside the page's folder is first copied into it, so that users can send the folder.
+    """
     if not entry.videos:
         return None
     video = find_video(sample_folder(entry.videos, sample.number), sample.task)

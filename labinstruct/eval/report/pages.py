@@ -1,4 +1,4 @@
-"""Fill the templates of our pages. Whatever goes into one stays text."""
+"""Render the HTML templates. Every value is escaped."""
 
 from pathlib import Path
 from typing import Any
@@ -10,11 +10,12 @@ from labinstruct.eval.report.document import Number
 from labinstruct.files import write_text
 
 MARK = b"labinstruct</title>"
+"""The end of the title of every page that labinstruct writes."""
 
 
 def refuse_other_page(page: Path) -> None:
     if page.exists() and MARK not in page.read_bytes():
-        raise InputError(f"{page} exists, and is no report of ours. Choose another --out.")
+        raise InputError(f"{page} exists, and is not a labinstruct report. Choose another --out.")
 
 
 def write_page(page: Path, template: str, **values: Any) -> None:
@@ -25,5 +26,5 @@ def write_page(page: Path, template: str, **values: Any) -> None:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    pages.tests["figure"] = lambda cell: isinstance(cell, Number)
+    pages.tests["number_cell"] = lambda cell: isinstance(cell, Number)
     write_text(page, pages.get_template(template).render(values))

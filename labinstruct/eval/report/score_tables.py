@@ -1,4 +1,4 @@
-"""One model's scores, and their explanation, as documents."""
+"""The documents that `score` and `explain` print, and the tables that other documents share."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import astuple
@@ -10,6 +10,7 @@ from labinstruct.eval.samples import Sample
 from labinstruct.eval.scoreboard import Scoreboard
 from labinstruct.eval.summary import INTERVAL_NOTE, METRIC_TITLES, VIEW_TITLES, Summary
 from labinstruct.reward.scoring import missed
+from labinstruct.reward.verdicts import Answer
 
 
 def scores_document(board: Scoreboard, title: str) -> Document:
@@ -26,7 +27,7 @@ def scores_document(board: Scoreboard, title: str) -> Document:
 
 
 def explanation_document(board: Scoreboard, every_miss: bool) -> Document:
-    """Without `every_miss`, the table lists only what closed a gate or was critical."""
+    """List missed items: all with `every_miss`, else only critical or gate-closing ones."""
     samples = board.samples
     videos = {sample.name: _explained(sample) for sample in samples}
     records: list[Record] = [
@@ -34,11 +35,11 @@ def explanation_document(board: Scoreboard, every_miss: bool) -> Document:
         for sample in samples
         for item in _missed_items(sample) or [{"unjudged": sample.failure}]
     ]
-    decisive = [
+    rows = [
         [
             sample.name,
             f"{answer.item.qa_id} {answer.verdict}: {effect_of(answer) or answer.item.importance}",
-            answer.item.question + f" The judge: {answer.rationale}" * bool(answer.rationale),
+            _question_and_reason(answer),
         ]
         for sample in samples
         for answer in missed(sample.answers)
@@ -47,7 +48,7 @@ def explanation_document(board: Scoreboard, every_miss: bool) -> Document:
     title = "Missed items" if every_miss else "Closed gates and missed critical items"
     header = ["Video", "Item", "Question"]
     tables = [
-        Table(title, header, decisive, prose=True, wraps=True),
+        Table(title, header, rows, prose=True, wraps=True),
         causes_table({"Videos": board}),
         items_table(board),
     ]
@@ -66,7 +67,7 @@ def metrics_table(title: str, views: Mapping[str, Summary], style: str = ".1f") 
 
 
 def breakdown_tables(boards: Mapping[str, Scoreboard]) -> list[Table]:
-    """Overall by discipline and by domain, where there is more than one."""
+    """Show Overall by discipline and by domain. A table of only one group is left out."""
     tables = []
     for kind in ("discipline", "domain"):
         columns = [board.breakdowns[kind] for board in boards.values()]
@@ -90,7 +91,7 @@ def causes_table(boards: Mapping[str, Scoreboard]) -> Table:
     rows.append(
         ["Judged", *(f"{b.causes.judged_videos}/{len(b.samples)}" for b in boards.values())]
     )
-    return Table("Videos by cause; one may have several", ["", *boards], rows)
+    return Table("Videos by cause (a video can have several)", ["", *boards], rows)
 
 
 def items_table(board: Scoreboard, title: str = "Items by dimension") -> Table:
@@ -111,7 +112,13 @@ def judge_notes(boards: Iterable[Scoreboard]) -> list[str]:
 def interval_note(summaries: Iterable[Summary]) -> str:
     if any(summary.intervals for summary in summaries):
         return INTERVAL_NOTE
-    return f"No intervals: they need tasks from at least {MIN_CLUSTERS} source videos."
+    return f"No intervals are shown: they need tasks from at least {MIN_CLUSTERS} source videos."
+
+
+def _question_and_reason(answer: Answer) -> str:
+    if not answer.rationale:
+        return answer.item.question
+    return f"{answer.item.question} The judge's reason: {answer.rationale}"
 
 
 def _explained(sample: Sample) -> dict[str, object]:

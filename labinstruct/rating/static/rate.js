@@ -1,17 +1,17 @@
 const $ = (id) => document.getElementById(id);
 const video = $("video");
 
-let rater, done, position, sheet;
+let rater, done, position, questions;
 let current = 0;
 let language = localStorage.language ?? "en";
 
-// One thing at a time, in the order asked, so that a quick key never lands on the wrong question.
+// Actions run one at a time and in order, so that a fast key press never answers the wrong question.
 let queue = Promise.resolve();
-function inTurn(action) {
-  queue = queue.then(action).catch((error) => complain(error.message));
+function enqueue(action) {
+  queue = queue.then(action).catch((error) => showError(error.message));
 }
 
-function complain(text) {
+function showError(text) {
   $("problem").textContent = text;
   $("problem").hidden = !text;
 }
@@ -24,21 +24,21 @@ async function request(route, options) {
   return response;
 }
 
-async function show(wanted) {
-  position = (wanted + done.length) % done.length;
-  sheet = { instruction: "", fps: 1, items: [] }; // all that is shown if it cannot be loaded
+async function show(target) {
+  position = (target + done.length) % done.length;
+  questions = { instruction: "", fps: 1, items: [] }; // shown if loading fails
   URL.revokeObjectURL(video.src);
   video.removeAttribute("src");
   video.load();
-  complain("");
+  showError("");
   try {
-    // As a whole file, in which the browser can seek to any frame.
+    // Fetch the whole file, so that the browser can seek to any frame.
     const file = await (await request(`videos/${position}/file`)).blob();
-    sheet = await (await request(`videos/${position}`)).json();
+    questions = await (await request(`videos/${position}`)).json();
     video.src = URL.createObjectURL(file);
   } finally {
-    current = Math.max(0, sheet.items.findIndex((item) => !item.verdict));
-    $("items").replaceChildren(...sheet.items.map(() => $("item").content.cloneNode(true)));
+    current = Math.max(0, questions.items.findIndex((item) => !item.verdict));
+    $("items").replaceChildren(...questions.items.map(() => $("item").content.cloneNode(true)));
     draw();
   }
 }
@@ -55,9 +55,9 @@ function draw() {
   $("progress").textContent = `${finished} finished by ${rater}`;
   $("bar").value = finished / done.length;
   $("finished").hidden = finished < done.length;
-  $("instruction").textContent = sheet.instruction;
+  $("instruction").textContent = questions.instruction;
   $("language").firstChild.textContent = language === "en" ? "中文 " : "English ";
-  sheet.items.forEach((item, index) => {
+  questions.items.forEach((item, index) => {
     const row = $("items").children[index];
     row.ariaCurrent = index === current;
     row.lang = item[language] ? language : "en";
@@ -68,32 +68,32 @@ function draw() {
 }
 
 function choose(index) {
-  current = Math.max(0, Math.min(index, sheet.items.length - 1));
+  current = Math.max(0, Math.min(index, questions.items.length - 1));
   draw();
 }
 
-// An answer is shown only once it is on the disk.
+// An answer is shown only after the server has saved it.
 async function answer(verdict, index = current) {
-  const item = sheet.items[index];
+  const item = questions.items[index];
   if (!item) return;
   const body = JSON.stringify({ qa_id: item.id, verdict });
   await request(`videos/${position}`, { method: "POST", body }).catch((error) => {
     throw new Error(`That answer was not saved. ${error.message}`);
   });
-  complain("");
+  showError("");
   item.verdict = verdict;
-  done[position] = sheet.items.every((each) => each.verdict);
+  done[position] = questions.items.every((each) => each.verdict);
   choose(index + 1);
 }
 
-const frame = () => Math.floor(video.currentTime * sheet.fps + 1e-3);
+const frame = () => Math.floor(video.currentTime * questions.fps + 1e-3);
 
 function step(frames) {
   if (!video.duration) return;
   video.pause();
-  const last = Math.round(video.duration * sheet.fps) - 1;
-  // To the middle of a frame, where no rounding can show its neighbour.
-  video.currentTime = (Math.max(0, Math.min(frame() + frames, last)) + 0.5) / sheet.fps;
+  const last = Math.round(video.duration * questions.fps) - 1;
+  // Seek to the middle of the frame, so that rounding cannot show a neighbouring frame.
+  video.currentTime = (Math.max(0, Math.min(frame() + frames, last)) + 0.5) / questions.fps;
 }
 
 const actions = {
@@ -124,36 +124,36 @@ const keys = {
   arrowdown: () => choose(current + 1),
 };
 
-for (const [id, action] of Object.entries(actions)) $(id).addEventListener("click", () => inTurn(action));
+for (const [id, action] of Object.entries(actions)) $(id).addEventListener("click", () => enqueue(action));
 
 $("items").addEventListener("click", ({ target }) => {
   const index = [...$("items").children].indexOf(target.closest("li"));
   const verdict = target.closest("button")?.value;
-  const clicked = sheet;
-  inTurn(() => sheet === clicked && (verdict ? answer(verdict, index) : choose(index)));
+  const clicked = questions;
+  enqueue(() => questions === clicked && (verdict ? answer(verdict, index) : choose(index)));
 });
 
-// Caught on the way down, before the slider or a focused button acts on the key.
+// Handle keys in the capture phase, before the slider or a focused button acts on the key.
 function onKey(event) {
   const key = event.key.toLowerCase();
   if (!keys[key] || event.ctrlKey || event.metaKey || event.altKey) return;
   event.preventDefault();
   event.stopPropagation();
   const held = event.repeat && !key.startsWith("arrow");
-  if (event.type === "keydown" && !held) inTurn(keys[key]);
+  if (event.type === "keydown" && !held) enqueue(keys[key]);
 }
 addEventListener("keydown", onKey, true);
 addEventListener("keyup", onKey, true);
 
 // The browser's own controls would cover the bench in a paused video.
-$("scrub").addEventListener("input", () => step(Math.floor($("scrub").value * video.duration * sheet.fps) - frame()));
+$("scrub").addEventListener("input", () => step(Math.floor($("scrub").value * video.duration * questions.fps) - frame()));
 video.addEventListener("timeupdate", () => {
   $("frame").textContent = `Frame ${frame() + 1}`;
   $("scrub").value = video.currentTime / video.duration || 0;
 });
-video.addEventListener("error", () => complain("This browser cannot play this video. It should be H.264 in MP4."));
+video.addEventListener("error", () => showError("This browser cannot play this video. It should be H.264 in MP4."));
 
-inTurn(async () => {
+enqueue(async () => {
   ({ rater, done } = await (await request("videos")).json());
   position = -1;
   await showUnfinished();

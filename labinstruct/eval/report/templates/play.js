@@ -1,8 +1,8 @@
-// Only the videos in sight are loaded and played: a browser can hold few at once.
-const sight = new IntersectionObserver((changes) => {
+// Load and play only the visible videos, because a browser can hold only a few at once.
+const observer = new IntersectionObserver((changes) => {
   for (const { target: video, isIntersecting } of changes) {
     if (isIntersecting) video.play().catch(() => {});
     else if (video.readyState) video.load();
   }
 });
-document.querySelectorAll("video").forEach((video) => sight.observe(video));
+document.querySelectorAll("video").forEach((video) => observer.observe(video));
