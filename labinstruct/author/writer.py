@@ -1,4 +1,4 @@
-"""Ask a model for a draft until it keeps the rules, and never pay twice for one that did."""
+"""Ask a model for a draft until it is valid. Valid drafts are cached, so each is paid once."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from labinstruct.author import prompts
 from labinstruct.errors import InputError
 from labinstruct.files import digest, read_text, write_text
-from labinstruct.llm.chat import BadReply, image_part, json_in
+from labinstruct.llm.chat import BadReply, ChatError, extract_json, image_part
 from labinstruct.llm.meter import Meter
 from labinstruct.llm.usage import estimate
 from labinstruct.reward.judges.settings import JudgeSettings
@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 class DraftFailed(Exception):
-    """This task cannot go on. Others can."""
+    """This task cannot be drafted. The other tasks continue."""
 
 
 class Writer:
@@ -33,35 +33,38 @@ class Writer:
         self._cache = settings.cache_folder(out) / "drafts-v1"
         self._attempts = attempts
 
-    def write(self, prompt: str, pictures: Sequence[bytes], accept: Callable[[Any], T]) -> T:
-        """`accept` takes the reply's JSON. It raises InputError with what to tell the model."""
+    def write(self, prompt: str, images: Sequence[bytes], accept: Callable[[Any], T]) -> T:
+        """`accept` validates the reply's JSON. Its InputError is sent to the model as feedback."""
         settings = json.dumps([self.model, self._options, self._detail], sort_keys=True)
-        cached = self._cache / digest(settings, prompts.ROLE, prompt, *pictures)
+        cached = self._cache / digest(settings, prompts.ROLE, prompt, *images)
         with suppress(InputError, BadReply):
-            return accept(json_in(read_text(cached)))
+            return accept(extract_json(read_text(cached)))
 
-        parts = [*(image_part(p, self._detail) for p in pictures), {"type": "text", "text": prompt}]
+        parts = [*(image_part(p, self._detail) for p in images), {"type": "text", "text": prompt}]
         opening = [{"role": "system", "content": prompts.ROLE}, {"role": "user", "content": parts}]
         correction: list[Any] = []
         for _ in range(self._attempts):
-            reply = self._ask(opening + correction, prompt, pictures)
+            reply = self._ask(opening + correction, prompt, images)
             try:
-                accepted = accept(json_in(reply))
+                accepted = accept(extract_json(reply))
             except (InputError, BadReply) as error:
-                faults = str(error)
+                problems = str(error)
                 correction = [
                     {"role": "assistant", "content": reply},
-                    {"role": "user", "content": prompts.AGAIN.format(faults=faults)},
+                    {"role": "user", "content": prompts.AGAIN.format(faults=problems)},
                 ]
             else:
                 write_text(cached, reply)
                 return accepted
-        raise DraftFailed(f"no valid draft in {self._attempts} attempts. The last: {faults}")
+        raise DraftFailed(f"no valid draft in {self._attempts} attempts. Last error: {problems}")
 
-    def _ask(self, messages: list[Any], prompt: str, pictures: Sequence[bytes]) -> str:
-        size = Frames(tuple(pictures), 0).size if pictures else (1, 1)
+    def _ask(self, messages: list[Any], prompt: str, images: Sequence[bytes]) -> str:
+        size = Frames(tuple(images), 0).size if images else (1, 1)
         expected = estimate(
-            prompt, EXPECTED_OUTPUT_TOKENS, len(pictures), size, self._detail == "low"
+            prompt, EXPECTED_OUTPUT_TOKENS, len(images), size, self._detail == "low"
         )
-        form = {"type": "json_object"}
-        return self._chat.ask(messages, str, expected, response_format=form, **self._options)
+        options = {"response_format": {"type": "json_object"}, **self._options}
+        try:
+            return self._chat.ask(messages, str, expected, **options)
+        except ChatError as error:
+            raise DraftFailed(str(error)) from None

@@ -11,16 +11,16 @@ def run(video: Path, /, out: Path) -> int:
 
     Args:
         video: An mp4, mov, mkv or webm file.
-        out: The folder for 0001.jpg, 0002.jpg and so on.
+        out: Output folder for 0001.jpg, 0002.jpg and so on.
     """
     try:
         frames = sample(video)
     except VideoError as error:
         raise InputError(f"{error}.") from None
-    pictures = {out / f"{number:04}.jpg": jpeg for number, jpeg in enumerate(frames.jpegs, 1)}
-    if any(pictures.get(path) != path.read_bytes() for path in out.glob("*.jpg")):
-        raise InputError(f"{out} already holds other pictures. Choose another --out.")
-    for path, jpeg in pictures.items():
+    images = {out / f"{number:04}.jpg": jpeg for number, jpeg in enumerate(frames.jpegs, 1)}
+    if any(images.get(path) != path.read_bytes() for path in out.glob("*.jpg")):
+        raise InputError(f"{out} already holds other images. Choose another --out.")
+    for path, jpeg in images.items():
         write_bytes(path, jpeg)
-    print(f"{len(pictures)} frames, {frames.fps:.3g} to a second, are in {out}")
+    print(f"{len(images)} frames, {frames.fps:.3g} per second, are in {out}")
     return 0

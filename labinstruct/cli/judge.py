@@ -27,19 +27,24 @@ def run(
     json: bool = False,
     judge: JudgeFlags,
 ) -> int:
-    """Write OUT/<task>.json for each video. Run again, it asks only about new or changed ones.
+    """Judge each video against its task's checklist, and write the verdicts to OUT/<task>.json.
+
+    If you run the command again, it judges only new or changed videos.
 
     Args:
-        data: A data folder.
-        videos: The folder that holds <task>/video.mp4 or <task>.mp4.
-        out: The folder for the verdicts.
-        level: L1 or L2 alone.
-        dry_run: Estimate the requests, tokens and cost, and ask nothing.
+        data: Data folder with the tasks.
+        videos: Folder that holds <task>/video.mp4 or <task>.mp4.
+        out: Output folder for the verdicts.
+        level: Judge only the tasks of this level, L1 or L2.
+        dry_run: Estimate the requests, tokens and cost, without calling the judge.
         json: Print the coverage and the usage, or the estimate, as one JSON document.
     """
     tasks = load_tasks(data, level)
     if not any(find_video(videos, task).exists() for task in tasks):
-        raise InputError(f"{videos} has no video of these tasks, such as {tasks[0].id}/video.mp4.")
+        raise InputError(
+            f"{videos} has no video of these tasks, such as {tasks[0].id}/video.mp4. "
+            "Check --videos and --data."
+        )
     samples = samples_in(videos)
     folders = [(sample_folder(videos, n), sample_folder(out, n)) for n in sample_numbers(samples)]
     settings = judge_settings(judge)

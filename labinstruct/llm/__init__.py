@@ -1,1 +1,1 @@
-"""Requests to language models: the client, its limits, and what it has used."""
+"""Requests to remote models: the chat client, retries, API keys, rate limits and usage."""

@@ -1,4 +1,4 @@
-"""Every paid request passes here: it waits for its turn, and is counted."""
+"""Apply rate limits and spending caps to paid requests, and record what they use."""
 
 import secrets
 import threading
@@ -16,56 +16,56 @@ from labinstruct.schema import Record, read_record
 FORMAT = 1
 
 
-class LedgerEntry(Record):
-    """What one process has used. Each writes its own file, so none needs a lock."""
+class UsageRecord(Record):
+    """The usage of one process. Each process writes its own file, so no lock is needed."""
 
     format: int = FORMAT
     usage: Usage
 
 
-def used_so_far(ledger: Path) -> Usage:
-    return sum((read_record(LedgerEntry, f, FORMAT).usage for f in ledger.glob("[!.]*")), Usage())
+def used_so_far(folder: Path) -> Usage:
+    return sum((read_record(UsageRecord, f, FORMAT).usage for f in folder.glob("[!.]*")), Usage())
 
 
 class Meter:
-    """Each of a job's `processes` takes an equal part of the rates and of what the cap leaves."""
+    """Each of a job's `processes` gets an equal share of the rates and of the remaining budget."""
 
     def __init__(
-        self, limits: Limits | None = None, ledger: Path | None = None, processes: int = 1
+        self, limits: Limits | None = None, folder: Path | None = None, processes: int = 1
     ) -> None:
         self.limits = limits or Limits()
-        self.earlier = used_so_far(ledger) if ledger else Usage()
+        self.earlier = used_so_far(folder) if folder else Usage()
         self.used = Usage()
-        self._file = ledger / secrets.token_hex(8) if ledger else None
+        self._file = folder / secrets.token_hex(8) if folder else None
         self._processes = processes
         self._largest = self.earlier.per_request
         self._in_flight: list[Usage] = []
-        self._next_turn = 0.0
+        self._next_request_at = 0.0
         self._stopped: Exception | None = None
         self._changed = threading.Condition()
 
     @contextmanager
     def request(self, estimate: Usage) -> Iterator[Callable[[Usage], None]]:
-        """Wait until a request may go out. Yields the function to call with what it used."""
+        """Wait until a request may be sent, and yield the function that records its usage."""
         reserved = self._admit(estimate)
         try:
-            yield self._count
+            yield self._record_usage
         finally:
             with self._changed:
                 self._in_flight.remove(reserved)
                 self._changed.notify_all()
 
-    def hold_all(self, seconds: float) -> None:
+    def pause_all(self, seconds: float) -> None:
         with self._changed:
-            self._next_turn = max(self._next_turn, monotonic() + seconds)
+            self._next_request_at = max(self._next_request_at, monotonic() + seconds)
 
     def sleep(self, seconds: float) -> None:
-        """Until then, or until the meter is stopped."""
+        """Sleep, but wake up early if the meter is stopped."""
         with self._changed:
             self._changed.wait_for(lambda: self._stopped, seconds)
 
     def stop(self, reason: Exception) -> None:
-        """Requests in flight go on. All others raise `reason`."""
+        """Let the requests in flight finish. All other requests raise `reason`."""
         with self._changed:
             self._stopped = self._stopped or reason
             self._changed.notify_all()
@@ -74,23 +74,23 @@ class Meter:
         with self._changed:
             while not self._stopped:
                 expected = estimate.at_least(self._largest)
-                ahead = sum(self._in_flight, self.used + expected)
-                cap = self.limits.exceeded_by(self.earlier + ahead * self._processes)
-                # Under a cap, the first request goes alone: it shows how good the estimate is.
-                unproven = self.limits.is_capped and not self.used.requests
-                if self._in_flight and (cap or unproven):
+                projected = sum(self._in_flight, self.used + expected)
+                cap = self.limits.exceeded_by(self.earlier + projected * self._processes)
+                # Under a cap, the first request is sent alone, to test the estimate.
+                is_first_under_cap = self.limits.is_capped and not self.used.requests
+                if self._in_flight and (cap or is_first_under_cap):
                     self._changed.wait()
                 elif cap:
                     self.stop(self._cap_reached(cap))
-                elif (wait := self._next_turn - monotonic()) > 0:
+                elif (wait := self._next_request_at - monotonic()) > 0:
                     self._changed.wait(wait)
                 else:
-                    self.hold_all(self.limits.seconds_taken_by(expected * self._processes))
+                    self.pause_all(self.limits.seconds_taken_by(expected * self._processes))
                     self._in_flight.append(expected)
                     return expected
             raise self._stopped
 
-    def _count(self, usage: Usage) -> None:
+    def _record_usage(self, usage: Usage) -> None:
         with self._changed:
             self.used += usage
             self._largest = self._largest.at_least(usage)
@@ -100,6 +100,6 @@ class Meter:
     def _cap_reached(self, cap: str) -> RunStopped:
         total = used_so_far(self._file.parent) if self._file else self.used
         return RunStopped(
-            f"One more request could take the judge past {cap}. So far: "
+            f"One more request could exceed {cap}. The usage so far is "
             f"{self.limits.describe(total)}. Raise the cap, and run the same command again."
         )

@@ -1,4 +1,4 @@
-"""Tokens and their price, and the limits that a user sets on both."""
+"""Token usage, its estimate and its cost, and the user's limits on them."""
 
 import math
 from dataclasses import astuple, dataclass
@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 
 from labinstruct.schema import Settings
 
-# OpenAI's recent models and Qwen3-VL both spend a token on 32 x 32 pixels.
+# OpenAI's recent models and Qwen3-VL both use one token per 32 x 32 pixels.
 PATCH = 32
 LOW_DETAIL_SIDE = 512
 CHARACTERS_PER_TOKEN = 3.5
@@ -22,7 +22,7 @@ class Usage:
     input_tokens: int = 0
     output_tokens: int = 0
     estimated_requests: int = 0
-    """Those whose tokens no server has counted."""
+    """Number of requests whose tokens are our estimate and not the server's count."""
 
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(*map(add, astuple(self), astuple(other)))
@@ -45,7 +45,7 @@ class Usage:
 def estimate(
     text: str, output_tokens: int, frames: int, size: tuple[int, int], low_detail: bool
 ) -> Usage:
-    """A model's hidden reasoning cannot be foreseen, and is left out."""
+    """Estimate the usage of one request. Hidden reasoning cannot be predicted and is left out."""
     scale = min(1, LOW_DETAIL_SIDE / max(size)) if low_detail else 1
     per_frame = math.prod(math.ceil(side * scale / PATCH) for side in size)
     return Usage(
@@ -58,17 +58,18 @@ def estimate(
 
 class Limits(Settings):
     requests_per_minute: float | None = Field(None, gt=0)
-    """For the whole job. Requests are evenly spaced."""
+    """Maximum requests per minute, over all processes. Requests are evenly spaced."""
     tokens_per_minute: float | None = Field(None, gt=0)
-    """For the whole job."""
+    """Maximum tokens per minute, over all processes."""
     input_price: float | None = Field(None, ge=0)
-    """Per million input tokens, in any currency."""
+    """Price per million input tokens, in any currency."""
     output_price: float | None = Field(None, ge=0)
-    """Per million output tokens."""
+    """Price per million output tokens, in the same currency."""
     max_cost: float | None = Field(None, gt=0)
-    """Stop before all work on this folder, reruns included, costs more. Needs both prices."""
+    """Stop before the total cost for this output folder, including earlier runs, exceeds this
+    amount. It needs `input_price` and `output_price`."""
     max_total_tokens: int | None = Field(None, gt=0)
-    """The same cap, in tokens."""
+    """Stop before the tokens for this output folder, including earlier runs, exceed this number."""
 
     @model_validator(mode="after")
     def _a_cost_needs_both_prices(self) -> Self:
@@ -89,7 +90,7 @@ class Limits(Settings):
         ) / 1e6
 
     def exceeded_by(self, usage: Usage) -> str | None:
-        """The cap that this much would break."""
+        """Return the name and value of a cap that `usage` exceeds, if there is one."""
         if self.max_cost and (self.cost(usage) or 0) > self.max_cost:
             return f"max_cost ({self.max_cost:g})"
         if self.max_total_tokens and usage.tokens > self.max_total_tokens:
@@ -109,11 +110,13 @@ class Limits(Settings):
         }
 
     def describe(self, usage: Usage) -> str:
-        cost = self.cost(usage)
-        return (
+        text = (
             f"{usage.requests:,} requests, {usage.input_tokens:,} input and "
             f"{usage.output_tokens:,} output tokens"
-            + ("" if cost is None else f", costing {cost:,.2f}")
-            + (" (estimated)" if usage.estimated_requests == usage.requests > 0 else "")
-            + (" (partly estimated)" if 0 < usage.estimated_requests < usage.requests else "")
         )
+        if (cost := self.cost(usage)) is not None:
+            text += f", costing {cost:,.2f}"
+        if usage.estimated_requests:
+            is_partial = usage.estimated_requests < usage.requests
+            text += " (partly estimated)" if is_partial else " (estimated)"
+        return text

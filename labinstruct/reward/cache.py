@@ -1,4 +1,4 @@
-"""Answers by what they are answers to, so that none is paid for twice."""
+"""Cache answers by judge, checklist and frames, so that no answer is paid for twice."""
 
 import threading
 from collections.abc import Callable
@@ -19,31 +19,31 @@ FORMAT = 1
 
 
 def cache_keys(judge: Identity, task: Task, frames: Frames, votes: int) -> list[str]:
-    """One per vote."""
+    """Return one cache key for each vote."""
     options = [
         f"{name}={value if isinstance(value, str) else float(value)}"
         for name, value in sorted(judge.options.items())
     ]
-    asked = (judge.model, judge.prompt, *options, fingerprint(task, frames))
-    return [digest(*asked, str(vote)) for vote in range(votes)]
+    parts = (judge.model, judge.prompt, *options, fingerprint(task, frames))
+    return [digest(*parts, str(vote)) for vote in range(votes)]
 
 
 class VerdictCache:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._asking: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
+        self._key_locks: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
         self._guard = threading.Lock()
 
     def read(self, key: str, task: Task) -> list[Answer] | None:
-        with suppress(InputError, JudgeError):  # absent or damaged: it can be asked for again
+        with suppress(InputError, JudgeError):  # a missing or damaged entry is a cache miss
             path = self._path(key)
             return validate(Reply, read_json(path), path).answers(task.checklist)
         return None
 
     def read_or_ask(self, key: str, task: Task, ask: Callable[[], list[Answer]]) -> list[Answer]:
         with self._guard:
-            lock = self._asking.setdefault(key, threading.Lock())
-        with lock:  # equal videos in flight together share one answer
+            lock = self._key_locks.setdefault(key, threading.Lock())
+        with lock:  # identical videos that are judged at the same time share one request
             if (answers := self.read(key, task)) is None:
                 answers = ask()
                 write_json(self._path(key), {"format": FORMAT, "qa_results": results_of(answers)})

@@ -23,21 +23,21 @@ from labinstruct.video.sampling import as_video
 
 @dataclass(frozen=True)
 class Rewards:
-    """One entry per video, in the order given. A video that was not judged has NaN, never 0."""
+    """Each array has one entry per video, in order. An unjudged video has NaN, never 0."""
 
     rewards: NDArray[np.float64]
     scores: dict[str, NDArray[np.float64]]
-    """The paper's nine figures by name, from 0 to 1."""
+    """The paper's nine metrics by name, each from 0 to 1."""
     failures: dict[int, str]
-    """Why a video was not judged, by its position."""
+    """The reason why a video was not judged, by the video's index."""
 
 
 class ChecklistReward:
-    """Turns tasks and videos into the paper's Overall, from 0 to 1.
+    """A reward function that gives each video the paper's Overall, from 0 to 1.
 
-    With `dense` above 0, videos whose Overall is 0 get from -dense to 0 instead, by how much of
-    their checklist they pass. With `votes`, each verdict is the majority of that many answers.
-    With `cache`, a folder, no answer is asked for twice.
+    If `dense` is above 0, a video whose Overall is 0 gets a reward from -dense to 0 instead,
+    which rises with the weighted share of items that it passes. Each verdict is the majority of
+    `votes` answers. `cache` is a folder in which answers are kept, so that none is paid for twice.
     """
 
     def __init__(
@@ -72,7 +72,7 @@ class ChecklistReward:
             raise InputError(
                 f"There are {len(tasks)} tasks and {len(videos)} videos. Pass a task for each."
             )
-        checked = [as_video(video, fps) for video in videos]  # before any is paid for
+        checked = [as_video(video, fps) for video in videos]  # before any request is paid for
         with self._evaluator() as evaluator:
             pending = list(map(evaluator.submit, tasks, checked))
             outcomes = [future.result() for future in pending]
@@ -94,7 +94,7 @@ class ChecklistReward:
         *,
         fps: float | None = None,
     ) -> Callable[..., list[float | None]]:
-        """A reward function for trl's trainers, whose model rewrites the tasks' instructions.
+        """Return a reward function for a trl trainer whose model rewrites task instructions.
 
         `generate` makes a video from a task and a rewritten instruction. The data set needs a
         `task_id` column. A video that was not judged gives None.
@@ -105,11 +105,13 @@ class ChecklistReward:
             completions: Sequence[Any], task_id: Sequence[str] = (), **_: Any
         ) -> list[float | None]:
             if len(task_id) != len(completions) or not by_id.keys() >= set(task_id):
-                raise InputError("The data set needs a task_id column, with these tasks' ids.")
-            own = [by_id[id_] for id_ in task_id]
+                raise InputError(
+                    "The data set needs a task_id column that holds the ids of `tasks`."
+                )
+            batch = [by_id[id_] for id_ in task_id]
             texts = (c if isinstance(c, str) else c[-1]["content"] for c in completions)
-            videos = [generate(task, text.strip()) for task, text in zip(own, texts, strict=True)]
-            rewards = self(own, videos, fps=fps).rewards.tolist()
+            videos = [generate(task, text.strip()) for task, text in zip(batch, texts, strict=True)]
+            rewards = self(batch, videos, fps=fps).rewards.tolist()
             return [None if math.isnan(value) else value for value in rewards]
 
         return checklist

@@ -1,4 +1,4 @@
-"""From a video to its verdicts. Training, the leaderboard and `ChecklistReward` all come here."""
+"""Turn a video into verdicts. Training, evaluation and `ChecklistReward` all use this module."""
 
 import logging
 import os
@@ -36,22 +36,22 @@ class Evaluator:
         cache: Path | None = None,
         meter: Meter | None = None,
     ) -> None:
-        """`meter` is the one that the judge's requests pass, if any."""
+        """`meter` is the one that the judge reports its requests to, if it has any."""
         self.judge = guarded(judge)
         self.identity = judge.identity.model_copy(update={"votes": votes})
         self.meter = meter or Meter()
         self._cache = VerdictCache(cache) if cache else None
-        self._seats = threading.Semaphore(concurrency)
-        # The extra threads sample the next videos while the judge has these.
-        ahead = min(concurrency, os.cpu_count() or 1)
-        self._pool = ThreadPoolExecutor(concurrency + ahead, thread_name_prefix="judge")
+        self._slots = threading.Semaphore(concurrency)
+        # The extra threads sample frames from the next videos while the judge is busy.
+        samplers = min(concurrency, os.cpu_count() or 1)
+        self._pool = ThreadPoolExecutor(concurrency + samplers, thread_name_prefix="judge")
         self._stopped: Exception | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        """Answers in flight are paid for, so they are awaited. Nothing more is asked."""
+        """Send no more requests, but wait for those in flight, because they are paid for."""
         self._stop(CancelledError())
         if kind and issubclass(kind, KeyboardInterrupt):
             logger.info("Waiting for the answers in flight, to save them.")
@@ -60,9 +60,10 @@ class Evaluator:
     def submit(
         self, task: Task, video: Video, save_to: Path | None = None, afresh: bool = False
     ) -> Future[Outcome]:
-        """With `save_to`, verdicts are kept in that file, and reused while they still apply.
+        """Start judging a video. The future holds its answers or a Failure.
 
-        With `afresh`, the cache is neither read nor written.
+        With `save_to`, the verdicts are written to that file, and are reused as long as the judge,
+        the checklist and the frames stay the same. With `afresh`, the cache is not used.
         """
         if self._stopped:
             raise self._stopped
@@ -70,8 +71,8 @@ class Evaluator:
         return self._pool.submit(self._evaluate, task, video, file, afresh)
 
     def ask(self, task: Task, frames: Frames) -> list[Answer]:
-        """Once, past the cache. Raises JudgeError."""
-        with self._seats:
+        """Ask the judge once, without the cache. This raises JudgeError if the judge fails."""
+        with self._slots:
             if self._stopped:
                 raise self._stopped
             try:
@@ -94,6 +95,7 @@ class Evaluator:
             answers = majority([self._vote(key, task, frames, afresh) for key in keys])
         except (VideoError, JudgeError) as error:
             failure = Failure.of(error)
+            logger.debug(f"A video of {task.id} was not judged: {failure.reason}")
             if file:
                 file.write_failure(failure)
             return failure
@@ -102,8 +104,9 @@ class Evaluator:
         return answers
 
     def _vote(self, key: str, task: Task, frames: Frames, afresh: bool) -> list[Answer]:
-        ask = partial(self.ask, task, frames)
-        return self._cache.read_or_ask(key, task, ask) if self._cache and not afresh else ask()
+        if afresh or not self._cache:
+            return self.ask(task, frames)
+        return self._cache.read_or_ask(key, task, partial(self.ask, task, frames))
 
     def _stop(self, reason: Exception) -> None:
         self._stopped = self._stopped or reason

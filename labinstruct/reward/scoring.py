@@ -18,7 +18,7 @@ CORE_DIMENSIONS = (
 
 @dataclass(frozen=True)
 class Score:
-    """The nine figures, each from 0 to 1."""
+    """The paper's nine metrics for one video, each from 0 to 1."""
 
     object_consistency: float
     action_fidelity: float
@@ -31,10 +31,11 @@ class Score:
     overall: float
 
 
-METRICS = tuple(figure.name for figure in fields(Score))
+METRICS = tuple(metric.name for metric in fields(Score))
 
 
 def score(answers: Sequence[Answer]) -> Score:
+    """Compute the paper's metrics from the answers to one task's whole checklist."""
     objects, action, state, physics = (_dimension(answers, each) for each in CORE_DIMENSIONS)
     core = (objects * action * state * physics) ** (1 / 4)
     completion = max(0.0, 1 - sum(map(is_critical_miss, answers)) / 2)
@@ -73,7 +74,7 @@ def is_critical_miss(answer: Answer) -> bool:
 
 
 def closes_gate(answer: Answer) -> bool:
-    """Only a `no` does."""
+    """Only `no` closes the scene or safety gate. An unjudgeable item leaves it open."""
     return answer.item.dimension not in CORE_DIMENSIONS and answer.verdict is Verdict.NO
 
 

@@ -1,4 +1,4 @@
-"""Verdicts on disk: the official `qa_results` shape, plus what they are verdicts of."""
+"""Verdict files: the official `qa_results` format, plus the judge and an input fingerprint."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class Stored(Reply):
 
     @property
     def identity(self) -> Identity:
-        """The official tools record the model, and frames over duration, such as 3.938."""
+        """The official tools record only the model and a measured frame rate, such as 3.938."""
         rate = round(self.judge_fps or JUDGE_FPS)
         options = {} if rate == JUDGE_FPS else {"fps": rate}
         return self.judge or Identity(model=self.judge_model or "unknown", options=options)
@@ -36,9 +36,9 @@ class Stored(Reply):
             answers = self.answers(task.checklist)
         except JudgeError as error:
             return Failure.of(error)
-        asked = {result.qa_id.casefold(): result.question for result in self.qa_results}
+        questions = {result.qa_id.casefold(): result.question for result in self.qa_results}
         for item in task.checklist:
-            if fold(asked[item.qa_id.casefold()] or item.question) != fold(item.question):
+            if fold(questions[item.qa_id.casefold()] or item.question) != fold(item.question):
                 return Failure.of(f"{item.qa_id} was reworded after it was judged")
         return answers
 
@@ -61,7 +61,7 @@ def results_of(answers: Sequence[Answer]) -> list[dict[str, Any]]:
 
 @dataclass(frozen=True)
 class VerdictFile:
-    """`<name>.json` holds verdicts. In its absence, `<name>.failed` may say why."""
+    """`<name>.json` holds verdicts. If it is missing, `<name>.failed` may hold the reason."""
 
     path: Path
     task: Task
@@ -78,19 +78,18 @@ class VerdictFile:
         return stored
 
     def answers_of(self, judge: Identity, frames: Frames) -> list[Answer] | None:
-        """The stored answers, if they are this judge's on these frames and this checklist."""
+        """Return the stored answers, if this judge gave them for these frames and checklist."""
         stored = self.read()
-        if stored and (stored.identity, stored.fingerprint) == (
-            judge,
-            fingerprint(self.task, frames),
-        ):
-            return stored.answers(self.task.checklist)
-        return None
+        if not stored or stored.identity != judge:
+            return None
+        if stored.fingerprint != fingerprint(self.task, frames):
+            return None
+        return stored.answers(self.task.checklist)
 
     def why_absent(self) -> Failure:
-        note = self._failure_note
-        said = note.read_text("utf-8").strip() if note.exists() else f"no {self.path.name}"
-        return Failure.of(said)
+        file = self._failure_file
+        reason = file.read_text("utf-8").strip() if file.exists() else f"no {self.path.name}"
+        return Failure.of(reason)
 
     def write(self, answers: list[Answer], judge: Identity, frames: Frames) -> None:
         document = {
@@ -104,21 +103,21 @@ class VerdictFile:
             "judge": judge.model_dump(),
             "fingerprint": fingerprint(self.task, frames),
         }
-        self._set_aside()
+        self._move_to_superseded()
         write_json(self.path, document)
-        self._failure_note.unlink(missing_ok=True)
+        self._failure_file.unlink(missing_ok=True)
 
     def write_failure(self, failure: Failure) -> None:
-        self._set_aside()
-        write_text(self._failure_note, failure.reason + "\n")
+        self._move_to_superseded()
+        write_text(self._failure_file, failure.reason + "\n")
 
-    def _set_aside(self) -> None:
-        """Verdicts on an earlier video must not be scored, but they were paid for."""
+    def _move_to_superseded(self) -> None:
+        """Outdated verdicts must not be scored, but they are kept because they were paid for."""
         if self.path.exists():
-            kept = self.path.parent / "superseded"
-            kept.mkdir(exist_ok=True)
-            self.path.replace(kept / f"{self.path.stem}.{digest(self.path.read_bytes())}.json")
+            folder = self.path.parent / "superseded"
+            folder.mkdir(exist_ok=True)
+            self.path.replace(folder / f"{self.path.stem}.{digest(self.path.read_bytes())}.json")
 
     @property
-    def _failure_note(self) -> Path:
+    def _failure_file(self) -> Path:
         return self.path.with_suffix(".failed")

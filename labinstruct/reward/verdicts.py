@@ -1,4 +1,4 @@
-"""What a judge says about a video, or why it said nothing."""
+"""A judge's answers about a video, or the reason why there are none."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -15,6 +15,8 @@ MAX_REASON_LENGTH = 500
 
 
 class Verdict(Word):
+    """`YES` is always the good answer. `UNJUDGEABLE` means that the frames do not show enough."""
+
     YES = "yes"
     NO = "no"
     UNJUDGEABLE = "unjudgeable"
@@ -22,7 +24,7 @@ class Verdict(Word):
 
 @dataclass(frozen=True)
 class Answer:
-    """A verdict beside the checklist's own item, which alone gives dimension and importance."""
+    """The verdict on one checklist item. `confidence` and `rationale` do not affect the score."""
 
     item: Item
     verdict: Verdict
@@ -31,7 +33,7 @@ class Answer:
 
 
 def majority(votes: Sequence[Sequence[Answer]]) -> list[Answer]:
-    """An item is `yes` or `no` if over half of the votes say so, and else unjudgeable."""
+    """An item is `yes` or `no` if over half of the votes say so. Otherwise it is unjudgeable."""
 
     def of_one_item(*answers: Answer) -> Answer:
         [(verdict, count)] = Counter(answer.verdict for answer in answers).most_common(1)
@@ -51,7 +53,7 @@ class Failure:
 
     @classmethod
     def of(cls, error: object) -> "Failure":
-        """One printable line, since a server's words end up in terminals and logs."""
+        """Keep one printable line, because a server's text ends up in terminals and logs."""
         return cls(printable(str(error))[:MAX_REASON_LENGTH])
 
 
@@ -70,12 +72,12 @@ class Result(Record):
 
     @field_validator("verdict", mode="before")
     @classmethod
-    def _official_pages_spelling(cls, word: Any) -> Any:
+    def _accept_the_official_pages_spelling(cls, word: Any) -> Any:
         return Verdict.UNJUDGEABLE if fold(str(word)) == "unjudgable" else word
 
     @field_validator("confidence", "rationale", "question", mode="wrap")
     @classmethod
-    def _remarks_never_void_a_verdict(cls, value: Any, parse: ValidatorFunctionWrapHandler) -> Any:
+    def _ignore_invalid_remarks(cls, value: Any, parse: ValidatorFunctionWrapHandler) -> Any:
         try:
             return parse(value)
         except ValueError:
@@ -83,7 +85,7 @@ class Result(Record):
 
 
 class Reply(Record):
-    """The official reply shape, as a judge sends it and as a verdict file holds it."""
+    """The official reply format, which a judge sends and a verdict file stores."""
 
     qa_results: list[Result]
 

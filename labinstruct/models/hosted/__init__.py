@@ -1,1 +1,1 @@
-"""Models behind a vendor's API, where each video is a paid job: submit, poll, download."""
+"""Video models behind a vendor's API. Each video is a paid job: submit, poll, download."""

@@ -1,4 +1,4 @@
-"""A hosted model as a generator: what is asked of the vendor for each task."""
+"""A hosted model as a generator. It turns each task into a submission to the vendor."""
 
 import base64
 import io
@@ -11,24 +11,21 @@ import httpx2
 from PIL import Image, ImageOps
 
 from labinstruct.benchmark.task import Level, Task
-from labinstruct.caveats import (
-    Caveat,
-    not_comparable,
-)
+from labinstruct.caveats import Caveat, not_comparable
 from labinstruct.errors import InputError
 from labinstruct.files import digest
 from labinstruct.liveness import waiting
 from labinstruct.models.base import VideoRequest, VideoResult
-from labinstruct.models.hosted.client import Client
+from labinstruct.models.hosted.client import VendorClient
 from labinstruct.models.hosted.job_file import JobFile
 from labinstruct.models.hosted.jobs import JobQueue
 from labinstruct.models.hosted.settings import Hosting
-from labinstruct.models.hosted.vendors import VENDORS, Request, Vendor
+from labinstruct.models.hosted.vendors import VENDORS, Submission, Vendor
 from labinstruct.models.settings import GenerationParams, GenerationSettings
 
 PAPER_SECONDS = {Level.L1: 4, Level.L2: 12}
 SEED_LIMIT = 2**31
-# Within both vendors' limits on a photo.
+# These are within both vendors' limits on the first frame.
 MIN_SHORT_SIDE, MAX_SHORT_SIDE, MAX_ASPECT = 320, 1440, 2.4
 
 
@@ -73,7 +70,7 @@ class HostedGenerator:
         }
 
     def params(self, task: Task) -> GenerationParams:
-        """The vendor picks the exact size, and tells nothing of steps and guidance."""
+        """The size is approximate, and steps and guidance are placeholders: the vendor decides."""
         area = int(self.hosting.resolution.removesuffix("p")) ** 2 * 16 / 9
         size = _photo(task).size
         width, height = (round(side * math.sqrt(area / math.prod(size))) for side in size)
@@ -87,11 +84,11 @@ class HostedGenerator:
         caveats = [
             Caveat(text=f"The paper's settings for {self.name} are unpublished, and may differ.")
         ]
-        departs = {
+        differs = {
             "frames": any(self.seconds[t.level] != PAPER_SECONDS[t.level] for t in tasks),
             "resolution": self.hosting.resolution != Hosting().resolution,
         }
-        if changed := ", ".join(key for key in departs if departs[key]):
+        if changed := ", ".join(key for key in differs if differs[key]):
             caveats.append(not_comparable(f"Not the model's default {changed}"))
         if self.model_id != self.vendor.model_id:
             caveats.append(
@@ -104,25 +101,26 @@ class HostedGenerator:
     def warnings(self, tasks: Sequence[Task]) -> list[str]:
         return []
 
-    def generate_all(self, orders: Sequence[VideoRequest]) -> Iterator[VideoResult]:
+    def generate_all(self, requests: Sequence[VideoRequest]) -> Iterator[VideoResult]:
         with httpx2.Client(timeout=self.hosting.timeout) as http, waiting():
-            queue = JobQueue(Client(self.vendor, self.base_url, http), self.hosting, self._request)
-            yield from queue.run([(order, self._job_file(order)) for order in orders])
+            client = VendorClient(self.vendor, self.base_url, http)
+            queue = JobQueue(client, self.hosting, self._submission)
+            yield from queue.run([(request, self._job_file(request)) for request in requests])
 
-    def _job_file(self, order: VideoRequest) -> JobFile:
-        sent = {"base_url": self.base_url, "seed": order.seed % SEED_LIMIT}
-        return JobFile(order.folder / "job.json", self.provenance(order.task) | sent)
+    def _job_file(self, request: VideoRequest) -> JobFile:
+        sent = {"base_url": self.base_url, "seed": request.seed % SEED_LIMIT}
+        return JobFile(request.folder / "job.json", self.provenance(request.task) | sent)
 
-    def _request(self, order: VideoRequest) -> Request:
+    def _submission(self, request: VideoRequest) -> Submission:
         jpeg = io.BytesIO()
-        _photo(order.task).save(jpeg, "JPEG", quality=95, subsampling=0)
-        return Request(
+        _photo(request.task).save(jpeg, "JPEG", quality=95, subsampling=0)
+        return Submission(
             model_id=self.model_id,
-            instruction=order.task.instruction,
+            instruction=request.task.instruction,
             photo_url=f"data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}",
             resolution=self.hosting.resolution,
-            seconds=self.seconds[order.task.level],
-            seed=order.seed % SEED_LIMIT,
+            seconds=self.seconds[request.task.level],
+            seed=request.seed % SEED_LIMIT,
         )
 
 
@@ -138,7 +136,7 @@ def _whole_seconds(name: str, frames: int) -> int:
 
 
 def _photo(task: Task) -> Image.Image:
-    """Scaled, and cropped about the centre, only if a vendor would refuse it as it is."""
+    """Resize and centre-crop the first frame, but only if a vendor would refuse it otherwise."""
     photo = task.photo()
     short = min(photo.size)
     scale = min(max(short, MIN_SHORT_SIDE), MAX_SHORT_SIDE) / short

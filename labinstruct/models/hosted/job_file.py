@@ -1,4 +1,4 @@
-"""`<task>/job.json`: while it exists, that task is never submitted again."""
+"""The file `<task>/job.json`. While it exists, that task is never submitted again."""
 
 import os
 from dataclasses import dataclass
@@ -14,10 +14,10 @@ from labinstruct.schema import Record, validate
 FORMAT = 1
 
 
-class Stored(Record):
+class JobRecord(Record):
     format: int
     id: str | None
-    """None from just before the submission until the vendor's answer."""
+    """None from just before the submission until the vendor replies."""
     submitted: str
     origin: dict[str, Any]
 
@@ -26,45 +26,45 @@ class Stored(Record):
 class JobFile:
     path: Path
     origin: dict[str, Any]
-    """What is asked for, and of which server."""
+    """The job's settings and the base URL that it is sent to."""
 
-    def read(self) -> Stored | None:
+    def read(self) -> JobRecord | None:
         if not self.path.exists():
             return None
-        stored = validate(Stored, read_json(self.path), self.path)
-        check_format(self.path, stored.format, FORMAT)
-        if changed := differences(stored.origin, self.origin):
+        record = validate(JobRecord, read_json(self.path), self.path)
+        check_format(self.path, record.format, FORMAT)
+        if changed := differences(record.origin, self.origin):
             raise InputError(
-                f"{self.path} is of a job submitted with {changed}. Use those settings to collect "
-                "it, choose another --out, or remove that file to give it up."
+                f"{self.path} belongs to a job submitted with {changed}. Use those settings to "
+                "collect it, choose another --out, or remove that file to abandon the job."
             )
-        return stored
+        return record
 
-    def claim(self) -> Stored:
-        """Record the intent to submit. Of two runs in one folder, only one can."""
+    def claim(self) -> JobRecord:
+        """Record the intent to submit. If two runs share a folder, only one of them succeeds."""
         now = datetime.now(UTC).isoformat(timespec="seconds")
-        intent = Stored(format=FORMAT, id=None, submitted=now, origin=self.origin)
+        record = JobRecord(format=FORMAT, id=None, submitted=now, origin=self.origin)
         self.path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            _create(self.path, intent)
+            _create(self.path, record)
         except FileExistsError:
             raise InputError(
                 f"{self.path} has just appeared, so another run is using this --out. Let it finish."
             ) from None
-        return intent
+        return record
 
-    def confirm(self, intent: Stored, job_id: str) -> None:
+    def confirm(self, record: JobRecord, job_id: str) -> None:
         with staged(self.path) as stage:
             stage.unlink(missing_ok=True)
-            _create(stage, intent.model_copy(update={"id": job_id}))
+            _create(stage, record.model_copy(update={"id": job_id}))
 
     def release(self) -> None:
-        """Only once it is certain that no video will come."""
+        """Call this only when it is certain that no video will come."""
         self.path.unlink(missing_ok=True)
 
 
-def _create(path: Path, stored: Stored) -> None:
+def _create(path: Path, record: JobRecord) -> None:
     with path.open("x", encoding="utf-8") as file:
-        file.write(stored.model_dump_json(indent=2) + "\n")
+        file.write(record.model_dump_json(indent=2) + "\n")
         file.flush()
-        os.fsync(file.fileno())  # a power cut must not lose it either
+        os.fsync(file.fileno())  # the record must survive a power cut

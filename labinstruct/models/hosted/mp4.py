@@ -1,4 +1,4 @@
-"""Tell a whole video from a broken download."""
+"""Detect a truncated or corrupt download."""
 
 import tempfile
 from pathlib import Path
@@ -7,23 +7,23 @@ from labinstruct.video.decoding import VideoError
 from labinstruct.video.sampling import sample
 
 
-def is_whole_mp4(content: bytes) -> bool:
+def is_complete_mp4(content: bytes) -> bool:
     return content[4:8] == b"ftyp" and _ends_with_a_box(content) and _decodes(content)
 
 
 def _ends_with_a_box(content: bytes) -> bool:
-    """An MP4 is a row of boxes that each state their size. Decoders forgive a short last one."""
+    """An MP4 is a sequence of boxes with stated sizes. Decoders accept a truncated last box."""
     end = 0
     while end + 8 <= len(content):
         size = int.from_bytes(content[end : end + 4])
-        if size == 0:  # up to the end of the file
+        if size == 0:  # the box extends to the end of the file
             return True
         end += max(8, int.from_bytes(content[end + 8 : end + 16]) if size == 1 else size)
     return end == len(content)
 
 
 def _decodes(content: bytes) -> bool:
-    """To the end, as it will for the judge."""
+    """Decode the whole video, in the same way as for the judge."""
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "video.mp4")
         file.write_bytes(content)

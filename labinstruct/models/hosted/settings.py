@@ -1,43 +1,37 @@
-"""What the user decides about a hosted model."""
+"""The `--hosted.*` settings."""
 
 from typing import Literal
-from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator
 
+from labinstruct.llm.credentials import is_plain_url
 from labinstruct.schema import Settings
 
 
 class Hosting(Settings):
     base_url: str | None = None
-    """The vendor's API in the region of your key."""
+    """URL of the vendor's API, in the region of your key."""
     model_id: str | None = Field(None, min_length=1)
-    """The vendor's own name for the model, where it is not the usual one."""
+    """The vendor's name for the model, if it differs from the default."""
     resolution: Literal["480p", "720p", "1080p"] = "480p"
-    """480p, 720p or 1080p. The video takes the photo's shape."""
+    """Resolution of the video. Its aspect ratio is that of the first frame."""
     jobs: int = Field(4, ge=1, le=64)
-    """Jobs in flight at once."""
+    """Number of jobs that run at the vendor at the same time."""
     poll_seconds: float = Field(10, gt=0, le=600)
-    """Between looks at a job, and before the first retry."""
+    """Seconds between status checks of a job. It is also the delay before the first retry."""
     wait_minutes: float = Field(120, gt=0)
-    """After this long, an unfinished job is left for the next run to collect."""
+    """Minutes to wait for a job. An unfinished job is left for the next run to collect."""
     timeout: float = Field(120, gt=0, le=3600)
-    """Seconds of silence after which a request is given up."""
+    """Seconds without a response after which a request fails."""
     retries: int = Field(4, ge=0, le=20)
-    """Further tries of a request that is safe to repeat."""
+    """Maximum number of retries of a request that is safe to repeat."""
 
     @field_validator("base_url")
     @classmethod
-    def _holds_no_secret(cls, base_url: str) -> str:
-        """The URL is saved with each job, and is shown in messages."""
-        try:
-            url = urlsplit(base_url)
-            valid = url.scheme in ("http", "https") and url.hostname and url.port != 0
-        except ValueError:
-            valid = False
-        if not valid or not base_url.isprintable() or set(base_url) & set("@?#<> "):
+    def _url_cannot_hold_a_key(cls, base_url: str) -> str:
+        if not is_plain_url(base_url):
             raise ValueError(
                 "base_url must look like https://host/api/v1, with no login or query in it. "
-                "The key goes in the environment."
+                "Put the key in the vendor's environment variable."
             )
         return base_url.rstrip("/")

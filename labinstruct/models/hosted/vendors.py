@@ -1,4 +1,4 @@
-"""Each vendor's limits, and its words for a request, a job and an error."""
+"""Each vendor's limits, and the format of its requests, job states and errors."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 
 @dataclass(frozen=True)
-class Request:
+class Submission:
     model_id: str
     instruction: str
     photo_url: str
@@ -16,16 +16,16 @@ class Request:
     seed: int
 
 
-class State(Enum):
+class JobState(Enum):
     WAITING = auto()
     DONE = auto()
     FAILED = auto()
-    FORGOTTEN = auto()
+    NOT_FOUND = auto()
 
 
 @dataclass(frozen=True)
-class Reply:
-    """What any answer of a vendor may hold. What it lacks is empty."""
+class VendorReply:
+    """The fields of any reply from a vendor. A field that the reply lacks is empty."""
 
     job_id: str
     status: str
@@ -37,20 +37,20 @@ class Reply:
 class Vendor(Protocol):
     key_variable: str
     base_url: str | None
-    """None where each account has its own."""
+    """None if each account has its own URL."""
     model_id: str
     fps: int
     seconds: range
     submit_path: str
     submit_headers: Mapping[str, str]
     jobs_path: str
-    final_states: Mapping[str, State]
+    final_states: Mapping[str, JobState]
     account_codes: tuple[str, ...]
-    """Errors that every other task would meet too."""
+    """Error codes about the account, which would fail every other task too."""
 
-    def body(self, request: Request) -> dict[str, Any]: ...
+    def body(self, submission: Submission) -> dict[str, Any]: ...
 
-    def read(self, document: Any) -> Reply: ...
+    def parse(self, document: Any) -> VendorReply: ...
 
 
 class Seedance:
@@ -61,11 +61,11 @@ class Seedance:
     seconds = range(4, 16)
     submit_path = jobs_path = "/contents/generations/tasks"
     submit_headers: Mapping[str, str] = {}
-    final_states: Mapping[str, State] = {
-        "succeeded": State.DONE,
-        "failed": State.FAILED,
-        "cancelled": State.FAILED,
-        "expired": State.FAILED,
+    final_states: Mapping[str, JobState] = {
+        "succeeded": JobState.DONE,
+        "failed": JobState.FAILED,
+        "cancelled": JobState.FAILED,
+        "expired": JobState.FAILED,
     }
     account_codes: tuple[str, ...] = (
         "AuthenticationError",
@@ -74,27 +74,27 @@ class Seedance:
         "SetLimitExceeded",
     )
 
-    def body(self, request: Request) -> dict[str, Any]:
+    def body(self, submission: Submission) -> dict[str, Any]:
         return {
-            "model": request.model_id,
+            "model": submission.model_id,
             "content": [
-                {"type": "text", "text": request.instruction},
+                {"type": "text", "text": submission.instruction},
                 {
                     "type": "image_url",
-                    "image_url": {"url": request.photo_url},
+                    "image_url": {"url": submission.photo_url},
                     "role": "first_frame",
                 },
             ],
-            "resolution": request.resolution,
+            "resolution": submission.resolution,
             "ratio": "adaptive",
-            "duration": request.seconds,
-            "seed": request.seed,
+            "duration": submission.seconds,
+            "seed": submission.seed,
             "generate_audio": False,
             "watermark": False,
         }
 
-    def read(self, document: Any) -> Reply:
-        return Reply(
+    def parse(self, document: Any) -> VendorReply:
+        return VendorReply(
             job_id=_text(document, "id"),
             status=_text(document, "status"),
             video_url=_text(document, "content", "video_url"),
@@ -112,34 +112,34 @@ class Wan3:
     submit_path = "/services/aigc/video-generation/video-synthesis"
     submit_headers: Mapping[str, str] = {"X-DashScope-Async": "enable"}
     jobs_path = "/tasks"
-    final_states: Mapping[str, State] = {
-        "SUCCEEDED": State.DONE,
-        "FAILED": State.FAILED,
-        "CANCELED": State.FAILED,
-        "UNKNOWN": State.FORGOTTEN,
+    final_states: Mapping[str, JobState] = {
+        "SUCCEEDED": JobState.DONE,
+        "FAILED": JobState.FAILED,
+        "CANCELED": JobState.FAILED,
+        "UNKNOWN": JobState.NOT_FOUND,
     }
     account_codes: tuple[str, ...] = ("InvalidApiKey", "Arrearage")
 
-    def body(self, request: Request) -> dict[str, Any]:
+    def body(self, submission: Submission) -> dict[str, Any]:
         return {
-            "model": request.model_id,
+            "model": submission.model_id,
             "input": {
-                "prompt": request.instruction,
-                "media": [{"type": "first_frame", "url": request.photo_url}],
+                "prompt": submission.instruction,
+                "media": [{"type": "first_frame", "url": submission.photo_url}],
             },
             "parameters": {
-                "resolution": request.resolution.upper(),
+                "resolution": submission.resolution.upper(),
                 "ratio": "adaptive",
-                "duration": request.seconds,
-                "seed": request.seed,
+                "duration": submission.seconds,
+                "seed": submission.seed,
                 "audio": False,
                 "watermark": False,
                 "prompt_extend": False,  # it would rewrite the instruction
             },
         }
 
-    def read(self, document: Any) -> Reply:
-        return Reply(
+    def parse(self, document: Any) -> VendorReply:
+        return VendorReply(
             job_id=_text(document, "output", "task_id"),
             status=_text(document, "output", "task_status"),
             video_url=_text(document, "output", "video_url"),

@@ -1,4 +1,4 @@
-"""What every judge is: frames and a checklist in, a verdict for each item out."""
+"""The judge protocol. A judge gets frames and a checklist, and gives a verdict on each item."""
 
 from typing import Any, Protocol, runtime_checkable
 
@@ -11,21 +11,25 @@ from labinstruct.reward.verdicts import Answer
 from labinstruct.schema import Record
 from labinstruct.video.sampling import Frames
 
-KEY_VARIABLE = "OPENAI_API_KEY"
-
 
 class Identity(Record):
-    """All that makes one judge's verdicts differ from another's. It is saved with each of them."""
+    """Everything that makes one judge's verdicts differ from another's.
+
+    It is saved with every verdict. `model`, `prompt` and `options` are part of the cache key.
+    """
 
     model: str
+    """The judge's name in tables and reports."""
     prompt: str = ""
-    """A fingerprint of the wording."""
+    """A fingerprint or version of the prompt."""
     options: dict[str, str | int | float] = {}  # noqa: RUF012 - pydantic copies defaults
+    """Any other settings that affect the verdicts."""
     votes: int = 1
+    """Number of answers behind each verdict. The evaluator sets it."""
     caveat: str = ""
-    """Shown under every table of this judge's scores."""
+    """A note that is shown under every table of this judge's scores."""
     simulated: bool = False
-    """Whether it judges the simulated lab, whose scores are no benchmark results."""
+    """Whether it judges the simulated lab, whose scores are not benchmark results."""
 
     @model_validator(mode="before")
     @classmethod
@@ -46,15 +50,20 @@ class Identity(Record):
 
 
 class Judge(Protocol):
+    """Any object with these two members is a judge. It need not inherit from this class."""
+
     @property
     def identity(self) -> Identity: ...
 
     def answer(self, task: Task, frames: Frames) -> list[Answer]:
-        """Answer every item in order, or raise JudgeError. Called from several threads."""
+        """Return one Answer for each item of `task.checklist`, in order, or raise JudgeError.
+
+        Several threads may call this method at the same time.
+        """
 
 
 @runtime_checkable
 class Metered(Protocol):
-    """A judge that is paid by the request."""
+    """A judge whose requests are paid for, and therefore subject to limits."""
 
     def report_to(self, meter: Meter) -> None: ...

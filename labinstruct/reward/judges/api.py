@@ -1,4 +1,4 @@
-"""A judge behind an OpenAI-compatible endpoint: one request per video."""
+"""The judge for OpenAI-compatible endpoints."""
 
 import os
 from functools import partial
@@ -6,11 +6,12 @@ from pathlib import Path
 
 from labinstruct.benchmark.task import Task
 from labinstruct.errors import InputError
-from labinstruct.llm.chat import BadReply, ChatClient, image_part, json_in
+from labinstruct.llm.chat import BadReply, ChatClient, ChatError, extract_json, image_part
+from labinstruct.llm.credentials import DEFAULT_KEY_VARIABLE
 from labinstruct.llm.meter import Meter
 from labinstruct.llm.usage import OUTPUT_TOKENS_PER_ITEM, Usage, estimate
-from labinstruct.reward.judges import KEY_VARIABLE, Identity
-from labinstruct.reward.judges.prompt import OwnPrompt
+from labinstruct.reward.judges import Identity
+from labinstruct.reward.judges.prompt import DefaultPrompt
 from labinstruct.reward.judges.prompt_file import PromptFile
 from labinstruct.reward.verdicts import Answer, JudgeError, Reply
 from labinstruct.schema import validate
@@ -18,10 +19,12 @@ from labinstruct.video.sampling import JUDGE_FPS, Frames
 
 
 class ApiJudge:
-    """The key, where the server wants one, comes from the environment's `key_variable`.
+    """A judge that sends one request per video to an OpenAI-compatible endpoint.
 
-    As in the official request, the four options of the model are sent only when set.
-    `prompt_file` is your copy of the official prompt; without it, the prompt is our own.
+    If the server needs a key, it is read from the environment variable `key_variable`. As in the
+    official request, `temperature`, `reasoning_effort`, `max_completion_tokens` and `detail` are
+    sent only if they are set. `prompt_file` is your copy of the official prompt. Without it,
+    labinstruct's own prompt is used.
     """
 
     def __init__(
@@ -36,7 +39,7 @@ class ApiJudge:
         prompt_file: str | os.PathLike[str] | None = None,
         timeout: float = 600,
         retries: int = 4,
-        key_variable: str = KEY_VARIABLE,
+        key_variable: str = DEFAULT_KEY_VARIABLE,
     ) -> None:
         options = {
             "temperature": temperature,
@@ -45,7 +48,7 @@ class ApiJudge:
         }
         self._options = {name: value for name, value in options.items() if value is not None}
         self._detail = {"detail": detail} if detail else {}
-        self._prompt = PromptFile(Path(prompt_file)) if prompt_file else OwnPrompt()
+        self._prompt = PromptFile(Path(prompt_file)) if prompt_file else DefaultPrompt()
         self.identity = Identity(
             model=model, prompt=self._prompt.fingerprint, options=self._options | self._detail
         )
@@ -55,25 +58,28 @@ class ApiJudge:
         system, user = self._prompt.texts(task, len(frames.jpegs), frames.fps)
         images = (image_part(jpeg, self._detail.get("detail")) for jpeg in frames.jpegs)
         parts = [*images, {"type": "text", "text": user}]
-        return self._chat.ask(
-            [{"role": "system", "content": system}, {"role": "user", "content": parts}],
-            partial(_parse, task=task),
-            self.estimate(task, len(frames.jpegs), frames.size),
-            response_format={"type": "json_object"},
-            **self._options,
-        )
+        try:
+            return self._chat.ask(
+                [{"role": "system", "content": system}, {"role": "user", "content": parts}],
+                partial(_parse, task=task),
+                self.estimate(task, len(frames.jpegs), frames.size),
+                response_format={"type": "json_object"},
+                **self._options,
+            )
+        except ChatError as error:
+            raise JudgeError(str(error)) from None
 
     def report_to(self, meter: Meter) -> None:
         self._chat.meter = meter
 
     def estimate(self, task: Task, count: int, size: tuple[int, int]) -> Usage:
         text = "".join(self._prompt.texts(task, count, JUDGE_FPS))
-        written = OUTPUT_TOKENS_PER_ITEM * len(task.checklist)
-        return estimate(text, written, count, size, self._detail.get("detail") == "low")
+        output_tokens = OUTPUT_TOKENS_PER_ITEM * len(task.checklist)
+        return estimate(text, output_tokens, count, size, self._detail.get("detail") == "low")
 
 
 def _parse(text: str, task: Task) -> list[Answer]:
     try:
-        return validate(Reply, json_in(text), "the reply").answers(task.checklist)
+        return validate(Reply, extract_json(text), "the reply").answers(task.checklist)
     except (InputError, JudgeError) as error:
         raise BadReply(str(error)) from None

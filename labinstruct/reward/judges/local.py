@@ -1,4 +1,4 @@
-"""A judge on this machine: any transformers vision-language model that takes several images."""
+"""The local judge: any transformers vision-language model that accepts several images."""
 
 import threading
 from collections.abc import Sequence
@@ -18,11 +18,11 @@ FORMAT = 1
 
 
 class Distilled(Record):
-    """In a folder that `distill` wrote."""
+    """The record that `distill` writes into a judge's folder."""
 
     format: int = FORMAT
     origin: str
-    """The fingerprint of its data and settings."""
+    """The fingerprint of the training data and settings."""
     teacher: Identity
 
 
@@ -30,7 +30,7 @@ def local_identity(model: str) -> Identity:
     fingerprint = digest(prompt.ROLE, prompt.RULES, prompt.ONE_QUESTION)
     if not Path(model, DISTILLED).exists():
         return Identity(model=model, prompt=fingerprint)
-    # One folder may hold one judge after another, and their verdicts must not mix.
+    # The same folder may later hold another judge, and their verdicts must not mix.
     record = read_record(Distilled, Path(model, DISTILLED), FORMAT)
     options: dict[str, str | float] = {"distilled": record.origin}
     return Identity(
@@ -43,7 +43,7 @@ def local_identity(model: str) -> Identity:
 
 
 def wording(items: Sequence[Item], frames: Frames) -> tuple[str, list[str]]:
-    """What follows the frames, and then each question."""
+    """Return the text that follows the frames, and the prompt for each question."""
     rules = prompt.RULES.format(count=len(frames.jpegs), fps=frames.fps)
     questions = [prompt.ONE_QUESTION.format(question=item.question) for item in items]
     return f"{prompt.ROLE}\n{rules}\n", questions
@@ -57,9 +57,10 @@ def check_local(model: str) -> None:
 
 
 class LocalJudge:
-    """Reads which verdict word the model would begin with, since small models write bad JSON.
+    """A judge that runs a vision-language model in this process.
 
-    `model` is a Hub id or a folder. `device` defaults to the GPU, where there is one.
+    Small models write invalid JSON, so each verdict is the most likely first word of the reply.
+    `model` is a Hub id or a folder. `device` defaults to the GPU, if there is one.
     """
 
     def __init__(self, model: str = DEFAULT_MODEL, *, device: str | None = None) -> None:
@@ -72,10 +73,10 @@ class LocalJudge:
 
     def answer(self, task: Task, frames: Frames) -> list[Answer]:
         with self._one_video_at_a_time:
-            odds = self._vlm.choose(
+            probabilities = self._vlm.choose(
                 frames.images(), *wording(task.checklist, frames), list(Verdict)
             )
-        best = [max(zip(shares, Verdict, strict=True)) for shares in odds]
+        best = [max(zip(distribution, Verdict, strict=True)) for distribution in probabilities]
         return [
             Answer(item, verdict, confidence)
             for item, (confidence, verdict) in zip(task.checklist, best, strict=True)

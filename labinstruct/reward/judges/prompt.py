@@ -1,4 +1,4 @@
-"""What the judges are told. Any change here changes their identity."""
+"""The default prompts. Any change to them changes the judges' identity and cache keys."""
 
 import json
 
@@ -37,11 +37,11 @@ Reply with one JSON object and nothing else. Give exactly one result for each qa
 ONE_QUESTION = "Question: {question}\nAnswer with one word: yes, no or unjudgeable."
 
 
-class OwnPrompt:
+class DefaultPrompt:
     fingerprint = digest(ROLE, RULES, WHOLE_CHECKLIST)
 
     def texts(self, task: Task, count: int, fps: float) -> tuple[str, str]:
-        """The system message, and the text that follows the frames."""
+        """Return the system message, and the text that follows the frames."""
         checklist = WHOLE_CHECKLIST.format(checklist=checklist_json(task))
         return ROLE, RULES.format(count=count, fps=fps) + checklist
 

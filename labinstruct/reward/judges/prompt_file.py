@@ -1,4 +1,4 @@
-"""A prompt in the form of the official release's `rules/vlm_judge.txt`."""
+"""A prompt in the format of the official release's `rules/vlm_judge.txt`."""
 
 import re
 from pathlib import Path
@@ -9,7 +9,7 @@ from labinstruct.files import digest, read_text
 from labinstruct.reward.judges.prompt import checklist_json
 
 PLACEHOLDER = re.compile(r"\{\{([A-Z0-9_]+)\}\}")
-KNOWN = ("TASK_ID", "TASK_LEVEL", "QA_CHECKLIST_JSON", "GENERATED_VIDEO")
+PLACEHOLDERS = ("TASK_ID", "TASK_LEVEL", "QA_CHECKLIST_JSON", "GENERATED_VIDEO")
 MARK = "file-"
 VIDEO = "The {count} attached images: its frames from the start, in order, {fps:g} to a second."
 
@@ -21,15 +21,20 @@ class PromptFile:
         self._paragraphs = re.split(r"\n\s*\n", read_text(path).strip(), maxsplit=1)
         if len(self._paragraphs) < 2 or "{{QA_CHECKLIST_JSON}}" not in self._paragraphs[1]:
             raise InputError(
-                f"{path} is no judge's prompt: it needs a first paragraph, an empty line, and "
-                "then {{QA_CHECKLIST_JSON}}. Name the official data/rules/vlm_judge.txt."
+                f"{path} is not a judge's prompt. It needs a first paragraph, an empty line, and "
+                "then {{QA_CHECKLIST_JSON}}. Use the official data/rules/vlm_judge.txt."
             )
-        if unknown := sorted(set(PLACEHOLDER.findall("".join(self._paragraphs))) - set(KNOWN)):
-            raise InputError(f"{path} asks for {', '.join(unknown)}. Use only {', '.join(KNOWN)}.")
+        if unknown := sorted(
+            set(PLACEHOLDER.findall("".join(self._paragraphs))) - set(PLACEHOLDERS)
+        ):
+            raise InputError(
+                f"{path} has the unknown placeholders {', '.join(unknown)}. "
+                f"Use only {', '.join(PLACEHOLDERS)}."
+            )
         self.fingerprint = MARK + digest(*self._paragraphs, VIDEO)
 
     def texts(self, task: Task, count: int, fps: float) -> tuple[str, str]:
-        fillings = (task.id, task.level, checklist_json(task), VIDEO.format(count=count, fps=fps))
-        values = dict(zip(KNOWN, fillings, strict=True))
+        texts = (task.id, task.level, checklist_json(task), VIDEO.format(count=count, fps=fps))
+        values = dict(zip(PLACEHOLDERS, texts, strict=True))
         system, user = (PLACEHOLDER.sub(lambda m: values[m[1]], p) for p in self._paragraphs)
         return system, user

@@ -1,4 +1,4 @@
-"""Which judge to use and how, as a recipe or the flags say it."""
+"""The judge's settings, from a recipe or from flags, and how a judge is created from them."""
 
 import re
 from pathlib import Path
@@ -8,11 +8,12 @@ from pydantic import Field, field_validator, model_validator
 
 from labinstruct.errors import InputError
 from labinstruct.files import require_writable
+from labinstruct.llm.credentials import DEFAULT_KEY_VARIABLE
 from labinstruct.llm.meter import Meter
 from labinstruct.llm.usage import Limits
 from labinstruct.plugins import is_import_path, load_object
 from labinstruct.reward.evaluator import Evaluator
-from labinstruct.reward.judges import KEY_VARIABLE, Identity, Judge, Metered
+from labinstruct.reward.judges import Identity, Judge, Metered
 from labinstruct.reward.judges.custom import load_identity, load_judge
 from labinstruct.reward.judges.local import LocalJudge, check_local, local_identity
 from labinstruct.schema import Settings
@@ -38,45 +39,45 @@ class JudgeChoice(Settings):
     """Name of the model at `base_url`. Without `base_url`: a local model's Hub id or folder,
     `sim`, or your own judge as file.py:name or package.module:name."""
     base_url: str | None = None
-    """An OpenAI-compatible endpoint."""
-    key_variable: str = KEY_VARIABLE
-    """The name of the environment variable that holds the endpoint's key."""
+    """URL of an OpenAI-compatible endpoint, such as https://api.openai.com/v1."""
+    key_variable: str = DEFAULT_KEY_VARIABLE
+    """Name of the environment variable that holds the endpoint's API key."""
     prompt_file: str | None = None
-    """Your copy of the official rules/vlm_judge.txt, for figures comparable with the paper's."""
+    """Path of the official rules/vlm_judge.txt. Use it for scores comparable with the paper's."""
     temperature: float | None = Field(None, ge=0)
-    """Sent to the endpoint only if set."""
+    """Sampling temperature. It is sent to the endpoint only if set."""
     reasoning_effort: str | None = None
-    """Sent to the endpoint only if set."""
+    """Reasoning effort, such as low or high. It is sent to the endpoint only if set."""
     max_completion_tokens: int | None = Field(None, ge=1)
-    """Sent to the endpoint only if set. It includes reasoning."""
+    """Maximum tokens per reply, including reasoning. It is sent to the endpoint only if set."""
     detail: Literal["auto", "low", "high", "original"] | None = None
-    """Of the images. Sent to the endpoint only if set."""
+    """Detail level of the images. It is sent to the endpoint only if set."""
     votes: int = Field(1, ge=1, le=MAX_VOTES)
-    """Ask this often about each video. An item without a majority is unjudgeable."""
+    """Number of times that each video is judged. An item without a majority is unjudgeable."""
     timeout: float = Field(600, gt=0)
     """Seconds to wait for one reply."""
     retries: int = Field(4, ge=0, le=10)
-    """How often to ask again. At most two of these follow unusable replies, which are paid for."""
+    """Maximum retries of a request. At most two follow unusable replies, which are paid for."""
     concurrency: int = Field(4, ge=1, le=512)
-    """Videos being judged at once, per process."""
+    """Number of videos that each process judges at the same time."""
     device: str | None = None
-    """Where a local judge runs, such as cuda:1. By default the GPU, if there is one."""
+    """Device of a local judge, such as cuda:1. The default is the GPU, if there is one."""
     cache: str | None = None
-    """A folder of answers to share with other commands. By default each --out has its own."""
+    """Folder of cached answers to share between commands. By default each --out has its own."""
 
     @field_validator("key_variable")
     @classmethod
-    def _a_name_and_not_the_key(cls, name: str) -> str:
+    def _is_a_variable_name(cls, name: str) -> str:
         if not re.fullmatch(r"[A-Z][A-Z0-9_]*", name):  # the message must not quote a key
-            raise ValueError("this is a variable's name, such as GEMINI_API_KEY, not its value.")
+            raise ValueError("give the variable's name, such as GEMINI_API_KEY, not its value.")
         return name
 
     @model_validator(mode="after")
     def _a_prompt_file_needs_an_endpoint(self) -> Self:
         if self.prompt_file and not self.base_url:
             raise ValueError(
-                "prompt_file is for a judge at a base_url: no other writes the JSON that it asks "
-                "for. Serve the model, or remove prompt_file."
+                "prompt_file needs base_url, because only an API judge writes the JSON reply that "
+                "the prompt asks for. Serve the model and set base_url, or remove prompt_file."
             )
         return self
 
@@ -138,7 +139,7 @@ class JudgeSettings(Limits, JudgeChoice):
 
     @property
     def options(self) -> dict[str, Any]:
-        """Those of the model that are set."""
+        """The model's request options that are set."""
         names = {"temperature", "reasoning_effort", "max_completion_tokens"}
         return self.model_dump(include=names, exclude_none=True)
 

@@ -1,4 +1,4 @@
-"""Ask a transformers vision-language model many one-word questions about the same pictures."""
+"""Ask a transformers vision-language model many one-word questions about the same images."""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -58,47 +58,49 @@ class VisionLanguageModel:
         questions: Sequence[str],
         words: Sequence[str],
     ) -> list[list[float]]:
-        """For each question, how the probability of the first word divides among `words`.
+        """Return, for each question, the distribution of the reply's first word over `words`.
 
-        The pictures are encoded once; each question goes on from their keys and values.
+        The images are encoded once, and each question continues from their key-value cache.
         """
         shared, endings = self.prompts(images, preamble, questions)
         cache = self.model(**shared, use_cache=True, logits_to_keep=1).cache
 
-        beginnings = [self.first_tokens(word) for word in words]
-        odds = []
+        word_tokens = [self.first_tokens(word) for word in words]
+        probabilities = []
         for ending in endings:
             ids = torch.tensor([ending], device=self.model.device)
             output = self.model(input_ids=ids, cache=copy.deepcopy(cache), logits_to_keep=1)
             logits = output.logits[0, -1].float()
-            shares = torch.stack([logits[tokens].logsumexp(0) for tokens in beginnings]).softmax(0)
-            if not shares.isfinite().all():
+            distribution = torch.stack(
+                [logits[tokens].logsumexp(0) for tokens in word_tokens]
+            ).softmax(0)
+            if not distribution.isfinite().all():
                 raise JudgeError("the model's probabilities are not finite")
-            odds.append(shares.tolist())
-        return odds
+            probabilities.append(distribution.tolist())
+        return probabilities
 
     def prompts(
         self, images: Sequence[Image.Image], preamble: str, questions: Sequence[str]
     ) -> tuple[dict[str, torch.Tensor], list[list[int]]]:
-        """The inputs that all questions begin with, and the tokens that end each."""
-        opening, closing = self._chat(len(images), preamble).split(QUESTION_SLOT)
-        # Text is tokenised whole: an opening's last tokens may change with what follows.
-        alone = self._tokens(opening)
-        prompts = [self._tokens(opening + question + closing) for question in questions]
-        common = len(list(takewhile(_all_equal, zip(alone, *prompts, strict=False))))
-        shared = self._inputs(opening, images, dropped_tokens=len(alone) - common)
+        """Return the inputs that all questions share, and the remaining tokens of each."""
+        prefix, suffix = self._chat(len(images), preamble).split(QUESTION_SLOT)
+        # Each prompt is tokenised whole, because the prefix's last tokens depend on what follows.
+        prefix_tokens = self._tokens(prefix)
+        prompts = [self._tokens(prefix + question + suffix) for question in questions]
+        common = len(list(takewhile(_all_equal, zip(prefix_tokens, *prompts, strict=False))))
+        shared = self._inputs(prefix, images, dropped_tokens=len(prefix_tokens) - common)
         endings = [prompt[common:] for prompt in prompts]
         self._check_length(shared["input_ids"].shape[1] + max(map(len, endings)))
         return shared, endings
 
     def reply_token(self, word: str) -> int:
-        """Of the spellings that `choose` counts, the one that a reply would begin with."""
+        """Return the token that a reply of `word` starts with. `choose` counts it for `word`."""
         space = "" if self._chat(0, "")[-1].isspace() else " "
         return self._word_tokens(space + word.capitalize())[0]
 
-    def _chat(self, pictures: int, preamble: str) -> str:
+    def _chat(self, image_count: int, preamble: str) -> str:
         text = {"type": "text", "text": preamble + QUESTION_SLOT}
-        message = {"role": "user", "content": [*[{"type": "image"}] * pictures, text]}
+        message = {"role": "user", "content": [*[{"type": "image"}] * image_count, text]}
         return str(self.processor.apply_chat_template([message], add_generation_prompt=True))
 
     def _inputs(
@@ -122,10 +124,10 @@ class VisionLanguageModel:
         return sorted({self._word_tokens(spelling)[0] for spelling in spellings})
 
     def _word_tokens(self, spelling: str) -> list[int]:
-        # A space that is a token of its own would begin every word alike.
+        # If the space is a token of its own, it would be the first token of every word.
         return [t for t in self._tokens(spelling) if self.processor.tokenizer.decode([t]).strip()]
 
     def _check_length(self, tokens: int) -> None:
         limit = self.model.config.get_text_config().max_position_embeddings
         if tokens > limit:
-            raise JudgeError(f"the video takes {tokens} tokens, and the model reads {limit}")
+            raise JudgeError(f"the video takes {tokens} tokens, but the model's limit is {limit}")
