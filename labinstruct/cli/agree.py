@@ -19,8 +19,9 @@ def run(
     """Measure how well two judges agree on the same videos, on single items and on scores.
 
     Args:
-        verdicts: Two results, one from each judge. Each is a folder of verdicts, a folder with one
-            such folder per model, an evaluation, or human ratings.
+        verdicts: Two results, one from each judge.
+            Each is a folder of verdicts, an evaluation, or human ratings.
+            It can also be a folder that has one folder of verdicts for each model.
         published: Compare the paper's VLM judge with its human raters instead.
         data: The data folder with the tasks. Only folders of verdicts and ratings.json need it.
         level: Use only the tasks of this level: L1 or L2.

@@ -14,10 +14,10 @@ def run(
     """Estimate the Overall that people would give all videos, from a judge and a rated sample.
 
     Args:
-        results: The judge's results on the videos that were given to `rate`: evaluations, rounds of
-            runs, or folders of verdicts.
-        ratings: The human ratings: the --out folder of `rate`, one rater's folder in it, or a
-            ratings.json from the official survey page.
+        results: The judge's results on the videos that were given to `rate`.
+            These are evaluations, rounds of runs, or folders of verdicts.
+        ratings: The --out folder of `rate`, or one rater's folder in it.
+            It can also be a ratings.json from the official survey page.
         data: The data folder with the tasks. Only folders of verdicts and ratings.json need it.
     """
     if not results:

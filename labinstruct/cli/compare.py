@@ -19,8 +19,8 @@ def run(
 
     Args:
         first: An evaluation, a run's round (such as RUN:0), or a folder of verdicts.
-        second: The result to compare with the first. RUN without a round means the run's best round
-            on the dev set.
+        second: The result to compare with the first.
+            RUN without a round means the run's best round on the dev set.
         data: The data folder with the tasks. Only folders of verdicts and ratings.json need it.
         level: Use only the tasks of this level: L1 or L2.
     """

@@ -33,8 +33,8 @@ def run(
     Args:
         run: The folder of a training run. Its judge is the teacher.
         out: The folder for the new judge, its dataset, and its agreement with the teacher.
-        ratings: The --out folders of `rate RUN/rollouts`. On the rated videos, the human answers
-            replace the teacher's.
+        ratings: The --out folders of `rate RUN/rollouts`.
+            On the rated videos, the human answers replace the teacher's.
         json: Print the result as one JSON document.
     """
     require_extra("distill", "Distilling")

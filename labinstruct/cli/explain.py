@@ -21,8 +21,8 @@ def run(
 
     Args:
         result: An evaluation, a run, a run's round (such as RUN:3), or a folder of verdicts.
-        task: A task's id, or the number at its start. Show only this task, with every item that it
-            missed.
+        task: A task's id, or the number at its start.
+            Show only this task, with every item that it missed.
         data: The data folder with the tasks. Only folders of verdicts and ratings.json need it.
         level: Use only the tasks of this level: L1 or L2.
     """

@@ -19,8 +19,8 @@ def run(
     """Rank models by Overall, with confidence intervals and the number of judged tasks.
 
     Args:
-        results: Evaluations, runs, folders of verdicts, or human ratings. RUN means the run's best
-            round on the dev set, and RUN:0 means its base model.
+        results: Evaluations, runs, folders of verdicts, or human ratings.
+            RUN means the run's best round on the dev set, and RUN:0 means its base model.
         published: Add the published scores of the paper's eight models.
         data: The data folder with the tasks. Only folders of verdicts and ratings.json need it.
         level: Use only the tasks of this level: L1 or L2.

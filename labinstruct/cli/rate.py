@@ -28,8 +28,8 @@ def run(
     """Serve a web page on which a person answers the checklists, without seeing model names.
 
     Args:
-        results: The videos to rate: evaluations, rounds of runs, RUN/rollouts, or folders of
-            videos. Leave this out to continue an existing study.
+        results: What to rate: evaluations, rounds of runs, RUN/rollouts, or folders of videos.
+            Leave this out to continue an existing study.
         out: The folder of the rating study. All its raters use the same folder.
         rater: The name under which this person's answers are saved.
         sample: Number of videos of each model to rate, drawn at random. The default is all.

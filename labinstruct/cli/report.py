@@ -23,15 +23,16 @@ def run(
     """Write an HTML page that works offline, with tables, charts, videos and their verdicts.
 
     Args:
-        results: One run, or any results that `leaderboard` accepts. Two results are compared task
-            by task.
-        out: The HTML file to write. The default is report.html, inside the folder of a single run
-            or evaluation, and otherwise in the current folder. Videos from outside the page's
-            folder are copied into it.
+        results: One run, or any results that `leaderboard` accepts.
+            Two results are compared task by task.
+        out: The HTML file to write.
+            For a single run or evaluation, the default is report.html in its folder.
+            Otherwise, the default is report.html in the current folder.
+            Videos from outside the page's folder are copied into it.
         published: Add the published scores of the paper's eight models.
         data: The data folder with the tasks. Only folders of verdicts and ratings.json need it.
-        videos: The videos that belong to folders of verdicts or ratings: one folder, or a folder
-            with a subfolder for each model.
+        videos: The videos that belong to folders of verdicts or to ratings.
+            Give one folder, or a folder with a subfolder for each model.
         level: Use only the tasks of this level: L1 or L2.
     """
     if not results:

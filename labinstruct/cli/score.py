@@ -12,8 +12,7 @@ def run(
     """Compute the paper's nine metrics for each level and pooled, with confidence intervals.
 
     Args:
-        verdicts: A folder of <task>.json verdicts, an evaluation, a run, or human ratings in the
-            form ratings.json:MODEL.
+        verdicts: A folder of <task>.json verdicts, an evaluation, a run, or ratings.json:MODEL.
         data: The data folder with the tasks. Only folders of verdicts and ratings.json need it.
         level: Use only the tasks of this level: L1 or L2.
     """

@@ -52,13 +52,13 @@ def refuse_other_judges(judge: Identity, tasks: Sequence[Task], verdicts: Path) 
             )
 
 
-def try_judge(evaluator: Evaluator, shots: Sequence[tuple[Task, GenerationParams]]) -> None:
+def try_judge(evaluator: Evaluator, planned: Sequence[tuple[Task, GenerationParams]]) -> None:
     """Check that the judge answers, before any time is spent on generating.
 
     The test video is a still image as long as the longest planned video, because servers limit the
     number of images in a request.
     """
-    task, params = max(shots, key=lambda each: each[1].frames / each[1].fps)
+    task, params = max(planned, key=lambda each: each[1].frames / each[1].fps)
     still = np.asarray(params.fit(task.photo()))
     clip = Clip(np.broadcast_to(still, (params.frames, *still.shape)), params.fps)
     try:
