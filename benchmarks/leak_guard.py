@@ -20,7 +20,7 @@ from labinstruct import load_tasks
 from labinstruct.benchmark.folder import require_inputs
 from labinstruct.benchmark.leaks import Split, find_leaks
 from labinstruct.sim import world
-from labinstruct.sim.data import jobs
+from labinstruct.sim.data import scenarios
 from labinstruct.video.cutting import duration, picture_at
 from labinstruct.video.likeness import Gallery, Thumbnail, is_near_copy
 from labinstruct.video.pictures import read_photo
@@ -54,7 +54,10 @@ def copies(pairs: list[tuple[Image.Image, Image.Image]]) -> int:
 
 
 def benches(seed: int, count: int) -> list[Image.Image]:
-    return [Image.fromarray(world.film(job.bench, [])[0]) for job in islice(jobs(seed), count)]
+    return [
+        Image.fromarray(world.render(scenario.bench, [])[0])
+        for scenario in islice(scenarios(seed), count)
+    ]
 
 
 def errors(photos: list[Image.Image], videos: list[Path]) -> None:

@@ -1,4 +1,4 @@
-"""Read tables of text as spreadsheets save them: any separator, titles above, empty rows."""
+"""Read CSV files as spreadsheets save them: with any separator, title rows and empty rows."""
 
 import csv
 import io
@@ -14,8 +14,8 @@ from labinstruct.schema import fold
 
 # The comma comes last, so that it loses a tie: it may be a decimal comma.
 SEPARATORS = "\t;,"
-UNHEADED = ""
-"""The key of the cells that stand under no heading."""
+NO_HEADING = ""
+"""The key of the cells whose column has no heading."""
 TIME = re.compile(r"(?:(?:(\d+):)?(\d+):)?(\d+(?:[.,]\d*)?|[.,]\d+)")
 
 
@@ -26,7 +26,7 @@ class Row:
 
 
 def read_rows(path: Path, width: int) -> list[Row]:
-    """The rows that hold something, split so that most have at least `width` cells."""
+    """The non-empty rows. The separator is the one that gives most rows at least `width` cells."""
     text = read_text(path)
     try:
         splits = [_split(text, separator) for separator in SEPARATORS]
@@ -38,7 +38,7 @@ def read_rows(path: Path, width: int) -> list[Row]:
 def read_records(
     path: Path, required: Sequence[str], once: Sequence[str] = ()
 ) -> dict[int, dict[str, str]]:
-    """The rows below the header, by line, each as cells by column name.
+    """The rows below the header, as {line number: {column name: cell}}.
 
     The columns named in `once` may not be repeated.
     """
@@ -52,7 +52,7 @@ def read_records(
 
 
 def seconds(cell: str) -> float | None:
-    """From `83.5`, `1:23.5` or `00:01:23,5`. None if the cell is no time."""
+    """Parse a time such as `83.5`, `1:23.5` or `00:01:23,5`. Return None for anything else."""
     if not (match := TIME.fullmatch(cell)):
         return None
     hours, minutes, rest = (float(part.replace(",", ".")) for part in match.groups("0"))
@@ -67,4 +67,4 @@ def _split(text: str, separator: str) -> list[Row]:
 
 def _record(names: Sequence[str], cells: Sequence[str]) -> dict[str, str]:
     pairs = list(zip_longest(names, cells, fillvalue=""))
-    return dict(pairs) | {UNHEADED: " ".join(cell for name, cell in pairs if not name).strip()}
+    return dict(pairs) | {NO_HEADING: " ".join(cell for name, cell in pairs if not name).strip()}

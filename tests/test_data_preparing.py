@@ -79,7 +79,7 @@ def test_cuts_hold_the_frames_of_the_official_ffmpeg_commands(run, data, tmp_pat
     assert run("prepare").status == 0
     for task, start, length in ((FIRST, "0", "1.013"), (SECOND, "2", "1.25")):
         encoding = ["-c:v", "libx264", "-preset", "veryfast", "-crf", "18", "-pix_fmt", "yuv420p"]
-        seek = ["-ss", start] * (start != "0")  # the program fails to seek to an FLV's start
+        seek = ["-ss", start] if start != "0" else []  # ffmpeg fails to seek to an FLV's start
         ffmpeg("-y", *seek, "-i", source, "-t", length, *encoding, clip)
         ffmpeg("-y", "-i", clip, "-frames:v", "1", "-q:v", "2", tmp_path / "first.jpg")
         ours, theirs = map(numbers_in, (data / "video_clips" / f"{task}.mp4", clip))

@@ -9,9 +9,9 @@ from PIL import Image
 from labinstruct import ChecklistReward, load_tasks
 from labinstruct.benchmark.task import Dimension
 from labinstruct.sim import SimJudge, world
-from labinstruct.sim.data import jobs, write_data
+from labinstruct.sim.data import scenarios, write_data
 from labinstruct.sim.demo import prepare_demo
-from labinstruct.sim.demonstrations import Fault, spoil
+from labinstruct.sim.demonstrations import Fault, add_fault
 from labinstruct.sim.pretraining import Effort, build_base_model
 from labinstruct.train.recipe_file import save_recipe
 from labinstruct.video.likeness import Gallery, Thumbnail
@@ -28,12 +28,12 @@ def lab(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def level_2(lab):
-    pairs = zip(load_tasks(lab / "test"), jobs(0), strict=False)
-    return [(task, job) for task, job in pairs if task.level == "L2"][:20]
+    pairs = zip(load_tasks(lab / "test"), scenarios(0), strict=False)
+    return [(task, scenario) for task, scenario in pairs if task.level == "L2"][:20]
 
 
 def judge(pairs, make_video):
-    tasks, videos = zip(*((task, make_video(job)) for task, job in pairs), strict=True)
+    tasks, videos = zip(*((task, make_video(scenario)) for task, scenario in pairs), strict=True)
     return ChecklistReward(SimJudge())(tasks, videos, fps=world.FPS).scores
 
 
@@ -46,18 +46,18 @@ def test_the_test_set_is_shaped_like_the_benchmark(lab):
 def test_no_bench_is_in_two_splits_or_among_the_demonstrations(lab):
     tasks = [task for split in ("train", "dev", "test") for task in load_tasks(lab / split)]
     assert len({task.photo().tobytes() for task in tasks}) == len({t.id for t in tasks}) == 780
-    everything = list(islice(jobs(0), len(tasks) + Effort().clips))
-    assert len({job.bench.wall for job in everything}) == len(everything)
+    everything = list(islice(scenarios(0), len(tasks) + Effort().clips))
+    assert len({scenario.bench.wall for scenario in everything}) == len(everything)
 
 
 def test_the_leak_guard_tells_benches_apart_that_differ_in_one_tone_of_one_tile():
     """So it passes the demo's splits on every seed."""
-    for job in islice(jobs(0), 20):
-        walls = [np.array(job.bench.wall) for _ in range(13)]
+    for scenario in islice(scenarios(0), 20):
+        walls = [np.array(scenario.bench.wall) for _ in range(13)]
         for index, wall in enumerate(walls[1:]):
             wall.flat[index] = 40 if wall.flat[index] == 90 else 90
-        benches = (replace(job.bench, wall=tuple(map(tuple, wall))) for wall in walls)
-        own, *others = (Thumbnail.of(Image.fromarray(world.film(b, [])[0])) for b in benches)
+        benches = (replace(scenario.bench, wall=tuple(map(tuple, wall))) for wall in walls)
+        own, *others = (Thumbnail.of(Image.fromarray(world.render(b, [])[0])) for b in benches)
         assert Gallery(others).find(own) == ([], [])
 
 
@@ -82,25 +82,30 @@ def test_the_reference_clips_score_100(cli, lab, tmp_path):
     ],
 )
 def test_each_fault_lowers_its_own_dimensions(level_2, fault, lowered):
-    scores = judge(level_2, lambda job: world.film(job.bench, spoil(job.steps, fault, Random(0))))
-    for figure in scores.keys() - {"core", "completion", "overall"}:
-        assert list(scores[figure] < 1) == [figure in lowered] * len(level_2), figure
+    scores = judge(
+        level_2,
+        lambda scenario: world.render(scenario.bench, add_fault(scenario.steps, fault, Random(0))),
+    )
+    for metric in scores.keys() - {"core", "completion", "overall"}:
+        assert list(scores[metric] < 1) == [metric in lowered] * len(level_2), metric
 
 
 def test_a_vanished_beaker_and_a_changed_wall_are_seen(level_2):
-    def other_wall(job):
-        video = world.film(job.bench, job.steps)
+    def other_wall(scenario):
+        video = world.render(scenario.bench, scenario.steps)
         video[5:, :6] += 60
         return video
 
-    vanished = judge(level_2, lambda j: world.film(j.bench, spoil(j.steps, Fault.VANISHED, None)))
+    vanished = judge(
+        level_2, lambda j: world.render(j.bench, add_fault(j.steps, Fault.VANISHED, None))
+    )
     assert (vanished["object_consistency"] < 1).all()
     assert not judge(level_2, other_wall)["scene_gate"].any()
 
 
 @pytest.mark.parametrize("spoil", [lambda v: v[::-1], lambda v: v[[0] * 9], np.zeros_like])
 def test_reversed_frozen_and_blank_videos_score_zero(level_2, spoil):
-    assert not judge(level_2, lambda j: spoil(world.film(j.bench, j.steps)))["overall"].any()
+    assert not judge(level_2, lambda j: spoil(world.render(j.bench, j.steps)))["overall"].any()
 
 
 def test_the_simulated_judge_gives_no_score_to_real_questions(data, lab):

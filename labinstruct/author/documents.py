@@ -1,6 +1,7 @@
-"""The documents of a draft, and the rules that a model's must keep.
+"""The schemas of a draft's JSON files, and the rules that the model's drafts must follow.
 
-A person's edit may bend the rules, as official tasks do. It need only have the right form.
+A file that the user edited only has to match its schema. It may break the rules, as some official
+tasks do. The text of each violation is sent back to the model, so it is part of the prompt.
 """
 
 import re
@@ -25,39 +26,41 @@ class Contact(Word):
     NONE = "none"
 
 
-class Open(Record):
-    """Keeps the keys that a person adds."""
+class Extensible(Record):
+    """A record that keeps any extra keys that the user adds."""
 
     model_config = ConfigDict(extra="allow")
 
 
-class Thing(Open):
+class SceneObject(Extensible):
     id: str = Field(min_length=1)
     name: str = Field(min_length=1)
 
 
-class Scene(Open):
-    objects: list[Thing] = Field(min_length=1)
+class Scene(Extensible):
+    objects: list[SceneObject] = Field(min_length=1)
     spatial_relations: list[str] = Field(default_factory=list)
 
-    def lacking(self, ids: list[str]) -> list[str]:
-        known = {fold(thing.id) for thing in self.objects}
+    def unknown_objects(self, ids: list[str]) -> list[str]:
+        """One violation for each id that is not an object of this scene."""
+        known = {fold(obj.id) for obj in self.objects}
         return [
-            f"{id_!r} is not among the objects ({', '.join(thing.id for thing in self.objects)})."
+            f"{id_!r} is not among the objects ({', '.join(obj.id for obj in self.objects)})."
             for id_ in dict.fromkeys(ids)
             if fold(id_) not in known
         ]
 
 
-class Action(Open):
+class Action(Extensible):
     action: str = Field(min_length=1)
     target_object: str = Field(min_length=1)
     contact: Contact
     state_transition: dict[str, str | None] | None = None
 
 
-class Spec(Open):
+class Spec(Extensible):
     split: Level
+    """The official specs call the level `split`."""
     title: str = Field(min_length=1)
     discipline: str = ""
     domain: str = ""
@@ -66,19 +69,21 @@ class Spec(Open):
 
     @field_validator("domain", mode="before")
     @classmethod
-    def _joined_as_the_official_ones(cls, domain: Any) -> Any:
+    def _join_as_in_official_specs(cls, domain: Any) -> Any:
         return " | ".join(map(str, domain)) if isinstance(domain, list) else domain
 
-    def faults(self) -> list[str]:
-        ids, allowed = [fold(thing.id) for thing in self.scene.objects], ACTIONS[self.split]
-        faults = self.scene.lacking([action.target_object for action in self.action_sequence])
+    def violations(self) -> list[str]:
+        ids, allowed = [fold(obj.id) for obj in self.scene.objects], ACTIONS[self.split]
+        violations = self.scene.unknown_objects(
+            [action.target_object for action in self.action_sequence]
+        )
         if len(set(ids)) < len(ids):
-            faults.append("Two objects have the same id.")
+            violations.append("Two objects have the same id.")
         if (count := len(self.action_sequence)) not in allowed:
-            faults.append(
+            violations.append(
                 f"There are {count} actions, and {self.split} has {allowed[0]} to {allowed[-1]}."
             )
-        return faults
+        return violations
 
 
 class Proposal(Record):
@@ -88,7 +93,7 @@ class Proposal(Record):
     objects: list[str] = Field(default_factory=list)
 
 
-class Proposals(Open):
+class Proposals(Extensible):
     proposals: list[Proposal]
 
     @field_validator("proposals")
@@ -98,45 +103,49 @@ class Proposals(Open):
             raise ValueError("two have the same name. Rename one.")
         return proposals
 
-    def faults(self, spec: Spec, most: int) -> list[str]:
-        faults = spec.scene.lacking([id_ for each in self.proposals for id_ in each.objects])
+    def violations(self, spec: Spec, maximum: int) -> list[str]:
+        violations = spec.scene.unknown_objects(
+            [id_ for each in self.proposals for id_ in each.objects]
+        )
         if not all(each.objects for each in self.proposals):
-            faults.append("Each procedure must list the ids of its objects.")
+            violations.append("Each procedure must list the ids of its objects.")
         if len({fold(each.procedure) for each in self.proposals}) < len(self.proposals):
-            faults.append("A procedure is repeated.")
-        if len(self.proposals) > most:
-            faults.append(f"There are {len(self.proposals)} procedures. Give at most {most}.")
-        return faults
+            violations.append("A procedure is repeated.")
+        if len(self.proposals) > maximum:
+            violations.append(
+                f"There are {len(self.proposals)} procedures. Give at most {maximum}."
+            )
+        return violations
 
 
-def instruction_faults(instruction: str, spec: Spec) -> list[str]:
-    faults = [
-        f"It uses the id {thing.id}. Call objects by their names."
-        for thing in spec.scene.objects
-        if "_" in thing.id and thing.id in instruction
+def instruction_violations(instruction: str, spec: Spec) -> list[str]:
+    violations = [
+        f"It uses the id {obj.id}. Call objects by their names."
+        for obj in spec.scene.objects
+        if "_" in obj.id and obj.id in instruction
     ]
     if (words := len(instruction.split())) not in INSTRUCTION_WORDS:
-        least, most = INSTRUCTION_WORDS[0], INSTRUCTION_WORDS[-1]
-        faults.append(f"It has {words} words. Write {least} to {most}.")
+        minimum, maximum = INSTRUCTION_WORDS[0], INSTRUCTION_WORDS[-1]
+        violations.append(f"It has {words} words. Write {minimum} to {maximum}.")
     if found := re.search(r"(?i)\b(?:reference (?:clip|video)|frame \d+)\b", instruction):
-        faults.append(f"It speaks of {found[0]!r}, which whoever follows it cannot see.")
-    return faults
+        violations.append(f"It speaks of {found[0]!r}, which whoever follows it cannot see.")
+    return violations
 
 
-def checklist_faults(checklist: ChecklistFile) -> list[str]:
+def checklist_violations(checklist: ChecklistFile) -> list[str]:
     items = checklist.items
-    faults = [
+    violations = [
         f"There is no {dimension} question."
         for dimension in Dimension
         if all(item.dimension is not dimension for item in items)
     ]
     kinds = {(item.dimension, item.importance) for item in items}
     if (Dimension.ACTION_FIDELITY, Importance.CRITICAL) not in kinds:
-        faults.append("No Action Fidelity question is critical.")
+        violations.append("No Action Fidelity question is critical.")
     if len({fold(item.question) for item in items}) < len(items):
-        faults.append("A question is repeated.")
+        violations.append("A question is repeated.")
     if len(items) > MAX_QUESTIONS:
-        faults.append(f"There are {len(items)} questions. Write at most {MAX_QUESTIONS}.")
-    return faults + [
+        violations.append(f"There are {len(items)} questions. Write at most {MAX_QUESTIONS}.")
+    return violations + [
         f"{item.qa_id} is not a question." for item in items if not item.question.endswith("?")
     ]

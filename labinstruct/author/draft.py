@@ -1,4 +1,4 @@
-"""One task's folder under drafts/, read as it stands."""
+"""Read one task's folder under drafts/, including any edits that the user has made."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,9 +8,9 @@ from typing import TypeVar
 
 from pydantic import BaseModel
 
-from labinstruct.author.briefs import Brief
-from labinstruct.author.documents import Proposals, Spec, checklist_faults
-from labinstruct.author.ledger import Ledger
+from labinstruct.author.documents import Proposals, Spec, checklist_violations
+from labinstruct.author.inputs import TaskInput
+from labinstruct.author.provenance import Provenance
 from labinstruct.author.writer import DraftFailed
 from labinstruct.benchmark.folder import ChecklistFile
 from labinstruct.benchmark.task import Task
@@ -29,8 +29,8 @@ M = TypeVar("M", bound=BaseModel)
 
 
 @contextmanager
-def own_fault() -> Iterator[None]:
-    """A broken file fails its own task, where other bad input would stop them all."""
+def failing_this_task_only() -> Iterator[None]:
+    """Turn an InputError, which would stop every task, into a failure of this task only."""
     try:
         yield
     except InputError as error:
@@ -39,15 +39,15 @@ def own_fault() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Draft:
-    ledger: Ledger
+    provenance: Provenance
 
     @property
-    def brief(self) -> Brief:
-        return self.ledger.entries.brief
+    def input(self) -> TaskInput:
+        return self.provenance.record.brief
 
     @property
     def folder(self) -> Path:
-        return self.ledger.out / "drafts" / self.brief.id
+        return self.provenance.out / "drafts" / self.input.id
 
     def spec(self) -> Spec:
         return self._read(Spec, SPEC)
@@ -56,47 +56,49 @@ class Draft:
         return self._read(ChecklistFile, CHECKLIST)
 
     def instruction(self) -> str:
-        with own_fault():
+        with failing_this_task_only():
             text = " ".join(read_text(self.folder / INSTRUCTION).split())
         if not text:
-            raise DraftFailed(f"{self.folder / INSTRUCTION} is empty. Fill or delete it.")
+            raise DraftFailed(f"{self.folder / INSTRUCTION} is empty. Fill it in, or delete it.")
         return text
 
     def task(self) -> Task:
         return Task(
-            id=self.brief.id,
+            id=self.input.id,
             level=self.spec().split,
             instruction=self.instruction(),
             checklist=self.checklist().checklist,
             first_frame=self.folder / FIRST_FRAME,
         )
 
-    def proposed(self) -> list[Brief]:
+    def proposed(self) -> list[TaskInput]:
+        """The inputs of the further tasks that the model proposed for this first frame."""
         if not (self.folder / PROPOSALS).exists():
             return []
-        inherited = {"parent": self.brief.id, "instruction": ""}
+        inherited = {"parent": self.input.id, "instruction": ""}
         return [
-            self.brief.model_copy(
+            self.input.model_copy(
                 update=inherited
-                | {"id": f"{self.brief.id}+{p.name}", "level": p.level, "note": p.procedure}
+                | {"id": f"{self.input.id}+{p.name}", "level": p.level, "note": p.procedure}
             )
             for p in self._read(Proposals, PROPOSALS).proposals
         ]
 
     def failed_by_reference(self) -> list[Answer]:
+        """The judge's answers to the questions that the user's own clip does not pass."""
         if not (self.folder / REFERENCE).exists():
             return []
         answers = self._read(Stored, REFERENCE).answers_to(self.task())
         return [] if isinstance(answers, Failure) else missed(answers)
 
-    def doubts(self) -> list[str]:
-        """What a person should look at before approving."""
+    def review_notes(self) -> list[str]:
+        """What the user should look at before approving the task."""
         questions = (
             f"The reference clip gets {answer.verdict} on {answer.item.qa_id}: "
             f"{answer.item.question} {answer.rationale}".strip()
             for answer in self.failed_by_reference()
         )
-        return [*questions, *self.spec().faults(), *checklist_faults(self.checklist())]
+        return [*questions, *self.spec().violations(), *checklist_violations(self.checklist())]
 
     def fingerprint(self) -> str:
         texts = (self.spec().model_dump_json(), self.checklist().model_dump_json())
@@ -104,10 +106,10 @@ class Draft:
 
     @property
     def is_approved(self) -> bool:
-        """An approval lapses when the task changes."""
-        approved = self.ledger.entries.approved
+        """An approval is valid only until the task changes."""
+        approved = self.provenance.record.approved
         return bool(approved) and approved == self.fingerprint()
 
     def _read(self, model: type[M], name: str) -> M:
-        with own_fault():
+        with failing_this_task_only():
             return validate(model, read_json(self.folder / name), self.folder / name)

@@ -1,4 +1,4 @@
-"""What the drafting model is told at each stage."""
+"""The prompt of each stage. Their text is part of the cache key of the model's replies."""
 
 ROLE = (
     "You write test material for laboratory procedures. You state only what can be seen on the "

@@ -14,63 +14,64 @@ SPLITS = ("train", "dev")
 
 def publish(draft: Draft, split: str) -> None:
     _refuse_edited_copies(draft)
-    spec, checklist, photo, clip = _places(draft, split)
+    spec, checklist, photo, clip = _paths(draft, split)
     labels = {"labels": APPROVED if draft.is_approved else MODEL_LABELLED}
     contents = {photo: (draft.folder / FIRST_FRAME).read_bytes()}
-    if draft.brief.has_clip:
+    if draft.input.has_clip:
         contents[clip] = (draft.folder / CLIP).read_bytes()
     contents[checklist] = json_bytes(_checklist(draft) | labels)
     contents[spec] = json_bytes(_spec(draft) | labels)
 
-    for other in SPLITS:  # first, so that a task is never in both
-        for path in _places(draft, other):
+    for other in SPLITS:  # remove before writing, so that a task is never in both splits
+        for path in _paths(draft, other):
             if path not in contents:
                 path.unlink(missing_ok=True)
     for path, data in contents.items():
-        draft.ledger.make(path, digest(data), partial(bytes, data))
+        draft.provenance.make(path, digest(data), partial(bytes, data))
 
 
 def withdraw(draft: Draft) -> None:
+    """Remove the task from the data folders. Its draft is kept."""
     _refuse_edited_copies(draft)
     for split in SPLITS:
-        for path in _places(draft, split):
+        for path in _paths(draft, split):
             path.unlink(missing_ok=True)
 
 
 def split_of(draft: Draft) -> str | None:
-    return next((split for split in SPLITS if _places(draft, split)[0].exists()), None)
+    return next((split for split in SPLITS if _paths(draft, split)[0].exists()), None)
 
 
 def origin_keys(draft: Draft) -> dict[str, Any]:
-    """What the leak guard knows a source by, here and on a machine that lacks the video."""
-    brief, entries = draft.brief, draft.ledger.entries
-    if brief.file.is_file():
-        entries.source_digest = sampled_digest(brief.file)
+    """The spec keys by which the leak guard recognises the source, even without its file."""
+    task_input, record = draft.input, draft.provenance.record
+    if task_input.file.is_file():
+        record.source_digest = sampled_digest(task_input.file)
     keys = {
-        "source_video_id": brief.source,
-        "source_digest": entries.source_digest,
-        "source_url": brief.url,
-        # A file that is taken whole is known by its first frame, at far less cost.
-        "source_file": str(brief.file) if brief.cut or brief.url else "",
-        "source_cut": brief.cut,
+        "source_video_id": task_input.source,
+        "source_digest": record.source_digest,
+        "source_url": task_input.url,
+        # An uncut file is recognised by its first frame, which is much faster.
+        "source_file": str(task_input.file) if task_input.cut or task_input.url else "",
+        "source_cut": task_input.cut,
     }
     return {key: value for key, value in keys.items() if value}
 
 
 def _spec(draft: Draft) -> dict[str, Any]:
-    spec, id_ = draft.spec().model_dump(mode="json"), draft.brief.id
+    spec, id_ = draft.spec().model_dump(mode="json"), draft.input.id
     steps = [action | {"step": n} for n, action in enumerate(spec["action_sequence"], 1)]
-    own = {
+    derived = {
         "task_id": id_,
         "action_sequence": steps,
         "initial_image": f"../first_frames/{id_}.jpg",
         "prompt_for_gen": draft.instruction(),
     }
-    return {"task_id": id_} | spec | own | origin_keys(draft)
+    return {"task_id": id_} | spec | derived | origin_keys(draft)
 
 
 def _checklist(draft: Draft) -> dict[str, Any]:
-    id_ = draft.brief.id
+    id_ = draft.input.id
     return draft.checklist().model_dump(mode="json") | {
         "task_id": id_,
         "task_level": draft.spec().split,
@@ -79,8 +80,9 @@ def _checklist(draft: Draft) -> dict[str, Any]:
     }
 
 
-def _places(draft: Draft, split: str) -> tuple[Path, Path, Path, Path]:
-    folder, id_ = draft.ledger.out / split, draft.brief.id
+def _paths(draft: Draft, split: str) -> tuple[Path, Path, Path, Path]:
+    """The paths of the spec, the checklist, the first frame and the clip."""
+    folder, id_ = draft.provenance.out / split, draft.input.id
     return (
         folder / "specs" / f"{id_}_spec.json",
         folder / "checklists" / f"{id_}_qa.json",
@@ -90,9 +92,9 @@ def _places(draft: Draft, split: str) -> tuple[Path, Path, Path, Path]:
 
 
 def _refuse_edited_copies(draft: Draft) -> None:
-    for path in (path for split in SPLITS for path in _places(draft, split)):
-        if draft.ledger.is_edited(path):
+    for path in (path for split in SPLITS for path in _paths(draft, split)):
+        if draft.provenance.is_edited(path):
             raise DraftFailed(
-                f"{path} was edited, so this task is left as it is. Make that edit in "
-                f"{draft.folder}, and delete the file."
+                f"{path} was edited, so this task was not updated. Make the same edit in "
+                f"{draft.folder}, and then delete the edited file."
             )

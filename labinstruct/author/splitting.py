@@ -1,4 +1,4 @@
-"""Which sources are for training and which for dev. A source that has a place keeps it."""
+"""Assign each source video to train or dev. A source keeps its split when more are added."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -16,56 +16,60 @@ FORMAT = 1
 SPLITS_FILE = "splits.json"
 
 
-class Places(Settings):
+class SplitsFile(Settings):
     format: int = FORMAT
     train: tuple[str, ...] = ()
     dev: tuple[str, ...] = ()
 
 
-def read_places(out: Path) -> dict[str, str]:
-    """The split, by source."""
+def read_splits(out: Path) -> dict[str, str]:
+    """The split of each source that is already in splits.json."""
     file = out / SPLITS_FILE
-    places = read_record(Places, file, FORMAT) if file.exists() else Places()
-    train, dev = ({source_name(name) for name in names} for names in (places.train, places.dev))
+    splits = read_record(SplitsFile, file, FORMAT) if file.exists() else SplitsFile()
+    train, dev = ({source_name(name) for name in names} for names in (splits.train, splits.dev))
     if both := sorted(train & dev):
-        raise InputError(f"{file} has {', '.join(both)} in both train and dev. Choose one.")
+        raise InputError(
+            f"{file} has {', '.join(both)} in both train and dev. Remove each from one list."
+        )
     return dict.fromkeys(train, "train") | dict.fromkeys(dev, "dev")
 
 
-def place(out: Path, tasks: Sequence[Task], dev_share: float) -> dict[str, str]:
-    """Give each new source a place, so that dev's share of the tasks comes near `dev_share`."""
-    places = read_places(out)
-    known, sizes = len(places), Counter(map(source_of, tasks))
+def assign_splits(out: Path, tasks: Sequence[Task], dev_share: float) -> dict[str, str]:
+    """Assign the new sources, so that about `dev_share` of all tasks are in dev."""
+    splits = read_splits(out)
+    known, sizes = len(splits), Counter(map(source_of, tasks))
 
     def size(sources: Sequence[str]) -> int:
         return sum(sizes[source] for source in sources)
 
     def in_dev() -> int:
-        return size([source for source, split in places.items() if split == "dev"])
+        return size([source for source, split in splits.items() if split == "dev"])
 
-    groups, new = _inseparable(tasks), []
+    groups, new = _linked_sources(tasks), []
     for group in groups:
-        if earlier := next((places[source] for source in group if source in places), None):
-            places = dict.fromkeys(group, earlier) | places
+        if earlier := next((splits[source] for source in group if source in splits), None):
+            splits = dict.fromkeys(group, earlier) | splits
         else:
             new.append(group)
 
-    wanted = dev_share * len(tasks) - in_dev()
+    dev_shortfall = dev_share * len(tasks) - in_dev()
     for group in sorted(new, key=lambda group: derive_seed(0, "split", group[0])):
-        is_nearer = abs(wanted - size(group)) < abs(wanted)
-        wanted -= size(group) * is_nearer
-        places |= dict.fromkeys(group, "dev" if is_nearer else "train")
+        if abs(dev_shortfall - size(group)) < abs(dev_shortfall):
+            dev_shortfall -= size(group)
+            splits |= dict.fromkeys(group, "dev")
+        else:
+            splits |= dict.fromkeys(group, "train")
     if dev_share and new and len(groups) > 1 and not in_dev():
-        places |= dict.fromkeys(min(new, key=size), "dev")
+        splits |= dict.fromkeys(min(new, key=size), "dev")
 
-    if len(places) > known:
-        lists = {name: sorted(s for s in places if places[s] == name) for name in ("train", "dev")}
+    if len(splits) > known:
+        lists = {name: sorted(s for s in splits if splits[s] == name) for name in ("train", "dev")}
         write_json(out / SPLITS_FILE, {"format": FORMAT, **lists})
-    return places
+    return splits
 
 
-def _inseparable(tasks: Sequence[Task]) -> list[list[str]]:
-    """The sources, joined wherever the leak guard would refuse to see them apart."""
+def _linked_sources(tasks: Sequence[Task]) -> list[list[str]]:
+    """Group the sources that the leak guard would refuse to have in different splits."""
     group_of = {source: [source] for source in map(source_of, tasks)}
     split = Split(tasks)
     for match in Index(split).same_material(split):

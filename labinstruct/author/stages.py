@@ -1,5 +1,4 @@
-"""From a brief to a finished draft. Each stage names what it follows from, and is redone if
-that changes."""
+"""The stages of one task. Each writes one file, and runs again only when its inputs change."""
 
 import io
 from collections.abc import Callable
@@ -9,8 +8,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from labinstruct.author import drafting
-from labinstruct.author.briefs import MAX_CUT_SECONDS
 from labinstruct.author.draft import (
     CHECKLIST,
     CLIP,
@@ -20,7 +17,14 @@ from labinstruct.author.draft import (
     REFERENCE,
     SPEC,
     Draft,
-    own_fault,
+    failing_this_task_only,
+)
+from labinstruct.author.inputs import MAX_CUT_SECONDS
+from labinstruct.author.model_requests import (
+    request_checklist,
+    request_instruction,
+    request_proposals,
+    request_spec,
 )
 from labinstruct.author.writer import DraftFailed, Writer
 from labinstruct.files import digest, json_bytes, sampled_digest
@@ -39,64 +43,68 @@ class Stages:
     writer: Writer
     evaluator: Evaluator
     outdated: list[str] = field(default_factory=list)
-    """The files that a person edited, and whose inputs have changed."""
+    """The files that the user edited, and whose inputs have changed since."""
 
     def write_task(self) -> None:
-        draft, writer, brief = self.draft, self.writer, self.draft.brief
-        if brief.has_clip:
-            self._make(CLIP, [sampled_digest(brief.file), brief.cut], self._cut)
-            self._make(FIRST_FRAME, [self._clip], lambda: first_frame(draft.folder / CLIP))
+        draft, writer, task_input = self.draft, self.writer, self.draft.input
+        if task_input.has_clip:
+            self._make(CLIP, [sampled_digest(task_input.file), task_input.cut], self._cut)
+            self._make(FIRST_FRAME, [self._clip_digest], lambda: first_frame(draft.folder / CLIP))
         else:
-            photo = draft.folder.parent / brief.parent / FIRST_FRAME if brief.parent else brief.file
+            photo = task_input.file
+            if task_input.parent:
+                photo = draft.folder.parent / task_input.parent / FIRST_FRAME
             self._make(FIRST_FRAME, [sampled_digest(photo)], lambda: _as_jpeg(photo))
 
-        told = brief.model_dump_json(include={"level", "discipline", "note", "instruction"})
-        self._make(SPEC, [self._clip, self._photo, told], self._spec)
+        user_fields = task_input.model_dump_json(
+            include={"level", "discipline", "note", "instruction"}
+        )
+        self._make(SPEC, [self._clip_digest, self._photo_digest, user_fields], self._spec)
         spec = draft.spec()
 
-        if brief.instruction:
-            self._make(INSTRUCTION, [brief.instruction], lambda: brief.instruction)
+        if task_input.instruction:
+            self._make(INSTRUCTION, [task_input.instruction], lambda: task_input.instruction)
         else:
             self._make(
-                INSTRUCTION, [spec.model_dump_json()], lambda: drafting.instruction(writer, spec)
+                INSTRUCTION, [spec.model_dump_json()], lambda: request_instruction(writer, spec)
             )
-        asked = draft.instruction(), spec.split
-        self._make(CHECKLIST, [*map(str, asked)], lambda: drafting.checklist(writer, *asked))
-        draft.checklist()
+        text, level = draft.instruction(), spec.split
+        self._make(CHECKLIST, [text, level], lambda: request_checklist(writer, text, level))
+        draft.checklist()  # fail now if the user's edit cannot be read
 
     def judge_reference(self) -> None:
-        if self.draft.brief.has_clip:
+        if self.draft.input.has_clip:
             items = [item.model_dump_json() for item in self.draft.task().checklist]
-            self._make(REFERENCE, [self._clip, *items], self._verdicts)
+            self._make(REFERENCE, [self._clip_digest, *items], self._verdicts)
 
     def propose(self, count: int) -> None:
         spec = self.draft.spec()
         self._make(
             PROPOSALS,
-            [self._photo, spec.scene.model_dump_json(), count],
-            lambda: drafting.proposals(self.writer, spec, self._small_photo(), count),
+            [self._photo_digest, spec.scene.model_dump_json(), count],
+            lambda: request_proposals(self.writer, spec, self._small_photo(), count),
         )
 
     def _make(self, name: str, inputs: list[Any], produce: Callable[[], Any]) -> None:
-        ledger, path = self.draft.ledger, self.draft.folder / name
+        provenance, path = self.draft.provenance, self.draft.folder / name
         fingerprint = digest(*map(str, inputs))
         try:
-            ledger.make(path, fingerprint, lambda: _as_bytes(produce()))
+            provenance.make(path, fingerprint, lambda: _as_bytes(produce()))
         except (DraftFailed, JudgeError, VideoError) as error:
             raise DraftFailed(f"{name}: {error}") from None
-        if ledger.is_outdated(path, fingerprint):
+        if provenance.is_outdated(path, fingerprint):
             self.outdated.append(name)
 
     def _cut(self) -> bytes:
-        brief = self.draft.brief
-        start, end = brief.cut or (0, duration(brief.file) or MAX_CUT_SECONDS)
+        task_input = self.draft.input
+        start, end = task_input.cut or (0, duration(task_input.file) or MAX_CUT_SECONDS)
         with TemporaryDirectory() as folder:
-            cut_clip(brief.file, start, end, clip := Path(folder, CLIP))
+            cut_clip(task_input.file, start, end, clip := Path(folder, CLIP))
             return clip.read_bytes()
 
     def _spec(self) -> dict[str, Any]:
-        frames = self._frames.jpegs if self.draft.brief.has_clip else ()
-        return drafting.spec(self.writer, self.draft.brief, self._small_photo(), frames)
+        frames = self._frames.jpegs if self.draft.input.has_clip else ()
+        return request_spec(self.writer, self.draft.input, self._small_photo(), frames)
 
     def _verdicts(self) -> dict[str, Any]:
         answers = self.evaluator.submit(self.draft.task(), self._frames).result()
@@ -113,18 +121,18 @@ class Stages:
         return shrunk(sample(self.draft.folder / CLIP))
 
     @cached_property
-    def _clip(self) -> str:
-        return sampled_digest(self.draft.folder / CLIP) if self.draft.brief.has_clip else ""
+    def _clip_digest(self) -> str:
+        return sampled_digest(self.draft.folder / CLIP) if self.draft.input.has_clip else ""
 
     @cached_property
-    def _photo(self) -> str:
-        with own_fault():  # a person may have replaced it
+    def _photo_digest(self) -> str:
+        with failing_this_task_only():  # the user may have replaced it
             return digest(read_photo(self.draft.folder / FIRST_FRAME).tobytes())
 
 
 def _as_jpeg(photo: Path) -> bytes:
-    """Upright, and without the place and time that a camera writes into it."""
-    with own_fault():
+    """The photo turned upright, and without the camera's metadata, such as location and time."""
+    with failing_this_task_only():
         read_photo(photo).save(file := io.BytesIO(), "JPEG", quality=95, subsampling=0)
     return file.getvalue()
 

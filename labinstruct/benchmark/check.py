@@ -1,24 +1,24 @@
-"""Everything that is wrong with a data folder, at once."""
+"""Find all the problems of a data folder in one pass."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
 from labinstruct.benchmark.folder import read_tasks
-from labinstruct.benchmark.sources import LIST, load_sources
+from labinstruct.benchmark.sources import SOURCE_LIST, load_sources
 from labinstruct.benchmark.task import Task
 from labinstruct.errors import Problems
 
 
 @dataclass(frozen=True)
-class Findings:
+class CheckResult:
     tasks: list[Task]
-    """Those that can be read."""
+    """The tasks that could be read."""
     problems: list[str]
     without_first_frame: list[str]
-    """No fault: the release comes without them."""
+    """These are not problems, because the official release has no first frames."""
 
 
-def check(folder: Path) -> Findings:
+def check(folder: Path) -> CheckResult:
     problems = Problems()
     tasks = read_tasks(folder, problems)
     every_task_was_read = not problems.messages
@@ -28,11 +28,13 @@ def check(folder: Path) -> Findings:
         if task.first_frame.is_file():
             with problems.collect():
                 task.photo()
-    if (folder / LIST).exists():
+    if (folder / SOURCE_LIST).exists():
         with problems.collect():
             for source in load_sources(folder, tasks):
-                # An unread task would make a sound annotation look too long.
+                # If a task is unreadable, a correct annotation seems to have too many rows.
                 if every_task_was_read and source.tasks and (source.annotation or source.video):
                     with problems.collect():
                         source.cuts()
-    return Findings(tasks, problems.messages, [t.id for t in tasks if not t.first_frame.is_file()])
+    return CheckResult(
+        tasks, problems.messages, [t.id for t in tasks if not t.first_frame.is_file()]
+    )

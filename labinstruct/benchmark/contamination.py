@@ -1,12 +1,9 @@
-"""The mark of a run that trained on held-out material. It follows whatever is made from the run."""
+"""The marker file of a run that trained on held-out data. It is copied to all the run's outputs."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
-from labinstruct.caveats import (
-    CONTAMINATED,
-    Caveat,
-)
+from labinstruct.caveats import CONTAMINATED, Caveat
 from labinstruct.files import read_text, write_text
 
 MARK = "CONTAMINATED.txt"
@@ -17,7 +14,7 @@ def mark(folder: Path, reasons: Sequence[str]) -> None:
 
 
 def reasons_in(folder: Path | None) -> list[str]:
-    """Empty for a folder without the mark."""
+    """Why the folder is marked as contaminated. The list is empty if it is not marked."""
     if not (folder and (folder / MARK).is_file()):
         return []
     _, *reasons = read_text(folder / MARK).splitlines() or [""]  # the first line explains the file
@@ -25,6 +22,7 @@ def reasons_in(folder: Path | None) -> list[str]:
 
 
 def carry_mark(source: Path | None, to: Path) -> None:
+    """Mark the folder `to` if the folder `source` is marked."""
     if reasons := reasons_in(source):
         mark(to, reasons)
 

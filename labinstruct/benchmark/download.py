@@ -1,31 +1,31 @@
-"""Fetch the official release from the Hub, and lay it out as a data folder."""
+"""Download the official release from the Hugging Face Hub, and arrange it as a data folder."""
 
 import re
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from labinstruct.benchmark.folder import short_list
-from labinstruct.benchmark.sources import ANNOTATIONS, LIST
+from labinstruct.benchmark.sources import ANNOTATIONS, SOURCE_LIST
 from labinstruct.errors import InputError
 from labinstruct.files import require_writable, write_bytes, write_json
 from labinstruct.schema import Record, read_record
 
 FORMAT = 1
 REPOSITORY = "CSU-JPG/LabInstruct"
-# Files are known by their names, wherever they lie on the Hub.
-PLACES = {
+# A file's name decides its subfolder, whichever folder it is in on the Hub.
+SUBFOLDERS = {
     r".+_spec\.json": "specs",
     r".+_qa\.json": "checklists",
     r"\d+\.txt": ANNOTATIONS,
-    re.escape(LIST): "",
+    re.escape(SOURCE_LIST): "",
     r"vlm_judge\.txt": "rules",
     r"ratings\.json": "human_eval",
 }
-PATTERNS = ["*_spec.json", "*_qa.json", "*ratings.json", "*.txt", f"*{LIST}", "LICENSE"]
+PATTERNS = ["*_spec.json", "*_qa.json", "*ratings.json", "*.txt", f"*{SOURCE_LIST}", "LICENSE"]
 
 
 class Release(Record):
-    """release.json"""
+    """The content of release.json."""
 
     format: int = FORMAT
     repository: str
@@ -33,16 +33,16 @@ class Release(Record):
 
 
 def download(out: Path, repository: str, revision: str | None) -> Release:
-    """Without `revision`: the one that `out` was downloaded at, or else the newest."""
+    """By default, use the revision that `out` already has, or the newest for a new folder."""
     record = out / "release.json"
     if record.exists():
         earlier = read_record(Release, record, FORMAT)
         revision = revision or (earlier.revision if earlier.repository == repository else None)
     require_writable(out)
-    # A cache of its own: given an old one, the Hub's client hides that it could not connect.
+    # Use an empty cache: with a filled one, the Hub's client hides a failure to connect.
     with TemporaryDirectory() as cache:
         snapshot = _snapshot(repository, revision, cache)
-        files = _laid_out(snapshot, repository)
+        files = _files_by_destination(snapshot, repository)
 
     differing = [
         n for n, data in files.items() if (out / n).exists() and (out / n).read_bytes() != data
@@ -50,7 +50,7 @@ def download(out: Path, repository: str, revision: str | None) -> Release:
     if differing:
         raise InputError(
             f"{out} holds other versions of {short_list(differing)}. Nothing was changed. "
-            "Choose another --out, or remove them."
+            "Choose another --out, or remove these files."
         )
     release = Release(repository=repository, revision=snapshot.name)
     for name, data in files.items():
@@ -84,18 +84,20 @@ def _snapshot(repository: str, revision: str | None, cache: str) -> Path:
     raise InputError(f"{repository} cannot be downloaded: {reason}")
 
 
-def _laid_out(snapshot: Path, repository: str) -> dict[str, bytes]:
+def _files_by_destination(snapshot: Path, repository: str) -> dict[str, bytes]:
     files: dict[str, bytes] = {}
     for path in sorted(snapshot.rglob("[!.]*")):
-        places = (place for name, place in PLACES.items() if re.fullmatch(name, path.name))
-        place = "" if path == snapshot / "LICENSE" else next(places, None)
-        if place is None or not path.is_file():
+        matches = (
+            subfolder for name, subfolder in SUBFOLDERS.items() if re.fullmatch(name, path.name)
+        )
+        subfolder = "" if path == snapshot / "LICENSE" else next(matches, None)
+        if subfolder is None or not path.is_file():
             continue
         data = path.read_bytes()
-        if files.setdefault(Path(place, path.name).as_posix(), data) != data:
+        if files.setdefault(Path(subfolder, path.name).as_posix(), data) != data:
             raise InputError(
-                f"{repository} holds two different files named {path.name}. Download it "
-                "yourself, and choose between them."
+                f"{repository} holds two different files named {path.name}. Download the "
+                "data set by hand, and keep one of the two."
             )
     if not any(name.startswith("specs/") for name in files):
         raise InputError(f"{repository} holds no *_spec.json. Check --repository and --revision.")

@@ -26,26 +26,26 @@ class SpecFile(Record):
     )
 
 
-class ListedItem(Item):
+class BilingualItem(Item):
     question_zh: Any = None
 
 
 class ChecklistFile(Record):
     task_id: str | None = None
     task_level: Level | None = None
-    items: list[ListedItem] = Field(
+    items: list[BilingualItem] = Field(
         min_length=1, max_length=MAX_ITEMS, validation_alias=AliasChoices("items", "qa_items")
     )
 
     @field_validator("items")
     @classmethod
-    def _ids_are_unique(cls, items: list[ListedItem]) -> list[ListedItem]:
+    def _ids_are_unique(cls, items: list[BilingualItem]) -> list[BilingualItem]:
         refuse_repeats(item.qa_id for item in items)
         return items
 
     @property
     def checklist(self) -> tuple[Item, ...]:
-        """As a judge gets it, and as verdicts are keyed: in English alone."""
+        """The items without their Chinese text, which is in neither prompts nor cache keys."""
         return tuple(Item.model_construct(**dict(item)) for item in self.items)
 
     @property
@@ -57,7 +57,7 @@ F = TypeVar("F", SpecFile, ChecklistFile)
 
 
 def load_tasks(folder: str | os.PathLike[str], level: str | None = None) -> list[Task]:
-    """The tasks of a data folder in order of id: all, or those of level "L1" or "L2"."""
+    """Read the tasks of a data folder, sorted by id. `level` selects only "L1" or only "L2"."""
     problems = Problems()
     tasks = read_tasks(Path(folder), problems)
     problems.raise_if_any()
@@ -68,12 +68,12 @@ def of_level(tasks: Sequence[Task], level: str | None, source: object) -> list[T
     if level is not None and fold(level) not in map(fold, Level):
         raise InputError(f"level is {level!r}. Use L1 or L2.")
     if not (chosen := [task for task in tasks if level is None or task.level is Level(level)]):
-        raise InputError(f"{source} has no {level} task.")
+        raise InputError(f"{source} has no {level} task. Choose the other level, or other data.")
     return chosen
 
 
 def read_tasks(folder: Path, problems: Problems) -> list[Task]:
-    """The tasks that can be read. What is wrong with the others goes to `problems`."""
+    """Return the tasks that can be read, and add the errors of the others to `problems`."""
     root = folder.absolute()
     specs = _files_by_task(root / "specs", ["_spec.json"])
     checklists = _files_by_task(root / "checklists", ["_qa.json"])
@@ -89,11 +89,13 @@ def read_tasks(folder: Path, problems: Problems) -> list[Task]:
         checklist_path = checklists.get(id_, root / "checklists" / f"{id_}_qa.json")
         written = spec = checklist = None
         with problems.collect():
-            written = _read_half(spec_path, id_)
-            spec = _about(id_, validate(SpecFile, written, spec_path), spec_path)
+            written = _read_task_file(spec_path, id_)
+            spec = _check_task_id(id_, validate(SpecFile, written, spec_path), spec_path)
         with problems.collect():
-            listed = _read_half(checklist_path, id_)
-            checklist = _about(id_, validate(ChecklistFile, listed, checklist_path), checklist_path)
+            listed = _read_task_file(checklist_path, id_)
+            checklist = _check_task_id(
+                id_, validate(ChecklistFile, listed, checklist_path), checklist_path
+            )
         if spec and checklist:
             with problems.collect():
                 task = Task(
@@ -110,10 +112,10 @@ def read_tasks(folder: Path, problems: Problems) -> list[Task]:
 
 
 def prepared(tasks: Sequence[Task]) -> list[Task]:
-    """Those that have their first frame."""
+    """The tasks whose first frame exists."""
     if not (ready := [task for task in tasks if task.first_frame.is_file()]):
         raise InputError(
-            f"No task has its first frame, such as {tasks[0].first_frame}. "
+            f"No task has its first frame. For example, {tasks[0].first_frame} is missing. "
             "`labinstruct data prepare` cuts the official ones from their source videos."
         )
     return ready
@@ -121,22 +123,23 @@ def prepared(tasks: Sequence[Task]) -> list[Task]:
 
 def require_inputs(tasks: Sequence[Task]) -> None:
     """Refuse tasks from which no video can be generated, before any model is loaded."""
-    if silent := [task.id for task in tasks if not task.instruction]:
+    if no_instruction := [task.id for task in tasks if not task.instruction]:
         raise InputError(
-            f"prompt_for_gen is missing from the spec of {short_list(silent)}. Add it."
+            f"prompt_for_gen is missing from the spec of {short_list(no_instruction)}. Add it."
         )
     if absent := [str(task.first_frame) for task in tasks if not task.first_frame.is_file()]:
         raise InputError(
-            f"The first frame of {len(absent)} of {len(tasks)} tasks is missing: {short_list(absent)}. "
-            "`labinstruct data prepare` cuts the official ones from their source videos. To go on "
-            "with the others, pass --only-prepared, or set data.only_prepared in a recipe."
+            f"The first frame of {len(absent)} of {len(tasks)} tasks is missing: "
+            f"{short_list(absent)}. `labinstruct data prepare` cuts the official ones from their "
+            "source videos. To continue with the other tasks, pass --only-prepared, or set "
+            "data.only_prepared in a recipe."
         )
     for task in tasks:
         task.photo()
 
 
 def spread(tasks: Sequence[Task], limit: int | None) -> list[Task]:
-    """At most `limit` tasks, evenly spaced within each level and always the same ones."""
+    """Choose at most `limit` tasks, evenly spaced within each level. The choice is not random."""
     if limit is None or limit >= len(tasks):
         return list(tasks)
     first, second = ([task for task in tasks if task.level is level] for level in Level)
@@ -146,12 +149,13 @@ def spread(tasks: Sequence[Task], limit: int | None) -> list[Task]:
 
 
 def short_list(names: Sequence[str], shown: int = 5) -> str:
+    """The first few names for a message, as in "a, b and 3 more"."""
     rest = f" and {len(names) - shown} more" if len(names) > shown else ""
     return ", ".join(islice(names, shown)) + rest
 
 
 def _files_by_task(folder: Path, endings: Iterable[str]) -> dict[str, Path]:
-    """Hidden files, such as the `._*` of macOS, are no tasks. The last ending wins."""
+    """Skip hidden files, such as `._*` from macOS. If several endings match, the last is used."""
     return {
         path.name[: -len(ending)]: path
         for ending in endings
@@ -160,13 +164,13 @@ def _files_by_task(folder: Path, endings: Iterable[str]) -> dict[str, Path]:
     }
 
 
-def _read_half(path: Path, task_id: str) -> Any:
+def _read_task_file(path: Path, task_id: str) -> Any:
     if not path.exists():
         raise InputError(f"{path} is missing for {task_id}. A task needs a spec and a checklist.")
     return read_json(path)
 
 
-def _about(task_id: str, file: F, path: Path) -> F:
+def _check_task_id(task_id: str, file: F, path: Path) -> F:
     if file.task_id and fold(file.task_id) != fold(task_id):
         raise InputError(f"{path}: task_id is {file.task_id!r}. Make it match the file's name.")
     return file
@@ -187,5 +191,5 @@ def _first_frame(task_id: str, spec: SpecFile, spec_path: Path, photo: Path | No
     # normpath, not resolve: in a Hub cache, specs are symbolic links into another folder.
     relative = (spec.initial_image or str(usual)).replace("\\", "/")
     named = Path(os.path.normpath(spec_path.parent / relative))
-    # A picture of another type may stand in for <task>.jpg, but not for a file of another name.
+    # <task>.png may replace a missing <task>.jpg, but not a missing file with another name.
     return photo if photo and not named.is_file() and named.stem == task_id else named

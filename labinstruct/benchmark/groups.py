@@ -1,4 +1,4 @@
-"""What tasks have in common: a source video, a discipline, operation domains."""
+"""The properties by which tasks are grouped: source video, discipline, domains and labels."""
 
 import re
 from typing import Any
@@ -13,12 +13,12 @@ MODEL_LABELLED, APPROVED = "model-labelled", "approved"
 
 
 def source_name(written: str) -> str:
-    """Spreadsheets drop the zeros of `007`."""
+    """Restore the leading zeros of a name such as `007`, which spreadsheets remove."""
     return f"{int(written):03}" if written.isdecimal() else written
 
 
 def source_of(task: Task) -> str:
-    """The video that a task was cut from. A task that names none is its own source."""
+    """The video that a task was cut from. If the task names no video, this is its own id."""
     return source_name(stated(task, "source_video_id") or _from_id(task, "source") or task.id)
 
 
@@ -41,7 +41,7 @@ def grouping_keys(task: Task) -> dict[str, Any]:
 
 
 def stated(task: Task, key: str) -> str:
-    """What the spec says under `key`, as text."""
+    """The spec's value for `key` as text, or an empty string if there is none."""
     value = next((value for name, value in task.spec.items() if fold(name) == key), None)
     if isinstance(value, list):
         return "|".join(map(str, value))

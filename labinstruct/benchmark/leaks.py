@@ -1,4 +1,4 @@
-"""What training tasks share with held-out ones."""
+"""The leak guard: find the tasks, videos and first frames that training shares with dev or test."""
 
 import re
 from collections import defaultdict
@@ -17,25 +17,25 @@ from labinstruct.schema import fold
 from labinstruct.video.likeness import Gallery, Thumbnail, thumbnails
 
 PAIRS_SHOWN = 20
-# Of all the pairs of neighbouring words in two instructions, the share that is in both.
-NEAR_INSTRUCTION = 0.6
+# The Jaccard similarity of word bigrams from which two instructions count as nearly the same.
+MIN_INSTRUCTION_SIMILARITY = 0.6
 # A shorter instruction, such as "fill the red beaker", fits any bench.
-WORDS_THAT_DESCRIBE_A_BENCH = 30
+MIN_IDENTIFYING_WORDS = 30
 
 
 @dataclass(frozen=True)
 class Split:
     tasks: Sequence[Task]
     folder: Path | None = None
-    """Where the list and the files of their source videos are."""
+    """The data folder, which may hold video_sources.csv and source_videos/."""
 
     @cached_property
-    def pictured(self) -> list[Task]:
+    def with_first_frame(self) -> list[Task]:
         return [task for task in self.tasks if task.first_frame.is_file()]
 
     @cached_property
-    def pictures(self) -> list[Thumbnail]:
-        return thumbnails([task.first_frame for task in self.pictured])
+    def first_frames(self) -> list[Thumbnail]:
+        return thumbnails([task.first_frame for task in self.with_first_frame])
 
     @cached_property
     def origins(self) -> list[Origin]:
@@ -47,19 +47,21 @@ class Match:
     task: Task
     other: Task
     reason: str
+    """A leak's reason is stored in CONTAMINATED.txt, and compared as text when a run resumes."""
     is_leak: bool = True
-    """If not, it is worth a warning."""
+    """False for a weaker match, which causes only a warning."""
 
 
 @dataclass
 class Leaks:
     pairs: list[str] = field(default_factory=list)
-    """One line for each training task and held-out set that it leaks from."""
+    """One line for each pair of a training task and a held-out split that share material."""
     warnings: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
-        rest = len(self.pairs) - PAIRS_SHOWN
-        lines = [*self.pairs[:PAIRS_SHOWN], *[f"and {rest:,} more"] * (rest > 0)]
+        lines = self.pairs[:PAIRS_SHOWN]
+        if (rest := len(self.pairs) - PAIRS_SHOWN) > 0:
+            lines.append(f"and {rest:,} more")
         return "\n".join(f"  {line}" for line in lines)
 
 
@@ -67,11 +69,14 @@ def find_leaks(training: Split, held_out: Mapping[str, Split]) -> Leaks:
     found, index = Leaks(), Index(training)
     for name, split in held_out.items():
         leaks: dict[str, Match] = {}
-        doubts: dict[str, dict[str, Match]] = defaultdict(dict)
+        weak_matches: dict[str, dict[str, Match]] = defaultdict(dict)
         for match in index.matches(split):
-            (leaks if match.is_leak else doubts[match.reason]).setdefault(match.task.id, match)
+            if match.is_leak:
+                leaks.setdefault(match.task.id, match)
+            else:
+                weak_matches[match.reason].setdefault(match.task.id, match)
         found.pairs += [f"{id_} and {name}'s {m.other.id}: {m.reason}" for id_, m in leaks.items()]
-        for reason, matches in doubts.items():
+        for reason, matches in weak_matches.items():
             if pairs := [
                 f"{id_} and {m.other.id}" for id_, m in matches.items() if id_ not in leaks
             ]:
@@ -81,47 +86,52 @@ def find_leaks(training: Split, held_out: Mapping[str, Split]) -> Leaks:
                 )
         if unseen := [task.id for task in split.tasks if not task.first_frame.is_file()]:
             found.warnings.append(
-                f"Warning: {name} tasks with no first frame to compare, so that a copy of it "
-                f"would go unnoticed: {short_list(unseen, 3)}."
+                f"Warning: these {name} tasks have no first frame to compare, so a copy of it in "
+                f"the training data would not be found: {short_list(unseen, 3)}."
             )
     return found
 
 
 class Index:
-    """Tasks, arranged for finding others among them."""
+    """The tasks of one split, indexed for a fast search for matches with another split."""
 
     def __init__(self, split: Split) -> None:
         self._split = split
-        self._gallery = Gallery(split.pictures)
+        self._gallery = Gallery(split.first_frames)
 
     def matches(self, others: Split) -> Iterator[Match]:
-        """The plainest reasons come first."""
+        """All matches, with the strongest evidence first."""
         yield from self._same_tasks(others)
         yield from self.same_material(others)
         yield from self._near_instructions(others)
 
     def same_material(self, others: Split) -> Iterator[Match]:
+        """The matches by source video or by first frame."""
         for ours, other, how in shared_origins(self._split.origins, others.origins):
             for task in ours.tasks:
                 yield Match(task, other.tasks[0], f"the same source video, by its {how}")
 
         alike: dict[int, Task] = {}
-        for task, picture in zip(others.pictured, others.pictures, strict=True):
+        for task, picture in zip(others.with_first_frame, others.first_frames, strict=True):
             copies, similar = self._gallery.find(picture)
             for position in copies:
-                yield Match(self._split.pictured[position], task, "the first frame is a near copy")
+                yield Match(
+                    self._split.with_first_frame[position], task, "the first frame is a near copy"
+                )
             alike |= dict.fromkeys(similar, task)
         for position, task in alike.items():
-            yield Match(self._split.pictured[position], task, "much the same view", is_leak=False)
+            yield Match(
+                self._split.with_first_frame[position], task, "much the same view", is_leak=False
+            )
 
     def _same_tasks(self, others: Split) -> Iterator[Match]:
-        """Ids are local to a folder, so one alone proves nothing."""
+        """Ids are unique only within a folder, so an equal id alone is not a leak."""
         by_id = {fold(task.id): task for task in others.tasks}
-        # With no picture to tell two benches apart, their description must.
+        # Without a first frame, only a long instruction can identify a task's scene.
         by_words = {
             (_words(task), _questions(task)): task
             for task in others.tasks
-            if not task.first_frame.is_file() and len(_words(task)) >= WORDS_THAT_DESCRIBE_A_BENCH
+            if not task.first_frame.is_file() and len(_words(task)) >= MIN_IDENTIFYING_WORDS
         }
         for task in self._split.tasks:
             if other := by_id.get(fold(task.id)):
@@ -133,19 +143,19 @@ class Index:
     def _near_instructions(self, others: Split) -> Iterator[Match]:
         theirs = [_word_pairs(task) for task in others.tasks]
         sizes = np.array([len(pairs) for pairs in theirs])
-        users = defaultdict(list)
+        tasks_with_pair = defaultdict(list)
         for position, pairs in enumerate(theirs):
             for pair in pairs:
-                users[pair].append(position)
-        arrays = {pair: np.array(positions) for pair, positions in users.items()}
+                tasks_with_pair[pair].append(position)
+        arrays = {pair: np.array(positions) for pair, positions in tasks_with_pair.items()}
 
         for task in self._split.tasks:
             pairs = _word_pairs(task)
             if known := [arrays[pair] for pair in pairs if pair in arrays]:
                 shared = np.bincount(np.concatenate(known), minlength=len(theirs))
-                likeness = shared / (sizes + len(pairs) - shared)
-                if likeness.max() >= NEAR_INSTRUCTION:
-                    other = others.tasks[int(likeness.argmax())]
+                similarity = shared / (sizes + len(pairs) - shared)
+                if similarity.max() >= MIN_INSTRUCTION_SIMILARITY:
+                    other = others.tasks[int(similarity.argmax())]
                     yield Match(task, other, "nearly the same instruction", is_leak=False)
 
 

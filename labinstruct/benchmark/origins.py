@@ -1,4 +1,4 @@
-"""The videos that tasks come from, told apart by address and content rather than by number."""
+"""Identify the source videos of tasks by URL and content, since their numbers differ by folder."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from labinstruct.benchmark.addresses import Address
 from labinstruct.benchmark.groups import source_name, source_of, stated
-from labinstruct.benchmark.sources import LIST, VIDEO_SUFFIXES, VIDEOS
+from labinstruct.benchmark.sources import SOURCE_LIST, VIDEO_SUFFIXES, VIDEOS
 from labinstruct.benchmark.task import Task
 from labinstruct.files import sampled_digest
 from labinstruct.sheets import read_records
@@ -18,43 +18,47 @@ from labinstruct.video.decoding import VideoError
 from labinstruct.video.likeness import Thumbnail, is_near_copy
 
 SAME_LENGTH_SECONDS = 0.5
-# As shares of the length. The first is the quickest to reach, and rules out most.
-GLIMPSES = (0, 0.3, 0.6, 0.9)
+# Where frames are compared, as fractions of the length. The first is fastest and rejects most.
+SAMPLE_POSITIONS = (0, 0.3, 0.6, 0.9)
 
 
 @dataclass(eq=False)
 class Origin:
+    """One source video, and the tasks that were cut from it."""
+
     tasks: list[Task]
     address: Address | None
     digest: str
     file: Path | None
-    _glimpses: dict[float, Thumbnail] = field(default_factory=dict)
+    _thumbnails: dict[float, Thumbnail] = field(default_factory=dict)
 
     @cached_property
     def seconds(self) -> float:
-        """0 where the video is not at hand."""
+        """The video's length, or 0 if its file is missing or unreadable."""
         with suppress(VideoError):
             return duration(self.file) if self.file else 0
         return 0
 
     def looks_like(self, other: "Origin") -> bool:
-        """The same footage in another file, such as a download of another quality."""
+        """Whether both files show the same footage, such as two downloads of different quality."""
         if not self.seconds or abs(self.seconds - other.seconds) > SAME_LENGTH_SECONDS:
             return False
-        # Both are looked at at one time, though their lengths differ a little.
-        times = (share * int(min(self.seconds, other.seconds)) for share in GLIMPSES)
+        # Use the same times for both videos, although their lengths may differ a little.
+        times = (share * int(min(self.seconds, other.seconds)) for share in SAMPLE_POSITIONS)
         with suppress(VideoError):
-            return all(is_near_copy(self._at(time), other._at(time)) for time in times)
+            return all(
+                is_near_copy(self._thumbnail_at(time), other._thumbnail_at(time)) for time in times
+            )
         return False
 
-    def _at(self, time: float) -> Thumbnail:
-        if time not in self._glimpses and self.file:
-            self._glimpses[time] = Thumbnail.of(picture_at(self.file, time))
-        return self._glimpses[time]
+    def _thumbnail_at(self, time: float) -> Thumbnail:
+        if time not in self._thumbnails and self.file:
+            self._thumbnails[time] = Thumbnail.of(picture_at(self.file, time))
+        return self._thumbnails[time]
 
 
 def origins_of(tasks: Sequence[Task], folder: Path | None) -> list[Origin]:
-    """From the folder's list and files of source videos, or else from what the specs say."""
+    """Group tasks by source video, using their specs and the folder's list and video files."""
     listed, files = (_addresses(folder), _videos(folder)) if folder else ({}, {})
     by_source = defaultdict(list)
     for task in tasks:
@@ -72,30 +76,32 @@ def origins_of(tasks: Sequence[Task], folder: Path | None) -> list[Origin]:
 def shared_origins(
     ours: Sequence[Origin], theirs: Sequence[Origin]
 ) -> Iterator[tuple[Origin, Origin, str]]:
-    """The pairs that are one video, and how that is known."""
-    by_digest, by_place, by_length = defaultdict(list), defaultdict(list), defaultdict(list)
+    """Each pair that is the same video, with the evidence: content, address or footage."""
+    by_digest, by_location, by_length = defaultdict(list), defaultdict(list), defaultdict(list)
     for other in theirs:
         by_digest[other.digest].append(other)
-        by_place[other.address and other.address.place].append(other)
+        by_location[other.address and other.address.location].append(other)
         if other.seconds:
             by_length[round(other.seconds)].append(other)
 
     for origin in ours:
         if origin.digest:
             yield from ((origin, other, "content") for other in by_digest[origin.digest])
-        for other in by_place[origin.address.place] if origin.address else ():
+        for other in by_location[origin.address.location] if origin.address else ():
             if origin.address and other.address and origin.address.is_same(other.address):
                 yield origin, other, "address"
         if by_length and origin.seconds:
-            about = (o for n in (-1, 0, 1) for o in by_length.get(round(origin.seconds) + n, ()))
-            others = (other for other in about if other.digest != origin.digest)
+            similar_length = (
+                o for n in (-1, 0, 1) for o in by_length.get(round(origin.seconds) + n, ())
+            )
+            others = (other for other in similar_length if other.digest != origin.digest)
             yield from ((origin, other, "footage") for other in others if origin.looks_like(other))
 
 
 def _addresses(folder: Path) -> dict[str, Address]:
-    if not (folder / LIST).exists():
+    if not (folder / SOURCE_LIST).exists():
         return {}
-    rows = read_records(folder / LIST, ["source_video_id", "source_url"]).values()
+    rows = read_records(folder / SOURCE_LIST, ["source_video_id", "source_url"]).values()
     return {
         source_name(row.get("source_video_id", "")): Address.of(url, row.get("note", ""))
         for row in rows

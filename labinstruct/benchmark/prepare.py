@@ -1,4 +1,4 @@
-"""Cut reference clips and first frames from the source videos that are at hand."""
+"""Cut reference clips and first frames from the source videos that have been collected."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ class Prepared:
 
 
 def prepare(folder: Path, sources: Sequence[Source]) -> Prepared:
-    """Files that are there stay as they are. A bad video costs its own tasks alone."""
+    """Existing files are kept. An unreadable video fails only the tasks that come from it."""
     problems = Problems()
     jobs: list[tuple[Path, Cut]] = []
     for source in sources:
@@ -31,20 +31,23 @@ def prepare(folder: Path, sources: Sequence[Source]) -> Prepared:
     prepared = Prepared()
     for video, cut in track(jobs, "Cutting"):
         try:
-            if _complete(folder, video, cut):
+            if _write_missing(folder, video, cut):
                 prepared.new.append(cut.task.id)
         except VideoError as error:
             prepared.failures[cut.task.id] = str(error)
     return prepared
 
 
-def _complete(folder: Path, video: Path, cut: Cut) -> bool:
-    """Returns whether anything was missing."""
+def _write_missing(folder: Path, video: Path, cut: Cut) -> bool:
+    """Write the task's clip and first frame if they are missing. Return whether either was."""
     clip, photo = folder / "video_clips" / f"{cut.task.id}.mp4", cut.task.first_frame
     if clip.exists() and photo.exists():
         return False
     if not (photo.exists() or photo.resolve().is_relative_to(folder.resolve())):
-        raise InputError(f"The spec of {cut.task.id} puts its first frame outside {folder}.")
+        raise InputError(
+            f"The spec of {cut.task.id} puts its first frame outside {folder}. "
+            "Set its initial_image to a path inside that folder."
+        )
     if not clip.exists():
         with staged(clip) as stage:
             cut_clip(video, cut.start, cut.end, stage)

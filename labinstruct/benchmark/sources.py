@@ -1,4 +1,4 @@
-"""The videos that a folder's tasks were cut from, and where in them each task lies."""
+"""The source videos of a data folder, and the start and end of each task in them."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from labinstruct.errors import InputError
 from labinstruct.schema import fold
 from labinstruct.sheets import Row, read_records, read_rows, seconds
 
-LIST = "video_sources.csv"
+SOURCE_LIST = "video_sources.csv"
 VIDEOS = "source_videos"
 ANNOTATIONS = "source_annotations"
 VIDEO_SUFFIXES = (".mp4", ".mkv", ".webm", ".mov", ".flv", ".avi", ".m4v", ".ts")
@@ -34,7 +34,7 @@ class Source:
     note: str
     """For a video in a research data set, its path there."""
     tasks: list[Task]
-    """In order of their numbers."""
+    """The tasks that come from this video, sorted by their numbers."""
 
     @property
     def file_name(self) -> str:
@@ -50,21 +50,22 @@ class Source:
 
     @property
     def is_missing(self) -> bool:
-        """A video that was deleted after cutting is not."""
+        """Whether the video is still needed. It may be deleted once all its tasks are cut."""
         prepared = self.tasks and all(task.first_frame.is_file() for task in self.tasks)
         return not (self.video or prepared)
 
     def cuts(self) -> list[Cut]:
-        """An annotation names no task: its rows belong to the source's tasks, in order."""
+        """An annotation file has no task ids: its rows belong to the source's tasks, in order."""
         if not (path := self.annotation):
             raise InputError(
-                f"{self.folder / ANNOTATIONS / self.id}.txt is missing. It says where to cut."
+                f"{self.folder / ANNOTATIONS / self.id}.txt is missing. It holds the start and end "
+                "of each clip. Copy it from the official data."
             )
         rows = list(dropwhile(_is_header, read_rows(path, width=3)))
         if len(rows) != len(self.tasks):
             raise InputError(
                 f"{path} has {len(rows)} cuts, and specs/ has {len(self.tasks)} tasks of source "
-                f"{self.id}. Cuts go to tasks by their order, so both must be complete."
+                f"{self.id}. Cuts are matched to tasks by their order, so add the missing ones."
             )
         return [_cut(path, row, task) for row, task in zip(rows, self.tasks, strict=True)]
 
@@ -79,23 +80,25 @@ def load_sources(folder: Path, tasks: Sequence[Task]) -> list[Source]:
     for task in sorted(tasks, key=lambda task: (len(task.id.split("_")[0]), task.id)):
         by_source[source_of(task)].append(task)
     sources: dict[str, Source] = {}
-    for line, row in read_records(folder / LIST, ["source_video_id", "source_url"]).items():
+    for line, row in read_records(folder / SOURCE_LIST, ["source_video_id", "source_url"]).items():
         name = source_name(row.get("source_video_id", ""))
         if not name or name in sources or not row.get("source_url"):
             raise InputError(
-                f"{folder / LIST}, line {line}: each row needs a source_video_id of its own and "
+                f"{folder / SOURCE_LIST}, line {line}: each row needs a unique source_video_id and "
                 "a source_url."
             )
         sources[name] = Source(
             name, folder, row["source_url"], row.get("note", ""), by_source[name]
         )
     if unlisted := sorted(by_source.keys() - sources.keys()):
-        raise InputError(f"{folder / LIST} has no row for source {', '.join(unlisted)}. Add it.")
+        raise InputError(
+            f"{folder / SOURCE_LIST} has no row for source {', '.join(unlisted)}. Add it."
+        )
     return list(sources.values())
 
 
 def _is_header(row: Row) -> bool:
-    """A row with one mistyped time is not, so that its own error is shown."""
+    """A row with one valid time is not a header, so a mistake in its other time is reported."""
     return all(seconds(cell) is None for cell in row.cells)
 
 
@@ -104,8 +107,8 @@ def _cut(path: Path, row: Row, task: Task) -> Cut:
     start, end = seconds(first), seconds(second)
     if start is None or end is None or end <= start or fold(level) not in map(fold, Level):
         raise InputError(
-            f"{path}, line {row.line}: {', '.join(row.cells)!r} is no cut. Write the start, a "
-            "later end and the level, as in 12.5,16,L1."
+            f"{path}, line {row.line}: {', '.join(row.cells)!r} is not a valid cut. Write the "
+            "start, a later end and the level, as in 12.5,16,L1."
         )
     if Level(level) is not task.level:
         raise InputError(

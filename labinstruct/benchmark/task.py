@@ -37,7 +37,7 @@ ItemId = Annotated[str, Field(min_length=1, validation_alias=AliasChoices("qa_id
 
 
 class Item(Record):
-    """One positively worded question: `yes` is always the good answer."""
+    """One question of a checklist. It is worded so that `yes` is always the good answer."""
 
     qa_id: ItemId
     dimension: Dimension
@@ -57,9 +57,9 @@ class Task:
     instruction: str
     checklist: tuple[Item, ...]
     first_frame: Path
-    """Where the photo belongs. The official release comes without it."""
+    """The path of the photo. The file may be missing, since the official release has none."""
     spec: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
-    """The spec file as written, with the keys that we don't use."""
+    """The whole spec file, including the keys that this package does not use."""
     chinese: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
     """The questions in Chinese, by qa_id, for human raters."""
 

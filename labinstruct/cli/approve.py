@@ -1,18 +1,20 @@
 from pathlib import Path
 
-from labinstruct.author.workshop import approve
+from labinstruct.author.pipeline import approve
 from labinstruct.errors import InputError
 
 
 def run(folder: Path, tasks: tuple[str, ...], /) -> int:
-    """Record that you have checked drafted tasks. A later change makes them model-labelled again.
+    """Record that you have checked drafted tasks.
+
+    A task that changes later is marked as model-labelled again.
 
     Args:
-        folder: The --out of `author`.
-        tasks: Their ids, or their folders under drafts/.
+        folder: The folder that you passed to `labinstruct author` as --out.
+        tasks: The ids of the tasks, or their folders under drafts/.
     """
     if not tasks:
-        raise InputError(f"Name the tasks that you have checked, from {folder / 'drafts'}.")
+        raise InputError(f"No task was given. Name those in {folder / 'drafts'} that you checked.")
     approve(folder, tasks)
     print(f"Approved: {len(set(tasks))}.")
     return 0

@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic import Field
 
-from labinstruct.author.briefs import read_briefs
-from labinstruct.author.workshop import Outcome, Workshop
+from labinstruct.author.inputs import read_inputs
+from labinstruct.author.pipeline import Outcome, Pipeline
 from labinstruct.benchmark.folder import short_list
 from labinstruct.cli.flags import flags_for, given
 from labinstruct.cli.printing import print_either, print_usage
@@ -21,9 +21,9 @@ logger = logging.getLogger(__name__)
 
 class Endpoint(JudgeSettings):
     model: str = Field(min_length=1)
-    """A vision-language model at base_url. It drafts, and judges the reference clips."""
+    """The vision-language model that drafts the tasks and judges their reference clips."""
     base_url: str = Field(min_length=1)
-    """An OpenAI-compatible endpoint. Required."""
+    """The URL of the OpenAI-compatible endpoint that serves the model. It is required."""
 
 
 ModelFlags: Any = flags_for(Endpoint, required="model")
@@ -42,28 +42,34 @@ def run(
     json: bool = False,
     model: ModelFlags,
 ) -> int:
-    """Draft tasks from lab videos and bench photos. Run again, it redoes what follows from edits.
+    """Draft training tasks from your own lab videos and photos.
+
+    You can edit the drafts and run the command again. It then redoes only the stages that depend
+    on your edits.
 
     Args:
-        inputs: CSV files of cuts, with the columns file, start, end, level, discipline and note;
-            or folders of clips, and of photos that each have an instruction in a .txt beside them.
-        out: The folder for drafts/, which you may edit, and the data folders train/ and dev/.
-        level: L1 or L2, for what states none. By default the number of actions decides.
-        discipline: For what states none. By default the model decides.
-        propose: Up to this many other procedures for each first frame.
-        dev_share: Of the tasks. Whole sources go to dev.
-        attempts: How often to ask for one draft.
-        json: Print one JSON document.
+        inputs: CSV files, or folders of clips and photos.
+            A CSV file has the columns file, start, end, level, discipline and note.
+            In a folder, each photo needs its instruction in a .txt file of the same name.
+        out: The folder for drafts/, which you may edit, and for the data folders train/ and dev/.
+        level: The level of inputs that do not state one: L1 or L2.
+            By default, the number of actions decides.
+        discipline: The discipline of inputs that do not state one. By default, the model decides.
+        propose: The maximum number of further tasks to propose for each first frame, from 0 to 20.
+        dev_share: The fraction of the tasks that go to dev, from 0 to 0.5.
+            All tasks of one source video go to the same split.
+        attempts: The maximum number of requests for one valid draft, from 1 to 10.
+        json: Print the result as one JSON document.
     """
     if not inputs:
-        raise InputError("Name a CSV file of cuts, or a folder of clips or photos.")
+        raise InputError("No input was given. Pass a CSV file, or a folder of clips or photos.")
     require_within("--propose", propose, 0, 20)
     require_within("--dev-share", dev_share, 0, 0.5)
     require_within("--attempts", attempts, 1, 10)
     settings = validate(Endpoint, given(model), "flags")
-    briefs = read_briefs(inputs, level, discipline)
+    task_inputs = read_inputs(inputs, level, discipline)
 
-    outcome = Workshop(out, settings, attempts, propose, dev_share).run(briefs)
+    outcome = Pipeline(out, settings, attempts, propose, dev_share).run(task_inputs)
     print_either(json, asdict(outcome), "\n".join(map(printable, _summary(outcome, out))))
     print_usage(settings, out, "The model")
     for task, reason in sorted(outcome.failed.items()):
@@ -73,15 +79,16 @@ def run(
 
 def _summary(outcome: Outcome, out: Path) -> list[str]:
     counts = Counter(outcome.placed.values())
-    lines = [f"Review {task}: {doubt}" for task, each in outcome.review.items() for doubt in each]
+    lines = [f"Review {task}: {note}" for task, notes in outcome.review.items() for note in notes]
     if outcome.withdrawn:
         lines.append(
-            f"No longer among the inputs, so in drafts/ alone: {short_list(outcome.withdrawn)}."
+            "These tasks are no longer among the inputs, so they remain only in drafts/: "
+            f"{short_list(outcome.withdrawn)}."
         )
     lines.append(
         f"Tasks: {counts['train']} in {out / 'train'}, {counts['dev']} in {out / 'dev'}. "
         f"Approved: {len(outcome.approved)}; the others are model-labelled."
     )
     if counts["train"] and not counts["dev"]:
-        lines.append("Training needs dev tasks, from another source video than its own.")
+        lines.append("Dev is empty, but training needs it. Add tasks from another source video.")
     return lines

@@ -12,24 +12,27 @@ from labinstruct.progress import printable
 logger = logging.getLogger(__name__)
 
 KNOWN_MIX = (
-    "The benchmark's levels are the paper's. Its other shares are of three released tasks: for "
-    "all 204, name their data folder with --benchmark."
+    "In the Benchmark column, the levels come from the paper, and the other rows from three "
+    "released tasks. To use all 204 tasks, pass their data folder as --benchmark."
 )
 
 
 def run(*, data: Path = Path("data"), benchmark: Path | None = None, json: bool = False) -> int:
-    """List every problem of a data folder, and show its mix of tasks beside the benchmark's.
+    """List every problem of a data folder, and compare its mix of tasks with the benchmark's.
 
     Args:
-        data: A data folder.
-        benchmark: The official data folder, to take the benchmark's mix from.
-        json: Print one JSON document.
+        data: The data folder to check.
+        benchmark: The official data folder, from which the benchmark's mix is computed.
+            By default, the mix comes from the paper and from three released tasks.
+        json: Print the result as one JSON document.
     """
     found = check(data)
     for problem in found.problems:
         logger.warning(printable(problem))
     whole = is_whole_benchmark(found.tasks)
-    official = load_tasks(benchmark) if benchmark else found.tasks if whole else []
+    official = found.tasks if whole else []
+    if benchmark:
+        official = load_tasks(benchmark)
     own, theirs = mix(found.tasks), mix(official) if official else known_mix()
     unapproved = [task.id for task in found.tasks if is_model_labelled(task)]
 
@@ -37,15 +40,17 @@ def run(*, data: Path = Path("data"), benchmark: Path | None = None, json: bool 
     if not is_whole_benchmark(official):
         notes.insert(0, f"--benchmark: {describe_coverage(official)}" if official else KNOWN_MIX)
     if unapproved:
-        notes.append(f"Model-labelled, and not yet approved: {len(unapproved):,}.")
+        notes.append(f"Model-labelled tasks that are not yet approved: {len(unapproved):,}.")
     if waiting := found.without_first_frame:
-        notes.append(f"Without a first frame, needed to generate: {short_list(waiting)}.")
+        notes.append(
+            f"These tasks have no first frame, which generation needs: {short_list(waiting)}."
+        )
     rows: list[list[Cell]] = [
         [kind[0].upper() + kind[1:], Number(share), Number(theirs[group][kind])]
         for group, shares in own.items()
         for kind, share in shares.items()
     ]
-    table = Table("Tasks by level and items by kind, in %", ["", "These", "Benchmark"], rows)
+    table = Table("Tasks by level and items by kind, in %", ["", "This folder", "Benchmark"], rows)
     result = {
         "tasks": len(found.tasks),
         "items": sum(len(task.checklist) for task in found.tasks),

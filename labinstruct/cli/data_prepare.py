@@ -11,11 +11,13 @@ logger = logging.getLogger(__name__)
 
 
 def run(*, data: Path = Path("data"), json: bool = False) -> int:
-    """Cut clips and first frames from the source videos at hand. Run again, it does the new ones.
+    """Cut reference clips and first frames from the source videos that you have collected.
+
+    Run it again after you add videos. It cuts only what is missing.
 
     Args:
-        data: A data folder, with source_videos/ and source_annotations/.
-        json: Print one JSON document.
+        data: The data folder, which holds source_videos/ and source_annotations/.
+        json: Print the result as one JSON document.
     """
     tasks = load_tasks(data)
     prepared = prepare(data, load_sources(data, tasks))
@@ -23,11 +25,11 @@ def run(*, data: Path = Path("data"), json: bool = False) -> int:
     for task, reason in prepared.failures.items():
         logger.warning(printable(f"Failed: {task}: {reason}"))
     summary = (
-        f"Newly cut: {len(prepared.new)}. "
+        f"Newly cut tasks: {len(prepared.new)}. "
         f"{len(tasks) - len(waiting)} of {len(tasks)} tasks have a first frame."
-        + f"\nFor the others: labinstruct data sources --data {data}"
-        * bool(waiting)
     )
+    if waiting:
+        summary += f"\nTo list the missing videos, run: labinstruct data sources --data {data}"
     result = {"new": prepared.new, "failed": prepared.failures, "without_first_frame": waiting}
     print_either(json, result, summary)
     return int(bool(prepared.failures))

@@ -7,10 +7,10 @@ from labinstruct.eval.report.document import Document, Record, Table
 
 
 def run(*, data: Path = Path("data"), output: OutputFlags) -> int:
-    """List the source videos that are still to collect, those with the most tasks first.
+    """List the source videos that you still have to collect. Those with most tasks come first.
 
     Args:
-        data: A data folder, with video_sources.csv.
+        data: The data folder, which holds video_sources.csv.
     """
     known = load_sources(data, load_tasks(data))
     sources = [source for source in known if source.tasks]
@@ -24,16 +24,14 @@ def run(*, data: Path = Path("data"), output: OutputFlags) -> int:
         [s.file_name, f"{s.url} {s.note}".strip(), ", ".join(tasks)]
         for s, tasks in zip(missing, ids, strict=True)
     ]
-    table = Table("Missing source videos", ["Save as", "From", "Unlocks"], rows, prose=True)
-    unused = len(known) - len(sources)
-    notes = [
-        f"Missing: {len(missing)} of {len(sources)} sources, for {sum(map(len, ids))} tasks.",
-        *[f"{unused} more are listed, but have no task in {data}."] * bool(unused),
-        f"Save videos in {data}, then run: labinstruct data prepare --data {data}",
-    ]
+    table = Table("Missing source videos", ["Save as", "From", "Tasks"], rows, prose=True)
+    notes = [f"Missing: {len(missing)} of {len(sources)} sources, for {sum(map(len, ids))} tasks."]
+    if unused := len(known) - len(sources):
+        notes.append(f"{unused} more sources are listed, but have no task in {data}.")
+    notes.append(f"Save the videos in {data}, then run: labinstruct data prepare --data {data}")
     json = {
         "sources": len(sources),
         "missing": [{**row, "tasks": tasks} for row, tasks in zip(listed, ids, strict=True)],
     }
-    output.show(Document(json, records, [table] * bool(rows), notes))
+    output.show(Document(json, records, [table] if rows else [], notes))
     return 0

@@ -1,4 +1,4 @@
-"""A simulated lab, small enough to learn on a CPU. Its figures are not benchmark results."""
+"""A simulated lab that is small enough to train on a CPU. Its scores are not benchmark results."""
 
 from labinstruct.sim.judge import SimJudge
 

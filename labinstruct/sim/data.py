@@ -23,8 +23,8 @@ SPLITS = {
 
 
 @dataclass(frozen=True)
-class Job:
-    """A procedure on a bench that no other job uses."""
+class Scenario:
+    """A procedure, and a bench that no other scenario uses."""
 
     split: str
     number: int
@@ -33,8 +33,8 @@ class Job:
     steps: list[world.Step]
 
 
-def jobs(seed: int) -> Iterator[Job]:
-    """The tasks of each split, then pretraining jobs without end."""
+def scenarios(seed: int) -> Iterator[Scenario]:
+    """The scenarios of test, dev and train, followed by an endless series for pretraining."""
     random = Random(derive_seed(seed, "benches"))
     benches = world.benches(random)
     planned = [
@@ -46,24 +46,24 @@ def jobs(seed: int) -> Iterator[Job]:
     for index in count():
         beyond = ("pretraining", list(Level)[index % 2])
         split, level = planned[index] if index < len(planned) else beyond
-        yield Job(split, index + 1, level, next(benches), world.procedure(level, random))
+        yield Scenario(split, index + 1, level, next(benches), world.procedure(level, random))
 
 
 def write_data(folder: Path, seed: int) -> None:
     """Write `train`, `dev` and `test` under a new `folder`."""
     with staged(folder) as stage:
-        for job in jobs(seed):
-            if job.split not in SPLITS:
+        for scenario in scenarios(seed):
+            if scenario.split not in SPLITS:
                 break
-            _write_task(stage / job.split, job)
+            _write_task(stage / scenario.split, scenario)
 
 
-def _write_task(folder: Path, job: Job) -> None:
-    task_id = f"{job.number:03}_{job.level}_{job.number:03}_simulated"
-    instruction = world.instruction(job.bench, job.steps)
+def _write_task(folder: Path, scenario: Scenario) -> None:
+    task_id = f"{scenario.number:03}_{scenario.level}_{scenario.number:03}_simulated"
+    instruction = world.instruction(scenario.bench, scenario.steps)
     spec = {
         "task_id": task_id,
-        "split": job.level,
+        "split": scenario.level,
         "discipline": "chemistry",
         "domain": "liquid_handling",
         "title": instruction.capitalize(),
@@ -71,13 +71,13 @@ def _write_task(folder: Path, job: Job) -> None:
         "prompt_for_gen": instruction,
     }
     write_json(folder / "specs" / f"{task_id}_spec.json", spec)
-    items = [item.model_dump() for item in checklist(job.bench, job.steps)]
+    items = [item.model_dump() for item in checklist(scenario.bench, scenario.steps)]
     write_json(
         folder / "checklists" / f"{task_id}_qa.json",
-        {"task_id": task_id, "task_level": job.level, "items": items},
+        {"task_id": task_id, "task_level": scenario.level, "items": items},
     )
-    reference = world.film(job.bench, job.steps)
+    reference = world.render(scenario.bench, scenario.steps)
     with staged(folder / "first_frames" / f"{task_id}.jpg") as photo:
         Image.fromarray(reference[0]).save(photo, "JPEG", quality=100, subsampling=0)
-    if job.split == "dev":
+    if scenario.split == "dev":
         write_bytes(folder / "video_clips" / f"{task_id}.mp4", Clip(reference, world.FPS).to_mp4())

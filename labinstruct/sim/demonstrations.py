@@ -1,4 +1,4 @@
-"""What the base model learns from: videos that look right and are mostly wrong."""
+"""The base model's training data: videos that look plausible, but mostly contain a mistake."""
 
 from dataclasses import replace
 from enum import Enum, auto
@@ -18,8 +18,8 @@ class Fault(Enum):
     VANISHED = auto()
 
 
-# One fault is commoner than the right action. Were it not, a base model would act rightly
-# from zero noise, and training would have nothing to do but remove noise.
+# One fault is more common than the correct action. Otherwise the base model's most likely video
+# would already be correct, and training would only have to make the model less random.
 PERCENT = {
     Fault.NONE: 22,
     Fault.OMITTED: 56,
@@ -32,8 +32,8 @@ PERCENT = {
 }
 
 
-def spoil(steps: list[Step], fault: Fault, random: Random) -> list[Step]:
-    """The steps as a careless operator does them. A single step cannot be misordered."""
+def add_fault(steps: list[Step], fault: Fault, random: Random) -> list[Step]:
+    """Add a fault to the steps. MISORDERED does not change a procedure of one step."""
     *before, last = steps
     match fault:
         case Fault.MISORDERED:
@@ -54,5 +54,6 @@ def spoil(steps: list[Step], fault: Fault, random: Random) -> list[Step]:
 
 
 def demonstrate(steps: list[Step], random: Random) -> list[Step]:
+    """Add a random fault, or none, with the probabilities in PERCENT."""
     [fault] = random.choices(list(PERCENT), list(PERCENT.values()))
-    return spoil(steps, fault, random)
+    return add_fault(steps, fault, random)

@@ -1,4 +1,4 @@
-"""A stock Wan image-to-video pipeline at toy size, with random weights."""
+"""The Wan image-to-video pipeline of diffusers at a tiny size, with random weights."""
 
 import torch
 from diffusers import (
@@ -36,12 +36,12 @@ def tokenizer() -> PreTrainedTokenizerFast:
 
 
 def text_encoder() -> UMT5EncoderModel:
-    """Never trained: random features are enough to tell eleven words apart."""
+    """The encoder is never trained: random features are enough to distinguish eleven words."""
     config = UMT5Config(
         vocab_size=len(WORDS), d_model=TEXT_WIDTH, d_kv=8, d_ff=64, num_layers=2, num_heads=4
     )
     encoder = UMT5EncoderModel(config).eval()
-    # At their usual size, the position biases would leave no trace of word order.
+    # At their default scale, the position biases are too small to encode the word order.
     for name, weight in encoder.named_parameters():
         if "relative_attention_bias" in name:
             torch.nn.init.normal_(weight, std=4)
@@ -65,7 +65,7 @@ def vae() -> AutoencoderKLWan:
 
 
 def transformer() -> WanTransformer3DModel:
-    """One token per slot and latent frame."""
+    """The transformer has one token for each slot of each latent frame."""
     return WanTransformer3DModel(
         patch_size=(1, 2, 1),
         num_attention_heads=4,

@@ -1,4 +1,4 @@
-"""What the simulated judge makes out in the pixels of a video."""
+"""Measure the state of the simulated lab from the pixels of a video."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,7 +20,7 @@ class NotInView(Exception):
 
 
 class Observation:
-    """Each array is [frames, slots]."""
+    """What a judge sees in a video. Each attribute is an array of shape [frames, slots]."""
 
     def __init__(self, images: Sequence[Image.Image]) -> None:
         size = (world.WIDTH, world.HEIGHT)
@@ -50,6 +50,6 @@ class Observation:
 
 
 def _between(colour: NDArray[np.float32], start: Any, end: world.Rgb) -> NDArray[np.float64]:
-    """How far `colour` lies on the way from `start` (0) to `end` (1)."""
+    """The position of `colour` on the line from `start` (0) to `end` (1)."""
     way = np.subtract(end, start, dtype=np.float64)
     return np.asarray(((colour - start) * way).sum(-1) / np.maximum((way * way).sum(-1), 1))

@@ -1,6 +1,6 @@
-"""Train the simulated lab's base model on demonstrations, and save it as a stock pipeline."""
+"""Train the simulated lab's base model on demonstrations, and save it as a diffusers pipeline."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -17,11 +17,11 @@ from torch.nn.functional import mse_loss
 from labinstruct.benchmark.task import Level
 from labinstruct.files import staged, write_text
 from labinstruct.models.loading import hide_loading_bars
+from labinstruct.progress import track
 from labinstruct.seeds import derive_seed
 from labinstruct.sim import networks, world
-from labinstruct.sim.data import SPLITS, Job, jobs
-from labinstruct.sim.demonstrations import Fault, demonstrate, spoil
-from labinstruct.sim.fitting import fit
+from labinstruct.sim.data import SPLITS, Scenario, scenarios
+from labinstruct.sim.demonstrations import Fault, add_fault, demonstrate
 
 TEXT_TOKENS = 10
 MAX_LOG_PADDING = 10
@@ -39,6 +39,8 @@ GENERATION = {
 
 @dataclass(frozen=True)
 class Effort:
+    """The amount of pretraining."""
+
     clips: int = 6000
     vae_steps: int = 350
     transformer_steps: int = 2200
@@ -55,13 +57,19 @@ class Examples:
 
 def build_base_model(folder: Path, seed: int, effort: Effort) -> None:
     random = Random(derive_seed(seed, "demonstrations"))
-    unseen = list(islice((job for job in jobs(seed) if job.split not in SPLITS), effort.clips))
-    by_level = {level: [job for job in unseen if job.level is level] for level in Level}
+    unseen = list(
+        islice(
+            (scenario for scenario in scenarios(seed) if scenario.split not in SPLITS), effort.clips
+        )
+    )
+    by_level = {
+        level: [scenario for scenario in unseen if scenario.level is level] for level in Level
+    }
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(derive_seed(seed, "base model"))
         pipeline = networks.untrained_pipeline()
         _train_vae(pipeline.vae, by_level[Level.L2], random, effort.vae_steps)
-        examples = [_encode(pipeline, level_jobs, random) for level_jobs in by_level.values()]
+        examples = [_encode(pipeline, of_level, random) for of_level in by_level.values()]
         _train_transformer(pipeline.transformer, examples, effort.transformer_steps)
     hide_loading_bars()
     with staged(folder) as stage:
@@ -69,25 +77,27 @@ def build_base_model(folder: Path, seed: int, effort: Effort) -> None:
         write_text(stage / "generation.toml", tomli_w.dumps(GENERATION))
 
 
-def _train_vae(vae: AutoencoderKLWan, pool: Sequence[Job], random: Random, steps: int) -> None:
+def _train_vae(vae: AutoencoderKLWan, pool: Sequence[Scenario], random: Random, steps: int) -> None:
     def clips(count: int) -> Tensor:
-        # All faults equally often: the rare ones must be drawn well enough to be judged.
+        # Use all faults equally often, so that the VAE also decodes the rare ones clearly.
         chosen = zip(
             random.choices(pool, k=count), random.choices(list(Fault), k=count), strict=True
         )
-        return _pixels([world.film(j.bench, spoil(j.steps, fault, random)) for j, fault in chosen])
+        return _pixels(
+            [world.render(j.bench, add_fault(j.steps, fault, random)) for j, fault in chosen]
+        )
 
     def loss(_: int) -> Tensor:
         video = clips(8)
         latents = vae.encode(video).latent_dist.mode()
-        # The noise teaches the decoder to forgive the transformer's small errors.
+        # The noise makes the decoder robust to the transformer's small errors.
         latents = latents + 0.1 * latents.detach().std() * torch.randn_like(latents)
-        return mse_loss(vae.decode(latents).sample * emphasis, video * emphasis)
+        return mse_loss(vae.decode(latents).sample * pixel_weights, video * pixel_weights)
 
-    # The wall is faint beside the beakers, yet a gate depends on it.
-    emphasis = torch.ones(world.HEIGHT, world.WIDTH)
-    emphasis[world.TILE] = 1.5
-    fit(vae, loss, steps, "Teaching the VAE to draw", adam_rate=1e-2, muon_rate=7e-2)
+    # The wall has less contrast than the beakers, but the scene gate depends on it.
+    pixel_weights = torch.ones(world.HEIGHT, world.WIDTH)
+    pixel_weights[world.TILE] = 1.5
+    _fit(vae, loss, steps, "Pretraining the VAE", adam_rate=1e-2, muon_rate=7e-2)
     latents = vae.encode(clips(256)).latent_dist.mode()
     channels = rearrange(latents, "b c t h w -> c (b t h w)")
     vae.register_to_config(
@@ -95,7 +105,9 @@ def _train_vae(vae: AutoencoderKLWan, pool: Sequence[Job], random: Random, steps
     )
 
 
-def _encode(pipeline: WanImageToVideoPipeline, pool: Sequence[Job], random: Random) -> Examples:
+def _encode(
+    pipeline: WanImageToVideoPipeline, pool: Sequence[Scenario], random: Random
+) -> Examples:
     vae = pipeline.vae
     mean, std = (
         rearrange(torch.tensor(values), "c -> c 1 1 1")
@@ -107,15 +119,17 @@ def _encode(pipeline: WanImageToVideoPipeline, pool: Sequence[Job], random: Rand
             torch.cat([vae.encode(v).latent_dist.mode() for v in videos.split(128)]) - mean
         ) / std
 
-    videos = _pixels([world.film(job.bench, demonstrate(job.steps, random)) for job in pool])
+    videos = _pixels(
+        [world.render(scenario.bench, demonstrate(scenario.steps, random)) for scenario in pool]
+    )
     latents = encode(videos)
-    # As the pipeline conditions: a mask of the given frame, then the photo followed by zeros.
+    # The pipeline's conditioning: a mask of the first frame, and the photo followed by zeros.
     videos[:, :, 1:] = 0
     mask = torch.zeros_like(latents[:, :4])
     mask[:, :, 0] = 1
     with torch.no_grad():
         texts, _ = pipeline.encode_prompt(
-            [world.instruction(job.bench, job.steps) for job in pool],
+            [world.instruction(scenario.bench, scenario.steps) for scenario in pool],
             do_classifier_free_guidance=False,
             max_sequence_length=TEXT_TOKENS,
         )
@@ -125,9 +139,10 @@ def _encode(pipeline: WanImageToVideoPipeline, pool: Sequence[Job], random: Rand
 def _train_transformer(
     transformer: WanTransformer3DModel, sets: Sequence[Examples], steps: int
 ) -> None:
-    """Wan attends to the padding of its text, of which the stock pipeline adds 500 tokens.
+    """Train with flow matching, and teach the model to ignore the padding of its text.
 
-    A bias of log n counts a padding token n times at no cost, so the model learns to ignore it.
+    Wan attends to padding, and the diffusers pipeline adds 500 tokens of it by default. An
+    attention bias of log n has the effect of n copies of a padding token, at no extra cost.
     """
     padding_bias = torch.empty(BATCH, 1, 1, TEXT_TOKENS)
     hooks = [
@@ -149,10 +164,46 @@ def _train_transformer(
         inputs = torch.cat([noisy, examples.conditions[chosen]], dim=1)
         return mse_loss(transformer(inputs, 1000 * sigma, texts).sample, noise - data)
 
-    fit(transformer, loss, steps, "Showing it faulty demonstrations", adam_rate=4e-3)
+    _fit(transformer, loss, steps, "Pretraining the transformer", adam_rate=4e-3)
     for hook in hooks:
         hook.remove()
 
 
-def _pixels(films: Sequence[np.ndarray]) -> Tensor:
-    return rearrange(torch.from_numpy(np.stack(films)), "b t h w c -> b c t h w") / 127.5 - 1
+def _fit(
+    model: torch.nn.Module,
+    loss: Callable[[int], Tensor],
+    steps: int,
+    description: str,
+    adam_rate: float,
+    muon_rate: float = 0,
+) -> None:
+    """With `muon_rate`, Muon trains the kernels. The VAE then needs a third of Adam's steps."""
+    weights = dict(model.named_parameters())
+    names = [n for n, w in weights.items() if muon_rate and n.endswith("weight") and w.ndim > 1]
+    kernels = [weights.pop(name) for name in names]
+    matrices = [kernel.detach().flatten(1) for kernel in kernels]  # views: Muon takes only 2-D
+
+    optimizers: list[torch.optim.Optimizer] = [
+        torch.optim.AdamW(weights.values(), adam_rate, (0.9, 0.99), weight_decay=0, fused=True)
+    ]
+    if matrices:
+        optimizers.append(torch.optim.Muon(matrices, muon_rate, weight_decay=0, momentum=0.9))
+
+    def warm_up_then_decay(step: int) -> float:
+        return min(10 * (step + 1) / steps, 1 - step / steps)
+
+    schedules = [torch.optim.lr_scheduler.LambdaLR(each, warm_up_then_decay) for each in optimizers]
+    for step in track(range(steps), description):
+        model.zero_grad()
+        loss(step).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+        for matrix, kernel in zip(matrices, kernels, strict=True):
+            matrix.grad = None if kernel.grad is None else kernel.grad.flatten(1)
+        for optimizer, schedule in zip(optimizers, schedules, strict=True):
+            optimizer.step()
+            schedule.step()
+    model.requires_grad_(False)
+
+
+def _pixels(videos: Sequence[np.ndarray]) -> Tensor:
+    return rearrange(torch.from_numpy(np.stack(videos)), "b t h w c -> b c t h w") / 127.5 - 1

@@ -1,4 +1,4 @@
-"""The simulated lab's questions, each beside the way to answer it."""
+"""The simulated lab's checklist questions, each with the rule that answers it."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ from labinstruct.benchmark.task import Dimension, Importance, Item
 from labinstruct.sim.perception import NO_BEAKER, Observation
 from labinstruct.sim.world import GLASS, Bench, Step
 
-# As shares of a full beaker. Pipetting moves a third of one per frame.
+# These are fractions of a full beaker. The pipette moves a third of a beaker per frame.
 EMPTY, FULL, NOTICEABLE, JUMP = 0.25, 0.75, 0.25, 0.6
 
 
@@ -21,10 +21,10 @@ class Question:
     wording: str
     """Each `{}` stands for a beaker's colour."""
     holds: Callable[..., bool | np.bool_]
-    """Takes the sight, then the slot of each beaker named."""
+    """The rule. It takes an `Observation`, and the slot of each beaker that the question names."""
 
     def beakers_in(self, text: str) -> tuple[str, ...] | None:
-        """The colours that `text` names, if it is this question."""
+        """The colours that `text` names, or None if `text` is a different question."""
         pattern = re.escape(self.wording).replace(r"\{\}", f"({'|'.join(GLASS)})")
         match = re.fullmatch(pattern, text)
         return match.groups() if match else None

@@ -1,4 +1,4 @@
-"""Benches, procedures, and how they are drawn.
+"""The simulated lab's benches and procedures, and their rendering as videos.
 
 A picture is four slots side by side. From the top, each has a tile of the wall (where the
 pipette comes in), a beaker, and a strip of the bench.
@@ -52,7 +52,7 @@ DEPTH = 6
 class Bench:
     wall: tuple[Rgb, ...]
     beakers: tuple[str, ...]
-    """Their colours, from the left."""
+    """The colours of the beakers, from left to right."""
     full: tuple[bool, ...]
 
     def is_full(self, colour: str) -> bool:
@@ -61,7 +61,7 @@ class Bench:
 
 @dataclass(frozen=True)
 class Step:
-    """Fill an empty beaker or empty a full one. The flags are ways to get that wrong."""
+    """Fill an empty beaker or empty a full one. Other values of the flags add mistakes."""
 
     beaker: str
     pipette: bool = True
@@ -71,7 +71,7 @@ class Step:
 
 
 def benches(random: Random) -> Iterator[Bench]:
-    """Benches without end, no two of which have the same wall."""
+    """An endless series of benches, each with a different wall."""
     seen = set()
     while True:
         tones = random.choices(TILE_TONES, k=3 * SLOTS)
@@ -91,9 +91,9 @@ def instruction(bench: Bench, steps: Sequence[Step]) -> str:
     return " then ".join(f"{verbs[bench.is_full(s.beaker)]} the {s.beaker} beaker" for s in steps)
 
 
-def film(bench: Bench, steps: Sequence[Step]) -> NDArray[np.uint8]:
-    """The bench at rest, then each step: three frames of pipetting and one of rest."""
-    depths = [DEPTH * full for full in bench.full]
+def render(bench: Bench, steps: Sequence[Step]) -> NDArray[np.uint8]:
+    """Render the initial frame, then three frames of pipetting and one of rest for each step."""
+    depths = [DEPTH if full else 0 for full in bench.full]
     puddles: set[int] = set()
     gone: set[int] = set()
 
@@ -113,7 +113,9 @@ def film(bench: Bench, steps: Sequence[Step]) -> NDArray[np.uint8]:
     frames = [draw(None)]
     for step in steps:
         slot = bench.beakers.index(step.beaker)
-        flow = (-2 if depths[slot] else 2) * step.result
+        flow = 0
+        if step.result:
+            flow = -2 if depths[slot] else 2
         if step.spill:
             puddles.add(slot)
         if step.vanish:

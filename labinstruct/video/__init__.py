@@ -1,1 +1,1 @@
-"""Videos: held in memory, written as MP4, and sampled for a judge."""
+"""Read, write and cut videos, sample their frames for a judge, and compare pictures."""

@@ -1,4 +1,4 @@
-"""A video in memory, and the one encoding that every generated video goes through."""
+"""A video in memory, and the MP4 encoding that is used for every generated video."""
 
 import io
 from dataclasses import dataclass
@@ -15,10 +15,10 @@ from labinstruct.errors import InputError
 MAX_FPS = 1000
 # Without cpu-independent, x264's AVX-512 code reads unset memory, and its output varies.
 H264 = {"crf": "18", "preset": "veryfast", "x264-params": "cpu-independent=1"}
-# H.264 keeps colour at half resolution, which would smear the detail of a smaller video.
+# H.264 stores colour at half resolution, which would blur the details of a smaller video.
 MIN_ENCODED_SIDE = 64
-# Decoders overshoot 0..1 a little; a video in -1..1 or 0..255 is far outside.
-FLOAT_SLACK = 0.05
+# A VAE's output may lie a little outside 0..1. A video in -1..1 or 0..255 lies far outside.
+FLOAT_TOLERANCE = 0.05
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Clip:
 
     @classmethod
     def of(cls, frames: Any, fps: float | None) -> Self:
-        """From an array, a tensor, or a list of either or of PIL images."""
+        """Convert an array, a tensor, or a list of frames (arrays, tensors or PIL images)."""
         if fps is None or not 0 < fps <= MAX_FPS:
             raise InputError(
                 f"fps is {fps}, but the frames that a judge sees depend on it. "
@@ -38,7 +38,7 @@ class Clip:
         return cls(_as_bytes(_channels_last(_as_array(frames))), float(fps))
 
     def to_mp4(self) -> bytes:
-        """H.264 at CRF 18. The same pixels give the same bytes."""
+        """Encode as H.264 at CRF 18. The same pixels always give the same bytes."""
         pixels = _encodable(self.pixels)
         file = io.BytesIO()
         with av.open(file, "w", format="mp4") as container:
@@ -84,7 +84,7 @@ def _as_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
     if array.dtype == np.uint8:
         return array
     low, high = array.min(), array.max()
-    if array.dtype.kind != "f" or not -FLOAT_SLACK <= low <= high <= 1 + FLOAT_SLACK:
+    if array.dtype.kind != "f" or not -FLOAT_TOLERANCE <= low <= high <= 1 + FLOAT_TOLERANCE:
         raise InputError(
             f"A video has {array.dtype} values from {low:g} to {high:g}. Pass uint8, or floats "
             "from 0 to 1; for floats from -1 to 1, pass (video + 1) / 2."
@@ -93,7 +93,7 @@ def _as_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
 
 
 def _encodable(pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    """Enlarge a tiny video by a whole factor, and pad odd sides, which H.264 refuses."""
+    """Enlarge a tiny video by an integer factor, and pad to the even size that H.264 needs."""
     if (factor := -(-MIN_ENCODED_SIDE // min(pixels.shape[1:3]))) > 1:
         pixels = pixels.repeat(factor, axis=1).repeat(factor, axis=2)
     _, height, width, _ = pixels.shape

@@ -21,22 +21,22 @@ from labinstruct.video.decoding import (
 )
 
 FIRST_FRAME_QSCALE = 2
-# Some containers seek to the frame after the one asked for, and decode from the next key frame.
-RUN_UP_SECONDS = (0, 10, 60)
+# Some containers seek too far, to the next key frame. Then the seek is retried this much earlier.
+SEEK_MARGIN_SECONDS = (0, 10, 60)
 LONGEST_FRAME_SECONDS = 10
 
 
 def cut_clip(source: Path, start: float, end: float, out: Path) -> None:
-    """Write the frames from `start` until `end` seconds as H.264: upright, full size, silent."""
+    """Write the frames from `start` until `end` seconds as upright, full-size H.264, no audio."""
     with opened(source) as container:
         length = (container.duration or 0) / av.time_base
         if length and end > length + END_SLACK_SECONDS:
             raise VideoError(
                 f"it lasts {length:.1f} s, and the cut ends at {end:g}. Is it the right video?"
             )
-        # H.264 refuses odd sides.
+        # H.264 needs an even width and height.
         steps = [("crop", "trunc(iw/2)*2:trunc(ih/2)*2:0:0"), ("format", "yuv420p")]
-        frames = filtered(_between(container, start, end), [], steps)
+        frames = filtered(_frames_between(container, start, end), [], steps)
         _encode(frames, container.streams.video[0].guessed_rate, out)
 
 
@@ -47,7 +47,7 @@ def first_frame(clip: Path) -> bytes:
 
 
 def duration(video: Path) -> float:
-    """In seconds; 0 for a file that does not say."""
+    """The length in seconds, or 0 if the file does not state it."""
     with opened(video) as container:
         return (container.duration or 0) / av.time_base
 
@@ -59,16 +59,16 @@ def frame_rate(video: Path) -> float:
 
 def picture_at(video: Path, time: float) -> Image.Image:
     with opened(video) as container:
-        frames = islice(_between(container, time, time + LONGEST_FRAME_SECONDS), 1)
+        frames = islice(_frames_between(container, time, time + LONGEST_FRAME_SECONDS), 1)
         [picture] = jpegs(frames, [], FIRST_FRAME_QSCALE)
     return Image.open(io.BytesIO(picture))
 
 
-def _between(container: InputContainer, start: float, end: float) -> Iterator[av.VideoFrame]:
+def _frames_between(container: InputContainer, start: float, end: float) -> Iterator[av.VideoFrame]:
     last = None
-    for frame in _from_before(container, start):
+    for frame in _decode_from_before(container, start):
         assert frame.pts is not None and frame.time_base
-        # In the stream's own ticks, rounded, so that a cut on a frame's time takes that frame.
+        # Round to the stream's time base, so that a cut at a frame's time includes that frame.
         first, stop = (round(Fraction(f"{time:.3f}") / frame.time_base) for time in (start, end))
         if frame.pts >= stop:
             return
@@ -77,14 +77,14 @@ def _between(container: InputContainer, start: float, end: float) -> Iterator[av
             yield frame
 
 
-def _from_before(container: InputContainer, start: float) -> Iterator[av.VideoFrame]:
-    for run_up in (*RUN_UP_SECONDS, start):
+def _decode_from_before(container: InputContainer, start: float) -> Iterator[av.VideoFrame]:
+    for margin in (*SEEK_MARGIN_SECONDS, start):
         if start:
-            target = max(0, start - run_up) * av.time_base + (container.start_time or 0)
+            target = max(0, start - margin) * av.time_base + (container.start_time or 0)
             container.seek(round(target))
         frames = decode(container)
         first = list(islice(frames, 1))
-        if run_up >= start or (first and first[0].time <= start):
+        if margin >= start or (first and first[0].time <= start):
             break
     return chain(first, frames)
 
@@ -100,6 +100,6 @@ def _encode(frames: Iterator[av.VideoFrame], rate: Fraction | None, out: Path) -
         codec.time_base = first.time_base or Fraction(1, av.time_base)
         for frame in chain([first], frames):
             frame.pts = (frame.pts or 0) - origin
-            frame.pict_type = av.video.frame.PictureType.NONE  # the source's would bind x264
+            frame.pict_type = av.video.frame.PictureType.NONE  # let x264 choose the frame types
             container.mux(stream.encode(frame))
         container.mux(stream.encode())

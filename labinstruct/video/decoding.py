@@ -1,4 +1,4 @@
-"""Read and filter a video's frames as the ffmpeg program does, with its own libraries."""
+"""Decode and filter frames with PyAV, in the same way as the ffmpeg program."""
 
 import io
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ import numpy as np
 from av.container import InputContainer
 
 MAX_PIXELS = 8192 * 4320
-# How much sooner than its header says a video may end before it counts as cut off.
+# A video counts as truncated if it is shorter than its header says by more than this.
 END_SLACK_SECONDS = 0.5
 
 Filter: TypeAlias = tuple[str, str | None]
@@ -26,7 +26,7 @@ class VideoError(Exception):
 
 @contextmanager
 def opened(video: Path | bytes) -> Iterator[InputContainer]:
-    """Whatever goes wrong while the video is open becomes a VideoError that names it."""
+    """Open a video. A decoding error inside the block becomes a VideoError that names the file."""
     if isinstance(video, Path) and not video.is_file():
         raise VideoError(f"{video}: no such file")
     file = str(video.absolute()) if isinstance(video, Path) else io.BytesIO(video)
@@ -34,7 +34,7 @@ def opened(video: Path | bytes) -> Iterator[InputContainer]:
         with av.open(file, "r", metadata_errors="replace") as container:
             if not container.streams.video:
                 raise VideoError("it has no video stream")
-            container.streams.video[0].codec_context.thread_count = 1  # many are read at once
+            container.streams.video[0].codec_context.thread_count = 1  # videos run in parallel
             yield container
     except (av.FFmpegError, VideoError) as error:
         reason = error.strerror if isinstance(error, av.FFmpegError) else error
@@ -56,7 +56,7 @@ def decode(container: InputContainer) -> Iterator[av.VideoFrame]:
         frame.pts -= start
         yield frame
 
-    # Decoders stop quietly at the end of a half-copied file, which would be judged as it is.
+    # Decoders report no error for a partly copied file, so only a part of it would be judged.
     declared = float((stream.duration or 0) * stream.time_base)
     if not declared and len(container.streams) == 1:
         declared = (container.duration or 0) / av.time_base
@@ -67,7 +67,7 @@ def decode(container: InputContainer) -> Iterator[av.VideoFrame]:
 def filtered(
     frames: Iterator[av.VideoFrame], picking: Sequence[Filter], converting: Sequence[Filter]
 ) -> Iterator[av.VideoFrame]:
-    """Pick frames, turn them upright, and convert them."""
+    """Apply the `picking` filters, turn the frames upright, and apply the `converting` filters."""
     if (first := next(frames, None)) is None:
         raise VideoError("it has no frames")
     filters = [*picking, *_upright(first), *converting]
@@ -92,7 +92,7 @@ def filtered(
 def jpegs(
     frames: Iterator[av.VideoFrame], picking: Sequence[Filter], qscale: int
 ) -> Iterator[bytes]:
-    """Full-size pictures, at ffmpeg's `-q:v`."""
+    """Encode frames as full-size JPEG pictures. `qscale` is ffmpeg's `-q:v`."""
     encoder = av.CodecContext.create("mjpeg", "w")
     encoder.qmin = encoder.qmax = qscale
     encoder.thread_count = 1
@@ -108,12 +108,18 @@ def jpegs(
 
 
 def _upright(frame: av.VideoFrame) -> list[Filter]:
-    """The filters that apply the quarter turns and mirrors of the file's display matrix."""
+    """The filters that apply the 90-degree rotations and flips of the file's display matrix."""
     matrix = frame.side_data.get("DISPLAYMATRIX")
     if matrix is None:
         return []
     a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
     turned = abs(b) > abs(a)
     across, down = (c, b) if turned else (a, d)
-    steps = {("transpose", "cclock_flip"): turned, ("hflip", None): across < 0}
-    return [step for step, needed in {**steps, ("vflip", None): down < 0}.items() if needed]
+    steps: list[Filter] = []
+    if turned:
+        steps.append(("transpose", "cclock_flip"))
+    if across < 0:
+        steps.append(("hflip", None))
+    if down < 0:
+        steps.append(("vflip", None))
+    return steps

@@ -1,7 +1,8 @@
-"""Whether two pictures are one, after saving and resizing. docs/held-out.md has the error rates.
+"""Detect a picture that is a recompressed or resized copy of another.
 
-Pictures are compared by their least similar cell, not on average: two photos of one bench differ
-in little but the objects on it.
+Each picture is reduced to a grid of cells, and the largest difference between cells decides. The
+average would not work, because two photos of one bench differ only in a few objects.
+docs/held-out.md has the error rates.
 """
 
 from collections.abc import Sequence
@@ -16,18 +17,21 @@ from PIL import Image
 
 from labinstruct.video.pictures import read_photo
 
-# Cells a side. JPEG keeps colour less well than brightness.
+# The number of cells along each side. JPEG preserves colour less well than brightness.
 BRIGHTNESS_CELLS, COLOUR_CELLS, DETAIL_CELLS = 8, 4, 32
-# In a smaller picture, resizing changes a cell of the detail as much as moving an object does.
+# In a smaller picture, resizing changes a cell of the fine grid as much as moving an object does.
 MIN_DETAILED_SIDE = 96
-# In levels of 255. The outline's grows with contrast, or all dull pictures would be alike.
+# On a scale of 0 to 255. The outline's tolerance grows with the picture's contrast, because all
+# low-contrast pictures would otherwise match each other.
 MIN_OUTLINE_TOLERANCE, MAX_OUTLINE_TOLERANCE, DETAIL_TOLERANCE = 2, 17, 20
 
 
 @dataclass(frozen=True)
 class Thumbnail:
     outline: NDArray[np.int16]
+    """The coarse grids of brightness and colour."""
     detail: NDArray[np.int16]
+    """The fine grid of brightness."""
     is_detailed: bool
 
     @classmethod
@@ -49,17 +53,21 @@ def thumbnails(photos: Sequence[Path]) -> list[Thumbnail]:
 
 
 class Gallery:
+    """Pictures that can be searched for copies of another picture."""
+
     def __init__(self, pictures: Sequence[Thumbnail]) -> None:
         self._outlines = np.array([picture.outline for picture in pictures])
         self._details = np.array([picture.detail for picture in pictures])
         self._is_detailed = np.array([picture.is_detailed for picture in pictures])
 
     def find(self, picture: Thumbnail) -> tuple[list[int], list[int]]:
-        """The positions of its near copies, and of the pictures that only have its outline."""
+        """The indices of near copies, and the indices of pictures that match only in outline."""
         if not len(self._outlines):
             return [], []
-        alike = np.flatnonzero(_worst(self._outlines, picture.outline) <= picture.tolerance)
-        differs = _worst(self._details[alike], picture.detail) > DETAIL_TOLERANCE
+        alike = np.flatnonzero(
+            _largest_difference(self._outlines, picture.outline) <= picture.tolerance
+        )
+        differs = _largest_difference(self._details[alike], picture.detail) > DETAIL_TOLERANCE
         differs &= self._is_detailed[alike] & picture.is_detailed
         return alike[~differs].tolist(), alike[differs].tolist()
 
@@ -75,5 +83,5 @@ def _cells(
     return np.asarray(plane.resize((count, count), how), np.int16).ravel()
 
 
-def _worst(many: NDArray[np.int16], one: NDArray[np.int16]) -> NDArray[np.int16]:
+def _largest_difference(many: NDArray[np.int16], one: NDArray[np.int16]) -> NDArray[np.int16]:
     return np.asarray(np.abs(many - one).max(axis=1))

@@ -1,4 +1,4 @@
-"""Read a photo as people see it."""
+"""Read a photo as an image viewer shows it."""
 
 from pathlib import Path
 
@@ -8,9 +8,9 @@ from labinstruct.errors import InputError
 
 
 def read_photo(path: Path, at_least: int | None = None) -> Image.Image:
-    """Upright and in RGB, on white where it is transparent.
+    """Read a photo upright and in RGB. Transparent areas become white.
 
-    With `at_least`, a JPEG may come as small as that many pixels a side, which is much quicker.
+    With `at_least`, a JPEG may be reduced to that many pixels on each side, which is much faster.
     """
     try:
         with Image.open(path) as image:
@@ -20,4 +20,4 @@ def read_photo(path: Path, at_least: int | None = None) -> Image.Image:
             white = Image.new("RGBA", upright.size, "white")
             return Image.alpha_composite(white, upright).convert("RGB")
     except (OSError, Image.DecompressionBombError) as error:
-        raise InputError(f"{path} is not a readable picture ({error}).") from None
+        raise InputError(f"{path} is not a readable picture ({error}). Replace it.") from None

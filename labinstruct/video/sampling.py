@@ -25,7 +25,7 @@ GENERATED_PIXELS = 864 * 480
 
 @dataclass(frozen=True)
 class Frames:
-    """What a judge sees: full-size JPEG pictures in order of time."""
+    """The frames that a judge sees, as full-size JPEG pictures in order of time."""
 
     jpegs: tuple[bytes, ...]
     fps: float
@@ -40,7 +40,7 @@ class Frames:
 
 @runtime_checkable
 class VideoReader(Protocol):
-    """What we use of `decord.VideoReader`."""
+    """The part of `decord.VideoReader` that this module uses."""
 
     def __len__(self) -> int: ...
     def __getitem__(self, index: int) -> Any: ...
@@ -51,7 +51,7 @@ Video: TypeAlias = Path | Clip | Frames
 
 
 def as_video(video: Any, fps: float | None) -> Video:
-    """Whatever a trainer holds, in a form that is safe to hand to another thread."""
+    """Convert a path, a decord reader or pixels into a form that another thread can use safely."""
     if isinstance(video, str | os.PathLike):
         return Path(video)
     if isinstance(video, VideoReader):
@@ -60,16 +60,16 @@ def as_video(video: Any, fps: float | None) -> Video:
 
 
 def sample(video: Video) -> Frames:
-    """Four frames a second, or fewer where that would be over 128 frames."""
+    """Take four frames per second, or fewer if that would give more than 128 frames."""
     if isinstance(video, Frames):
         return video
-    # A clip goes through the encoder, so that a reward sees the pixels that a leaderboard would.
+    # A clip is encoded first, so that the judge sees the same pixels in training and evaluation.
     with opened(video.to_mp4() if isinstance(video, Clip) else video) as container:
         return _pick(decode(container), (container.duration or 0) / av.time_base)
 
 
 def shrunk(frames: Frames) -> Frames:
-    """No larger than a generated video: a camera's frames would cost many times the tokens."""
+    """Reduce frames to the size of a generated video. A camera's would cost far more tokens."""
     if (scale := math.sqrt(GENERATED_PIXELS / math.prod(frames.size))) >= 1:
         return frames
     width, height = (max(1, round(side * scale)) for side in frames.size)
@@ -110,5 +110,7 @@ def _pick(frames: Iterator[av.VideoFrame], seconds: float) -> Frames:
     if not pictures:
         raise VideoError(f"it is too short to hold a frame at {JUDGE_FPS} frames a second")
     if len(pictures) > MAX_FRAMES + 1:
-        raise VideoError(f"it is over {MAX_FRAMES // JUDGE_FPS} seconds long but does not say so")
+        raise VideoError(
+            f"it is over {MAX_FRAMES // JUDGE_FPS} seconds long, but its header does not say so"
+        )
     return Frames(pictures[:MAX_FRAMES], fps)

@@ -1,18 +1,18 @@
-"""The four things that a model drafts, each with what it is shown and what it must give."""
+"""Ask the model for a spec, an instruction, a checklist or proposals, and validate its reply."""
 
 import json
 from collections.abc import Sequence
 from typing import Any
 
 from labinstruct.author import prompts
-from labinstruct.author.briefs import Brief
 from labinstruct.author.documents import (
     ACTIONS,
     Proposals,
     Spec,
-    checklist_faults,
-    instruction_faults,
+    checklist_violations,
+    instruction_violations,
 )
+from labinstruct.author.inputs import TaskInput
 from labinstruct.author.writer import Writer
 from labinstruct.benchmark.folder import ChecklistFile
 from labinstruct.benchmark.task import Level
@@ -27,47 +27,52 @@ class Instruction(Record):
     instruction: str
 
 
-def spec(writer: Writer, brief: Brief, photo: bytes, frames: Sequence[bytes]) -> dict[str, Any]:
-    """Where the brief gives no level, the number of actions does."""
+def request_spec(
+    writer: Writer, task_input: TaskInput, photo: bytes, frames: Sequence[bytes]
+) -> dict[str, Any]:
+    """If the user gave no level, the number of actions decides it."""
 
     def accept(reply: dict[str, Any]) -> dict[str, Any]:
         drafted = validate(Spec, reply | {"split": Level.L1}, REPLY)
         by_count = Level.L1 if len(drafted.action_sequence) in ACTIONS[Level.L1] else Level.L2
-        given = {"split": brief.level or by_count, "discipline": brief.discipline}
+        given = {"split": task_input.level or by_count, "discipline": task_input.discipline}
         drafted = drafted.model_copy(update={key: value for key, value in given.items() if value})
-        _refuse(drafted.faults())
+        _raise_if_any(drafted.violations())
         return drafted.model_dump(mode="json") | {"drafted_by": writer.model}
 
     if frames:
-        remark = brief.note or brief.instruction
+        remark = task_input.note or task_input.instruction
         situation = prompts.FROM_CLIP.format(count=len(frames))
     else:
-        remark = brief.note if brief.instruction else ""
-        situation = prompts.FROM_PHOTO.format(procedure=brief.instruction or brief.note)
-    situation += prompts.NOTE.format(note=remark) * bool(remark)
-    counts = [count for level in Level if brief.level in (None, level) for count in ACTIONS[level]]
+        remark = task_input.note if task_input.instruction else ""
+        situation = prompts.FROM_PHOTO.format(procedure=task_input.instruction or task_input.note)
+    if remark:
+        situation += prompts.NOTE.format(note=remark)
+    counts = [
+        count for level in Level if task_input.level in (None, level) for count in ACTIONS[level]
+    ]
     actions = prompts.ACTIONS.format(least=counts[0], most=counts[-1])
     prompt = prompts.SPEC.format(situation=situation, actions=actions)
     return writer.write(prompt, [photo, *frames], accept)
 
 
-def instruction(writer: Writer, spec: Spec) -> str:
+def request_instruction(writer: Writer, spec: Spec) -> str:
     def accept(reply: dict[str, Any]) -> str:
         text = " ".join(validate(Instruction, reply, REPLY).instruction.split())
-        _refuse(instruction_faults(text, spec))
+        _raise_if_any(instruction_violations(text, spec))
         return text
 
     record = spec.model_dump_json(exclude={"drafted_by"}, indent=1)
     return writer.write(prompts.INSTRUCTION.format(spec=record), [], accept)
 
 
-def checklist(writer: Writer, instruction: str, level: Level) -> dict[str, Any]:
-    """From the instruction alone, so that it asks for nothing that only the reference did."""
+def request_checklist(writer: Writer, instruction: str, level: Level) -> dict[str, Any]:
+    """The model sees only the instruction, so it cannot ask for details of the reference clip."""
 
     def accept(reply: dict[str, Any]) -> dict[str, Any]:
         items = _numbered(reply, "items", "qa_id", "q{:02}")
         drafted = validate(ChecklistFile, {"items": items}, REPLY)
-        _refuse(checklist_faults(drafted))
+        _raise_if_any(checklist_violations(drafted))
         return {"items": drafted.model_dump(mode="json")["items"], "drafted_by": writer.model}
 
     least, most = QUESTIONS[level]
@@ -75,11 +80,11 @@ def checklist(writer: Writer, instruction: str, level: Level) -> dict[str, Any]:
     return writer.write(prompt, [], accept)
 
 
-def proposals(writer: Writer, spec: Spec, photo: bytes, count: int) -> dict[str, Any]:
+def request_proposals(writer: Writer, spec: Spec, photo: bytes, count: int) -> dict[str, Any]:
     def accept(reply: dict[str, Any]) -> dict[str, Any]:
         listed = _numbered(reply, "proposals", "name", "p{}")
         drafted = validate(Proposals, {"proposals": listed}, REPLY)
-        _refuse(drafted.faults(spec, count))
+        _raise_if_any(drafted.violations(spec, count))
         return drafted.model_dump(mode="json")
 
     scene = json.dumps(spec.scene.model_dump(mode="json"), ensure_ascii=False)
@@ -94,6 +99,6 @@ def _numbered(reply: dict[str, Any], key: str, field: str, form: str) -> list[di
     return [entry | {field: form.format(number)} for number, entry in enumerate(entries, 1)]
 
 
-def _refuse(faults: Sequence[str]) -> None:
-    if faults:
-        raise InputError("\n".join(faults))
+def _raise_if_any(violations: Sequence[str]) -> None:
+    if violations:
+        raise InputError("\n".join(violations))
