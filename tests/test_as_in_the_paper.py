@@ -10,6 +10,7 @@ from diffusers.pipelines.ltx2.utils import DEFAULT_NEGATIVE_PROMPT
 from huggingface_hub import constants
 
 from labinstruct.models import registry
+from labinstruct.models.families import wan
 from labinstruct.models.settings import GenerationSettings
 from tests.support.data import edit_json
 from tests.support.families import MODELS, TinyModels
@@ -44,9 +45,9 @@ def meta_of(folder):
 @pytest.fixture
 def guided_wan(tiny, tmp_path, monkeypatch):
     """The real text is the vendor's to publish, so `TEXT` takes its place."""
-    spec = registry.WAN_5B
+    spec = wan.SPEC_5B
     ours = replace(spec.negative_prompt, sha256=hashlib.sha256(TEXT.encode()).hexdigest())
-    monkeypatch.setattr(registry, "WAN_5B", replace(spec, negative_prompt=ours))
+    monkeypatch.setattr(wan, "SPEC_5B", replace(spec, negative_prompt=ours))
     folder = shutil.copytree(tiny.folder("5b"), tmp_path / "guided")
     settings = folder / "generation.toml"
     settings.write_text(settings.read_text().replace("guidance = 1", "guidance = 5"))

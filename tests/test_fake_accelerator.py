@@ -9,7 +9,7 @@ import torch
 from labinstruct.models.families import wan
 from labinstruct.train.planning.accelerator import DEVICE, FakeAccelerator, NeedsValues
 from tests.support.accelerator import on_fake_accelerator
-from tests.support.families import MODELS, TinyModels
+from tests.support.families import MODELS, USERS_FAMILIES, TinyModels
 
 SMALL = (
     "--train.steps-per-round 1 --rollout.tasks-per-step 1 --rollout.group-size 2 --eval.limit 1 "
@@ -29,15 +29,14 @@ def train_on_accelerator(train, tiny, monkeypatch):
 
     def run(name, *flags):
         guided = [] if name == "minimax" else ["--rollout.guidance", 3, "--eval.guidance", 3]
-        model = ["--model.path", tiny.folder(name)]
         with on_fake_accelerator():
-            return train(*model, *SMALL.split(), *guided, *flags)
+            return train(*tiny.flags(name), *SMALL.split(), *guided, *flags)
 
     return run
 
 
 @pytest.mark.parametrize("objective", ["grpo", "nft"])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [*MODELS, *USERS_FAMILIES])
 def test_every_family_and_objective_trains_in_bfloat16(train_on_accelerator, run, name, objective):
     result = train_on_accelerator(name, "--train.objective", objective)
     assert result.status == 0, result.err

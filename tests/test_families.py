@@ -1,4 +1,4 @@
-"""What holds of every open model, shown on a tiny instance of its real pipeline class."""
+"""What holds for every model family, shown on a tiny instance of its real pipeline class."""
 
 import re
 import shutil
@@ -15,7 +15,7 @@ from labinstruct.models.placement import networks, place
 from labinstruct.models.settings import GenerationSettings, LoadingSettings
 from labinstruct.seeds import derive_seed
 from labinstruct.video.clip import Clip
-from tests.support.families import MODELS, TinyModels
+from tests.support.families import MODELS, USERS_FAMILIES, TinyModels
 from tests.support.sampling import (
     NOISY_STEP,
     flow_of,
@@ -26,7 +26,8 @@ from tests.support.sampling import (
 )
 
 GUIDED = {"guidance": 4, "negative_prompt": "blue"}
-every_model = pytest.mark.parametrize("name", MODELS)
+NAMES = [*MODELS, *USERS_FAMILIES]
+every_model = pytest.mark.parametrize("name", NAMES)
 
 
 @pytest.fixture(scope="module")
@@ -64,21 +65,21 @@ def equal_but_for_rounding(clip, other):
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
-        *((name, settings) for name in MODELS for settings in ({}, steered(name))),
+        *((name, settings) for name in NAMES for settings in ({}, steered(name))),
         ("cosmos-native", {"guidance": 0.5}),
         ("ltx-deep", {"steps": 2, **GUIDED}),
     ],
     ids=str,
 )
-def test_without_noise_the_sampler_equals_the_stock_pipeline(tiny, name, settings):
+def test_without_noise_the_sampler_equals_the_diffusers_pipeline(tiny, name, settings):
     family, task, params = tiny.load(name, **settings)
     flow = flow_of(family, task, params)
     latents = without_noise(flow, 6, 7)
-    ours, stock = flow.decode(latents)[1], family.generate(task, params, seed=7)
+    ours, theirs = flow.decode(latents)[1], family.generate(task, params, seed=7)
     assert ours.pixels.shape == (params.frames, params.height, params.width, 3)
     assert len(flow.sigmas) == params.steps + 1
-    assert stock.pixels.std() > 10
-    assert equal_but_for_rounding(ours, stock)
+    assert theirs.pixels.std() > 10
+    assert equal_but_for_rounding(ours, theirs)
 
 
 @every_model
@@ -104,6 +105,7 @@ def test_only_what_the_policy_chooses_is_in_the_log_probability(tiny, name):
     # Channels x latent frames x height x width, less the photo's frame where it is held.
     chosen = {"5b": 16 * 1 * 4 * 4, "ltx": 8 * 1 * 1 * 2, "cosmos": 16 * 2 * 4 * 8}
     chosen |= {"2.1": 16 * 2 * 4 * 4, "a14b": 16 * 2 * 4 * 4, "minimax": 4 * 37 * 2 * 4}
+    chosen |= {"hunyuan": 4 * 3 * 2 * 4}
     assert flow.latent_mask.sum() == chosen[name]
     [plain], [moved] = flow.decode(taken.after), flow.decode(taken.after + ~flow.latent_mask)
     assert distance(plain, moved) == 0
@@ -164,7 +166,7 @@ def test_a_run_starts_at_ratio_one_and_its_card_gives_the_trained_models_video(
         for part in (f"--{table}.{key.replace('_', '-')}", value)
     ]
     short = ["--train.steps-per-round", 1, "--rollout.tasks-per-step", 1, "--eval.limit", 1]
-    assert train("--model.path", tiny.folder(name), *settings, *short).status == 0
+    assert train(*tiny.flags(name), *settings, *short).status == 0
     assert [row["train/fresh_ratio_error"] for row in run.steps] == [0]
 
     assert cli("export", run.path, "--out", tmp_path / "adapter").status == 0
@@ -179,6 +181,7 @@ def test_a_run_starts_at_ratio_one_and_its_card_gives_the_trained_models_video(
     model, seed = tiny.model(name), derive_seed(0, "evaluation", task.id)
     complete = model.complete(GenerationSettings(steps=3, **steered(name)))
     params = model.params(task, complete)
+    assert snippet[1] == model.usage(complete) + "\n"
     base, trained = clips[before.read_bytes()], clips[after.read_bytes()]
     assert not equal_but_for_rounding(base, trained)
 

@@ -56,7 +56,7 @@ def without_negative_prompt(file):
     return load_recipe(file, keys)
 
 
-def default_shot(name, task):
+def default_params(name, task):
     model = Model.find(name)
     return model.params(task, model.complete(GenerationSettings()))
 
@@ -91,7 +91,7 @@ def test_what_is_no_known_model_is_refused_with_the_names_that_are(cache, tmp_pa
 def test_the_defaults_are_the_papers(data, name, size, frames, fps_steps_guidance_shift):
     for task, count in zip(load_tasks(data)[:2], frames, strict=True):
         Image.new("RGB", (1920, 1080)).save(task.first_frame)
-        params = default_shot(name, task)
+        params = default_params(name, task)
         assert (params.width, params.height, params.frames) == (*size, count)
         assert (params.fps, params.steps, params.guidance, params.shift) == fps_steps_guidance_shift
 
@@ -129,7 +129,7 @@ def test_a_photo_of_any_shape_gets_a_legal_size_and_a_circle_stays_round(data, n
     task, photo = load_tasks(data)[0], Image.new("L", size)
     ImageDraw.Draw(photo).circle((size[0] / 2, size[1] / 2), min(size) / 5, fill=255)
     photo.save(task.first_frame, "PNG")
-    params = default_shot(name, task)
+    params = default_params(name, task)
     Model.find(name).complete(GenerationSettings(height=params.height, width=params.width))
 
     circle = np.asarray(params.fit(task.photo()))[..., 0] > 127
@@ -142,7 +142,7 @@ def test_a_photo_is_turned_upright_before_its_size_is_chosen(data):
     photo.paste("white", (0, 0, 80, 90))
     exif[ExifTags.Base.Orientation] = 6  # its left is the top
     photo.save(task.first_frame, exif=exif)
-    pixels = np.asarray(default_shot("cosmos3-nano", task).fit(task.photo()))
+    pixels = np.asarray(default_params("cosmos3-nano", task).fit(task.photo()))
     assert pixels.shape == (832, 480, 3)
     assert pixels[:380].min() > 240 and pixels[-380:].max() < 15
 

@@ -103,7 +103,9 @@ def run(
                 tasks = of_level(assumed, level, "the benchmark")
             else:
                 tasks = tasks_to_film(data or Path(), level, only_prepared)
-            settings = assumptions.negative_prompt(settings, model, given(loading).get("revision"))
+            settings = assumptions.negative_prompt(
+                settings, model, given(loading).get("revision"), given(loading).get("family")
+            )
             generator, evaluation = prepare(tasks, settings, out or Path(scratch))
             return _dry_run(generator, evaluation, lora, judging, gpus, assumptions, output.is_json)
     if data is None or out is None:

@@ -1,4 +1,4 @@
-"""An adapter's files in a checkpoint or an export, read without torch."""
+"""Read an adapter's files in a checkpoint or an export, without torch."""
 
 import json
 from pathlib import Path
@@ -8,18 +8,10 @@ from labinstruct.errors import InputError
 from labinstruct.files import digest
 
 WEIGHTS = "pytorch_lora_weights.safetensors"
-# A layer that this family's adapters have, and no other's.
-FAMILY_BY_LAYER = {
-    "blocks.0.attn1.to_q": "wan",
-    "transformer_blocks.0.attn1.to_q": "ltx",
-    "layers.0.self_attn.add_q_proj": "cosmos",
-    "transformer_blocks.0.attn.to_q": "minimax",
-    "blocks.0.attn.to_q": "lingbot",
-}
 
 
 def adapter_file(folder: Path, transformer: str) -> Path:
-    """A second expert's file lies in a subfolder, where stock loaders can't mistake it."""
+    """A second expert's file is in a subfolder, so that diffusers does not load it by mistake."""
     return folder / WEIGHTS if transformer == "transformer" else folder / transformer / WEIGHTS
 
 
@@ -32,19 +24,14 @@ def adapter_files(folder: Path) -> list[Path]:
 
 
 def adapter_fingerprint(folder: Path) -> str:
-    """Of the tensors and their scale. The header's keys come in another order at each save."""
+    """Hash the tensors and alpha, but not the header, whose key order changes with each save."""
     parts = map(_read, adapter_files(folder))
     return digest(*(digest(data, repr(config.get("lora_alpha"))) for _, config, data in parts))
 
 
-def adapter_family(folder: Path) -> str:
-    """Told from the adapter alone, because a run may be exported far from its base model."""
-    file = adapter_files(folder)[0]
+def tensor_names(file: Path) -> set[str]:
     tensors, _, _ = _read(file)
-    for layer, family in FAMILY_BY_LAYER.items():
-        if f"transformer.{layer}.lora_A.weight" in tensors:
-            return family
-    raise InputError(f"{file} is not an adapter that `train` wrote. Copy the run again.")
+    return set(tensors)
 
 
 def rank_and_alpha(folder: Path) -> tuple[int, float]:
@@ -52,13 +39,16 @@ def rank_and_alpha(folder: Path) -> tuple[int, float]:
     tensors, config, _ = _read(file)
     ranks = {entry["shape"][0] for name, entry in tensors.items() if "lora_A" in name}
     if len(ranks) != 1 or any(map(config.get, ("use_rslora", "use_dora", "alpha_pattern"))):
-        raise InputError(f"{file} is not a plain peft LoRA with one rank and one alpha.")
+        raise InputError(
+            f"{file} is not a plain peft LoRA with one rank and one alpha. "
+            "Use an adapter without rsLoRA, DoRA or per-layer settings."
+        )
     rank = ranks.pop()
     return rank, config.get("lora_alpha", rank)
 
 
 def _read(file: Path) -> tuple[dict[str, Any], dict[str, Any], bytes]:
-    """A safetensors file's table of tensors, the LoRA settings in its header, and its data."""
+    """Return a safetensors file's table of tensors, its LoRA settings and its data."""
     content = file.read_bytes()
     start = 8 + int.from_bytes(content[:8], "little")
     try:

@@ -1,19 +1,17 @@
-"""Settings that are legal, but likely to waste a run. Each is found without loading weights."""
+"""Warn about settings that are legal but likely to waste a run, without loading weights."""
 
 import math
 from collections.abc import Sequence
 
-import diffusers
 from transformers import AutoTokenizer
 
 from labinstruct.benchmark.folder import short_list, spread
 from labinstruct.benchmark.task import Task
-from labinstruct.models.common import is_second_experts, with_shift
 from labinstruct.models.negative_prompts import Published
 from labinstruct.models.registry import Model
 from labinstruct.models.settings import GenerationSettings
 
-# Sides are rounded down to a multiple, which takes up to this share of the area.
+# Sides are rounded down to a multiple, which removes up to this share of the area.
 AREA_SLACK = 0.12
 PHOTOS_CHECKED = 8
 
@@ -30,23 +28,10 @@ def video_warnings(
 
 
 def training_warnings(model: Model, rollout: GenerationSettings, window: range) -> list[str]:
-    """Of a model with two experts, only one that runs within the trained steps learns."""
-    if (ratio := model.index.boundary_ratio) is None:
+    """Return the family's own warnings. `window` holds the denoising steps that are trained."""
+    if model.spec.training_warnings is None:
         return []
-    where = {"subfolder": "scheduler", "revision": model.commit}
-    config = diffusers.UniPCMultistepScheduler.load_config(model.name, **where)
-    stock = getattr(diffusers, config["_class_name"]).from_config(config)
-    scheduler = with_shift(stock, rollout.shift)
-    scheduler.set_timesteps(rollout.steps)
-    is_seconds = [is_second_experts(t, scheduler, ratio) for t in scheduler.timesteps]
-    if len(trained := {is_seconds[step] for step in window}) == 2:
-        return []
-
-    idle = "first (high-noise)" if trained.pop() else "second (low-noise)"
-    remedy = "It runs in no step of a rollout: raise rollout.steps."
-    if 0 < (handover := is_seconds.count(False)) < len(is_seconds):
-        remedy = f"To train both, set rollout.window_start = {handover - 1} and window_size = 2."
-    return [f"The {idle} expert runs in no trained step, so it will never learn. {remedy}"]
+    return model.spec.training_warnings(model.read_config, rollout, window)
 
 
 def _unsupported_size(
@@ -85,7 +70,7 @@ def _cut_instructions(
     if "text_tokens" in model.spec.unused:
         return None
     limit = model.params(tasks[0], settings).text_tokens
-    # A token is at least a byte, so most instructions need no tokenizer to be cleared.
+    # A token is at least a byte, so a short instruction needs no tokenizer.
     if not (long := [task for task in tasks if len(task.instruction.encode()) >= limit]):
         return None
     try:
@@ -93,7 +78,7 @@ def _cut_instructions(
             model.name, subfolder="tokenizer", revision=model.commit
         )
     except (ImportError, OSError, TypeError, ValueError):
-        return "The model's tokenizer is not at hand, so no instruction's length was checked."
+        return "The model's tokenizer could not be loaded, so no instruction's length was checked."
     cut = [task.id for task in long if len(tokenizer(task.instruction).input_ids) > limit]
     if not cut:
         return None

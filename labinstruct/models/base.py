@@ -1,125 +1,226 @@
-"""All that evaluation knows of a model."""
+"""The contracts of a model. This module does not import torch.
+
+Evaluation knows a model only as a `Generator`. Training knows it only as a `Family` and the
+`Flow` that the family makes for a task. A `ModelSpec` holds a checkpoint's defaults and limits.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, Self, TypeAlias
 
 from labinstruct.benchmark.task import Task
-from labinstruct.caveats import (
-    Caveat,
+from labinstruct.caveats import Caveat
+from labinstruct.errors import InputError
+from labinstruct.models.negative_prompts import Published
+from labinstruct.models.settings import (
+    MAX_FRAMES,
+    Canvas,
+    GenerationParams,
+    GenerationSettings,
+    LoadingSettings,
+    Size,
+    same_area,
 )
-from labinstruct.models.settings import GenerationParams, LoadingSettings
 from labinstruct.video.clip import Clip
 
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
+Encoding: TypeAlias = "dict[str, Tensor]"
+"""A task's encoded text and photo. Training saves it to disk and reads it back on the CPU."""
+
+ReadConfig: TypeAlias = Callable[[str], dict[str, Any]]
+"""Reads one of a checkpoint's JSON files, such as "transformer/config.json"."""
+
 
 class GenerationFailed(Exception):
-    """The model gave no video for this task. Other tasks go on, and this one has no score."""
+    """The model gave no video for this task. The task gets no score, and other tasks continue."""
+
+
+class Family(Protocol):
+    """All that differs between open models. An instance holds one loaded pipeline."""
+
+    lora_targets: str
+    """A regular expression for the whole names of the modules that get LoRA by default."""
+    block_classes: tuple[str, ...]
+    """The class names of the transformer's repeated blocks, which FSDP shards one by one."""
+    pipeline: Any
+    """The diffusers pipeline. It is set on the instance."""
+    transformers: dict[str, Any]
+    """The networks that get an adapter, by their name in the pipeline. It is set on the instance.
+
+    The first is named "transformer", and a second expert "transformer_2".
+    """
+
+    @classmethod
+    def spec(cls, read_config: ReadConfig) -> ModelSpec:
+        """Return the checkpoint's defaults and limits, or raise InputError if it does not fit."""
+
+    @classmethod
+    def load(cls, name: str, dtype: torch.dtype, loading: LoadingSettings) -> Self:
+        """Load a folder or Hub id onto the CPU, with every component at `loading.revision`."""
+
+    def generate(self, task: Task, params: GenerationParams, seed: int) -> Clip:
+        """Generate one video with the diffusers pipeline, as a user of the adapter would."""
+
+    def encode(self, task: Task, params: GenerationParams) -> Encoding:
+        """Run the encoders on the task's instruction and photo, without gradients."""
+
+    def flow(self, task: Task, params: GenerationParams, encoding: Encoding) -> Flow:
+        """Prepare a task's rollouts without running an encoder.
+
+        Like `generate`, it raises GenerationFailed if a safety checker refuses the task.
+        """
+
+
+class Flow(Protocol):
+    """A flow-matching model, conditioned on one task. It keeps no state between calls.
+
+    Latents are float32, [B, *latent_mask.shape], and hold everything that changes from one
+    denoising step to the next. At noise level sigma, they are (1 - sigma) * data + sigma * noise.
+    """
+
+    sigmas: list[float]
+    """The noise level before each step, falling from about 1, and then a final 0."""
+    latent_mask: Tensor
+    """bool, usually [C, T, H, W], on the model's device. It is true where the policy generates.
+
+    Other latents, such as the photo's frame or a soundtrack, get no SDE noise and no loss.
+    """
+
+    def velocity(self, latents: Tensor, step: int) -> Tensor:
+        """Predict noise minus data, after guidance: float32, in the shape of `latents`."""
+
+    def decode(self, latents: Tensor) -> Sequence[Clip | GenerationFailed]:
+        """Decode B videos. A video that a safety checker blocks is returned as a failure."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec:
+    """A checkpoint's default settings and limits. They are known before its weights load."""
+
+    defaults: GenerationSettings
+    """It must set frames, fps, steps and guidance. Built-in families use the paper's values."""
+    frames: range = range(1, MAX_FRAMES + 1)
+    """The legal numbers of frames."""
+    side_multiple: int = 16
+    """Height and width must be multiples of this number."""
+    canvas: Canvas = same_area
+    """Chooses a video's size from the photo's size, unless height and width are set."""
+    supported_sizes: tuple[Size, ...] = ()
+    """The (width, height) that the vendor supports. A video of another area gets a warning."""
+    negative_prompt: str | Published | None = None
+    """The vendor's negative prompt. A text becomes the default; `Published` only recognises it."""
+    token_multiple: int = 1
+    """text_tokens must be a multiple of this number."""
+    min_steps: int = 1
+    fixed: Mapping[str, float] = field(default_factory=dict)
+    """The settings that have only one legal value, with that value."""
+    unused: tuple[str, ...] = ()
+    """The settings that this model does not have. Setting one is an error."""
+    offloadable: tuple[str, ...] = ("text_encoder", "image_encoder", "vae")
+    """The pipeline's components that offload = "encoders" keeps on the CPU while they are idle."""
+    packages: Mapping[str, str] = field(default_factory=dict)
+    """Further modules that the model needs, each with the argument for `pip install`."""
+    usage: str | None = None
+    """A Jinja template of the model card's Python snippet. usage.py lists its variables."""
+
+    # Only built-in families use the fields below. They are not part of the public interface.
+    first_edition_canvas: Canvas | None = None
+    """The canvas in edition 1 of the defaults, if it was different."""
+    json_captions: bool = False
+    """The model was trained on JSON captions, and the paper rewrote its instructions as such."""
+    two_experts: bool = False
+    check_safety_checker: Callable[[], None] | None = None
+    """It is set if the checkpoint runs a safety checker, and raises if that cannot run here."""
+    training_warnings: Callable[[ReadConfig, GenerationSettings, range], list[str]] | None = None
+    """Returns warnings about the rollouts' settings and the denoising steps that are trained."""
+
+    def __post_init__(self) -> None:
+        values = {key: getattr(self.defaults, key) for key in ("fps", "steps", "guidance")}
+        values |= {f"frames.{level}": count for level, count in self.defaults.frames}
+        if missing := [key for key, value in values.items() if value is None]:
+            raise InputError(f"ModelSpec.defaults lacks {', '.join(missing)}. Give each a value.")
+
+    def check(self, settings: GenerationSettings, prefix: str) -> None:
+        """Refuse settings that the pipeline would round, ignore, or reject only after loading."""
+
+        def refusal(key: str, value: object, remedy: str) -> InputError:
+            name = key.replace("_", "-") if prefix == "--" else key
+            return InputError(f"{prefix}{name} is {value!r}. This model {remedy}.")
+
+        if (settings.height is None) != (settings.width is None):
+            raise InputError(f"Set both {prefix}height and {prefix}width, or neither.")
+        side = self.side_multiple
+        multiples = {"height": side, "width": side, "text_tokens": self.token_multiple}
+        for key, value in settings.of_videos().items():
+            if key in multiples and value % multiples[key]:
+                raise refusal(key, value, f"needs a multiple of {multiples[key]}")
+            if key in self.fixed and value != self.fixed[key]:
+                raise refusal(key, value, f"takes only {self.fixed[key]}")
+            if key in self.unused:
+                raise refusal(key, value, "has no such setting: leave it out")
+            if key == "steps" and value < self.min_steps:
+                raise refusal(key, value, f"needs at least {self.min_steps}")
+        for _, count in settings.frames:
+            if count not in self.frames:
+                raise refusal("frames", count, self._legal_frames(count))
+
+    def _legal_frames(self, near: int) -> str:
+        legal = self.frames
+        nearest = [n for n in legal if n < near][-1:] + [n for n in legal if n > near][:1]
+        return (
+            f"makes {legal.step}n + {legal.start % legal.step} frames, from {legal[0]} to "
+            f"{legal[-1]}: use {' or '.join(map(str, nearest))}"
+        )
 
 
 @dataclass(frozen=True)
 class ResumeInfo:
-    """What a run, or a folder of videos, was begun with."""
+    """The model with which a run, or a folder of videos, was started."""
 
     model: str
     revision: str | None
     edition: int
-    """Of the model's default settings."""
+    """The edition of the model's default settings."""
 
 
 @dataclass(frozen=True)
 class VideoRequest:
-    """A video that is wanted."""
-
     task: Task
     seed: int
     folder: Path
-    """The task's own, where a generator may keep what it needs to resume."""
+    """The task's own folder, where a generator may keep what it needs to resume."""
 
 
 VideoResult: TypeAlias = tuple[VideoRequest, bytes | GenerationFailed]
-"""An MP4 file's content, or why there is none."""
+"""A request with the content of its MP4 file, or with the reason why there is none."""
 
 
 class Generator(Protocol):
+    """A source of videos: a local pipeline or a hosted model."""
+
     def provenance(self, task: Task) -> dict[str, Any]:
-        """All that decides this task's video, but the seed. Loads no weights."""
+        """Return all that decides this task's video, except the seed, without loading weights."""
 
     def params(self, task: Task) -> GenerationParams:
-        """The size, length and rate to expect of this task's video."""
+        """Return the size, length and frame rate that this task's video will have."""
 
     def caveats(self, tasks: Sequence[Task]) -> list[Caveat]:
-        """What to know before setting this model's scores beside the paper's."""
+        """Return what a reader must know before comparing these scores with the paper's."""
 
     def warnings(self, tasks: Sequence[Task]) -> list[str]:
-        """What may spoil the videos."""
+        """Return warnings about settings that may spoil the videos."""
 
-    def generate_all(self, orders: Sequence[VideoRequest]) -> Iterator[VideoResult]:
-        """Settle each order once, in any sequence."""
+    def generate_all(self, requests: Sequence[VideoRequest], /) -> Iterator[VideoResult]:
+        """Yield one result for each request, in any order."""
 
 
 def differences(found: dict[str, Any], wanted: dict[str, Any]) -> str:
-    """How one provenance departs from another, in words. Empty if it doesn't."""
+    """Describe how a stored provenance differs from the wanted one. Return "" if they match."""
     changed = (key for key in wanted if found.get(key) != wanted[key])
     return "; ".join(f"{key} {found.get(key)!r}, not {wanted[key]!r}" for key in changed)
-
-
-Encoding: TypeAlias = "dict[str, Tensor]"
-"""What the encoders make of a task's text and photo, on any device. It can be saved."""
-
-
-class Flow(Protocol):
-    """A model with one task's text and photo encoded. It keeps nothing of any rollout.
-
-    Latents are fp32, [videos, *latent_mask.shape], and hold all that changes from step to step. At
-    any sigma, they are (1 - sigma) * data + sigma * noise.
-    """
-
-    @property
-    def sigmas(self) -> Sequence[float]:
-        """The noise level before each step, falling from about 1, and then 0."""
-
-    @property
-    def latent_mask(self) -> Tensor:
-        """Which latents the policy chooses. The rest are the photo's, or a soundtrack."""
-
-    def velocity(self, latents: Tensor, step: int) -> Tensor:
-        """Noise minus data, after guidance."""
-
-    def decode(self, latents: Tensor) -> Sequence[Clip | GenerationFailed]:
-        """Each video, or why a safety checker withheld it."""
-
-
-class Family(Protocol):
-    @classmethod
-    def load(cls, name: str, dtype: torch.dtype, loading: LoadingSettings) -> Self:
-        """Onto the CPU, every part at `loading.revision`."""
-
-    @property
-    def pipeline(self) -> Any: ...
-
-    @property
-    def transformers(self) -> dict[str, Any]:
-        """Those that take an adapter, by their name in the pipeline."""
-
-    @property
-    def lora_targets(self) -> str:
-        """A pattern that must match a module's whole name."""
-
-    @property
-    def block_classes(self) -> tuple[str, ...]:
-        """The class names of the transformers' repeated blocks, which are the units to shard."""
-
-    def generate(self, task: Task, params: GenerationParams, seed: int) -> Clip:
-        """Call the stock pipeline, as a user of the adapter would."""
-
-    def encode(self, task: Task, params: GenerationParams) -> Encoding: ...
-
-    def flow(self, task: Task, params: GenerationParams, encoding: Encoding) -> Flow:
-        """Runs no encoder. Like `generate`, it raises GenerationFailed for a refused task."""

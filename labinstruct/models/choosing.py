@@ -1,4 +1,4 @@
-"""From `--model` to a generator. Only a model that runs here brings in torch."""
+"""Open the generator for `--model`: a hosted model, or a local pipeline, which needs torch."""
 
 from pathlib import Path
 
@@ -19,7 +19,7 @@ def open_generator(
     lora: Path | None,
     loading: LoadingSettings,
     hosting: Hosting,
-    begun: ResumeInfo | None = None,
+    resume: ResumeInfo | None = None,
 ) -> Generator:
     """Refuse what the model cannot do, before any weights load or any job is paid for."""
     if (short_name := name.casefold()) in VENDORS:
@@ -30,7 +30,7 @@ def open_generator(
 
     _refuse_unused(hosting, "--hosted.", f"{name} is not {' or '.join(VENDORS)}")
     require_extra("train", "Generating videos")
-    model = Model.find(name, loading.revision, begun)
+    model = Model.find(name, loading.revision, resume, loading.family)
     settings = model.complete(settings)
 
     from labinstruct.models.pipeline_generator import PipelineGenerator

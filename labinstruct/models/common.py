@@ -1,13 +1,29 @@
-"""What more than one family needs."""
+"""Helpers that several built-in families use."""
 
 from typing import Any
 
 from einops import rearrange
 from torch import Tensor
 
+from labinstruct.models.settings import Size
+
+MAX_ASPECT_RATIO = 4
+
+
+def scaled(size: Size, scale: float, multiple: int) -> Size:
+    """Scale a size, and round each side to the nearest multiple."""
+    width, height = (max(1, round(side * scale / multiple)) * multiple for side in size)
+    return width, height
+
+
+def short_side_480(photo: Size, multiple: int) -> Size:
+    """A canvas with the photo's aspect ratio, up to 4:1, and a short side of 480."""
+    width, height = (min(side, MAX_ASPECT_RATIO * min(photo)) for side in photo)
+    return scaled((width, height), 480 / min(photo), multiple)
+
 
 def with_shift(scheduler: Any, shift: float | None) -> Any:
-    """A fresh copy. Each scheduler class takes the keys that it knows."""
+    """Return a new scheduler with this shift. Each scheduler class takes the keys that it knows."""
     if shift is None:
         return scheduler.from_config(scheduler.config)
     return scheduler.from_config(
@@ -20,20 +36,13 @@ def with_shift(scheduler: Any, shift: float | None) -> Any:
     )
 
 
-def is_second_experts(timestep: Tensor, scheduler: Any, boundary_ratio: float | None) -> bool:
-    """diffusers hands the low-noise steps to `transformer_2`."""
-    if boundary_ratio is None:
-        return False
-    return bool(timestep < boundary_ratio * scheduler.config.num_train_timesteps)
-
-
-def for_each(videos: Tensor, shared: Tensor) -> Tensor:
-    """Repeat a batch of one, without copying it."""
+def expand_batch(videos: Tensor, shared: Tensor) -> Tensor:
+    """Expand `shared` from [1, ...] to [B, ...], where B is len(videos), without copying it."""
     return shared.expand(len(videos), *shared.shape[1:])
 
 
 def decode_wan(vae: Any, latents: Tensor) -> Tensor:
-    """To [videos, frames, height, width, 3], from 0 to 1. Cosmos3 has Wan's VAE too."""
+    """Decode [B, C, T, H, W] with Wan's VAE to [B, frames, height, width, 3], from 0 to 1."""
     mean, std = (
         rearrange(latents.new_tensor(values), "c -> c 1 1 1")
         for values in (vae.config.latents_mean, vae.config.latents_std)

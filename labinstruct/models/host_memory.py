@@ -1,8 +1,9 @@
 """Keep the processes of a node from holding one copy of the weights each.
 
-Weights that are stored in the precision that is wanted stay mapped from their files, and all
-processes share those pages. Converted weights are private. So processes load in turn, each moving
-its copy to its GPU before the next begins, and what stays on the host is mapped from one file.
+Weights that are stored in the requested dtype stay memory-mapped from their files, and all
+processes share those pages. Weights that are converted to another dtype are private to a process.
+So the processes load one at a time, and each moves its copy to its GPU before the next begins.
+Converted weights that stay on the host are mapped from one shared file.
 """
 
 import atexit
@@ -26,12 +27,13 @@ from labinstruct.files import digest, read_json, staged
 from labinstruct.liveness import waiting
 from labinstruct.models.base import Family
 from labinstruct.models.hub import configuration_folder
+from labinstruct.models.loading import IncompleteFamily
 from labinstruct.models.placement import networks, offloaded
 from labinstruct.models.registry import Model
 from labinstruct.models.settings import LoadingSettings
 from labinstruct.models.weightless import load_weightless, weight_bytes
 
-PROCESS_BYTES = 1e9  # torch and the other libraries, at the least
+PROCESS_BYTES = 1e9  # a lower bound for torch and the other libraries
 
 
 def processes_on_this_node() -> int:
@@ -40,17 +42,17 @@ def processes_on_this_node() -> int:
 
 @dataclass(frozen=True)
 class HostMemory:
-    """Bytes of weights that loading converts."""
+    """The bytes of weights that loading converts to another dtype."""
 
     converted: int
     staying: int
-    """Those of them that are offloaded."""
+    """The part of `converted` that is offloaded, and so stays in host memory."""
 
     @classmethod
     def of(cls, model: Model, weightless: Family, loading: LoadingSettings) -> Self:
         folder = configuration_folder(model.name, model.commit)
         sizes = {name: weight_bytes(part) for name, part in networks(weightless).items()}
-        # Another precision halves or doubles a size. What is not yet known counts as converted.
+        # Another dtype halves or doubles a size. An unknown stored size counts as converted.
         converted = {
             name: size
             for name, size in sizes.items()
@@ -69,7 +71,9 @@ def require_host_memory(
 ) -> None:
     try:
         weightless = load_weightless(model, device, dtype, loading)
-    except Exception:  # the real loader says better what is wrong, and may even succeed
+    except IncompleteFamily:
+        raise
+    except Exception:  # the real loader gives a better message, and may even succeed
         return
     processes = processes_on_this_node()
     needed = HostMemory.of(model, weightless, loading).needed(processes)
@@ -83,7 +87,7 @@ def require_host_memory(
 
 @contextmanager
 def turn_to_load() -> Iterator[None]:
-    """Load and place a model within it."""
+    """Hold this node's lock. Load and place the model inside this context."""
     with ExitStack() as stack:
         if processes_on_this_node() > 1:
             with waiting():
@@ -94,7 +98,7 @@ def turn_to_load() -> Iterator[None]:
 def share_converted_weights(
     family: Family, model: Model, device: torch.device, loading: LoadingSettings
 ) -> None:
-    """Of those that stay on the host. The first process writes them, and all map that file."""
+    """Share converted weights that stay on the host. One process writes a file that all map."""
     parts = networks(family)
     staying = parts.keys() if device.type == "cpu" else offloaded(family, model.spec, loading)
     private = {
@@ -122,7 +126,7 @@ def share_converted_weights(
 
 
 def _is_converted(weight: torch.Tensor) -> bool:
-    """Memory that is mapped from a file cannot be resized. A shard is each process's own."""
+    """Memory that is mapped from a file cannot be resized. A shard cannot be shared."""
     return not isinstance(weight, DTensor) and weight.untyped_storage().resizable()
 
 
@@ -150,7 +154,7 @@ def _stored_bytes(part: Path) -> int:
 
 
 def _memory_limit() -> int:
-    """Slurm and containers set theirs on a control group, which psutil does not see."""
+    """Slurm and containers set their limit on a control group, which psutil does not see."""
     limits = [psutil.virtual_memory().total]
     with suppress(OSError):
         group = Path(Path("/proc/self/cgroup").read_text().split(":")[-1].strip())

@@ -1,4 +1,4 @@
-"""A model's small files, from its folder or from the Hub. Nothing here fetches weights."""
+"""Find a model's small files, in its folder or on the Hub. Nothing here downloads weights."""
 
 from pathlib import Path
 
@@ -12,7 +12,7 @@ def is_folder(model: str) -> bool:
 
 
 def file_of(model: str, name: str, revision: str | None, required: bool = True) -> Path | None:
-    """None if the model has no such file."""
+    """Return the file's local path, or None if the model has no such file."""
     if is_folder(model):
         path = Path(model, name)
         return path if path.is_file() else None
@@ -33,12 +33,13 @@ def file_of(model: str, name: str, revision: str | None, required: bool = True) 
             return None  # offline, and never cached
         at = f" at revision {revision}" if revision else ""
         raise InputError(
-            f"{model} is no folder, and the Hub does not give it{at}: {error}"
+            f"{model} is not a folder, and it cannot be downloaded from the Hub{at}. "
+            f"Check the name and the connection. The Hub client says: {error}"
         ) from None
 
 
 def configuration_folder(model: str, revision: str | None) -> Path:
-    """A folder that holds at least the configuration files of every part."""
+    """Return a folder that holds at least the configuration files of every component."""
     if is_folder(model):
         return Path(model)
 
@@ -66,7 +67,7 @@ def require_access(repository: str, file: str) -> None:
     except GatedRepoError:
         raise _gated(repository) from None
     except (OSError, HTTPError):
-        pass  # offline, so there is no telling
+        pass  # offline, so access cannot be checked
 
 
 def _gated(repository: str) -> InputError:

@@ -1,4 +1,4 @@
-"""From a model to its family's class, and to its weights."""
+"""Load a model's weights through its family."""
 
 import diffusers.utils.logging
 import torch
@@ -8,21 +8,12 @@ from safetensors import SafetensorError
 from labinstruct.errors import InputError
 from labinstruct.liveness import waiting
 from labinstruct.models.base import Family
-from labinstruct.models.families.cosmos import Cosmos
-from labinstruct.models.families.lingbot import LingBot
-from labinstruct.models.families.ltx import Ltx
-from labinstruct.models.families.minimax import MiniMax
-from labinstruct.models.families.wan import Wan
 from labinstruct.models.registry import Model
 from labinstruct.models.settings import PLAIN, LoadingSettings
 
-FAMILIES: dict[str, type[Family]] = {
-    "wan": Wan,
-    "ltx": Ltx,
-    "cosmos": Cosmos,
-    "minimax": MiniMax,
-    "lingbot": LingBot,
-}
+
+class IncompleteFamily(InputError):
+    """A loaded family lacks an attribute. Loading it without weights already shows this."""
 
 
 def hide_loading_bars() -> None:
@@ -39,15 +30,38 @@ def precision(dtype: str, device: torch.device) -> torch.dtype:
 def load_family(
     model: Model, device: torch.device, dtype: str = "auto", loading: LoadingSettings = PLAIN
 ) -> Family:
-    """Onto the CPU, in the precision for `device`. Add any adapter, and then `place` it."""
+    """Load onto the CPU, in the dtype for `device`. Add any adapter, and then call `place`."""
     hide_loading_bars()
     pinned = loading.model_copy(update={"revision": model.commit})
     try:
         with waiting():
-            family = FAMILIES[model.spec.family].load(model.name, precision(dtype, device), pinned)
+            family = model.family_class.load(model.name, precision(dtype, device), pinned)
     except (ImportError, OSError, ValueError, SafetensorError) as error:
-        raise InputError(f"{model.name} cannot be loaded: {error}") from None
+        raise InputError(f"{model.name} cannot be loaded: {error}") from error
+    _check_attributes(family, model.family)
     family.pipeline.set_progress_bar_config(disable=True)
     if loading.vae_tiling:
         family.pipeline.vae.enable_tiling()
     return family
+
+
+def _check_attributes(family: Family, name: str) -> None:
+    if missing := [key for key in ("pipeline", "transformers") if not hasattr(family, key)]:
+        raise IncompleteFamily(
+            f"What {name}.load returned lacks {', '.join(missing)}. Return an instance that has "
+            "every member of labinstruct.models.Family."
+        )
+    names = list(family.transformers)
+    if "transformer" not in names or not all(
+        key == "transformer" or key.startswith("transformer_") for key in names
+    ):
+        raise IncompleteFamily(
+            f"{name}.transformers has the keys {names}, but adapter files are named after them. "
+            "Use 'transformer', and 'transformer_2' for a second expert."
+        )
+    classes = {type(module).__name__ for module in family.transformers["transformer"].modules()}
+    if classes.isdisjoint(family.block_classes):
+        raise IncompleteFamily(
+            f"{name}.block_classes is {family.block_classes!r}, but the transformer has no such "
+            f"module. Make it a tuple of names from: {', '.join(sorted(classes))}."
+        )

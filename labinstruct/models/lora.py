@@ -1,6 +1,7 @@
 """A trainable LoRA adapter on a family's transformers."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,27 @@ from labinstruct.errors import InputError
 from labinstruct.models.adapter_files import WEIGHTS, adapter_file, adapter_files
 from labinstruct.models.base import Family
 
+MAX_LAYERS_SHOWN = 16
+
 
 class Lora:
-    def __init__(self, family: Family, rank: int, alpha: float, seed: int) -> None:
+    def __init__(
+        self,
+        family: Family,
+        rank: int,
+        alpha: float,
+        seed: int,
+        targets: Sequence[str] | None = None,
+    ) -> None:
+        """Freeze the transformers and add an adapter to each.
+
+        `targets` replaces the family's default layers. Each is a suffix of a module's name, such
+        as "attn1.to_q", or a regular expression for its whole name.
+        """
         self._family = family
-        config = LoraConfig(r=rank, lora_alpha=alpha, target_modules=family.lora_targets)
+        config = LoraConfig(
+            r=rank, lora_alpha=alpha, target_modules=target_pattern(family, targets)
+        )
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
             for transformer in family.transformers.values():
@@ -36,7 +53,7 @@ class Lora:
 
     @contextmanager
     def disabled(self) -> Iterator[None]:
-        """The base model, without gradients."""
+        """Run the base model, without gradients, inside this context."""
         for transformer in self._family.transformers.values():
             transformer.disable_adapters()
         try:
@@ -48,7 +65,7 @@ class Lora:
 
     @contextmanager
     def replaced_by(self, others: Mapping[str, torch.Tensor]) -> Iterator[None]:
-        """The model with other weights in this adapter, without gradients."""
+        """Run the model with other adapter weights, without gradients, inside this context."""
         own = {name: weight.data for name, weight in self.weights.items()}
         for name, weight in self.weights.items():
             weight.data = others[name]
@@ -70,7 +87,7 @@ class Lora:
                 weight_name=WEIGHTS,
                 save_function=None,
                 safe_serialization=True,
-                lora_adapter_metadata=_prefixed(config),  # or a loader takes alpha to be the rank
+                lora_adapter_metadata=_prefixed(config),  # without it, loaders assume alpha = rank
             )
 
     @torch.no_grad()
@@ -82,24 +99,72 @@ class Lora:
             for key, saved in load_file(file).items():
                 weight = self.weights.get(f"{owner}.{key.removeprefix('transformer.')}")
                 if weight is None or weight.shape != saved.shape:
-                    raise InputError(f"{file}: {key} does not fit. Is it for another model?")
+                    raise InputError(
+                        f"{file}: {key} does not fit. Check that this adapter was trained "
+                        "on the same model, with the same lora.target_modules."
+                    )
                 weight.copy_(saved)
 
 
+def target_pattern(family: Family, targets: Sequence[str] | None) -> str:
+    """Return the regular expression for peft, or refuse a target that matches no layer."""
+    layers = [
+        name
+        for transformer in family.transformers.values()
+        for name, module in transformer.named_modules()
+        if isinstance(module, torch.nn.Linear)
+    ]
+    if targets is None:
+        if not any(re.fullmatch(family.lora_targets, name) for name in layers):
+            problem = f"The family's lora_targets, {family.lora_targets!r}, matches no linear layer"
+            raise _no_match(problem, layers)
+        return family.lora_targets
+    if not targets:
+        raise _no_match("lora.target_modules is empty, so it matches no linear layer", layers)
+
+    matched: set[str] = set()
+    for target in targets:
+        if not (names := _layers_matching(target, layers)):
+            problem = f"lora.target_modules has {target!r}, which matches no linear layer"
+            raise _no_match(problem, layers)
+        matched.update(names)
+    # peft takes either suffixes or one expression. Exact names mean the same to every loader.
+    return "|".join(map(re.escape, sorted(matched)))
+
+
+def _layers_matching(target: str, layers: Sequence[str]) -> list[str]:
+    try:
+        pattern = re.compile(target)
+    except re.error as error:
+        problem = f"lora.target_modules has {target!r}, an invalid regular expression ({error})"
+        raise _no_match(problem, layers) from None
+    return [name for name in layers if name.endswith(f".{target}") or pattern.fullmatch(name)]
+
+
+def _no_match(problem: str, layers: Sequence[str]) -> InputError:
+    # The first block stands for all of them.
+    examples = dict.fromkeys(re.sub(r"\.\d+\.", ".0.", name, count=1) for name in layers)
+    in_blocks_first = sorted(examples, key=lambda name: ".0." not in name)
+    return InputError(
+        f"{problem}. Give a suffix of a layer's name, or a regular expression for its whole name. "
+        f"The model has layers such as {', '.join(in_blocks_first[:MAX_LAYERS_SHOWN])}."
+    )
+
+
 def load_adapter(family: Family, folder: Path) -> None:
-    """With the stock loader, for generating."""
+    """Load a saved adapter for generation, with the loader of diffusers."""
     for owner, transformer in family.transformers.items():
         file = adapter_file(folder, owner)
         if not file.exists():
             raise InputError(f"{file} is missing: this model needs an adapter for each expert.")
         transformer.load_lora_adapter(str(file.parent), weight_name=WEIGHTS, adapter_name="default")
-        # The stock loader only warns of weights that it drops, even if it drops them all.
+        # diffusers only warns about weights that it drops, even if it drops them all.
         has_adapter = getattr(transformer, "peft_config", None)
         loaded = get_peft_model_state_dict(transformer) if has_adapter else {}
         if dropped := load_file(file).keys() - _prefixed(loaded).keys():
-            raise InputError(f"{len(dropped)} weights fit nowhere, such as {min(dropped)}.")
+            raise InputError(f"{len(dropped)} weights match no layer, such as {min(dropped)}.")
 
 
 def _prefixed(table: dict[str, Any]) -> dict[str, Any]:
-    """The keys that diffusers' loaders expect, of a second expert too."""
+    """Add the prefix that the loaders of diffusers expect, also for a second expert."""
     return {f"transformer.{key}": value for key, value in table.items()}

@@ -1,4 +1,4 @@
-"""Generate with a model's stock pipeline."""
+"""The generator of a local model, which calls its diffusers pipeline."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -36,9 +36,9 @@ class PipelineGenerator:
     model: Model
     settings: GenerationSettings
     adapter: str | None
-    """What tells this adapter from any other."""
+    """The adapter's fingerprint, or None for the base model."""
     family: Callable[[], Family]
-    """Called only once a video is needed."""
+    """Returns the loaded model. It is not called until a video is needed."""
     loading: LoadingSettings = PLAIN
 
     @classmethod
@@ -73,10 +73,12 @@ class PipelineGenerator:
             "instruction": task.instruction,
             "first_frame": digest(task.first_frame.read_bytes()),
             **self.params(task).model_dump(exclude=set(self.model.spec.unused)),
-            # Off is null, which is also how a key reads that a video's record lacks.
+            # The usual value of these is null, so that older records, which lack them, match.
             "vae_tiling": self.loading.vae_tiling or None,
             "safety_checker": self.model.is_checked(self.loading) or None,
             "defaults": self.model.edition if self.model.edition > 1 else None,
+            "family": None if self.model.is_built_in else self.model.family,
+            "family_code": self.model.family_code or None,
         }
 
     def params(self, task: Task) -> GenerationParams:
@@ -88,12 +90,12 @@ class PipelineGenerator:
     def warnings(self, tasks: Sequence[Task]) -> list[str]:
         return video_warnings(self.model, tasks, self.settings)
 
-    def generate_all(self, orders: Sequence[VideoRequest]) -> Iterator[VideoResult]:
-        for order in orders:
+    def generate_all(self, requests: Sequence[VideoRequest]) -> Iterator[VideoResult]:
+        for request in requests:
             try:
-                yield order, self.generate(order.task, order.seed).to_mp4()
+                yield request, self.generate(request.task, request.seed).to_mp4()
             except GenerationFailed as failure:
-                yield order, failure
+                yield request, failure
 
     def generate(self, task: Task, seed: int) -> Clip:
         return self.family().generate(task, self.params(task), seed)
@@ -101,8 +103,13 @@ class PipelineGenerator:
 
 def _load_adapter(family: Family, folder: Path, model: Model) -> None:
     if len(adapter_files(folder)) > len(family.transformers):
-        raise InputError(f"{folder} holds adapters for more experts than {model.name} has.")
+        raise InputError(
+            f"{folder} holds adapters for more experts than {model.name} has. "
+            "Name the model that the adapter was trained on."
+        )
     try:
         load_adapter(family, folder)
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-        raise InputError(f"{folder} is no adapter for {model.name}: {str(error)[:300]}") from None
+        raise InputError(
+            f"{folder} is not an adapter for {model.name}: {str(error)[:300]}"
+        ) from None

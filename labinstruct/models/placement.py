@@ -1,4 +1,4 @@
-"""Which parts of a pipeline live on the GPU, and which only visit it."""
+"""Move a pipeline's components to the GPU, or offload them to the CPU while they are idle."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,15 +9,12 @@ from diffusers.hooks import apply_group_offloading
 from torch import nn
 
 from labinstruct.liveness import note_progress
-from labinstruct.models.base import Family
+from labinstruct.models.base import Family, ModelSpec
 from labinstruct.models.settings import LoadingSettings
-from labinstruct.models.traits import ModelSpec
-
-ENCODERS = ("text_encoder", "image_encoder", "connectors")
 
 
 def networks(family: Family) -> dict[str, nn.Module]:
-    """Without the safety checker, which a pipeline moves itself for as long as it needs it."""
+    """Return the components with weights, except the safety checker, which the pipeline moves."""
     return {
         name: part
         for name, part in family.pipeline.components.items()
@@ -26,60 +23,61 @@ def networks(family: Family) -> dict[str, nn.Module]:
 
 
 def offloaded(family: Family, spec: ModelSpec, loading: LoadingSettings) -> set[str]:
-    """The parts that wait on the CPU."""
+    """Return the names of the components that stay on the CPU while they are idle."""
     if loading.offload == "none":
         return set()
-    names = set(ENCODERS)
-    if spec.vae_can_wait_on_cpu:
-        names.add("vae")
+    names = set(spec.offloadable)
     if loading.offload == "all":
         names.update(family.transformers)
     return names & networks(family).keys()
 
 
 def place(family: Family, spec: ModelSpec, device: torch.device, loading: LoadingSettings) -> None:
-    visitors = offloaded(family, spec, loading)
+    on_cpu = offloaded(family, spec, loading)
     for name, part in networks(family).items():
-        if name not in visitors:
+        if name not in on_cpu:
             part.to(device)
         elif name == "vae":
-            _visit_whole(part, device)
+            _offload_whole(part, device)
         else:
-            _visit_by_layer(part, device)
+            _offload_by_layer(part, device)
     for transformer in family.transformers.values():
         transformer.register_forward_hook(note_progress)
 
 
-def _visit_by_layer(part: nn.Module, device: torch.device) -> None:
+def _offload_by_layer(part: nn.Module, device: torch.device) -> None:
     apply_group_offloading(part, onload_device=device, offload_type="leaf_level")
     for module in part.modules():
         if weights := list(module.parameters(recurse=False)):
-            module.register_forward_hook(_way_back(weights))
+            module.register_forward_hook(_restore_hook(weights))
 
 
-def _visit_whole(vae: Any, device: torch.device) -> None:
-    """Layer by layer, its weights would cross the bus again for every few frames."""
+def _offload_whole(vae: Any, device: torch.device) -> None:
+    """Move the VAE as a whole. Layer by layer, it would be copied again for every few frames."""
     _, hook = cpu_offload_with_hook(vae, device)
-    go_back = _way_back(list(vae.parameters()))
+    restore = _restore_hook(list(vae.parameters()))
 
-    def then_leave(work: Callable[..., Any]) -> Callable[..., Any]:
-        def visit(*arguments: Any, **options: Any) -> Any:
+    def then_offload(work: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any, **options: Any) -> Any:
             result = work(*arguments, **options)
-            go_back()
+            restore()
             hook.offload()
             return result
 
-        return visit
+        return call
 
-    vae.encode, vae.decode = then_leave(vae.encode), then_leave(vae.decode)
+    vae.encode, vae.decode = then_offload(vae.encode), then_offload(vae.decode)
 
 
-def _way_back(weights: list[nn.Parameter]) -> Callable[..., None]:
-    """To the memory that all processes share. A copy from the GPU would be this one's alone."""
+def _restore_hook(weights: list[nn.Parameter]) -> Callable[..., None]:
+    """Return a hook that points the weights back at the host memory that all processes share.
+
+    A copy from the GPU would be private to this process.
+    """
     originals = [weight.data for weight in weights]
 
-    def go_back(*_: object) -> None:
+    def restore(*_: object) -> None:
         for weight, original in zip(weights, originals, strict=True):
             weight.data = original
 
-    return go_back
+    return restore

@@ -1,25 +1,38 @@
-"""What can be known of a model without loading its weights."""
+"""From a model's name to its family and its settings, without loading weights.
 
+A family's file is imported only when one of its models is used. So this module does not import
+torch, and a family that fails to import does not affect the others.
+"""
+
+import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any, Self, TypeVar
 
+from labinstruct import plugins
 from labinstruct.benchmark.task import Task
-from labinstruct.caveats import (
-    Caveat,
-    not_comparable,
-)
+from labinstruct.caveats import Caveat, not_comparable
 from labinstruct.errors import InputError
 from labinstruct.files import digest, read_json, read_toml
-from labinstruct.models.base import ResumeInfo
-from labinstruct.models.hub import file_of, is_folder, require_access
-from labinstruct.models.negative_prompts import InLibrary, Published, read_negative_prompt
+from labinstruct.models.base import Family, ModelSpec, ResumeInfo
+from labinstruct.models.hub import file_of, is_folder
+from labinstruct.models.negative_prompts import Published, read_negative_prompt
 from labinstruct.models.settings import GenerationParams, GenerationSettings, LoadingSettings
-from labinstruct.models.traits import COSMOS, LINGBOT, LTX, MINIMAX, WAN, WAN_2_1, WAN_5B, ModelSpec
-from labinstruct.schema import Record, validate
+from labinstruct.models.usage import render_usage
+from labinstruct.schema import validate
 
+# Name: (the transformer class that identifies its checkpoints, the family's import path).
+FAMILIES = {
+    "wan": ("WanTransformer3DModel", "labinstruct.models.families.wan:Wan"),
+    "ltx": ("LTX2VideoTransformer3DModel", "labinstruct.models.families.ltx:Ltx"),
+    "cosmos": ("Cosmos3OmniTransformer", "labinstruct.models.families.cosmos:Cosmos"),
+    "minimax": ("MiniMaxH3Transformer3DModel", "labinstruct.models.families.minimax:MiniMax"),
+    "lingbot": ("LingBotVideoTransformer3DModel", "labinstruct.models.families.lingbot:LingBot"),
+}
 SHORT_NAMES = {
     "wan2.2": "Wan-AI/Wan2.2-I2V-A14B-Diffusers",
     "wan2.2-5b": "Wan-AI/Wan2.2-TI2V-5B-Diffusers",
@@ -31,100 +44,113 @@ SHORT_NAMES = {
     "lingbot-video": "robbyant/lingbot-video-moe-30b-a3b",
     "lingbot-video-dense": "robbyant/lingbot-video-dense-1.3b",
 }
-TRAITS_BY_TRANSFORMER = {
-    "WanTransformer3DModel": WAN,
-    "LTX2VideoTransformer3DModel": LTX,
-    "Cosmos3OmniTransformer": COSMOS,
-    "MiniMaxH3Transformer3DModel": MINIMAX,
-    "LingBotVideoTransformer3DModel": LINGBOT,
-}
-# The end of each weights file stands for the whole, which may be tens of gigabytes.
-TAIL_BYTES = 2**22
-# Of the default settings. The first had no negative prompts, and ran Wan 2.2 5B at about 480p.
+
+# The edition of the default settings. Work that was started with an older one keeps it.
+# Edition 1 had no negative prompts, and used each spec's `first_edition_canvas`.
 EDITION = 2
-GUARDRAIL_WEIGHTS = ("nvidia/Cosmos-1.0-Guardrail", "face_blur_filter/Resnet50_Final.pth")
+# A folder's revision is a hash of the end of each weights file, because the files are huge.
+TAIL_BYTES = 2**22
+FAMILY_KEY = "model.family (--family)"
+FAMILY_METHODS = ("spec", "load", "generate", "encode", "flow")
 
 G = TypeVar("G", bound=GenerationSettings)
 
 
-class ModelIndex(Record):
-    """With the defaults of the pipelines that read these keys."""
-
-    expand_timesteps: bool = False
-    boundary_ratio: float | None = None
-    enable_safety_checker: bool = True
-
-
 @dataclass(frozen=True)
 class Model:
+    """A checkpoint at one revision, with its family and its default settings."""
+
     name: str
     """An absolute folder, or a Hub id."""
     revision: str
-    """Changes when other weights take the same name."""
-    defaults: GenerationSettings
+    """A Hub commit, or a fingerprint of a folder's weights."""
+    family: str
+    """A built-in family's name, or the import path of a user's family without its folder."""
+    family_code: str
+    """A fingerprint of the code of a user's family. It is "" for a built-in family."""
+    family_class: type[Family]
     spec: ModelSpec
-    index: ModelIndex
+    defaults: GenerationSettings
+    """The spec's defaults, overridden by the checkpoint's generation.toml."""
     edition: int
-    """Of the defaults."""
 
     @classmethod
-    def find(cls, name: str, revision: str | None = None, begun: ResumeInfo | None = None) -> Self:
-        """Work that has `begun` with this model goes on with its revision and its defaults."""
+    def find(
+        cls,
+        name: str,
+        revision: str | None = None,
+        resume: ResumeInfo | None = None,
+        family: str | None = None,
+    ) -> Self:
+        """Read a model's configuration files. Resumed work keeps its revision and its defaults."""
         name = full_name(name)
         if revision and is_folder(name):
             raise InputError(f"revision is {revision}, but {name} is a folder. Leave it out.")
         edition = EDITION
-        if begun and begun.model == name:
-            revision, edition = revision or begun.revision, begun.edition
+        if resume and resume.model == name:
+            revision, edition = revision or resume.revision, resume.edition
 
-        transformer = _required_file(name, "transformer/config.json", revision)
-        revision = _revision(name, transformer.parents[1])
-        config = read_json(transformer)
-        kind = config.get("_class_name") if isinstance(config, dict) else None
-        if (spec := TRAITS_BY_TRANSFORMER.get(str(kind))) is None:
-            raise InputError(
-                f"{name} holds a {kind}. Name a model like one of {', '.join(SHORT_NAMES)}."
-            )
+        revision = _pin_revision(name, revision)
+        read_config = partial(_read_config, name, revision)
+        if family and plugins.is_import_path(family):
+            family_class = _import_users_family(family)
+            code = plugins.code_fingerprint(family, FAMILY_KEY)
+            family = plugins.without_folder(family)
+        else:
+            transformer = str(read_config("transformer/config.json").get("_class_name"))
+            family = _choose_built_in_family(name, transformer, family)
+            family_class, code = _import_built_in_family(family), ""
 
-        index_name = "modular_model_index.json" if spec is MINIMAX else "model_index.json"
-        index_file = _required_file(name, index_name, revision)
-        index = validate(ModelIndex, read_json(index_file), index_file)
-        if spec is WAN:
-            spec = _wan_variant(name, config, index)
-        defaults = spec.paper
-        if isinstance(spec.negative_prompt, InLibrary) and edition > 1:
-            defaults = GenerationSettings(negative_prompt=spec.negative_prompt.text).over(defaults)
-        if own := file_of(name, "generation.toml", revision, required=False):
-            # A model with settings of its own keeps its scheduler, unless they say otherwise.
-            without_shift = defaults.model_copy(update={"shift": None})
-            settings = validate(GenerationSettings, read_toml(own), own)
-            defaults = _with_file_read(settings, spec, "", own.parent).over(without_shift)
-        return cls(name, revision, defaults, spec, index, edition)
+        try:
+            spec = family_class.spec(read_config)
+        except InputError as error:
+            raise InputError(f"The family {family} cannot use {name}: {error}") from error
+        if not isinstance(spec, ModelSpec):
+            raise InputError(f"{family}.spec returned {spec!r}. It must return a ModelSpec.")
+        defaults = _defaults(name, revision, spec, edition)
+        return cls(name, revision, family, code, family_class, spec, defaults, edition)
 
     @property
     def commit(self) -> str | None:
-        """What to pass to a loader as `revision`."""
+        """The value to pass to `from_pretrained` as `revision`."""
         return None if is_folder(self.name) else self.revision
 
+    @property
+    def is_built_in(self) -> bool:
+        return self.family in FAMILIES
+
+    def read_config(self, file: str) -> dict[str, Any]:
+        return _read_config(self.name, self.revision, file)
+
     def complete(self, chosen: G, prefix: str = "--") -> G:
-        """Fill in the defaults, and refuse what this model cannot do."""
-        settings = _with_file_read(chosen, self.spec, prefix).over(self.defaults)
+        """Fill in the defaults, and refuse illegal settings. Errors put `prefix` before a key."""
+        settings = _with_negative_prompt_read(chosen, self.spec, prefix).over(self.defaults)
         self.spec.check(settings, prefix)
         return settings
 
     def params(self, task: Task, settings: GenerationSettings) -> GenerationParams:
         canvas = self.spec.canvas
-        if self.edition == 1 and self.spec.first_canvas:
-            canvas = self.spec.first_canvas
+        if self.edition == 1 and self.spec.first_edition_canvas:
+            canvas = self.spec.first_edition_canvas
         return GenerationParams.of(task, settings, self.spec.side_multiple, canvas)
 
+    def usage(self, settings: GenerationSettings) -> str | None:
+        """Render the model card's snippet for completed settings, if the family has one."""
+        if self.spec.usage is None:
+            return None
+        return render_usage(
+            self.spec.usage, self.name, self.commit, settings, self.spec.two_experts
+        )
+
     def caveats(self, tasks: Sequence[Task], settings: GenerationSettings) -> list[Caveat]:
-        """What to know before setting the scores beside the paper's."""
-        usual = self.defaults.of_videos()
-        changed = [key for key, value in settings.of_videos().items() if value != usual.get(key)]
-        if self.spec.negative_prompt:  # which is judged by the vendor's
+        """Return the reasons why the scores are not comparable with the paper's."""
+        defaults = self.defaults.of_videos()
+        changed = [key for key, value in settings.of_videos().items() if value != defaults.get(key)]
+        if self.spec.negative_prompt:  # it is compared with the vendor's instead
             changed = [key for key in changed if key != "negative_prompt"]
-        reasons = [f"Not the model's default {', '.join(changed)}"] if changed else []
+        reasons = []
+        if changed:
+            reasons.append(f"Not the model's default {', '.join(changed)}")
         if self.lacks_vendors_negative_prompt(settings):
             reasons.append("Not the vendor's negative prompt")
         plain = sum(not task.instruction.startswith("{") for task in tasks)
@@ -136,53 +162,113 @@ class Model:
         return [not_comparable(reason) for reason in reasons]
 
     def lacks_vendors_negative_prompt(self, settings: GenerationSettings) -> bool:
-        vendors = self.spec.negative_prompt
+        vendors, used = self.spec.negative_prompt, settings.negative_prompt or ""
         if vendors is None or settings.guidance == 1:
             return False
-        return not vendors.matches(settings.negative_prompt or "")
+        if isinstance(vendors, Published):
+            return not vendors.matches(used)
+        return used != vendors.strip()  # settings strip their text too
 
     def is_checked(self, loading: LoadingSettings) -> bool:
-        return self.spec is COSMOS and self.index.enable_safety_checker and loading.safety_checker
+        """Whether a safety checker will see the instructions and the videos."""
+        return self.spec.check_safety_checker is not None and loading.safety_checker
 
     def require_packages(self, loading: LoadingSettings) -> None:
-        """A pipeline would notice only after loading its weights."""
-        if missing := [pip for module, pip in self.spec.needs.items() if not find_spec(module)]:
-            raise InputError(f"{self.name} needs more. Run: pip install {' '.join(missing)}")
-        if self.is_checked(loading):
-            if not find_spec("cosmos_guardrail"):
-                raise InputError(
-                    f"{self.name} is configured to run NVIDIA's safety checker, which is not "
-                    "installed. Run: pip install cosmos_guardrail. Read NVIDIA's licence before "
-                    "you set safety_checker to false instead."
-                )
-            require_access(*GUARDRAIL_WEIGHTS)
+        """Name a missing package now. The pipeline would fail only after loading its weights."""
+        if missing := [pip for module, pip in self.spec.packages.items() if not find_spec(module)]:
+            raise InputError(
+                f"{self.name} needs packages that are not installed. "
+                f"Run: pip install {' '.join(missing)}"
+            )
+        if self.spec.check_safety_checker and loading.safety_checker:
+            self.spec.check_safety_checker()
 
 
 def full_name(name: str) -> str:
-    """A name is taken to be a folder, else a short name, else a Hub id."""
+    """Resolve a name as a folder if one exists, else as a short name, else as a Hub id."""
     if Path(name).is_dir():
         return str(Path(name).resolve())
     return SHORT_NAMES.get(name.casefold(), name)
 
 
-def _wan_variant(name: str, transformer: dict[str, Any], index: ModelIndex) -> ModelSpec:
-    if index.expand_timesteps:
-        return WAN_5B
-    if transformer.get("in_channels") == transformer.get("out_channels"):
-        raise InputError(f"{name} is a text-to-video model. Use an I2V or TI2V one.")
-    return WAN_2_1 if transformer.get("image_dim") else WAN
+def _choose_built_in_family(model: str, transformer: str, chosen: str | None) -> str:
+    detected = next((name for name, (kind, _) in FAMILIES.items() if kind == transformer), None)
+    if not chosen:
+        if detected is None:
+            raise InputError(
+                f"{model} holds a {transformer}, which belongs to no built-in family. Name a model "
+                f"like one of {', '.join(SHORT_NAMES)}, or set {FAMILY_KEY} to your own family's "
+                "file.py:Name."
+            )
+        return detected
+    if chosen.casefold() not in FAMILIES:
+        raise InputError(
+            f"{FAMILY_KEY} is {chosen!r}, but there is no such family. Use one of "
+            f"{', '.join(FAMILIES)}, or write your own as file.py:Name or package.module:Name."
+        )
+    if detected not in (None, chosen.casefold()):
+        raise InputError(
+            f"{FAMILY_KEY} is {chosen!r}, but {model} belongs to the family {detected}. "
+            "Leave it out."
+        )
+    return chosen.casefold()
 
 
-def _revision(model: str, folder: Path) -> str:
-    if not is_folder(model):
-        return folder.name  # the Hub's cache names a snapshot after its commit
+def _import_built_in_family(name: str) -> type[Family]:
+    try:
+        family: type[Family] = resolve_name(FAMILIES[name][1])
+    except Exception as error:  # diffusers reports a failed import as a RuntimeError
+        raise InputError(
+            f"The model family {name} cannot be imported ({type(error).__name__}: {error}). "
+            "Your diffusers or transformers may not have this model. In a clone of labinstruct, "
+            'run: pip install --upgrade ".[train]"'
+        ) from error
+    return family
 
-    def tail(file: Path) -> bytes:
-        with file.open("rb") as weights:
-            weights.seek(max(0, file.stat().st_size - TAIL_BYTES))
-            return weights.read()
 
-    return digest(*map(tail, sorted(folder.glob("*/*.safetensors"))))
+def _import_users_family(path: str) -> type[Family]:
+    family: type[Family] = plugins.load_object(path, FAMILY_KEY)
+    if not isinstance(family, type):
+        raise InputError(f"{FAMILY_KEY} is {path!r}, which is not a class. Name a family's class.")
+    # A class that inherits from the protocol also inherits its empty methods.
+    defined = {name for base in family.__mro__ if base is not Family for name in vars(base)}
+    required = ("lora_targets", "block_classes", *FAMILY_METHODS)
+    if missing := [name for name in required if name not in defined]:
+        raise InputError(
+            f"{FAMILY_KEY} is {path!r}, but that class lacks {', '.join(missing)}. "
+            "Add every member of labinstruct.models.Family."
+        )
+    for name in ("spec", "load"):
+        if not isinstance(inspect.getattr_static(family, name), classmethod | staticmethod):
+            raise InputError(
+                f"{FAMILY_KEY} is {path!r}, but its {name} is not a class method. Add @classmethod."
+            )
+    return family
+
+
+def _pin_revision(model: str, revision: str | None) -> str:
+    """Check that the model is a diffusers pipeline, and return what identifies its weights."""
+    folder = _required_file(model, "transformer/config.json", revision).parents[1]
+    if is_folder(model):
+        revision = digest(*map(_tail, sorted(folder.glob("*/*.safetensors"))))
+    else:
+        revision = folder.name  # the Hub's cache names a snapshot after its commit
+    if not file_of(model, "modular_model_index.json", revision, required=False):
+        _required_file(model, "model_index.json", revision)
+    return revision
+
+
+def _tail(file: Path) -> bytes:
+    with file.open("rb") as weights:
+        weights.seek(max(0, file.stat().st_size - TAIL_BYTES))
+        return weights.read()
+
+
+def _read_config(model: str, revision: str, name: str) -> dict[str, Any]:
+    file = _required_file(model, name, revision)
+    if not isinstance(config := read_json(file), dict):
+        raise InputError(f"{file} must hold a JSON object. Copy the model again.")
+    return config
 
 
 def _required_file(model: str, name: str, revision: str | None) -> Path:
@@ -194,8 +280,22 @@ def _required_file(model: str, name: str, revision: str | None) -> Path:
     )
 
 
-def _with_file_read(settings: G, spec: ModelSpec, prefix: str, start: Path = Path()) -> G:
-    """The text replaces the file's name, so that what is recorded does not depend on the file."""
+def _defaults(model: str, revision: str, spec: ModelSpec, edition: int) -> GenerationSettings:
+    defaults = spec.defaults
+    if isinstance(spec.negative_prompt, str) and edition > 1:
+        defaults = GenerationSettings(negative_prompt=spec.negative_prompt).over(defaults)
+    if file := file_of(model, "generation.toml", revision, required=False):
+        own = validate(GenerationSettings, read_toml(file), file)
+        own = _with_negative_prompt_read(own, spec, "", file.parent)
+        # A checkpoint with its own settings keeps its scheduler's shift, unless they set one.
+        defaults = own.over(defaults.model_copy(update={"shift": None}))
+    return defaults
+
+
+def _with_negative_prompt_read(
+    settings: G, spec: ModelSpec, prefix: str, start: Path = Path()
+) -> G:
+    """Replace negative_prompt_file by its text, so that results do not depend on the file."""
     if settings.negative_prompt_file is None or "negative_prompt_file" in spec.unused:
         return settings
     file = start / Path(settings.negative_prompt_file).expanduser()

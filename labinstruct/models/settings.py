@@ -1,5 +1,6 @@
-"""Generation settings, and what they come to for one task."""
+"""Settings for loading a model and generating with it, and their values for one task."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, Self
 
@@ -8,20 +9,33 @@ from pydantic import Field, model_validator
 
 from labinstruct.benchmark.folder import spread
 from labinstruct.benchmark.task import Level, Task
-from labinstruct.models.canvas import Canvas, same_area
 from labinstruct.schema import Settings, validate
 from labinstruct.video.clip import MAX_FPS
 
 MAX_SIDE = 4096
 MAX_FRAMES = 2001
 MAX_PHOTOS_OPENED = 300
+PAPER_AREA = 832 * 480
+
+Size = tuple[int, int]
+"""(width, height)"""
+Canvas = Callable[[Size, int], Size]
+"""Takes the photo's size and the model's `side_multiple`, and returns the video's size."""
+
+
+def same_area(photo: Size, multiple: int) -> Size:
+    """A canvas with the photo's aspect ratio and the area of 832 x 480."""
+    scale = math.sqrt(PAPER_AREA / math.prod(photo)) / multiple
+    # The margin keeps 832 x 480 itself from being rounded down.
+    width, height = (max(1, int(side * scale + 1e-6)) * multiple for side in photo)
+    return width, height
 
 
 class FrameCounts(Settings):
     L1: int | None = Field(None, ge=1, le=MAX_FRAMES)
-    """Frames in a Level 1 video."""
+    """Number of frames in a Level 1 video."""
     L2: int | None = Field(None, ge=1, le=MAX_FRAMES)
-    """Frames in a Level 2 video."""
+    """Number of frames in a Level 2 video."""
 
     @model_validator(mode="before")
     @classmethod
@@ -37,28 +51,28 @@ class FrameCounts(Settings):
 
 
 class GenerationSettings(Settings):
-    """What is unset comes from the model's generation.toml, or else from the paper."""
+    """An unset key comes from the model's generation.toml, or else from its family's defaults."""
 
     height: int | None = Field(None, ge=1, le=MAX_SIDE)
-    """With width. Without them, the model's default size for the photo's shape is used."""
+    """Video height in pixels. Set it with width. By default, the size follows the photo's shape."""
     width: int | None = Field(None, ge=1, le=MAX_SIDE)
-    """With height."""
+    """Video width in pixels. Set it with height."""
     frames: FrameCounts = FrameCounts()
-    """Frames in a video of either level."""
+    """Number of frames in a video, for both levels."""
     fps: float | None = Field(None, gt=0, le=MAX_FPS)
-    """The rate at which the model's frames play."""
+    """Frame rate of the generated video."""
     steps: int | None = Field(None, ge=1, le=1000)
-    """Denoising steps."""
+    """Number of denoising steps."""
     guidance: float | None = Field(None, ge=0)
-    """Classifier-free guidance; 1 is none."""
+    """Classifier-free guidance scale. 1 turns guidance off."""
     shift: float | None = Field(None, gt=0)
-    """The shift of the noise schedule."""
+    """Shift of the noise schedule. A larger shift spends more steps at high noise."""
     negative_prompt: str | None = None
-    """What guidance steers away from."""
+    """Negative prompt for classifier-free guidance."""
     negative_prompt_file: str | None = None
     """A file that holds the negative prompt, such as your copy of the vendor's."""
     text_tokens: int | None = Field(None, ge=1, le=4096)
-    """The length to which instructions are cut or padded."""
+    """Number of tokens to which an instruction is truncated or padded."""
 
     @model_validator(mode="after")
     def _one_negative_prompt(self) -> Self:
@@ -67,22 +81,22 @@ class GenerationSettings(Settings):
         return self
 
     def over(self, defaults: "GenerationSettings") -> Self:
-        """These settings, with the gaps filled from `defaults`."""
+        """Return these settings, with each unset key taken from `defaults`."""
         under, own = (each.model_dump(exclude_none=True) for each in (defaults, self))
         merged = under | own | {"frames": under["frames"] | own["frames"]}
         return validate(type(self), merged, "With the model's defaults")
 
     def frames_of(self, task: Task) -> int:
-        """Of settings that a model has completed."""
+        """Return the task's number of frames. `Model.complete` must have filled it in."""
         return int(getattr(self.frames, task.level))
 
     def of_videos(self) -> dict[str, Any]:
-        """The keys of this class, without those that a subclass adds."""
+        """Return the keys that are set, without those that a subclass adds."""
         return self.model_dump(include=set(GenerationSettings.model_fields), exclude_none=True)
 
 
 class GenerationParams(Settings):
-    """Complete settings for one task's video."""
+    """The complete settings of one task's video. Its fields are stored with each video."""
 
     height: int
     width: int
@@ -117,16 +131,16 @@ class GenerationParams(Settings):
         return f"{self.width} x {self.height} and {self.frames} frames"
 
     def fit(self, photo: Image.Image) -> Image.Image:
-        """Crop about the centre; the pipeline itself would stretch."""
+        """Resize and centre-crop the photo to the video's size. A pipeline would stretch it."""
         return ImageOps.fit(photo, (self.width, self.height), Image.Resampling.LANCZOS)
 
 
 def largest(
     tasks: Sequence[Task], params: Callable[[Task], GenerationParams]
 ) -> tuple[Task, GenerationParams]:
-    """The task with the most pixels, and of those the longest instruction."""
-    shots = ((task, params(task)) for task in spread(tasks, MAX_PHOTOS_OPENED))
-    return max(shots, key=lambda each: (each[1].pixels, len(each[0].instruction)))
+    """Return the task with the most pixels. The longest instruction breaks a tie."""
+    candidates = ((task, params(task)) for task in spread(tasks, MAX_PHOTOS_OPENED))
+    return max(candidates, key=lambda each: (each[1].pixels, len(each[0].instruction)))
 
 
 def params_per_level(
@@ -136,14 +150,17 @@ def params_per_level(
 
 
 class LoadingSettings(Settings):
+    family: str | None = None
+    """The model's family: a built-in name, or your own class as file.py:Name or
+    package.module:Name. By default, it is detected from the model's configuration."""
     revision: str | None = None
-    """A commit or tag of a model on the Hub. By default the newest, or the one being resumed."""
+    """Commit or tag of a Hub model. The default is the newest; resumed work keeps its own."""
     offload: Literal["none", "encoders", "all"] = "none"
-    """What waits on the CPU while it is idle: the encoders and the VAE, or transformers too."""
+    """Keep idle components on the CPU: the encoders and the VAE, or the transformers too (all)."""
     vae_tiling: bool = False
-    """Encode and decode in tiles. It saves memory, and changes the pixels a little."""
+    """Run the VAE in tiles. This saves memory, and changes the pixels a little."""
     safety_checker: bool = True
-    """false turns off the checker of a Cosmos3 checkpoint that has one. Read NVIDIA's licence."""
+    """Run Cosmos3's safety checker, if configured. Read NVIDIA's licence before disabling it."""
 
 
 PLAIN = LoadingSettings()

@@ -37,7 +37,7 @@ CHAT_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 def load_weightless(
     model: Model, device: torch.device, dtype: str, loading: LoadingSettings
 ) -> Family:
-    """Like `load_family`. Its parameters are on the meta device, and its buffers on the CPU."""
+    """Like `load_family`, but parameters are on the meta device. Buffers are on the CPU."""
     folder = configuration_folder(model.name, model.commit)
     unchecked = loading.model_copy(update={"safety_checker": False})
     with _from_configuration(folder), torch.random.fork_rng(devices=[]):
@@ -45,7 +45,7 @@ def load_weightless(
 
 
 def local_judge_bytes(name: str) -> int:
-    """In the precision that it is stored in."""
+    """Return the size of a local judge's weights, in the dtype in which they are stored."""
     config = transformers.AutoConfig.from_pretrained(name)
     dtype = config.dtype or config.get_text_config().dtype
     with init_empty_weights():
@@ -61,7 +61,7 @@ def weight_bytes(network: torch.nn.Module) -> int:
 @contextmanager
 def _from_configuration(folder: Path) -> Iterator[None]:
     def part(path: str, options: dict[str, Any]) -> Path:
-        """A modular pipeline names a part's repository, even where the part is at hand."""
+        """A modular pipeline names a component's repository, even if the component is local."""
         return folder / (options.get("subfolder") or Path(path).name)
 
     def precision(options: dict[str, Any]) -> Any:
@@ -96,14 +96,14 @@ def _from_configuration(folder: Path) -> Iterator[None]:
 
 
 def _cast(network: torch.nn.Module, dtype: torch.dtype, kept_in_fp32: list[str]) -> None:
-    """As diffusers casts what it reads from a checkpoint."""
+    """Cast the weights as diffusers does when it reads a checkpoint."""
     for name, tensor in network.state_dict(keep_vars=True).items():
         if tensor.is_floating_point() and not set(name.split(".")) & set(kept_in_fp32):
             tensor.data = tensor.data.to(dtype)
 
 
 def _stand_in_tokenizer(folder: Path) -> Any:
-    """Only the number of tokens matters."""
+    """Build a tokenizer that gives about the right number of tokens. Their ids do not matter."""
     config_file = folder / "text_encoder" / "config.json"
     config = read_json(config_file) if config_file.exists() else {}
     vocabulary = {"<pad>": 0, "<unk>": 1}

@@ -19,12 +19,12 @@ from labinstruct.eval.summary import INTERVAL_NOTE, VIEW_TITLES
 from labinstruct.files import check_format, read_json, staged, write_text
 from labinstruct.models.adapter_files import (
     WEIGHTS,
-    adapter_family,
     adapter_files,
     adapter_fingerprint,
 )
 from labinstruct.models.hub import is_folder
 from labinstruct.models.registry import full_name
+from labinstruct.models.usage import usage_of_unrecorded_run
 from labinstruct.runs.folder import RunFolder, best_round, dev_overalls
 
 # What a card tells of the recipe. Cards get published, so it has no data folder or server in it.
@@ -66,13 +66,12 @@ def export(run: RunFolder, out: Path | None) -> Export:
     card = templates.get_template("model_card.md.jinja").render(
         recipe=record.recipe,
         model=model,
-        family=adapter_family(source),
+        usage=usage_of_unrecorded_run(source, model, record.begun.revision, record.recipe.eval),
         revision=None if is_folder(model) else record.begun.revision,
         settings=record.recipe.eval,
         training=tomli_w.dumps(record.recipe.model_dump(include=SHOWN, exclude_none=True)),
         export=result,
         warnings=texts(run.caveats(best)),
-        two_experts=len(files) > 1,
         views=VIEW_TITLES,
         overall=_overall,
         interval_note=INTERVAL_NOTE,

@@ -73,7 +73,7 @@ class Plan:
 
         record = folder.record()
         begun = record.begun if record else None
-        model = Model.find(recipe.model.path, recipe.model.revision, begun)
+        model = Model.find(recipe.model.path, recipe.model.revision, begun, recipe.model.family)
         model.require_packages(recipe.model)
         completed = {
             "rollout": model.complete(recipe.rollout, "rollout."),

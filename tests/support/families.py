@@ -1,5 +1,7 @@
 """A tiny instance of every real pipeline class, with random weights, saved as on the Hub."""
 
+from pathlib import Path
+
 import diffusers
 import torch
 import transformers
@@ -15,6 +17,8 @@ from tests.support.data import write_tasks
 from tests.support.pipelines import save_tiny_wan
 
 MODELS = ["2.1", "a14b", "5b", "ltx", "cosmos", "minimax"]
+EXAMPLE = f"{Path(__file__).parents[2] / 'examples' / 'hunyuan_video_15.py'}:HunyuanVideo15"
+USERS_FAMILIES = {"hunyuan": EXAMPLE}
 WIDTH = 16
 SPECIAL = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 WORDS = [*networks.WORDS, "<eos>", "not", "32x64", *SPECIAL]
@@ -34,7 +38,14 @@ class TinyModels:
         return self._root / name
 
     def model(self, name):
-        return Model.find(str(self.folder(name)))
+        return Model.find(str(self.folder(name)), family=USERS_FAMILIES.get(name))
+
+    def flags(self, name):
+        """Return the flags that make `train` use this model."""
+        flags = ["--model.path", self.folder(name)]
+        if name in USERS_FAMILIES:
+            flags += ["--model.family", USERS_FAMILIES[name]]
+        return flags
 
     def load(self, name, dtype="float32", loading=PLAIN, **settings):
         model = self.model(name)
@@ -52,6 +63,8 @@ def save_tiny(folder, name):
             pipeline, settings = cosmos(name == "cosmos-native"), short + "shift = 3"
         case "minimax":
             pipeline, settings = minimax(), "frames = { L1 = 124, L2 = 141 }"
+        case "hunyuan":
+            pipeline, settings = hunyuan(), short + "text_tokens = 16"
         case _:
             save_tiny_wan(folder, name)
             return
@@ -186,6 +199,50 @@ def cosmos(native_schedule):
         ),
         enable_safety_checker=False,
         use_native_flow_schedule=native_schedule,
+    )
+
+
+def hunyuan():
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
+    qwen = transformers.Qwen2_5_VLTextConfig(**language_model(3), rope_parameters=rope)
+    byt5 = transformers.T5Config(
+        vocab_size=384, d_model=WIDTH, d_kv=8, d_ff=WIDTH, num_layers=1, num_heads=2
+    )
+    siglip = transformers.SiglipVisionConfig(
+        hidden_size=WIDTH,
+        intermediate_size=WIDTH,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        image_size=16,
+        patch_size=8,
+    )
+    words = tokenizer()
+    # The pipeline drops the first 108 tokens, which are the real template's system message.
+    words.chat_template = "{{ 'not ' * 108 }}{{ messages[-1].content }} <eos>"
+    return diffusers.HunyuanVideo15ImageToVideoPipeline(
+        text_encoder=transformers.Qwen2_5_VLTextModel(qwen),
+        tokenizer=words,
+        text_encoder_2=transformers.T5EncoderModel(byt5),
+        tokenizer_2=transformers.ByT5Tokenizer(),
+        image_encoder=transformers.SiglipVisionModel(siglip),
+        feature_extractor=transformers.SiglipImageProcessor(size={"height": 16, "width": 16}),
+        transformer=diffusers.HunyuanVideo15Transformer3DModel(
+            in_channels=9,
+            out_channels=4,
+            num_attention_heads=2,
+            attention_head_dim=8,
+            num_layers=2,
+            num_refiner_layers=1,
+            text_embed_dim=WIDTH,
+            text_embed_2_dim=WIDTH,
+            image_embed_dim=WIDTH,
+            rope_axes_dim=(4, 2, 2),
+        ),
+        vae=diffusers.AutoencoderKLHunyuanVideo15(
+            latent_channels=4, block_out_channels=(4, 8, 8, 8, 8), layers_per_block=0
+        ),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=7.0),
+        guider=diffusers.ClassifierFreeGuidance(6.0),
     )
 
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from importlib.util import find_spec
 from typing import Any, Self
 
 import numpy as np
@@ -10,23 +12,99 @@ from diffusers import Cosmos3OmniPipeline
 from torch import Tensor
 
 from labinstruct.benchmark.task import Task
-from labinstruct.models.base import Encoding, GenerationFailed
+from labinstruct.errors import InputError
+from labinstruct.models.base import Encoding, GenerationFailed, ModelSpec, ReadConfig
 from labinstruct.models.common import decode_wan, with_shift
-from labinstruct.models.settings import GenerationParams, LoadingSettings
+from labinstruct.models.hub import require_access
+from labinstruct.models.negative_prompts import Published
+from labinstruct.models.settings import (
+    MAX_FRAMES,
+    FrameCounts,
+    GenerationParams,
+    GenerationSettings,
+    LoadingSettings,
+    Size,
+)
 from labinstruct.video.clip import Clip
+
+USAGE = """\
+import torch
+from diffusers import Cosmos3OmniPipeline
+
+{% include "setup" %}
+# Where the checkpoint turns NVIDIA's safety checker on, it needs: pip install cosmos_guardrail
+pipeline = Cosmos3OmniPipeline.from_pretrained(
+    model, revision=revision, dtype={"default": dtype, "vae": torch.float32}
+).to(device)
+pipeline.transformer.load_lora_adapter(".", weight_name=weights)
+{% include "shift" %}
+
+
+def generate(photo, instruction, frames, seed):
+    return pipeline(
+{% include "arguments" %}
+        fps={{ settings.fps }},
+        num_inference_steps={{ settings.steps }},
+        guidance_scale={{ settings.guidance }},
+        negative_prompt={{ (settings.negative_prompt or "") | pprint }},
+    ).video
+"""
+PAPER_SIZES = ((640, 640), (736, 544), (544, 736), (832, 480), (480, 832))
+GUARDRAIL_WEIGHTS = ("nvidia/Cosmos-1.0-Guardrail", "face_blur_filter/Resnet50_Final.pth")
+
+
+def _canvas(photo: Size, multiple: int) -> Size:
+    """Of the paper's sizes, choose the one that is nearest to the photo's aspect ratio."""
+    return min(PAPER_SIZES, key=lambda size: abs(size[0] / size[1] - photo[0] / photo[1]))
+
+
+def _require_guardrail() -> None:
+    if not find_spec("cosmos_guardrail"):
+        raise InputError(
+            "This Cosmos3 checkpoint is configured to run NVIDIA's safety checker, which is not "
+            "installed. Run: pip install cosmos_guardrail. Read NVIDIA's licence before "
+            "you set safety_checker to false instead."
+        )
+    require_access(*GUARDRAIL_WEIGHTS)
+
+
+SPEC = ModelSpec(
+    # The paper asked for 96 and 288 frames, which the VAE cannot represent.
+    defaults=GenerationSettings(
+        frames=FrameCounts(L1=97, L2=289), fps=24, steps=35, guidance=6, shift=10
+    ),
+    canvas=_canvas,
+    frames=range(5, MAX_FRAMES + 1, 4),
+    side_multiple=16,
+    supported_sizes=((320, 192), (832, 480), (1280, 720), (1360, 768)),
+    negative_prompt=Published(
+        "cosmos_framework/inference/defaults/neg_prompts.json of "
+        "https://github.com/NVIDIA/cosmos-framework",
+        "66fc51e1267bacb290659a84717bc72a859e09d0cd021e74b25847bdcd8e72db",
+        characters=14_850,
+    ),
+    unused=("text_tokens",),
+    usage=USAGE,
+)
 
 
 class Cosmos:
-    # The video's half of each layer. to_q and its kin are the text's.
+    # These process the video. to_q, to_k and the other projections process the text.
     lora_targets = (
         r"layers\.\d+\.(self_attn\.(add_[qkv]_proj|to_add_out)|mlp_moe_gen\.(gate|up|down)_proj)"
     )
-    block_classes = ("Cosmos3VLTextMoTDecoderLayer",)
+    block_classes: tuple[str, ...] = ("Cosmos3VLTextMoTDecoderLayer",)
 
     def __init__(self, pipeline: Cosmos3OmniPipeline) -> None:
         self.pipeline = pipeline
         self.transformers = {"transformer": pipeline.transformer}
-        self._stock_scheduler = pipeline.scheduler
+        self._default_scheduler = pipeline.scheduler
+
+    @classmethod
+    def spec(cls, read_config: ReadConfig) -> ModelSpec:
+        if read_config("model_index.json").get("enable_safety_checker", True):
+            return replace(SPEC, check_safety_checker=_require_guardrail)
+        return SPEC
 
     @classmethod
     def load(cls, name: str, dtype: torch.dtype, loading: LoadingSettings) -> Self:
@@ -41,8 +119,8 @@ class Cosmos:
         return cls(pipeline)
 
     def generate(self, task: Task, params: GenerationParams, seed: int) -> Clip:
-        self.pipeline.scheduler = with_shift(self._stock_scheduler, params.shift)
-        with _blocked_is_failed():
+        self.pipeline.scheduler = with_shift(self._default_scheduler, params.shift)
+        with _blocked_as_failure():
             frames = self.pipeline(
                 image=params.fit(task.photo()),
                 prompt=task.instruction,
@@ -59,17 +137,17 @@ class Cosmos:
 
     @torch.no_grad()
     def encode(self, task: Task, params: GenerationParams) -> Encoding:
-        """The VAE is causal, so the photo alone gives frame 0. Text has no encoder of its own."""
+        """The VAE is causal, so the photo alone gives latent frame 0. There is no text encoder."""
         photo = self.pipeline.video_processor.preprocess(params.fit(task.photo()))[:, :, None]
         return {"photo": self.pipeline._encode_video(photo.to(self.pipeline.transformer.device))}
 
     def flow(self, task: Task, params: GenerationParams, encoding: Encoding) -> "CosmosFlow":
-        scheduler = with_shift(self._stock_scheduler, params.shift)
+        scheduler = with_shift(self._default_scheduler, params.shift)
         return CosmosFlow(self.pipeline, scheduler, task, params, encoding["photo"])
 
 
 class CosmosFlow:
-    """Rollouts pass the safety checker as the pipeline's own videos do."""
+    """Latents are [B, C, T, H, W]. The safety checker sees rollouts, as it sees other videos."""
 
     @torch.no_grad()
     def __init__(
@@ -80,7 +158,7 @@ class CosmosFlow:
         params: GenerationParams,
         photo: Tensor,
     ) -> None:
-        self._pipeline, self._shot = pipeline, params
+        self._pipeline, self._params = pipeline, params
         self._device = pipeline.transformer.device
         self._check_instruction(task.instruction)
         grid = {}
@@ -94,9 +172,8 @@ class CosmosFlow:
         self._photo_latents = photo.to(self._device)
         channels, _, height, width = self._photo_latents.shape[1:]
         frames = (params.frames - 1) // pipeline.vae_scale_factor_temporal + 1
-        self.latent_mask = torch.ones(channels, frames, height, width, dtype=torch.bool).to(
-            self._device
-        )
+        shape = (channels, frames, height, width)
+        self.latent_mask = torch.ones(shape, dtype=torch.bool).to(self._device)
         self.latent_mask[:, 0] = False
 
         texts = pipeline.tokenize_prompt(
@@ -107,21 +184,22 @@ class CosmosFlow:
             params.width,
             params.fps,
         )
-        self._layouts = [self._layout(text) for text in texts[: 1 if params.guidance == 1 else 2]]
+        passes = 1 if params.guidance == 1 else 2
+        self._layouts = [self._layout(text) for text in texts[:passes]]
 
     def velocity(self, latents: Tensor, step: int) -> Tensor:
         videos = self._with_first_frame(latents).to(self._pipeline.transformer.dtype)
         # The transformer has no batch axis.
-        wanted, *unwanted = (
+        cond, *uncond = (
             torch.cat([self._predict(video, step, layout) for video in videos.split(1)])
             for layout in self._layouts
         )
-        return torch.lerp(unwanted[0], wanted, self._shot.guidance) if unwanted else wanted
+        return torch.lerp(uncond[0], cond, self._params.guidance) if uncond else cond
 
     @torch.no_grad()
     def decode(self, latents: Tensor) -> list[Clip | GenerationFailed]:
         videos = decode_wan(self._pipeline.vae, self._with_first_frame(latents))
-        return [self._checked(Clip.of(video, self._shot.fps)) for video in videos]
+        return [self._checked(Clip.of(video, self._params.fps)) for video in videos]
 
     def _with_first_frame(self, latents: Tensor) -> Tensor:
         return torch.where(self.latent_mask, latents, self._photo_latents)
@@ -133,13 +211,13 @@ class CosmosFlow:
         return torch.as_tensor(velocity, dtype=torch.float32)
 
     def _layout(self, token_ids: list[int]) -> dict[str, Any]:
-        """Where text and video lie in the one sequence that the transformer reads."""
+        """Return the positions of text and video in the one sequence that the transformer reads."""
         text = self._pipeline._prepare_text_segment(token_ids, self._device)
         video = self._pipeline._prepare_vision_segment(
             self.latent_mask[None],
             has_image_condition=True,
             mrope_offset=text.pop("vision_start_temporal_offset"),
-            vision_fps=self._shot.fps,
+            vision_fps=self._params.fps,
             curr=len(token_ids),
             device=self._device,
         )
@@ -150,16 +228,16 @@ class CosmosFlow:
     def _check_instruction(self, instruction: str) -> None:
         if (checker := self._pipeline.safety_checker) is None:
             return
-        with _visiting(checker, self._device):
+        with _on_device(checker, self._device):
             safe = checker.check_text_safety(instruction)
         if not safe:
             raise _blocked("instruction")
 
     def _checked(self, clip: Clip) -> Clip | GenerationFailed:
-        """With faces blurred."""
+        """Return the video with faces blurred, or a failure if the checker blocks it."""
         if (checker := self._pipeline.safety_checker) is None:
             return clip
-        with _visiting(checker, self._device):
+        with _on_device(checker, self._device):
             pixels = checker.check_video_safety(np.ascontiguousarray(clip.pixels))
         return _blocked("video") if pixels is None else Clip.of(pixels, clip.fps)
 
@@ -169,18 +247,18 @@ def _blocked(what: str) -> GenerationFailed:
 
 
 @contextmanager
-def _visiting(checker: Any, device: torch.device) -> Iterator[None]:
+def _on_device(checker: Any, device: torch.device) -> Iterator[None]:
     checker.to(device)
     yield
     checker.to("cpu")
 
 
 @contextmanager
-def _blocked_is_failed() -> Iterator[None]:
+def _blocked_as_failure() -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        # diffusers has no class of error for a block.
+        # diffusers has no exception class for blocked content.
         if not str(error).startswith("Cosmos Guardrail detected"):
             raise
         raise _blocked("instruction" if "unsafe text" in str(error) else "video") from None

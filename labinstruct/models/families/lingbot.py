@@ -1,4 +1,4 @@
-"""LingBot Video, dense or mixture of experts, through its makers' package `lingbot_video`."""
+"""LingBot Video, dense or mixture of experts, through the vendor's package `lingbot_video`."""
 
 import os
 from functools import partial
@@ -13,11 +13,76 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from labinstruct.benchmark.task import Task
 from labinstruct.errors import InputError
-from labinstruct.models.base import Encoding
-from labinstruct.models.common import decode_wan
-from labinstruct.models.settings import GenerationParams, LoadingSettings
+from labinstruct.models.base import Encoding, ModelSpec, ReadConfig
+from labinstruct.models.common import decode_wan, short_side_480
+from labinstruct.models.settings import (
+    MAX_FRAMES,
+    FrameCounts,
+    GenerationParams,
+    GenerationSettings,
+    LoadingSettings,
+)
 from labinstruct.video.clip import Clip
 
+USAGE = """\
+import torch
+from diffusers import AutoencoderKLWan
+from diffusers.loaders import PeftAdapterMixin
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+import lingbot_video  # pip install torchvision git+https://github.com/Robbyant/lingbot-video
+
+
+class Transformer(lingbot_video.LingBotVideoTransformer3DModel, PeftAdapterMixin):
+    pass
+
+
+{% include "setup" %}
+
+
+def load(kind, part, **options):
+    return kind.from_pretrained(model, revision=revision, subfolder=part, **options)
+
+
+pipeline = lingbot_video.LingBotVideoImageToVideoPipeline(
+    transformer=load(Transformer, "transformer", dtype=dtype),
+    vae=load(AutoencoderKLWan, "vae", dtype=torch.float32),
+    text_encoder=load(AutoModelForImageTextToText, "text_encoder", dtype=dtype),
+    processor=load(AutoProcessor, "processor"),
+    scheduler=load(lingbot_video.FlowUniPCMultistepScheduler, "scheduler"),
+).to(device)
+pipeline.transformer.load_lora_adapter(".", weight_name=weights)
+
+
+def generate(photo, instruction, frames, seed):
+    pixels = pipeline.preprocess_image(photo, photo.height, photo.width)
+    return pipeline(
+{% include "arguments" %}
+        cond_latent=pipeline.encode_image_latent(pixels, torch.Generator().manual_seed(0)),
+        num_inference_steps={{ settings.steps }},
+        guidance_scale={{ settings.guidance }},
+        shift={{ settings.shift }},
+{% if settings.negative_prompt %}
+        negative_prompt={{ settings.negative_prompt | pprint }},
+{% endif %}
+    ).frames[0]
+"""
+SPEC = ModelSpec(
+    defaults=GenerationSettings(
+        frames=FrameCounts(L1=97, L2=289), fps=24, steps=40, guidance=3, shift=3
+    ),
+    canvas=short_side_480,
+    frames=range(5, MAX_FRAMES + 1, 4),
+    side_multiple=16,
+    unused=("text_tokens",),
+    offloadable=("text_encoder",),  # not the VAE, because the pipeline would decode on the CPU
+    packages={
+        "torchvision": "torchvision",  # the package imports it without declaring it
+        "lingbot_video": "git+https://github.com/Robbyant/lingbot-video",
+    },
+    usage=USAGE,
+    json_captions=True,
+)
 DIFFERENTIABLE_KERNELS = {
     "LINGBOT_MOE_EXPERT_BACKEND": "grouped_mm",
     "LINGBOT_MOE_REORDER_BACKEND": "sort",
@@ -28,16 +93,20 @@ DIFFERENTIABLE_KERNELS = {
 class LingBot:
     # The routed experts are bare tensors, which peft's layers cannot wrap.
     lora_targets = r"blocks\.\d+\.(attn\.to_(q|k|v|out)|ffn\.(shared_experts\.)?\w+_proj)"
-    block_classes = ("LingBotVideoBlock",)
+    block_classes: tuple[str, ...] = ("LingBotVideoBlock",)
 
     def __init__(self, pipeline: Any) -> None:
         self.pipeline = pipeline
         self.transformers = {"transformer": pipeline.transformer}
 
     @classmethod
+    def spec(cls, read_config: ReadConfig) -> ModelSpec:
+        return SPEC
+
+    @classmethod
     def load(cls, name: str, dtype: torch.dtype, loading: LoadingSettings) -> Self:
-        """Part by part, so that no code from the model's folder runs and no refiner is fetched."""
-        _refuse_what_it_gets_wrong(loading)
+        """Load each component alone, so that no remote code runs and no refiner is downloaded."""
+        _refuse_unsupported_options(loading)
         from lingbot_video import FlowUniPCMultistepScheduler, LingBotVideoImageToVideoPipeline
 
         at = {"revision": loading.revision}
@@ -83,7 +152,9 @@ class LingBot:
     def encode(self, task: Task, params: GenerationParams) -> Encoding:
         pipeline, photo = self.pipeline, _photo(self.pipeline, task, params)
         encoding = {"photo": _photo_latents(pipeline, photo)}
-        prompts = [task.instruction, _negative_prompt(params)][: 2 if params.guidance > 1 else 1]
+        prompts = [task.instruction]
+        if params.guidance > 1:
+            prompts.append(_negative_prompt(params))
         for number, prompt in enumerate(prompts):
             encoding[f"text{number}"], encoding[f"mask{number}"] = pipeline.encode_prompt(
                 prompt, images=[pipeline._vlm_image(photo)], device=pipeline.transformer.device
@@ -95,8 +166,10 @@ class LingBot:
 
 
 class LingBotFlow:
+    """Latents are [B, C, T, H, W]."""
+
     def __init__(self, pipeline: Any, params: GenerationParams, encoding: Encoding) -> None:
-        self._pipeline, self._shot = pipeline, params
+        self._pipeline, self._params = pipeline, params
         device = pipeline.transformer.device
         pipeline.scheduler.set_timesteps(params.steps, device=device, shift=params.shift)
         self.sigmas: list[float] = pipeline.scheduler.sigmas.tolist()
@@ -109,24 +182,23 @@ class LingBotFlow:
         ]
         channels, _, height, width = self._photo_latents.shape[1:]
         frames = (params.frames - 1) // pipeline.vae_scale_factor_temporal + 1
-        self.latent_mask = torch.ones(
-            channels, frames, height, width, dtype=torch.bool, device=device
-        )
+        shape = (channels, frames, height, width)
+        self.latent_mask = torch.ones(shape, dtype=torch.bool, device=device)
         self.latent_mask[:, 0] = False
 
     def velocity(self, latents: Tensor, step: int) -> Tensor:
         # One video at a time: a batch needs FlashAttention 3.
         videos = self._with_first_frame(latents).split(1)
-        wanted, *unwanted = (
+        cond, *uncond = (
             torch.cat([self._predict(video, step, *text) for video in videos])
             for text in self._texts
         )
-        return torch.lerp(unwanted[0], wanted, self._shot.guidance) if unwanted else wanted
+        return torch.lerp(uncond[0], cond, self._params.guidance) if uncond else cond
 
     @torch.no_grad()
     def decode(self, latents: Tensor) -> list[Clip]:
         videos = decode_wan(self._pipeline.vae, self._with_first_frame(latents))
-        return [Clip.of(video, self._shot.fps) for video in videos]
+        return [Clip.of(video, self._params.fps) for video in videos]
 
     def _with_first_frame(self, latents: Tensor) -> Tensor:
         return torch.where(self.latent_mask, latents, self._photo_latents)
@@ -141,7 +213,7 @@ class LingBotFlow:
         return velocity.float()
 
 
-def _refuse_what_it_gets_wrong(loading: LoadingSettings) -> None:
+def _refuse_unsupported_options(loading: LoadingSettings) -> None:
     if os.environ.get("LINGBOT_FUSED_QKV_LINEAR") == "1":
         raise InputError("LINGBOT_FUSED_QKV_LINEAR is 1, which bypasses adapters. Unset it.")
     if loading.offload == "all":
@@ -161,12 +233,12 @@ def _require_gradients() -> None:
 
 
 def _trainable_transformer() -> Any:
-    """The package is written for inference: it has neither adapters nor checkpointing."""
+    """Add adapters and gradient checkpointing to the package's transformer, which has neither."""
     from lingbot_video import LingBotVideoTransformer3DModel
 
     class TrainableTransformer(LingBotVideoTransformer3DModel, PeftAdapterMixin):  # type: ignore[misc]
         def forward(self, latents: Tensor, *arguments: Any, **options: Any) -> Any:
-            # Its weights are of two precisions, and only the pipeline, on CUDA, casts for it.
+            # The weights have two dtypes, and the package uses autocast only in a CUDA pipeline.
             dtype = self.patch_embedder.weight.dtype
             with torch.autocast(latents.device.type, dtype, enabled=dtype != torch.float32):
                 return super().forward(latents, *arguments, **options)
@@ -196,7 +268,7 @@ def _photo_latents(pipeline: Any, photo: Tensor) -> Tensor:
 
 
 def _negative_prompt(params: GenerationParams) -> str:
-    """The package's own, as in the paper, unless one is given."""
+    """Return the given negative prompt, or else the package's own, which the paper used."""
     from lingbot_video.pipeline_lingbot_video import DEFAULT_NEGATIVE_PROMPT
 
     return params.negative_prompt or str(DEFAULT_NEGATIVE_PROMPT)

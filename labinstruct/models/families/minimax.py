@@ -12,11 +12,49 @@ from torch import Tensor
 
 from labinstruct.benchmark.task import Task
 from labinstruct.errors import InputError
-from labinstruct.models.base import Encoding
-from labinstruct.models.common import for_each
-from labinstruct.models.settings import GenerationParams, LoadingSettings
+from labinstruct.models.base import Encoding, ModelSpec, ReadConfig
+from labinstruct.models.common import expand_batch, short_side_480
+from labinstruct.models.settings import (
+    FrameCounts,
+    GenerationParams,
+    GenerationSettings,
+    LoadingSettings,
+)
 from labinstruct.video.clip import Clip
 
+USAGE = """\
+import torch
+from diffusers import ModularPipeline
+
+{% include "setup" %}
+pipeline = ModularPipeline.from_pretrained(model, revision=revision, workflow="fl2va")
+pipeline.load_components(revision=revision, dtype=dtype)
+pipeline.load_lora_weights(".", weight_name=weights)
+pipeline.to(device)
+{% if settings.shift %}
+pipeline.scheduler.set_shift({{ settings.shift }})
+{% endif %}
+
+
+def generate(photo, instruction, frames, seed):
+    return pipeline(
+{% include "arguments" %}
+        num_inference_steps={{ settings.steps + 1 }},  # {{ settings.steps }} steps, \
+and the final noise level
+        output="videos",
+    )[0]
+"""
+SPEC = ModelSpec(
+    # The paper's 30 counts the noise levels, including the final 0.
+    defaults=GenerationSettings(frames=FrameCounts(L1=124, L2=294), fps=24, steps=29, guidance=1),
+    canvas=short_side_480,
+    frames=range(124, 346, 17),
+    side_multiple=32,
+    fixed={"fps": 24, "guidance": 1},
+    unused=("negative_prompt", "negative_prompt_file", "text_tokens"),
+    packages={"torchvision": "torchvision"},  # for its processor
+    usage=USAGE,
+)
 ENCODERS = (encoders.MiniMaxH3FL2VATextEncoderStep, encoders.MiniMaxH3KeyframeVaeEncoderStep)
 PREPARATION = (before_denoise.MiniMaxH3PrepareLayoutStep, before_denoise.MiniMaxH3SetTimestepsStep)
 LAYOUT = ["token_tags", "position_ids", "video_indices", "audio_indices", "text_indices"]
@@ -25,11 +63,15 @@ GRID, ROWS = "b c t (h p) (w q)", "b (t h w) (c p q)"
 
 class MiniMax:
     lora_targets = r"transformer_blocks\.\d+\.(attn\.(to_[qkv]|to_out\.0)|ff\.net\.(0\.proj|2))"
-    block_classes = ("MiniMaxH3TransformerBlock", "MiniMaxH3TokenRefinerBlock")
+    block_classes: tuple[str, ...] = ("MiniMaxH3TransformerBlock", "MiniMaxH3TokenRefinerBlock")
 
     def __init__(self, pipeline: MiniMaxH3ModularPipeline) -> None:
         self.pipeline = pipeline
         self.transformers = {"transformer": pipeline.transformer}
+
+    @classmethod
+    def spec(cls, read_config: ReadConfig) -> ModelSpec:
+        return SPEC
 
     @classmethod
     def load(cls, name: str, dtype: torch.dtype, loading: LoadingSettings) -> Self:
@@ -37,7 +79,7 @@ class MiniMax:
         pipeline = MiniMaxH3ModularPipeline.from_pretrained(
             name, workflow="fl2va", revision=loading.revision
         )
-        # Each part names its own repository, and would take that one's newest revision.
+        # Each component names its own repository, and would load the newest revision of it.
         own = [
             part
             for part in pipeline.pretrained_component_names
@@ -85,7 +127,7 @@ class MiniMax:
         return state
 
     def _prepare(self, task: Task, params: GenerationParams) -> dict[str, Any]:
-        """Set the pipeline's shift, and give its inputs."""
+        """Set the scheduler's shift, and return the pipeline's inputs."""
         scheduler = self.pipeline.scheduler
         scheduler.set_shift(params.shift or scheduler.config.shift)
         return {
@@ -98,39 +140,44 @@ class MiniMax:
 
 
 class MiniMaxFlow:
-    """Its latents are one vector: the photo's trace of noise, the video, and the soundtrack.
+    """Latents are [B, N]: three flattened tensors, one after the other.
 
-    The soundtrack has a schedule of its own, with a smaller shift. A shift multiplies the ratio
-    of noise to data, so the soundtrack times the ratio of the shifts is on the video's schedule.
-    The latents hold it so, and the sampler needs to know of one sigma only.
+    They are the noise that augments the photo [C, 1, H, W], the video [C, T, H, W] and the audio
+    [rows, C]. The audio has its own schedule, with a smaller shift. A shift multiplies the ratio
+    of noise to data, so the audio, scaled by the ratio of the shifts, follows the video's
+    schedule. The latents hold this scaled audio, so that the sampler needs only one sigma.
     """
 
     def __init__(self, pipeline: MiniMaxH3ModularPipeline, state: PipelineState) -> None:
         self._pipeline, self._state = pipeline, state
         self.sigmas: list[float] = pipeline.scheduler.sigmas.tolist()
-        self._sound_sigmas: list[float] = pipeline.audio_scheduler.sigmas.tolist()
-        self._loudness = pipeline.scheduler.shift / pipeline.audio_scheduler.shift
+        self._audio_sigmas: list[float] = pipeline.audio_scheduler.sigmas.tolist()
+        self._audio_scale = pipeline.scheduler.shift / pipeline.audio_scheduler.shift
 
         self._photo_latents = state.condition_latents[0].to(pipeline.transformer.device)
         channels, _, height, width = photo_shape = self._photo_latents.shape[1:]
-        sound_rows = state.num_audio_latents * pipeline.audio_channels
+        audio_rows = state.num_audio_latents * pipeline.audio_channels
         parts = [
             torch.zeros(photo_shape),
             torch.ones(channels, state.num_latent_frames, height, width),
-            torch.zeros(sound_rows, pipeline.audio_latent_channels),
+            torch.zeros(audio_rows, pipeline.audio_latent_channels),
         ]
-        free, self._shapes = pack(parts, "*")
-        self.latent_mask = free.to(self._photo_latents.device, torch.bool)
+        mask, self._shapes = pack(parts, "*")
+        self.latent_mask = mask.to(self._photo_latents.device, torch.bool)
 
     def velocity(self, latents: Tensor, step: int) -> Tensor:
-        photo_noise, video, loud_sound = unpack(latents, self._shapes, "b *")
-        sigma, sound_sigma = self.sigmas[step], self._sound_sigmas[step]
+        photo_noise, video, scaled_audio = unpack(latents, self._shapes, "b *")
+        sigma, audio_sigma = self.sigmas[step], self._audio_sigmas[step]
         photo = torch.lerp(photo_noise, self._photo_latents, self._pipeline.keyframe_noise_aug)
-        sound = loud_sound * (sound_sigma / sigma)
+        audio = scaled_audio * (audio_sigma / sigma)
         # The model predicts data minus noise.
-        to_video, to_sound = self._predict(torch.cat([photo, video], dim=2), sound, step)
-        loud_data = self._loudness * (sound + sound_sigma * to_sound)
-        parts = [torch.zeros_like(photo), -to_video[:, :, 1:], (loud_sound - loud_data) / sigma]
+        video_pred, audio_pred = self._predict(torch.cat([photo, video], dim=2), audio, step)
+        scaled_data = self._audio_scale * (audio + audio_sigma * audio_pred)
+        parts = [
+            torch.zeros_like(photo),
+            -video_pred[:, :, 1:],
+            (scaled_audio - scaled_data) / sigma,
+        ]
         return pack(parts, "b *")[0]
 
     def decode(self, latents: Tensor) -> list[Clip]:
@@ -139,17 +186,17 @@ class MiniMaxFlow:
         decoders.MiniMaxH3VideoDecodeStep()(self._pipeline, state)
         return [Clip.of(frames, self._pipeline.fps) for frames in state.videos]
 
-    def _predict(self, video: Tensor, sound: Tensor, step: int) -> tuple[Tensor, Tensor]:
+    def _predict(self, video: Tensor, audio: Tensor, step: int) -> tuple[Tensor, Tensor]:
         _, p, q = self._pipeline.patch_size
         sizes = {"p": p, "q": q, "h": video.shape[3] // p, "w": video.shape[4] // q}
         timesteps, timestep_of_each_row = self._state.row_timestep_plan[step]
         output = self._pipeline.transformer(
             hidden_states=rearrange(video, f"{GRID} -> {ROWS}", **sizes),
-            audio_hidden_states=sound,
-            encoder_hidden_states=for_each(video, self._state.prompt_embeds),
+            audio_hidden_states=audio,
+            encoder_hidden_states=expand_batch(video, self._state.prompt_embeds),
             timestep=timesteps,
             timestep_indices=timestep_of_each_row,
             **self._state.get(LAYOUT),
         )
-        to_video = rearrange(output.sample.float(), f"{ROWS} -> {GRID}", **sizes)
-        return to_video, output.audio_sample.float()
+        video_pred = rearrange(output.sample.float(), f"{ROWS} -> {GRID}", **sizes)
+        return video_pred, output.audio_sample.float()

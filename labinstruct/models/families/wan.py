@@ -1,30 +1,143 @@
 """Wan 2.1 I2V, Wan 2.2 I2V A14B (two experts) and Wan 2.2 TI2V 5B."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
+import diffusers
 import torch
 from diffusers import WanImageToVideoPipeline
 from torch import Tensor
 
 from labinstruct.benchmark.task import Task
-from labinstruct.models.base import Encoding
-from labinstruct.models.common import decode_wan, for_each, is_second_experts, with_shift
-from labinstruct.models.settings import GenerationParams, LoadingSettings
+from labinstruct.errors import InputError
+from labinstruct.models.base import Encoding, ModelSpec, ReadConfig
+from labinstruct.models.common import decode_wan, expand_batch, with_shift
+from labinstruct.models.negative_prompts import Published
+from labinstruct.models.settings import (
+    MAX_FRAMES,
+    FrameCounts,
+    GenerationParams,
+    GenerationSettings,
+    LoadingSettings,
+    Size,
+    same_area,
+)
 from labinstruct.video.clip import Clip
+
+USAGE = """\
+import torch
+from diffusers import WanImageToVideoPipeline
+
+{% include "setup" %}
+pipeline = WanImageToVideoPipeline.from_pretrained(
+    model, revision=revision, dtype={"default": dtype, "vae": torch.float32}
+).to(device)
+pipeline.load_lora_weights(".", weight_name=weights)
+{% if two_experts %}
+pipeline.load_lora_weights("transformer_2", weight_name=weights, load_into_transformer_2=True)
+{% endif %}
+{% include "shift" %}
+
+
+def generate(photo, instruction, frames, seed):
+    return pipeline(
+{% include "arguments" %}
+        num_inference_steps={{ settings.steps }},
+        guidance_scale={{ settings.guidance }},
+        negative_prompt={{ (settings.negative_prompt or "") | pprint }},
+        max_sequence_length={{ settings.text_tokens or 512 }},
+    ).frames[0]
+"""
+
+
+def _native_5b_canvas(photo: Size, multiple: int) -> Size:
+    width, height = photo
+    return (1280, 704) if width >= height else (704, 1280)
+
+
+def _is_low_noise(timestep: Tensor, scheduler: Any, boundary_ratio: float | None) -> bool:
+    """Whether diffusers gives this step to the second expert, `transformer_2`."""
+    if boundary_ratio is None:
+        return False
+    return bool(timestep < boundary_ratio * scheduler.config.num_train_timesteps)
+
+
+def _idle_expert_warnings(
+    read_config: ReadConfig, rollout: GenerationSettings, window: range
+) -> list[str]:
+    """Warn if one of two experts runs in none of the trained steps, so that it cannot learn."""
+    if (ratio := read_config("model_index.json").get("boundary_ratio")) is None:
+        return []
+    config = read_config("scheduler/scheduler_config.json")
+    default_scheduler = getattr(diffusers, config["_class_name"]).from_config(config)
+    scheduler = with_shift(default_scheduler, rollout.shift)
+    scheduler.set_timesteps(rollout.steps)
+    low_noise = [_is_low_noise(timestep, scheduler, ratio) for timestep in scheduler.timesteps]
+    if len({low_noise[step] for step in window}) == 2:
+        return []
+
+    idle = "first (high-noise)" if low_noise[window[0]] else "second (low-noise)"
+    remedy = "It runs in no step of a rollout: raise rollout.steps."
+    if 0 < (boundary := low_noise.count(False)) < len(low_noise):
+        remedy = f"To train both, set rollout.window_start = {boundary - 1} and window_size = 2."
+    return [f"The {idle} expert runs in no trained step, so it will never learn. {remedy}"]
+
+
+SPEC = ModelSpec(
+    defaults=GenerationSettings(
+        frames=FrameCounts(L1=65, L2=193), fps=16, steps=30, guidance=5, shift=5
+    ),
+    frames=range(1, MAX_FRAMES + 1, 4),
+    side_multiple=16,
+    supported_sizes=((832, 480), (1280, 720)),
+    negative_prompt=Published(
+        "sample_neg_prompt in wan/configs/shared_config.py of https://github.com/Wan-Video/Wan2.2",
+        "ce96e0324e4b54ce4b6e867f669ca520952e1a34cc116543516b1897f0d3c47e",
+        characters=137,
+    ),
+    usage=USAGE,
+    training_warnings=_idle_expert_warnings,
+)
+# Wan 2.1's attention treats the last 512 tokens as text, and the rest as the photo.
+SPEC_2_1 = replace(SPEC, fixed={"text_tokens": 512})
+# The paper did not run the 5B model. It gets the same 4 and 12 seconds, at its own size and rate.
+SPEC_5B = replace(
+    SPEC,
+    defaults=GenerationSettings(frames=FrameCounts(L1=97, L2=289), fps=24).over(SPEC.defaults),
+    canvas=_native_5b_canvas,
+    first_edition_canvas=same_area,
+    frames=range(5, MAX_FRAMES + 1, 4),
+    side_multiple=32,
+    supported_sizes=((1280, 704),),
+)
 
 
 class Wan:
     lora_targets = (
         r"blocks\.\d+\.(attn[12]\.(to_[qkv]|to_out\.0|add_[kv]_proj)|ffn\.net\.(0\.proj|2))"
     )
-    block_classes = ("WanTransformerBlock",)
+    block_classes: tuple[str, ...] = ("WanTransformerBlock",)
 
     def __init__(self, pipeline: WanImageToVideoPipeline) -> None:
         self.pipeline = pipeline
-        self._stock_scheduler = pipeline.scheduler
+        self._default_scheduler = pipeline.scheduler
         experts = {"transformer": pipeline.transformer, "transformer_2": pipeline.transformer_2}
         self.transformers = {name: model for name, model in experts.items() if model is not None}
+
+    @classmethod
+    def spec(cls, read_config: ReadConfig) -> ModelSpec:
+        index, transformer = read_config("model_index.json"), read_config("transformer/config.json")
+        if index.get("expand_timesteps"):
+            spec = SPEC_5B
+        elif transformer.get("in_channels") == transformer.get("out_channels"):
+            raise InputError("it is a text-to-video model. Use an I2V or TI2V one.")
+        elif transformer.get("image_dim"):
+            spec = SPEC_2_1
+        else:
+            spec = SPEC
+        # The index lists an absent component as [null, null], or not at all.
+        return replace(spec, two_experts=any(index.get("transformer_2") or []))
 
     @classmethod
     def load(cls, name: str, dtype: torch.dtype, loading: LoadingSettings) -> Self:
@@ -38,7 +151,7 @@ class Wan:
         return cls(pipeline)
 
     def generate(self, task: Task, params: GenerationParams, seed: int) -> Clip:
-        self.pipeline.scheduler = with_shift(self._stock_scheduler, params.shift)
+        self.pipeline.scheduler = with_shift(self._default_scheduler, params.shift)
         [frames] = self.pipeline(
             image=params.fit(task.photo()),
             prompt=task.instruction,
@@ -57,7 +170,7 @@ class Wan:
     def encode(self, task: Task, params: GenerationParams) -> Encoding:
         pipeline, photo = self.pipeline, params.fit(task.photo())
         device = pipeline.transformer.device
-        wanted, unwanted = pipeline.encode_prompt(
+        cond, uncond = pipeline.encode_prompt(
             task.instruction,
             params.negative_prompt,
             do_classifier_free_guidance=params.guidance > 1,
@@ -72,25 +185,26 @@ class Wan:
             num_frames=params.frames,
             dtype=torch.float32,
             device=device,
-            generator=torch.Generator(),  # this noise gives only the shape
+            generator=torch.Generator(),  # only the shape of this noise is used
         )
         mask = first_frame_mask[0] if first_frame_mask else torch.ones_like(noise)
         encoding = {
-            "texts": wanted if unwanted is None else torch.cat([wanted, unwanted]),
+            "texts": cond if uncond is None else torch.cat([cond, uncond]),  # [1 or 2, tokens, D]
             "photo": latents,
-            "free": mask.expand_as(noise)[0].bool(),
+            "free": mask.expand_as(noise)[0].bool(),  # the latent mask, under its stored key
         }
         if pipeline.transformer.config.image_dim is not None:
             encoding["clip"] = pipeline.encode_image(photo)
         return encoding
 
     def flow(self, task: Task, params: GenerationParams, encoding: Encoding) -> "WanFlow":
-        return WanFlow(
-            self.pipeline, with_shift(self._stock_scheduler, params.shift), params, encoding
-        )
+        scheduler = with_shift(self._default_scheduler, params.shift)
+        return WanFlow(self.pipeline, scheduler, params, encoding)
 
 
 class WanFlow:
+    """Latents are [B, C, T, H, W]."""
+
     def __init__(
         self,
         pipeline: WanImageToVideoPipeline,
@@ -98,7 +212,7 @@ class WanFlow:
         params: GenerationParams,
         encoding: Encoding,
     ) -> None:
-        self._pipeline, self._shot = pipeline, params
+        self._pipeline, self._params = pipeline, params
         device, dtype = pipeline.transformer.device, pipeline.transformer.dtype
         scheduler.set_timesteps(params.steps, device=device)
         self.sigmas: list[float] = scheduler.sigmas.tolist()
@@ -108,7 +222,7 @@ class WanFlow:
         self._clip_features = encoding["clip"].to(device, dtype) if "clip" in encoding else None
         self._photo_latents = encoding["photo"].to(device)
         self.latent_mask = encoding["free"].to(device)
-        # The 5B model holds latent frame 0 at the photo. The others get it in extra channels.
+        # The 5B model fixes latent frame 0 to the photo. The others get it in extra channels.
         self._holds_first_frame = pipeline.config.expand_timesteps
 
     def velocity(self, latents: Tensor, step: int) -> Tensor:
@@ -117,36 +231,40 @@ class WanFlow:
 
         if self._holds_first_frame:
             inputs = self._with_first_frame(latents)
-            timestep = (
-                self.latent_mask[0, :, ::2, ::2] * timestep
-            ).flatten()  # one per 2 x 2 patch
+            # [T * H/2 * W/2]: one timestep for each 2 x 2 patch, and 0 in the photo's frame.
+            timestep = (self.latent_mask[0, :, ::2, ::2] * timestep).flatten()
         else:
-            inputs = torch.cat([latents, for_each(latents, self._photo_latents)], dim=1)
+            inputs = torch.cat([latents, expand_batch(latents, self._photo_latents)], dim=1)
         features = self._clip_features
         predict = partial(
             expert,
             hidden_states=inputs.to(self._texts[0].dtype),
-            timestep=for_each(latents, timestep[None]),
-            encoder_hidden_states_image=None if features is None else for_each(latents, features),
+            timestep=expand_batch(latents, timestep[None]),
+            encoder_hidden_states_image=None
+            if features is None
+            else expand_batch(latents, features),
         )
-        wanted, *unwanted = (
-            predict(encoder_hidden_states=for_each(latents, text)).sample for text in self._texts
+        cond, *uncond = (
+            predict(encoder_hidden_states=expand_batch(latents, text)).sample
+            for text in self._texts
         )
-        velocity: Tensor = wanted.float()
-        if unwanted:
-            velocity = torch.lerp(unwanted[0].float(), velocity, self._shot.guidance)
+        velocity: Tensor = cond.float()
+        if uncond:
+            velocity = torch.lerp(uncond[0].float(), velocity, self._params.guidance)
         return velocity
 
     @torch.no_grad()
     def decode(self, latents: Tensor) -> list[Clip]:
         if self._holds_first_frame:
             latents = self._with_first_frame(latents)
-        return [Clip.of(video, self._shot.fps) for video in decode_wan(self._pipeline.vae, latents)]
+        return [
+            Clip.of(video, self._params.fps) for video in decode_wan(self._pipeline.vae, latents)
+        ]
 
     def _with_first_frame(self, latents: Tensor) -> Tensor:
         return torch.where(self.latent_mask, latents, self._photo_latents)
 
     def _expert(self, timestep: Tensor) -> Any:
         pipeline = self._pipeline
-        late = is_second_experts(timestep, pipeline.scheduler, pipeline.config.boundary_ratio)
-        return pipeline.transformer_2 if late else pipeline.transformer
+        low_noise = _is_low_noise(timestep, pipeline.scheduler, pipeline.config.boundary_ratio)
+        return pipeline.transformer_2 if low_noise else pipeline.transformer

@@ -60,11 +60,13 @@ class Assumptions:
         )
         return self._tasks("test", {level: count for level, (count, _) in BENCHMARK_SIZE.items()})
 
-    def negative_prompt(self, settings: G, model: str, revision: str | None) -> G:
+    def negative_prompt(
+        self, settings: G, model: str, revision: str | None, family: str | None
+    ) -> G:
         file = settings.negative_prompt_file
         if file is None or Path(file).expanduser().is_file():
             return settings
-        vendors = Model.find(model, revision).spec.negative_prompt
+        vendors = Model.find(model, revision, family=family).spec.negative_prompt
         note, text = f"The negative prompt's file {file} is missing, and the run will need it.", ""
         if isinstance(vendors, Published):
             note, text = f"{note} The vendor's is {vendors.where}.", vendors.stand_in

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 def plan_with(assumptions: Assumptions, recipe: Recipe, out: Path, allow_leaks: bool) -> Plan:
-    model = (recipe.model.path, recipe.model.revision)
+    model = (recipe.model.path, recipe.model.revision, recipe.model.family)
     filled = {
         "rollout": assumptions.negative_prompt(recipe.rollout, *model),
         "eval": assumptions.negative_prompt(recipe.eval, *model),

@@ -1,0 +1,96 @@
+"""Render the Python snippet that shows, on a model card, how to use an adapter.
+
+A family's template gets `model`, `revision` (None for a folder), `settings` (the completed
+evaluation settings) and `two_experts`. It can include the parts in `SHARED_PARTS` by name.
+"""
+
+import ast
+from pathlib import Path
+
+import jinja2
+
+from labinstruct.errors import InputError
+from labinstruct.models.adapter_files import adapter_files, tensor_names
+from labinstruct.models.hub import is_folder
+from labinstruct.models.settings import GenerationSettings
+
+SHARED_PARTS = {
+    "setup": """\
+model = {{ model | pprint }}
+revision = {{ revision | pprint }}
+weights = "pytorch_lora_weights.safetensors"
+device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
+""",
+    "shift": """\
+{% if settings.shift %}
+pipeline.scheduler = pipeline.scheduler.from_config(
+    pipeline.scheduler.config,
+    shift={{ settings.shift }},
+    flow_shift={{ settings.shift }},
+    use_karras_sigmas=False,
+    use_dynamic_shifting=False,
+)
+{% endif %}
+""",
+    "arguments": """\
+        image=photo,
+        prompt=instruction,
+        height=photo.height,
+        width=photo.width,
+        num_frames=frames,
+        generator=torch.Generator().manual_seed(seed),
+""",
+}
+
+# For runs that predate the recorded snippet: a layer that only this family's adapters had then.
+# A new family needs no entry.
+FAMILY_BY_LAYER = {
+    "blocks.0.attn1.to_q": "wan",
+    "transformer_blocks.0.attn1.to_q": "ltx",
+    "layers.0.self_attn.add_q_proj": "cosmos",
+    "transformer_blocks.0.attn.to_q": "minimax",
+    "blocks.0.attn.to_q": "lingbot",
+}
+
+
+def render_usage(
+    template: str, model: str, revision: str | None, settings: GenerationSettings, two_experts: bool
+) -> str:
+    """Return the snippet without a final newline."""
+    environment = jinja2.Environment(
+        loader=jinja2.DictLoader(SHARED_PARTS),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    try:
+        snippet = environment.from_string(template).render(
+            model=model, revision=revision, settings=settings, two_experts=two_experts
+        )
+    except jinja2.TemplateError as error:
+        raise InputError(
+            f"The usage template of the family of {model} cannot be rendered "
+            f"({type(error).__name__}: {error}). Correct ModelSpec.usage."
+        ) from error
+    return snippet.strip("\n")
+
+
+def usage_of_unrecorded_run(
+    adapter_folder: Path, model_name: str, revision: str | None, settings: GenerationSettings
+) -> str:
+    """Render the snippet of a run whose run.json has none, without torch or the base model."""
+    files = adapter_files(adapter_folder)
+    tensors = tensor_names(files[0])
+    for layer, family in FAMILY_BY_LAYER.items():
+        if f"transformer.{layer}.lora_A.weight" in tensors:
+            commit = None if is_folder(model_name) else revision
+            return render_usage(_template_of(family), model_name, commit, settings, len(files) > 1)
+    raise InputError(f"{files[0]} is not an adapter that `train` wrote. Copy the run again.")
+
+
+def _template_of(family: str) -> str:
+    """Read the constant USAGE from a family's source, because importing the file needs torch."""
+    source = Path(__file__).with_name("families") / f"{family}.py"
+    assignments = (s for s in ast.parse(source.read_bytes()).body if isinstance(s, ast.Assign))
+    [value] = [each.value for each in assignments if ast.unparse(each.targets[0]) == "USAGE"]
+    return str(ast.literal_eval(value))
