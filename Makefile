@@ -2,14 +2,17 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow test-gpu lint
+.PHONY: demo test test-all test-slow test-gpu lint
 
 demo: $(VENV)/.installed
 	$(BIN)/labinstruct demo --out runs/demo
 
-# These two expect a CPU's exact arithmetic, so they hide any GPU.
+# These three expect a CPU's exact arithmetic, so they hide any GPU.
 test: lint
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest --numprocesses 2 --dist loadfile
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow and not thorough'
+
+test-all: test
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest --numprocesses 2 --dist loadfile -m thorough
 
 test-slow: $(VENV)/.installed
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -m slow

@@ -9,9 +9,9 @@ import torch
 from labinstruct.distributed.torch_world import TorchWorld
 from labinstruct.reward.judges import Judge
 from labinstruct.sim import SimJudge
-from labinstruct.train.launch import train
 from labinstruct.train.plan import Plan
 from labinstruct.train.recipe_file import load_recipe
+from labinstruct.train.setup import train
 
 Changes = dict[str, Any]
 SIM = SimJudge()

@@ -17,12 +17,9 @@ from labinstruct import load_tasks
 from labinstruct.models.families.wan import Wan
 from labinstruct.models.loading import load_family
 from labinstruct.models.lora import Lora
-from labinstruct.models.noise import Sde
-from labinstruct.models.registry import Model
-from labinstruct.models.sampler import Sampler, Transition
-from labinstruct.models.settings import GenerationSettings
 from labinstruct.train.config import GrpoSettings
-from labinstruct.train.grpo import Grpo
+from labinstruct.train.objectives.grpo import Grpo, Sde
+from labinstruct.train.objectives.sampling import Sampler, Transition
 
 
 def passes(demo: Path, group_sizes: list[int]) -> Counter[str]:

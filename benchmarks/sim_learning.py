@@ -15,8 +15,8 @@ import torch
 from labinstruct import ChecklistReward, load_tasks
 from labinstruct.models.loading import load_family
 from labinstruct.models.registry import Model
-from labinstruct.models.sampler import denoise
 from labinstruct.sim import SimJudge
+from labinstruct.train.objectives.sampling import denoise
 
 VIEWS = ("L1", "L2", "pooled")
 

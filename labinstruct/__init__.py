@@ -1,7 +1,7 @@
 """Score lab-procedure videos against checklists, and fine-tune video models on that score.
 
-The names in `__all__`, and `labinstruct.sim.SimJudge`, are the Python interface. Every other
-module is internal.
+The Python interface is the names in `__all__` of this package and of its packages `eval`,
+`models`, `reward`, `sim` and `train`. Every other name is internal.
 """
 
 from importlib import import_module
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from labinstruct.benchmark.folder import load_tasks
     from labinstruct.benchmark.task import Task
-    from labinstruct.errors import InputError
+    from labinstruct.errors import InputError, RunStopped
     from labinstruct.reward.checklist_reward import ChecklistReward, Rewards
     from labinstruct.reward.judges.api import ApiJudge
     from labinstruct.reward.judges.local import LocalJudge
@@ -21,6 +21,7 @@ __all__ = [
     "InputError",
     "LocalJudge",
     "Rewards",
+    "RunStopped",
     "Task",
     "load_tasks",
 ]
@@ -32,6 +33,7 @@ _HOMES = {
     "InputError": "errors",
     "LocalJudge": "reward.judges.local",
     "Rewards": "reward.checklist_reward",
+    "RunStopped": "errors",
     "Task": "benchmark.task",
     "load_tasks": "benchmark.folder",
 }

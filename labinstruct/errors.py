@@ -16,7 +16,7 @@ class RunStopped(RuntimeError):
 
 
 class Problems:
-    """Gathers bad input, so that all of it is reported at once."""
+    """Collects errors in the input, so that all of them are reported at once."""
 
     def __init__(self) -> None:
         self.messages: list[str] = []
@@ -30,9 +30,10 @@ class Problems:
 
     def raise_if_any(self) -> None:
         if self.messages:
-            rest = len(self.messages) - MAX_PROBLEMS_SHOWN
-            more = [f"There are {rest} more problems."] * (rest > 0)
-            raise InputError("\n".join(self.messages[:MAX_PROBLEMS_SHOWN] + more))
+            lines = self.messages[:MAX_PROBLEMS_SHOWN]
+            if rest := len(self.messages) - len(lines):
+                lines.append(f"There are {rest} more problems.")
+            raise InputError("\n".join(lines))
 
 
 def require_within(flag: str, value: float, least: float, most: float) -> None:

@@ -1,5 +1,6 @@
 """Read users' files with clear errors; write ours whole or not at all."""
 
+import errno
 import hashlib
 import json
 import os
@@ -19,6 +20,7 @@ from labinstruct.liveness import note_progress
 
 MAX_DOCUMENT_BYTES = 16 * 2**20
 SAMPLE_BYTES = 2**16
+LOCK = ".lock"
 
 
 def read_json(path: Path) -> Any:
@@ -59,13 +61,34 @@ def require_writable(folder: Path) -> None:
 
 
 @contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Be the only command that writes to a folder. A new folder that stays empty is removed."""
+    lock, is_new = folder / LOCK, not folder.exists()
+    busy = f"Another command is writing to {folder}. Wait for it, or choose another --out."
+    with sole_use(lock, busy):
+        try:
+            yield
+        finally:
+            if is_new and set(folder.iterdir()) == {lock}:
+                shutil.rmtree(folder)
+
+
+@contextmanager
 def sole_use(lock: Path, refusal: str) -> Iterator[None]:
-    """The system frees the lock when its process dies, however that happens."""
+    """Hold a lock file. The system frees it when the process ends, however that happens."""
     lock.parent.mkdir(parents=True, exist_ok=True)
     try:
         held = FileLock(lock).acquire(blocking=False)
     except Timeout:
         raise InputError(refusal) from None
+    except OSError as error:
+        if error.errno != errno.ENOLCK:
+            raise
+        raise InputError(
+            f"The file system of {lock.parent} gives no file locks, so two commands could mix "
+            "their results there. Choose a folder on another disk, or ask for NFS to be mounted "
+            "with locking."
+        ) from error
     with held:
         yield
 

@@ -8,11 +8,13 @@ from enum import StrEnum
 from functools import lru_cache
 from pathlib import Path
 from types import UnionType
-from typing import Any, Self, TypeVar, get_args
+from typing import Annotated, Any, Literal, Self, TypeVar, Union, get_args, get_origin
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ConfigDict,
+    Field,
     ValidationError,
     ValidationInfo,
     field_validator,
@@ -39,6 +41,18 @@ class Word(StrEnum):
     @classmethod
     def _missing_(cls, value: object) -> Self | None:
         return next((word for word in cls if fold(word) == fold(str(value))), None)
+
+
+def split_commas(text: str) -> list[str]:
+    return [part.strip() for part in text.split(",") if part.strip()]
+
+
+def _as_list(value: Any) -> Any:
+    return split_commas(value) if isinstance(value, str) else value
+
+
+Names = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_as_list)]
+"""A list of names. A flag gives it as one text with commas."""
 
 
 class Record(BaseModel):
@@ -105,10 +119,32 @@ def table_of(field: FieldInfo) -> type[BaseModel] | None:
     return kind if isinstance(kind, type) and issubclass(kind, BaseModel) else None
 
 
+def repeated_table_of(field: FieldInfo) -> type[BaseModel] | None:
+    """Return the model of a field that is an array of tables."""
+    kind = get_args(field.annotation)[0] if get_origin(field.annotation) is tuple else None
+    return kind if isinstance(kind, type) and issubclass(kind, BaseModel) else None
+
+
+def type_of(field: FieldInfo) -> str | list[str]:
+    """Return the name of a key's type for its help, or its choices if it has a fixed set."""
+    kind: Any = field.annotation
+    while get_origin(kind) in (Union, UnionType, Annotated):
+        kind = get_args(kind)[0]
+    if kind is bool:
+        return ["true", "false"]
+    if get_origin(kind) is Literal:
+        return list(get_args(kind))
+    if get_origin(kind) in (tuple, dict):
+        return "list"
+    if issubclass(kind, StrEnum):
+        return [word.value for word in kind]
+    return "text" if kind is str else str(kind.__name__)
+
+
 def dotted_keys(model: type[BaseModel]) -> Iterator[str]:
     for name, field in model.model_fields.items():
         yield name
-        if table := table_of(field):
+        if table := table_of(field) or repeated_table_of(field):
             yield from (f"{name}.{key}" for key in dotted_keys(table))
 
 
@@ -119,6 +155,12 @@ def flatten(tables: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         dotted = prefix + key
         flat |= flatten(value, f"{dotted}.") if isinstance(value, dict) else {dotted: value}
     return flat
+
+
+def plain_values(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a Python caller's settings by dotted key, with paths as text, as flags give them."""
+    flat = flatten(overrides)
+    return {k: str(value) if isinstance(value, Path) else value for k, value in flat.items()}
 
 
 def nest(values: Mapping[str, Any], source: object) -> dict[str, Any]:

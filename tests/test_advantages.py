@@ -5,9 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from labinstruct.train.advantages import advantages
 from labinstruct.train.curriculum import tasks_of_step
-from labinstruct.train.grpo import clipped_loss
+from labinstruct.train.objectives.grpo import clipped_loss
+from labinstruct.train.update import advantages
 
 rewards = st.lists(st.integers(-20, 20).map(lambda n: n / 20), min_size=2, max_size=16)
 

@@ -14,7 +14,7 @@ from labinstruct import load_tasks
 from labinstruct.models.advice import video_warnings
 from labinstruct.models.registry import Model
 from labinstruct.models.settings import GenerationSettings
-from labinstruct.train.grpo import Grpo
+from labinstruct.train.objectives.grpo import Grpo
 from labinstruct.video.sampling import sample
 from tests.support.data import edit_json, reply, write_json, write_tasks
 from tests.support.real_size import write_configuration

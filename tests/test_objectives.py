@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from labinstruct.models.families.wan import Wan
 from labinstruct.models.lora import Lora
-from labinstruct.models.noise import Cps
 from labinstruct.train.config import NftSettings
-from labinstruct.train.nft import Nft
+from labinstruct.train.objectives.grpo import Cps
+from labinstruct.train.objectives.nft import Nft
 from tests.support.data import reply, write_tasks
 from tests.support.families import MODELS, TinyModels
 from tests.support.runs import Run, arbitrary, assert_same_training
@@ -98,7 +98,7 @@ def test_tasks_whose_groups_disagree_are_drawn_more_often(train, run, server, tm
 
 
 def test_a_group_of_16_takes_198_passes_forward_and_2_backward(train, monkeypatch):
-    monkeypatch.setattr("labinstruct.train.launch.preflight", lambda *_: None)
+    monkeypatch.setattr("labinstruct.train.setup.preflight", lambda *_: None)
     forward, passes = WanTransformer3DModel.forward, Counter()
 
     def counted(model, hidden_states, **inputs):
@@ -117,7 +117,7 @@ def test_a_group_of_16_takes_198_passes_forward_and_2_backward(train, monkeypatc
 
 
 def test_a_task_is_encoded_once_even_across_a_restart(train, run, tmp_path, monkeypatch):
-    monkeypatch.setattr("labinstruct.train.launch.preflight", lambda *_: None)
+    monkeypatch.setattr("labinstruct.train.setup.preflight", lambda *_: None)
     encode, encoded = Wan.encode, []
     monkeypatch.setattr(Wan, "encode", lambda *given: encoded.append(given[1].id) or encode(*given))
     train()

@@ -12,8 +12,8 @@ import pytest
 from labinstruct.models.families.wan import Wan, WanFlow
 from labinstruct.reward.evaluator import Evaluator
 from labinstruct.train import checkpoints
-from labinstruct.train.journal import RunLogger
-from labinstruct.train.learner import Learner
+from labinstruct.train.monitor.run_logger import RunLogger
+from labinstruct.train.update import Updater
 from tests.support.data import reply
 from tests.support.processes import start
 from tests.support.runs import Run, arbitrary, assert_same_training, write_setup
@@ -22,7 +22,7 @@ from tests.support.server import JudgeServer, completion
 PLACES = {
     "evaluation": (Wan, "generate"),
     "rollout": (WanFlow, "decode"),
-    "update": (Learner, "apply"),
+    "update": (Updater, "apply"),
     "saving": (checkpoints, "save_file"),
     "report": (RunLogger, "report"),
 }

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from labinstruct import load_tasks
-from labinstruct.models.noise import Gaussian, Sde
 from labinstruct.models.registry import Model
 from labinstruct.models.settings import GenerationSettings
+from labinstruct.train.objectives.grpo import Gaussian, Sde
 from tests.support import sampling
 from tests.support.sampling import (
     NOISY_STEP,

@@ -4,8 +4,8 @@ import shutil
 import numpy as np
 import pytest
 
-from labinstruct.train.alarm import Opinions, alarm
-from labinstruct.train.collapse import glance, signs
+from labinstruct.train.monitor.collapse import signs, thumbnails
+from labinstruct.train.monitor.second_judge import DevScores, alarm
 from labinstruct.video.clip import Clip
 from tests.support.data import reply
 from tests.support.runs import Run, arbitrary
@@ -95,7 +95,7 @@ def test_wrong_settings(train):
 def rounds(*means, noise=0.0, seed=0):
     random = np.random.default_rng(seed)
     return [
-        Opinions(*({str(t): mean + random.normal(0, noise) for t in range(40)} for mean in both))
+        DevScores(*({str(t): mean + random.normal(0, noise) for t in range(40)} for mean in both))
         for both in means
     ]
 
@@ -126,7 +126,7 @@ def test_noise_alone_seldom_raises_it():
 
 def test_the_signs_of_collapse():
     def video(*levels):
-        return glance(
+        return thumbnails(
             Clip(np.uint8(levels)[:, None, None, None] + np.zeros((8, 8, 3), np.uint8), 4)
         )
 

@@ -2,57 +2,62 @@
 
 import errno
 import sys
+import traceback
 from collections.abc import Sequence
 from importlib import import_module
 
 from labinstruct.errors import MAKE_ROOM, InputError, RunStopped
 from labinstruct.signals import Terminated, sigterm_interrupts
 
-COMMANDS = {
-    "demo": "run the whole loop on a simulated lab, on a CPU",
-    "data download": "get the official tasks from the Hub",
-    "data sources": "list the source videos that are still to collect",
-    "data prepare": "cut clips and first frames from the source videos",
-    "data check": "list every problem of a data folder",
-    "author": "draft training tasks from your own lab videos and photos",
-    "approve": "record that you have checked drafted tasks",
-    "frames": "write the frames of a video that a judge would see",
-    "generate": "generate a video for each task",
-    "judge": "answer each task's checklist about its video",
-    "score": "compute the paper's nine figures from verdicts",
-    "eval": "generate, judge, score and report in one",
-    "explain": "say why videos scored as they did",
-    "leaderboard": "rank models, beside the paper's",
-    "compare": "give paired differences between two models or rounds",
-    "agree": "measure how well two judges agree",
-    "report": "write a page with tables, curves and videos",
-    "train": "fine-tune a LoRA adapter on the checklist reward, or resume",
-    "export": "copy out a run's best adapter, with a model card",
-    "audit": "test a judge on reference clips that are spoiled in known ways",
-    "rate": "serve a page on which people answer the checklists",
-    "calibrate": "estimate people's score of all videos from a rated sample",
-    "distill": "fine-tune a local judge on a run's verdicts",
+COMMANDS_BY_JOB = {
+    "Try it": {
+        "demo": "Run the whole loop on a simulated lab, on a CPU.",
+    },
+    "Get data": {
+        "data download": "Download the official tasks from the Hub.",
+        "data sources": "List the source videos that you still need to collect.",
+        "data prepare": "Cut clips and first frames from the source videos.",
+        "data check": "List every problem of a data folder.",
+        "author": "Draft training tasks from your own lab videos and photos.",
+        "approve": "Record that you have checked drafted tasks.",
+    },
+    "Benchmark a model": {
+        "eval": "Generate videos, judge them, score them and write a report.",
+        "generate": "Generate a video for each task.",
+        "judge": "Answer each task's checklist about its video.",
+        "score": "Compute the paper's nine metrics from verdicts.",
+    },
+    "Fine-tune a model": {
+        "train": "Train a LoRA adapter on the checklist reward, or resume a run.",
+        "export": "Copy a run's best adapter to a folder, with a model card.",
+    },
+    "Read results": {
+        "report": "Write a page with tables, curves and videos.",
+        "leaderboard": "Rank models beside those of the paper.",
+        "compare": "Compute paired differences between two models or rounds.",
+        "explain": "Show why videos scored as they did.",
+    },
+    "Check or improve a judge": {
+        "frames": "Write the frames of a video that a judge would see.",
+        "audit": "Test a judge on reference clips that are corrupted in known ways.",
+        "agree": "Measure how well two judges agree.",
+        "rate": "Serve a page on which people answer the checklists.",
+        "calibrate": "Estimate the human score of all videos from a rated sample.",
+        "distill": "Fine-tune a local judge on a run's verdicts.",
+    },
 }
+COMMANDS = [name for commands in COMMANDS_BY_JOB.values() for name in commands]
 STOPPED = "stopped, with all that was saved intact."
-USAGE = "\n".join(
-    [
-        "usage: labinstruct COMMAND [--help | OPTIONS]",
-        "",
-        "Score lab-procedure videos against checklists, and fine-tune video models on that score.",
-        "",
-        *(f"  {name:<15}{summary}" for name, summary in COMMANDS.items()),
-        "",
-        "Exit status: 0 done; 1 unfinished, so run it again; 2 bad input.",
-    ]
-)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    name, *arguments = (sys.argv[1:] if argv is None else argv) or [""]
+    words = list(sys.argv[1:] if argv is None else argv)
+    debug = "--debug" in words
+    name, *arguments = [word for word in words if word != "--debug"] or [""]
     if name == "data" and arguments:
         name = f"data {arguments.pop(0)}"
     if name.removeprefix("data ") in ("-h", "--help"):
-        print(USAGE)
+        print(_usage())
         return 0
     if name == "--version":
         from importlib.metadata import version
@@ -60,30 +65,54 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(version("labinstruct"))
         return 0
     if name not in COMMANDS:
-        return _fail(f"{name!r} is no command.\n\n{USAGE}" if name else f"\n{USAGE}", 2)
+        problem = f"There is no command {name!r}." if name else "Name a command."
+        print(f"labinstruct: {problem}\n\n{_usage()}", file=sys.stderr)
+        return 2
 
+    try:
+        return _run(name, arguments, debug)
+    except (InputError, OSError, RunStopped, KeyboardInterrupt) as error:
+        if debug:
+            traceback.print_exc()
+        message, status = _explain(error)
+        print(f"labinstruct: {message}", file=sys.stderr)
+        return status
+
+
+def _run(name: str, arguments: list[str], debug: bool) -> int:
     import tyro
 
     from labinstruct.progress import logging_to_console
 
     command = import_module(f"labinstruct.cli.{name.replace(' ', '_')}").run
     config = (tyro.conf.FlagCreatePairsOff,)
-    try:
-        with sigterm_interrupts(), logging_to_console():
-            return int(tyro.cli(command, args=arguments, prog=f"labinstruct {name}", config=config))
-    except InputError as error:
-        return _fail(error, 2)
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            return _fail(f"{STOPPED} {error}. {MAKE_ROOM}", 1)
-        return _fail(error, 2)
-    except RunStopped as error:
-        return _fail(f"{STOPPED} {error}", 1)
-    except KeyboardInterrupt as stop:
-        status = 143 if isinstance(stop, Terminated) else 130
-        return _fail("interrupted. The same command goes on from here.", status)
+    with sigterm_interrupts(), logging_to_console(debug):
+        return int(tyro.cli(command, args=arguments, prog=f"labinstruct {name}", config=config))
 
 
-def _fail(message: object, status: int) -> int:
-    print(f"labinstruct: {message}", file=sys.stderr)
-    return status
+def _explain(error: BaseException) -> tuple[str, int]:
+    """Return the message for an expected error, and the exit status."""
+    if isinstance(error, KeyboardInterrupt):
+        status = 143 if isinstance(error, Terminated) else 130
+        return "interrupted. The same command goes on from here.", status
+    if isinstance(error, RunStopped):
+        return f"{STOPPED} {error}", 1
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return f"{STOPPED} {error}. {MAKE_ROOM}", 1
+    return str(error), 2
+
+
+def _usage() -> str:
+    lines = [
+        "usage: labinstruct COMMAND [--help | OPTIONS] [--debug]",
+        "",
+        "Score lab-procedure videos against checklists, and fine-tune video models on that score.",
+    ]
+    for job, commands in COMMANDS_BY_JOB.items():
+        lines += ["", f"{job}:", *(f"  {name:<15}{text}" for name, text in commands.items())]
+    lines += [
+        "",
+        "With --debug, any command logs more, and shows the traceback of an error.",
+        "The exit status is 0 when done, 1 when unfinished (run it again), and 2 for bad input.",
+    ]
+    return "\n".join(lines)

@@ -1,5 +1,6 @@
 from pathlib import Path
 
+from labinstruct.cli.flags import LevelFlag
 from labinstruct.cli.printing import OutputFlags
 from labinstruct.errors import InputError
 from labinstruct.eval.analysis.agreement import agreement, published_agreement
@@ -13,7 +14,7 @@ def run(
     *,
     published: bool = False,
     data: Path | None = None,
-    level: str | None = None,
+    level: LevelFlag = None,
     output: OutputFlags,
 ) -> int:
     """Measure how well two judges agree on the same videos, on single items and on scores.

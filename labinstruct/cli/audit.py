@@ -5,7 +5,7 @@ from typing import Any
 from labinstruct.audit.report import write_audit_report
 from labinstruct.audit.results import AuditResults
 from labinstruct.audit.run import AuditRun
-from labinstruct.cli.flags import flags_for, judge_settings
+from labinstruct.cli.flags import LevelFlag, flags_for, judge_settings
 from labinstruct.cli.printing import OutputFlags, list_unjudged, print_usage
 from labinstruct.errors import InputError
 from labinstruct.eval.report.pages import refuse_other_page
@@ -22,7 +22,7 @@ def run(
     data: Path,
     out: Path,
     limit: int | None = None,
-    level: str | None = None,
+    level: LevelFlag = None,
     output: OutputFlags,
     judge: JudgeFlags,
 ) -> int:

@@ -1,5 +1,6 @@
 from pathlib import Path
 
+from labinstruct.cli.flags import LevelFlag
 from labinstruct.cli.printing import OutputFlags, list_unjudged
 from labinstruct.eval.analysis.comparison import Comparison
 from labinstruct.eval.entries import Reader, unjudged_in
@@ -12,7 +13,7 @@ def run(
     /,
     *,
     data: Path | None = None,
-    level: str | None = None,
+    level: LevelFlag = None,
     output: OutputFlags,
 ) -> int:
     """Compare two results task by task: SECOND minus FIRST, with confidence intervals.

@@ -1,5 +1,6 @@
 from pathlib import Path
 
+from labinstruct.cli.flags import LevelFlag
 from labinstruct.cli.printing import OutputFlags, list_unjudged
 from labinstruct.errors import InputError
 from labinstruct.eval.entries import Reader
@@ -14,7 +15,7 @@ def run(
     *,
     task: str | None = None,
     data: Path | None = None,
-    level: str | None = None,
+    level: LevelFlag = None,
     output: OutputFlags,
 ) -> int:
     """List the closed gates and missed critical items that lowered each video's score.

@@ -1,62 +1,71 @@
-"""Flags for the keys of a settings class.
+"""Make a flag for each key of a settings class, and the flags that several commands share.
 
-They are parsed as text and validated with the rest of the settings, so that a mistake gets the
-same message on the command line as in a file.
+Flags are parsed as text and validated with the other settings, so that a mistake gets the same
+message on the command line as in a file.
 """
 
 from collections.abc import Iterator
 from dataclasses import asdict, make_dataclass
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeAlias
 
 import tyro
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from labinstruct.benchmark.folder import load_tasks, prepared, require_inputs
-from labinstruct.benchmark.task import Task
-from labinstruct.models.settings import FrameCounts
+from labinstruct.errors import InputError
+from labinstruct.models.hosted.settings import Hosting
+from labinstruct.models.settings import FrameCounts, GenerationSettings, LoadingSettings
 from labinstruct.reward.judges.settings import JudgeSettings
-from labinstruct.schema import table_of, validate
+from labinstruct.schema import table_of, type_of, validate
+from labinstruct.train.planning.hardware import Hardware
 
 DOT = "__"
+
+LevelFlag: TypeAlias = Annotated[str | None, tyro.conf.arg(metavar="{L1,L2}")]
 
 
 def flags_for(
     model: type[BaseModel], prefix: str = "", *, required: str = "", defaults: bool = True
 ) -> Any:
-    """An annotation that gives a command one flag per key. Read the result with `given`."""
+    """Return an annotation that gives a command one flag for each key. Read it with `given`."""
     fields: list[Any] = []
     for key, field in _keys(model):
-        shown = defaults and isinstance(field.default, str | int | float)
-        hint = f"(default: {field.default})" if shown else ""
+        hint = "(required)" if key == required else ""
+        if defaults and isinstance(field.default, str | int | float):
+            hint = f"(default: {_as_typed(field.default)})"
         flag = tyro.conf.arg(
             name=prefix + key.replace("_", "-"),
             prefix_name=False,
-            metavar="VALUE",
-            help=field.description,
-            help_behavior_hint="(required)" if key == required else hint,
+            metavar="INT" if table_of(field) is FrameCounts else _metavar(field),
+            help=" ".join((field.description or "").split()),
+            help_behavior_hint=hint,
         )
         name = key.replace(".", DOT)
-        optional = (name, Annotated[str | None, flag], None)
-        fields.append((name, Annotated[str, flag]) if key == required else optional)
+        if key == required:
+            fields.append((name, Annotated[str, flag]))
+        else:
+            fields.append((name, Annotated[str | None, flag], None))
     return make_dataclass(model.__name__, fields, kw_only=True, namespace={"__doc__": " "})
 
 
-def given(flags: Any) -> dict[str, str]:
-    """The flags that were typed, by dotted key."""
-    return {name.replace(DOT, "."): v for name, v in asdict(flags).items() if v is not None}
-
-
-def tasks_to_film(data: Path, level: str | None, only_prepared: bool) -> list[Task]:
-    tasks = load_tasks(data, level)
-    tasks = prepared(tasks) if only_prepared else tasks
-    require_inputs(tasks)
-    return tasks
+def given(flags: Any, prefix: str = "") -> dict[str, str]:
+    """Return the flags that the user typed, by dotted key."""
+    typed = {name: value for name, value in asdict(flags).items() if value is not None}
+    return {prefix + name.replace(DOT, "."): value for name, value in typed.items()}
 
 
 def judge_settings(flags: Any) -> JudgeSettings:
     return validate(JudgeSettings, given(flags), "flags")
+
+
+def hardware_of(flags: Any, dry_run: bool) -> Hardware:
+    if given(flags) and not dry_run:
+        names = ", ".join(f"--{name.replace('_', '-')}" for name in given(flags))
+        raise InputError(
+            f"{names} has an effect only with --dry-run. A launcher such as torchrun decides "
+            "how many GPUs a run uses."
+        )
+    return validate(Hardware, given(flags), "flags")
 
 
 def _keys(model: type[BaseModel]) -> Iterator[tuple[str, FieldInfo]]:
@@ -66,3 +75,18 @@ def _keys(model: type[BaseModel]) -> Iterator[tuple[str, FieldInfo]]:
             yield name, field
         if table:
             yield from ((f"{name}.{key}", inner) for key, inner in _keys(table))
+
+
+def _metavar(field: FieldInfo) -> str:
+    kind = type_of(field)
+    return kind.upper() if isinstance(kind, str) else f"{{{','.join(kind)}}}"
+
+
+def _as_typed(value: str | float) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+GenerationFlags: Any = flags_for(GenerationSettings)
+LoadingFlags: Any = flags_for(LoadingSettings)
+HostingFlags: Any = flags_for(Hosting, "hosted.")
+HardwareFlags: Any = flags_for(Hardware)

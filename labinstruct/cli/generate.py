@@ -5,19 +5,23 @@ from labinstruct.benchmark.contamination import carry_mark
 from labinstruct.caveats import (
     texts,
 )
-from labinstruct.cli.flags import tasks_to_film
-from labinstruct.cli.model_flags import (
-    GenerationFlags,
-    HostingFlags,
-    LoadingFlags,
-    generator_of,
-    video_settings,
-)
+from labinstruct.cli.flags import GenerationFlags, HostingFlags, LevelFlag, LoadingFlags, given
 from labinstruct.distributed.world import join_world
-from labinstruct.eval.generating import generate_videos, own_tasks, video_path, why_no_video
+from labinstruct.eval.generating import (
+    generate_videos,
+    own_tasks,
+    resume_info_in,
+    video_path,
+    why_no_video,
+)
+from labinstruct.eval.run import tasks_to_generate
 from labinstruct.eval.samples import sample_folder, sample_numbers, sample_seed
 from labinstruct.liveness import HANG_TIMEOUT
+from labinstruct.models.choosing import open_generator
+from labinstruct.models.hosted.settings import Hosting
+from labinstruct.models.settings import FrameCounts, GenerationSettings, LoadingSettings
 from labinstruct.progress import printable
+from labinstruct.schema import nest, validate
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +32,7 @@ def run(
     data: Path,
     out: Path,
     lora: Path | None = None,
-    level: str | None = None,
+    level: LevelFlag = None,
     seed: int = 0,
     samples: int = 1,
     only_prepared: bool = False,
@@ -37,22 +41,29 @@ def run(
     loading: LoadingFlags,
     hosted: HostingFlags,
 ) -> int:
-    """Write OUT/<task>/video.mp4 for each task. Run again, it makes only those that are missing.
+    """Write OUT/<task>/video.mp4 for each task. A rerun makes only the videos that are missing.
 
     Args:
         model: A folder, a Hub id, or a short name such as wan2.2 or seedance2.0.
-        data: A data folder, with first frames.
+        data: A data folder with first frames.
         out: The folder for the videos.
-        lora: A checkpoint's or an export's folder.
-        level: L1 or L2 alone.
-        seed: With the task's id, it decides the noise.
-        samples: Videos per task. Those after the first go in OUT/sample-2/ and so on.
+        lora: The folder of a checkpoint or an export, whose adapter is added to the model.
+        level: Generate only for the tasks of this level.
+        seed: The seed of the noise, which also depends on each task's id.
+        samples: The number of videos for each task. The second goes in OUT/sample-2/, and so on.
         only_prepared: Leave out the tasks that have no first frame yet.
         hang_timeout: A job of several processes ends if one of them makes no progress for this
             many seconds.
     """
-    tasks = tasks_to_film(data, level, only_prepared)
-    generator = generator_of(model, lora, video_settings(video), loading, hosted, out)
+    tasks = tasks_to_generate(data, level, only_prepared)
+    generator = open_generator(
+        model,
+        validate(GenerationSettings, nest(FrameCounts.spelt_out(given(video)), "flags"), "flags"),
+        lora,
+        validate(LoadingSettings, given(loading), "flags"),
+        validate(Hosting, given(hosted), "flags"),
+        resume_info_in(out),
+    )
     world = join_world(hang_timeout)
     if world.is_main:
         for note in texts(generator.caveats(tasks)) + generator.warnings(tasks):

@@ -4,7 +4,7 @@ from typing import Any
 
 from labinstruct.benchmark.contamination import carry_mark
 from labinstruct.benchmark.folder import load_tasks
-from labinstruct.cli.flags import flags_for, judge_settings
+from labinstruct.cli.flags import LevelFlag, flags_for, judge_settings
 from labinstruct.cli.printing import list_unjudged, print_either, print_usage
 from labinstruct.errors import InputError
 from labinstruct.eval.forecast import Forecast
@@ -22,7 +22,7 @@ def run(
     data: Path,
     videos: Path,
     out: Path,
-    level: str | None = None,
+    level: LevelFlag = None,
     dry_run: bool = False,
     json: bool = False,
     judge: JudgeFlags,

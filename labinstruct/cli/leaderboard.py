@@ -1,5 +1,6 @@
 from pathlib import Path
 
+from labinstruct.cli.flags import LevelFlag
 from labinstruct.cli.printing import OutputFlags, list_unjudged
 from labinstruct.errors import InputError
 from labinstruct.eval.analysis.leaderboard import leaderboard
@@ -13,7 +14,7 @@ def run(
     *,
     published: bool = False,
     data: Path | None = None,
-    level: str | None = None,
+    level: LevelFlag = None,
     output: OutputFlags,
 ) -> int:
     """Rank models by Overall, with confidence intervals and the number of judged tasks.

@@ -3,6 +3,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from labinstruct.cli.flags import LevelFlag
 from labinstruct.errors import InputError, require_within
 from labinstruct.eval.entries import Reader
 from labinstruct.files import sole_use
@@ -22,7 +23,7 @@ def run(
     rater: str,
     sample: int | None = None,
     data: Path | None = None,
-    level: str | None = None,
+    level: LevelFlag = None,
     port: int = 0,
 ) -> int:
     """Serve a web page on which a person answers the checklists, without seeing model names.

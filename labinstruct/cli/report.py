@@ -1,6 +1,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from labinstruct.cli.flags import LevelFlag
 from labinstruct.errors import InputError
 from labinstruct.eval.entries import Entry, Reader
 from labinstruct.eval.report.html_report import write_report
@@ -18,7 +19,7 @@ def run(
     published: bool = False,
     data: Path | None = None,
     videos: Path | None = None,
-    level: str | None = None,
+    level: LevelFlag = None,
 ) -> int:
     """Write an HTML page that works offline, with tables, charts, videos and their verdicts.
 

@@ -1,5 +1,6 @@
 from pathlib import Path
 
+from labinstruct.cli.flags import LevelFlag
 from labinstruct.cli.printing import OutputFlags, list_unjudged
 from labinstruct.eval.entries import Reader
 from labinstruct.eval.report.score_tables import scores_document
@@ -7,7 +8,7 @@ from labinstruct.runs.results import open_one
 
 
 def run(
-    *, verdicts: str, data: Path | None = None, level: str | None = None, output: OutputFlags
+    *, verdicts: str, data: Path | None = None, level: LevelFlag = None, output: OutputFlags
 ) -> int:
     """Compute the paper's nine metrics for each level and pooled, with confidence intervals.
 

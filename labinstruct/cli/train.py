@@ -1,29 +1,24 @@
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
-from labinstruct.cli.flags import flags_for, given
-from labinstruct.cli.model_flags import HardwareFlags, hardware_of
+from labinstruct.cli.flags import HardwareFlags, flags_for, given, hardware_of
 from labinstruct.cli.printing import Output, list_unjudged, print_either, print_usage
 from labinstruct.errors import InputError
 from labinstruct.eval.analysis.comparison import Comparison, can_be_paired
 from labinstruct.eval.entries import Reader
+from labinstruct.eval.evaluation import saved_scores
 from labinstruct.eval.report.document import Document
 from labinstruct.eval.report.score_tables import scores_document
 from labinstruct.extras import require_extra
-from labinstruct.reward.judges import Judge
-from labinstruct.runs.folder import RunFolder
+from labinstruct.runs.folder import SECOND_DEV, SECOND_JUDGE, RunFolder
 from labinstruct.runs.report import before_and_after
+from labinstruct.train import TrainResult, train
 from labinstruct.train.config import Recipe
-from labinstruct.train.plan import Plan
-from labinstruct.train.planning.assumptions import Assumptions
-from labinstruct.train.planning.dry_run import plan_with, rehearsed_training
-from labinstruct.train.planning.hardware import Hardware
-from labinstruct.train.planning.workload import Workload
+from labinstruct.train.planning.dry_run import dry_run_training
 from labinstruct.train.recipe_file import load_recipe
-from labinstruct.train.second_opinion import SECOND, SECOND_DEV, second_evaluation
 
 logger = logging.getLogger(__name__)
 
@@ -42,102 +37,78 @@ def run(
     hardware: HardwareFlags,
     keys: RecipeFlags,
 ) -> int:
-    """Fine-tune a LoRA adapter. Run again, it resumes. Any key of the recipe is also a flag.
+    """Fine-tune a LoRA adapter. The same command resumes a run. Every recipe key is also a flag.
 
     Args:
-        recipe: A TOML file.
-        out: The run's folder. Only a dry run does without.
-        dry_run: Check everything, estimate the judge's bill, and rehearse the GPUs' memory and
-            hours. Loads no weights, and needs no data yet.
-        smoke: Run one group on each GPU and one evaluation video. Prints peak memory and projected
-            hours, and leaves a contact sheet.
-        allow_leaks: Train although held-out tasks leak into the training set. Every result of the
+        recipe: A TOML file with the run's settings.
+        out: The run's folder. It is required, except for a dry run.
+        dry_run: Check the settings, estimate the judge's bill, and rehearse the GPUs' memory and
+            hours. This loads no weights, and needs no data yet.
+        smoke: Run one group on each GPU and one evaluation video. This prints the peak memory and
+            the projected hours, and saves a contact sheet of the videos.
+        allow_leaks: Train even if held-out tasks leak into the training set. Every result of the
             run is then marked as contaminated.
-        json: Print the last round's test scores, or those figures, as one JSON document.
+        json: Print the result as one JSON document. For a full run, that is the last round's test
+            scores.
     """
     if dry_run and smoke:
         raise InputError("--dry-run loads no weights, and --smoke does. Give one of them.")
-    gpus = hardware_of(hardware, dry_run)
+    gpus, overrides = hardware_of(hardware, dry_run), given(keys)
     require_extra("train", "Training")
-    settings = load_recipe(recipe, given(keys))
     if dry_run:
-        with TemporaryDirectory() as scratch:
-            assumptions = Assumptions(Path(scratch))
-            plan = plan_with(assumptions, settings, out or Path(scratch), allow_leaks)
-            return _dry_run(plan, gpus, assumptions.notes, json)
+        settings = load_recipe(recipe, overrides)
+        result = dry_run_training(settings, out, allow_leaks, gpus)
+        print_either(json, result.document, result.text)
+        # This comes last, so that the estimates are printed even before a judge is started.
+        for judge in filter(None, (settings.judge, settings.second_judge)):
+            judge.check()
+        return 0
     if out is None:
         raise InputError("--out is missing. Name the run's folder.")
-    plan = Plan.of(settings, out, allow_leaks)
-    return _smoke(plan, json) if smoke else train_and_print(plan, json)
+    if smoke:
+        return _smoke(load_recipe(recipe, overrides), out, allow_leaks, json)
+    return print_result(train(recipe, out=out, overrides=overrides, allow_leaks=allow_leaks), json)
 
 
-def train_and_print(plan: Plan, as_json: bool) -> int:
-    from labinstruct.distributed.torch_world import TorchWorld
-    from labinstruct.train.launch import train
-
-    recipe = plan.recipe
-    world = TorchWorld.join(recipe.train.hang_timeout)  # first, so that a local judge finds its GPU
-    train(plan, recipe.judge.open(), world, _second_judge(recipe, world.is_main))
-    world.close()
-    if not world.is_main:
+def print_result(result: TrainResult, as_json: bool) -> int:
+    """Return the exit status."""
+    if not result.is_main_process:
         return 0
-
-    Output(json=as_json).show(_outcome(plan.folder))
-    print_usage(recipe.judge, plan.folder.path)
+    run = RunFolder(result.folder)
+    recipe = load_recipe(run.recipe_file, {})
+    Output(json=as_json).show(_before_and_after(run))
+    print_usage(recipe.judge, run.path)
     if recipe.second_judge:
-        print_usage(recipe.second_judge, plan.folder.path / SECOND, "The second judge")
-    logger.info(f"Report: {plan.folder.report}")
-    return list_unjudged(_unjudged(plan))
+        print_usage(recipe.second_judge, run.path / SECOND_JUDGE, "The second judge")
+    logger.info(f"Report: {run.report}")
+    return list_unjudged(_unjudged(result, has_second_judge=bool(recipe.second_judge)))
 
 
-def _second_judge(recipe: Recipe, is_main: bool) -> Judge | None:
-    return recipe.second_judge.open() if recipe.second_judge and is_main else None
-
-
-def _unjudged(plan: Plan) -> dict[str, str]:
-    reasons: dict[str, str] = {}
-    for round_ in range(plan.recipe.train.rounds + 1):
-        evaluations = {split: plan.evaluation(round_, split) for split in plan.held_out}
-        if plan.recipe.second_judge:
-            evaluations[SECOND_DEV] = second_evaluation(plan, round_)
-        for split, evaluation in evaluations.items():
-            unjudged = evaluation.scoreboard().unjudged
-            reasons |= {f"round {round_}, {split}, {task}": why for task, why in unjudged.items()}
-    return reasons
-
-
-def _dry_run(plan: Plan, gpus: Hardware, assumed: list[str], as_json: bool) -> int:
-    judge, second = plan.recipe.judge.identity(), plan.recipe.second_judge
-    plan.folder.check(plan.recipe, plan.inputs_with(judge))
-    workload = Workload.of(plan, judge, second.identity() if second else None)
-    rehearsed, notes = rehearsed_training(plan, gpus), assumed + workload.notes
-    print_either(as_json, *rehearsed.beside(workload, notes))
-    # Last, so that the figures come even before a judge is started.
-    for settings in filter(None, (plan.recipe.judge, second)):
-        settings.check()
-    return 0
-
-
-def _smoke(plan: Plan, as_json: bool) -> int:
-    from labinstruct.distributed.torch_world import TorchWorld
-    from labinstruct.train.planning.smoke import smoke
-
-    world = TorchWorld.join(plan.recipe.train.hang_timeout)
-    second = _second_judge(plan.recipe, world.is_main)  # a local one takes memory
-    measured = smoke(plan, plan.recipe.judge.open(), world)
-    del second
-    world.close()
-    if not world.is_main:
-        return 0
-    print_either(as_json, measured.to_json(), str(measured))
-    print_usage(plan.recipe.judge, plan.folder.path)
-    return list_unjudged(measured.unjudged)
-
-
-def _outcome(run: RunFolder) -> Document:
+def _before_and_after(run: RunFolder) -> Document:
     before, after = before_and_after(run, Reader())
     scores = scores_document(after.board, f"The test set: {after.name}")
     if not can_be_paired(before, after):
         return scores
     change = Comparison(before, after)
     return replace(scores, tables=[scores.tables[0], change.overall_table()], notes=change.notes)
+
+
+def _unjudged(result: TrainResult, has_second_judge: bool) -> Mapping[str, str]:
+    reasons = {}
+    for round_, (dev, test) in enumerate(zip(result.dev, result.test, strict=True)):
+        by_split = {"dev": dev.unjudged, "test": test.unjudged}
+        if has_second_judge:
+            by_split[SECOND_DEV] = saved_scores(dev.folder / SECOND_JUDGE).unjudged
+        for split, unjudged in by_split.items():
+            reasons |= {f"round {round_}, {split}, {task}": why for task, why in unjudged.items()}
+    return reasons
+
+
+def _smoke(recipe: Recipe, out: Path, allow_leaks: bool, as_json: bool) -> int:
+    from labinstruct.train.planning.smoke import smoke  # slow to import
+
+    if (measured := smoke(recipe, out, allow_leaks)) is None:
+        return 0
+    print_either(as_json, measured.to_json(), str(measured))
+    print_usage(recipe.judge, out)
+    return list_unjudged(measured.unjudged)

@@ -30,7 +30,7 @@ def weights_to_shard(transformer: Any, block_classes: Sequence[str]) -> dict[Any
     }
 
 
-class Shards:
+class ShardedBlocks:
     def __init__(self, exchange: Callable[[int], list[int]]) -> None:
         """`exchange` takes a number from this rank, and returns every rank's."""
         self._exchange = exchange

@@ -13,7 +13,7 @@ from accelerate import PartialState
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from labinstruct.distributed.sharding import Shards
+from labinstruct.distributed.sharding import ShardedBlocks
 from labinstruct.distributed.watchdog import Watchdog
 from labinstruct.distributed.world import balance
 from labinstruct.errors import InputError, RunStopped
@@ -33,7 +33,7 @@ class TorchWorld:
         self.is_main = rank == 0
         self._talk: Any = None
         self._leaving = ExitStack()
-        self._shards = Shards(self._exchange)
+        self._shards = ShardedBlocks(self._exchange)
 
     @classmethod
     def join(cls, hang_timeout: float) -> Self:

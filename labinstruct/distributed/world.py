@@ -53,6 +53,11 @@ def join_world(hang_timeout: float) -> World:
     return TorchWorld.join(hang_timeout)
 
 
+def is_main_process() -> bool:
+    """Say whether this process is the one that prints results, in a job that `join_world` joins."""
+    return os.environ.get("WORLD_SIZE", "1") == "1" or os.environ.get("RANK", "0") == "0"
+
+
 def balance(costs: Sequence[float], ranks: int, phases: int = 1) -> list[int]:
     """Return each item's rank. The costliest items go first, each to the least loaded rank.
 

@@ -1,1 +1,17 @@
-"""Benchmark runs: generate, judge, score and report."""
+"""Evaluate a model. The names in `__all__` are public, and the modules are internal."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from labinstruct.eval.run import MeanScore, Scores, evaluate
+
+__all__ = ["MeanScore", "Scores", "evaluate"]
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that a command that only reads scores starts quickly."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from labinstruct.eval import run
+
+    return getattr(run, name)

@@ -9,29 +9,25 @@ import jinja2
 import tomli_w
 
 from labinstruct.benchmark.contamination import carry_mark
-from labinstruct.caveats import (
-    texts,
-)
+from labinstruct.caveats import texts
 from labinstruct.errors import InputError
 from labinstruct.eval.report.document import Number
 from labinstruct.eval.scoreboard import FORMAT
 from labinstruct.eval.summary import INTERVAL_NOTE, VIEW_TITLES
 from labinstruct.files import check_format, read_json, staged, write_text
-from labinstruct.models.adapter_files import (
-    WEIGHTS,
-    adapter_files,
-    adapter_fingerprint,
-)
+from labinstruct.models.adapter_files import WEIGHTS, adapter_files, adapter_fingerprint
 from labinstruct.models.hub import is_folder
 from labinstruct.models.registry import full_name
+from labinstruct.models.settings import GenerationSettings
 from labinstruct.models.usage import usage_of_unrecorded_run
-from labinstruct.runs.folder import RunFolder, best_round, dev_overalls
+from labinstruct.plugins import is_import_path, without_folder
+from labinstruct.runs.folder import RunFolder, RunRecord, best_round, dev_overalls
 
-# What a card tells of the recipe. Cards get published, so it has no data folder or server in it.
-SHOWN: dict[str, Any] = {
-    **dict.fromkeys(("seed", "reward", "rollout", "grpo", "nft", "train"), True),
-    "judge": {"model", "temperature", "reasoning_effort", "detail", "votes"},
-}
+# Cards get published, so they show no folder and no server.
+SHOWN_TABLES = ("seed", "reward", "rollout", "train")
+SHOWN_JUDGE_KEYS = ("model", "temperature", "reasoning_effort", "detail", "votes")
+# For the runs whose run.json does not record the objective's title.
+UNRECORDED_TITLES = {"grpo": "GRPO", "nft": "DiffusionNFT"}
 
 
 @dataclass(frozen=True)
@@ -57,27 +53,7 @@ def export(run: RunFolder, out: Path | None) -> Export:
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise InputError(f"{out} already holds something else. Choose another --out.")
     files = [file.relative_to(source) for file in adapter_files(source)]
-    model = full_name(record.recipe.model.path)
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("labinstruct.runs"),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-    )
-    card = templates.get_template("model_card.md.jinja").render(
-        recipe=record.recipe,
-        model=model,
-        usage=usage_of_unrecorded_run(source, model, record.begun.revision, record.recipe.eval),
-        revision=None if is_folder(model) else record.begun.revision,
-        settings=record.recipe.eval,
-        training=tomli_w.dumps(record.recipe.model_dump(include=SHOWN, exclude_none=True)),
-        export=result,
-        warnings=texts(run.caveats(best)),
-        views=VIEW_TITLES,
-        overall=_overall,
-        interval_note=INTERVAL_NOTE,
-        before=_scores(run, 0, "test"),
-        after=_scores(run, best, "test"),
-    )
+    card = _model_card(run, record, result)
     with staged(out.absolute()) as stage:
         write_text(stage / "README.md", card + "\n")
         carry_mark(run.path, stage)
@@ -85,6 +61,69 @@ def export(run: RunFolder, out: Path | None) -> Export:
             (stage / file).parent.mkdir(exist_ok=True)
             shutil.copyfile(source / file, stage / file)
     return result
+
+
+def _model_card(run: RunFolder, record: RunRecord, export: Export) -> str:
+    recipe, model = record.recipe.model_dump(), full_name(record.recipe.model.path)
+    revision, objective = record.resume_info.revision, recipe["train"]["objective"]
+    of_videos = {key: recipe["eval"].get(key) for key in GenerationSettings.model_fields}
+    settings = GenerationSettings.model_validate(of_videos)
+    usage = record.usage
+    if record.family is None:
+        usage = usage_of_unrecorded_run(run.checkpoint(export.round), model, revision, settings)
+    shown = _published_recipe(recipe, objective)
+
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("labinstruct.runs"),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+    )
+    return templates.get_template("model_card.md.jinja").render(
+        model=model,
+        revision=None if is_folder(model) else revision,
+        family=record.family,
+        objective=record.objective or UNRECORDED_TITLES[objective],
+        judge=shown["judge"]["model"],
+        terms=_weighted_terms(shown["reward"]),
+        lora=record.recipe.lora,
+        usage=usage,
+        settings=settings.of_videos(),
+        training=tomli_w.dumps(shown),
+        export=export,
+        warnings=texts(run.caveats(export.round)),
+        views=VIEW_TITLES,
+        overall=_overall,
+        interval_note=INTERVAL_NOTE,
+        before=_scores(run, 0, "test"),
+        after=_scores(run, export.round, "test"),
+    )
+
+
+def _published_recipe(recipe: dict[str, Any], objective: str) -> dict[str, Any]:
+    shown = {table: recipe[table] for table in (*SHOWN_TABLES, objective)}
+    shown["judge"] = {key: recipe["judge"].get(key) for key in SHOWN_JUDGE_KEYS}
+    if not recipe["judge"].get("base_url"):
+        shown["judge"]["model"] = _without_folder(recipe["judge"]["model"])
+    for term in shown["reward"].get("terms", ()):
+        term["function"] = _without_folder(term["function"])
+    return {table: _without_nulls(value) for table, value in shown.items()}
+
+
+def _without_folder(name: str) -> str:
+    return without_folder(name) if is_import_path(name) else name
+
+
+def _without_nulls(value: Any) -> Any:
+    """TOML has no null."""
+    if not isinstance(value, dict):
+        return value
+    return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
+
+
+def _weighted_terms(reward: dict[str, Any]) -> dict[str, float]:
+    weights = {"overall": reward.get("overall", 1)}
+    weights |= {term["function"]: term["weight"] for term in reward.get("terms", ())}
+    return {function: weight for function, weight in weights.items() if weight}
 
 
 def _scores(run: RunFolder, round_: int, split: str) -> Any:

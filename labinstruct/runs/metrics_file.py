@@ -1,4 +1,4 @@
-"""metrics.jsonl"""
+"""A run's metrics.jsonl, which has one row for each step and one for each evaluation."""
 
 import json
 from collections.abc import Sequence

@@ -8,11 +8,11 @@ from labinstruct.eval.entries import Entry, Reader
 from labinstruct.eval.report.charts import Chart
 from labinstruct.eval.report.html_report import write_report
 from labinstruct.eval.summary import VIEW_TITLES
-from labinstruct.runs.folder import RunFolder, evaluated_rounds
+from labinstruct.runs.folder import SECOND_DEV, RunFolder, evaluated_rounds
 from labinstruct.runs.metrics_file import MetricsFile, Row
 from labinstruct.runs.results import open_round
-from labinstruct.train.collapse import SIGNS
-from labinstruct.train.second_opinion import SECOND_DEV
+
+COLLAPSE_METRICS = ("motion", "drift", "diversity")
 
 
 def before_and_after(run: RunFolder, reader: Reader) -> list[Entry]:
@@ -41,16 +41,24 @@ def _charts(rows: Sequence[Row]) -> list[Chart]:
     def per_step(title: str, key: str, y_range: tuple[float, float] | None = None) -> Chart:
         return Chart(title, "step", {title: points("step", f"train/{key}")}, y_range)
 
+    charts = [overall("test"), overall("dev")]
     judges = {"The reward's judge": "dev", "The second judge": SECOND_DEV}
-    opinions = {name: points("round", f"{key}/pooled/overall") for name, key in judges.items()}
-    signs = {sign.capitalize(): points("step", f"train/{sign}") for sign in SIGNS}
+    by_judge = {name: points("round", f"{key}/pooled/overall") for name, key in judges.items()}
+    if all(by_judge.values()):
+        charts.append(Chart("Both judges on dev", "round", by_judge, (0, 100)))
+
+    charts.append(per_step("Training reward", "reward"))
+    prefix = "train/reward/"
+    terms = dict.fromkeys(key for row in rows for key in row if key.startswith(prefix))
+    if len(terms) > 1:
+        lines = {key.removeprefix(prefix): points("step", key) for key in terms}
+        charts.append(Chart("Reward terms, before weighting", "step", lines))
+
+    collapse = {name.capitalize(): points("step", f"train/{name}") for name in COLLAPSE_METRICS}
     return [
-        overall("test"),
-        overall("dev"),
-        *[Chart("Both judges on dev", "round", opinions, (0, 100))] * all(opinions.values()),
-        per_step("Training reward", "reward"),
+        *charts,
         per_step("KL to the base model", "kl"),
         per_step("Share of groups with no signal", "no_signal_share", (0, 1)),
         per_step("Clip fraction", "clip_fraction", (0, 1)),
-        Chart("Pixel differences in rollouts, in %", "step", signs),
+        Chart("Pixel differences in rollouts, in %", "step", collapse),
     ]

@@ -52,7 +52,9 @@ def open_all(references: Sequence[str], reader: Reader) -> list[Entry]:
 def open_round(run: RunFolder, round_: int, reader: Reader, split: str = "test") -> Entry:
     if not reader.data and (record := run.record()):
         reader = replace(reader, data=Path(getattr(record.recipe.data, split)))
-    name = f"{run.path.resolve().name}:{round_}" + " on dev" * (split == "dev")
+    name = f"{run.path.resolve().name}:{round_}"
+    if split == "dev":
+        name += " on dev"
     entry = reader.evaluation(run.evaluation(round_, split), name)
     return replace(entry, board=entry.board.with_caveats(run.caveats(round_)))
 
@@ -68,7 +70,7 @@ def _round(run: RunFolder, choice: str) -> int:
 
 
 def _told_apart(named: Sequence[tuple[str, Entry]]) -> list[Entry]:
-    """Entries of one name take that of their path as well."""
+    """Add the path to the name of each entry whose name is not unique."""
     uses = Counter(entry.name for _, entry in named)
     entries = [
         replace(

@@ -3,11 +3,11 @@
 import logging
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from labinstruct.errors import InputError
 from labinstruct.files import check_format, read_json, write_json
 from labinstruct.sim.data import SPLITS, write_data
-from labinstruct.train.config import Recipe
 from labinstruct.train.recipe_file import load_recipe
 
 logger = logging.getLogger(__name__)
@@ -16,11 +16,12 @@ FORMAT = 1
 RECIPE = Path(__file__).with_name("recipe.toml")
 
 
-def prepare_demo(out: Path, seed: int, changes: Mapping[str, str]) -> Recipe:
-    """Build what is not there yet."""
+def prepare_demo(out: Path, seed: int, changes: Mapping[str, str]) -> dict[str, Any]:
+    """Build the data and the base model if they are missing. Return the overrides for RECIPE."""
     base, data = out.resolve() / "base", out.resolve() / "data"
     paths = {f"data.{split}": str(data / split) for split in SPLITS} | {"model.path": str(base)}
-    recipe = load_recipe(RECIPE, {"seed": seed, **paths, **changes})
+    overrides = {"seed": seed, **paths, **changes}
+    load_recipe(RECIPE, overrides)  # a wrong flag is refused before the minutes of building
     _claim(out, seed)
 
     import torch
@@ -34,7 +35,7 @@ def prepare_demo(out: Path, seed: int, changes: Mapping[str, str]) -> Recipe:
     if not base.exists():
         logger.info("Training a tiny Wan model on faulty demonstrations. This takes minutes.")
         build_base_model(base, seed, Effort())
-    return recipe
+    return overrides
 
 
 def _claim(out: Path, seed: int) -> None:

@@ -1,1 +1,5 @@
-"""Fine-tuning on the evaluator's score."""
+"""Fine-tune a LoRA adapter. `train` and `TrainResult` are public, and the modules are internal."""
+
+from labinstruct.train.run import TrainResult, train
+
+__all__ = ["TrainResult", "train"]

@@ -1,84 +1,95 @@
-"""A recipe: every setting of a training run."""
+"""A recipe: every setting of a training run. The docstrings are its --help and its manual."""
 
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, create_model, field_validator, model_validator
 
 from labinstruct.benchmark.task import Level
+from labinstruct.errors import InputError
 from labinstruct.eval.samples import MAX_SAMPLES
 from labinstruct.liveness import HANG_TIMEOUT, MAX_HANG_TIMEOUT
 from labinstruct.models.settings import GenerationSettings, LoadingSettings
 from labinstruct.reward.judges.settings import JudgeSettings
-from labinstruct.schema import Settings
+from labinstruct.reward.terms import RewardSettings
+from labinstruct.schema import Names, Settings
+from labinstruct.train.objectives import OBJECTIVES, objective_class
 
 FORMAT = 1
 
+if TYPE_CHECKING:
+    ObjectiveName = str
+else:
+    ObjectiveName = Literal[tuple(OBJECTIVES)]
+
 
 class ModelSettings(LoadingSettings):
+    """These keys choose the base model, and how it is loaded."""
+
     path: str = Field(min_length=1)
-    """A folder, a Hub id, or a short name such as wan2.2."""
+    """The base model: a folder, a Hub id, or a short name such as wan2.2."""
     offload: Literal["none", "encoders"] = "none"
-    """Keep the encoders and the VAE on the CPU while they are idle."""
+    """With encoders, the text and image encoders and the VAE stay on the CPU while idle."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
-    """Of the frozen weights; auto is bfloat16 on a GPU. Adapters are float32."""
+    """Precision of the frozen weights. On a GPU, auto is bfloat16. The adapter is float32."""
     gradient_checkpointing: bool = False
-    """Saves memory by computing each block twice."""
+    """Compute each transformer block again in the backward pass, which saves memory."""
     shard: bool = False
-    """Divide the transformer's frozen weights among the processes, with FSDP2."""
+    """Shard the transformer's frozen weights over the processes, with FSDP2."""
 
 
 class LoraSettings(Settings):
+    """These keys describe the LoRA adapter that is trained."""
+
     rank: int = Field(32, ge=1, le=1024)
-    """Of the adapter on attention and feed-forward layers."""
+    """Rank of the adapter."""
     alpha: float = Field(64, gt=0)
     """The adapter's output is scaled by alpha / rank."""
+    target_modules: Names | None = Field(None, min_length=1)
+    """The layers to adapt, as ends of their names (such as to_q) or as regular expressions. By
+    default, the attention and feed-forward layers are adapted."""
     init: str | None = None
-    """A checkpoint's or an export's folder to start from."""
+    """Folder of a checkpoint or an export, from whose adapter training starts."""
 
 
 class DataSettings(Settings):
+    """These keys name the three data folders."""
+
     train: str = Field(min_length=1)
-    """The data folder to learn from."""
+    """Data folder of the training tasks."""
     dev: str = Field(min_length=1)
-    """The data folder that chooses the round to export."""
+    """Data folder of the validation tasks, which choose the round to export."""
     test: str = Field(min_length=1)
-    """The held-out data folder. It is reported and chooses nothing."""
+    """Data folder of the held-out test tasks. Their scores are reported, and choose nothing."""
     level: Level | None = None
-    """Train on L1 or L2 alone. Evaluation still covers both."""
+    """Train only on the tasks of this level. Evaluation still covers both levels."""
     only_prepared: bool = False
     """Leave out the tasks that have no first frame yet."""
 
 
-class RewardSettings(Settings):
-    dense: float = Field(0, ge=0, le=1)
-    """Videos whose Overall is 0 get from -dense to 0, by how much of the checklist they pass."""
-    max_failure_share: float = Field(0.25, ge=0, lt=1)
-    """The run stops when the judge fails on more than this share of a step or an evaluation."""
-    shuffle: bool = False
-    """A control: deal each group's rewards to its videos at random. It should gain nothing."""
-
-
 class RolloutSettings(GenerationSettings):
+    """These keys say how the training videos are sampled."""
+
     tasks_per_step: int = Field(8, ge=1, le=4096)
-    """Groups in a step, over all processes."""
+    """Number of groups in one step, over all processes. A group is the videos of one task."""
     group_size: int = Field(8, le=1024)
-    """Videos of one task that are compared with each other."""
+    """Number of videos of one task that are compared with each other."""
     batch_size: int = Field(1, ge=1)
-    """Videos in one pass through the model, forward or backward."""
+    """Number of videos in one forward or backward pass."""
     window_start: int = Field(0, ge=0)
-    """The first denoising step that is trained, from 0. In GRPO, it also gets noise."""
+    """Index of the first denoising step that is trained, counted from 0."""
     window_size: int = Field(2, ge=1)
-    """How many steps are."""
+    """Number of denoising steps that are trained, from window_start."""
     noise: Literal["sde", "cps"] = "sde"
-    """The kind of noise, in GRPO: sde or cps."""
+    """The kind of noise that GRPO adds in the trained steps: that of an SDE, or
+    coefficient-preserving sampling."""
     noise_level: float = Field(0.7, gt=0, le=2)
-    """How much of it (eta). For cps, at most 1."""
+    """Strength (eta) of the noise that GRPO adds. With cps, it is at most 1."""
     revisit: float = Field(0, ge=0, lt=1)
-    """The share of a step's groups that goes to tasks whose last group disagreed."""
+    """Share of a step's groups that goes to tasks whose last group had unequal rewards."""
     keep_groups: int | None = Field(None, ge=0)
-    """How many groups of each step stay on disk with their verdicts. By default all."""
+    """Number of groups of each step that stay on disk with their verdicts. By default, all stay."""
     keep_encodings: bool = True
-    """Keep each task's encoded text and photo on disk, so that it is encoded once."""
+    """Cache each task's encoded text and photo on disk, so that it is encoded only once."""
 
     @field_validator("group_size")
     @classmethod
@@ -101,7 +112,7 @@ class RolloutSettings(GenerationSettings):
         return self
 
     @model_validator(mode="after")
-    def _cps_has_noise_to_trade(self) -> Self:
+    def _cps_has_noise_to_replace(self) -> Self:
         if self.noise == "cps" and self.noise_level > 1:
             raise ValueError(
                 f"rollout.noise_level is {self.noise_level:g}, but cps at 1 already replaces all "
@@ -119,80 +130,87 @@ class RolloutSettings(GenerationSettings):
         return range(self.window_start, self.window_start + self.window_size)
 
 
-class GrpoSettings(Settings):
-    clip: float = Field(1e-4, gt=0)
-    """How far the ratio may leave 1. It is a mean over latents, hence far below PPO's 0.2."""
-    kl: float = Field(0.01, ge=0)
-    """The weight of the KL to the model with its adapter off. 0 skips that pass."""
-    ratio_tolerance: float = Field(1e-5, gt=0)
-    """The run stops if the ratio is further than this from 1 before a step's first update."""
-
-
-class NftSettings(Settings):
-    beta: float = Field(1, gt=0, le=1)
-    """The lower it is, the further the adapter may move from the one that sampled."""
-    lag: float = Field(0, ge=0, lt=1)
-    """After each step, the adapter that samples keeps this share of its own weights."""
-    kl: float = Field(1e-4, ge=0)
-    """The weight of the squared distance to the base model's velocity. 0 skips that pass."""
-
-
 class TrainSettings(Settings):
-    objective: Literal["grpo", "nft"] = "grpo"
-    """grpo, or nft for DiffusionNFT. Each reads the table of its name."""
+    """These keys set the objective, the length of the run and the optimiser."""
+
+    objective: ObjectiveName = "grpo"
+    """The training objective. Its own keys are in the table of the same name."""
     rounds: int = Field(10, ge=1, le=9999)
-    """Each ends with a checkpoint and an evaluation."""
+    """Number of rounds. Each ends with a checkpoint and an evaluation of dev and test."""
     steps_per_round: int = Field(20, ge=1)
-    """A step is: roll out, judge, update."""
+    """Number of steps in a round. A step samples rollouts, rewards them and updates the adapter."""
     updates_per_step: int = Field(2, ge=1)
-    """A step's groups are divided among this many optimiser updates."""
+    """Number of optimiser updates among which a step's groups are divided."""
     learning_rate: float = Field(1e-4, gt=0)
-    """AdamW's, constant."""
+    """AdamW learning rate. It is constant after the warm-up."""
+    warmup_steps: int = Field(0, ge=0)
+    """The learning rate rises linearly, and reaches its full value in the step of this number."""
     weight_decay: float = Field(1e-4, ge=0)
-    """AdamW's."""
+    """AdamW weight decay."""
     max_grad_norm: float = Field(1, gt=0)
-    """Longer gradients are scaled down to this."""
+    """The gradient's norm is clipped to this value."""
     velocity_tolerance: float | None = Field(None, gt=0)
     """The run stops if a step's first update does not repeat the rollouts' velocities to within
-    this share of their size. By default a little above the rounding of model.dtype."""
+    this relative error. The default is a little above the rounding error of model.dtype."""
     hang_timeout: float = Field(HANG_TIMEOUT, ge=1, le=MAX_HANG_TIMEOUT)
     """A job of several processes ends if one of them makes no progress for this many seconds."""
     keep_checkpoints: int | None = Field(None, ge=1)
-    """Keep only this many of the last rounds' checkpoints, and the best on dev. By default all."""
+    """Keep only the checkpoints of this many latest rounds, and the best on dev. By default, all
+    are kept."""
 
 
 class EvalSettings(GenerationSettings):
+    """These keys say how dev and test are evaluated after each round."""
+
     limit: int | None = Field(None, ge=1)
-    """Score only this many tasks each of dev and test, from both levels."""
+    """Evaluate only this many tasks of dev, and as many of test, taken from both levels."""
     samples: int = Field(1, ge=1, le=MAX_SAMPLES)
-    """Videos per task."""
+    """Number of videos for each task."""
     seed: int = 0
-    """Of the evaluation noise, which is the same in every round and in `labinstruct eval`."""
+    """Seed of the evaluation noise, which is the same in every round and in `labinstruct eval`."""
 
 
 class AlarmSettings(Settings):
+    """The alarm warns that the model may be fooling its judge. It needs a second judge."""
+
     margin: float = Field(10, gt=0, le=100)
-    """The points by which the reward's judge must gain on the second, on dev, for an alarm."""
+    """The alarm needs the dev score to rise by this many points more under the reward's judge
+    than under the second judge."""
     stop: bool = False
-    """Stop the run at an alarm, rather than warn."""
+    """Stop the run at an alarm. By default, the run only warns."""
 
 
 class WandbSettings(Settings):
+    """These keys describe the run in Weights & Biases."""
+
     project: str = Field("labinstruct", pattern=r"^[^/\\#?%:]{1,128}$")
-    """The W&B project."""
+    """Name of the W&B project."""
     entity: str | None = None
-    """The W&B team."""
+    """Name of the W&B team or user."""
     name: str | None = None
-    """By default the name of the run's folder."""
+    """Name of the W&B run. By default, it is the name of the run's folder."""
+    group: str | None = None
+    """Name of the W&B group, which shows related runs together."""
+    tags: Names = ()
+    """Tags of the W&B run."""
     mode: Literal["auto", "offline", "disabled"] = "auto"
-    """auto is online where there is a login, and offline otherwise."""
+    """With auto, W&B is online if you are logged in, and offline otherwise."""
+
+    @field_validator("tags")
+    @classmethod
+    def _wandb_takes_the_tags(cls, tags: Names) -> Names:
+        if long := [tag for tag in tags if len(tag) > 64]:
+            raise ValueError(f"W&B allows 64 characters in a tag. Shorten {long[0]!r}.")
+        return tags
 
 
-class Recipe(Settings):
+class CommonRecipe(Settings):
+    """The tables that every objective shares. `Recipe` adds one for each objective."""
+
     format: int = Field(FORMAT, ge=1)
-    """The version of the recipe format."""
+    """Version of the recipe format."""
     seed: int = 0
-    """Of the adapter's start, the order of tasks and the rollouts' noise."""
+    """Seed of the adapter's initial weights, the order of tasks and the rollouts' noise."""
     model: ModelSettings
     data: DataSettings
     judge: JudgeSettings
@@ -201,8 +219,6 @@ class Recipe(Settings):
     lora: LoraSettings = LoraSettings()
     reward: RewardSettings = RewardSettings()
     rollout: RolloutSettings = RolloutSettings()
-    grpo: GrpoSettings = GrpoSettings()
-    nft: NftSettings = NftSettings()
     train: TrainSettings = TrainSettings()
     eval: EvalSettings = EvalSettings()
     wandb: WandbSettings = WandbSettings()
@@ -212,3 +228,23 @@ class Recipe(Settings):
         if self.alarm.stop and not self.second_judge:
             raise ValueError("alarm.stop is set, but no second_judge could raise one. Name one.")
         return self
+
+    @property
+    def objective_settings(self) -> Any:
+        return getattr(self, self.train.objective)
+
+
+def _objective_table(name: str) -> Any:
+    try:
+        settings_class = objective_class(name).settings_class
+    except InputError:  # which is raised again if a run chooses this objective
+        return dict[str, Any], {}
+    return settings_class, settings_class()
+
+
+if TYPE_CHECKING:
+    Recipe = CommonRecipe
+else:
+    Recipe = create_model(
+        "Recipe", __base__=CommonRecipe, **{name: _objective_table(name) for name in OBJECTIVES}
+    )

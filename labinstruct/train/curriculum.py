@@ -11,7 +11,7 @@ from labinstruct.train.plan import Plan
 
 
 def tasks_of_step(tasks: Sequence[Task], count: int, seed: int, step: int) -> list[Task]:
-    """Step 1 and its successors go through all tasks, in a new order each time round."""
+    """The steps go through all tasks in turn, in a new random order in each epoch."""
     places = [divmod(n, len(tasks)) for n in range((step - 1) * count, step * count)]
     orders = {
         epoch: Random(derive_seed(seed, "task order", epoch)).sample(tasks, len(tasks))
@@ -21,28 +21,28 @@ def tasks_of_step(tasks: Sequence[Task], count: int, seed: int, step: int) -> li
 
 
 def tasks_of_run(plan: Plan) -> list[Task]:
-    """One for each group, without revisits. They are those of one step as long as the run."""
+    """Return the task of every group of the run, as it would be without revisits."""
     groups = plan.steps * plan.recipe.rollout.tasks_per_step
     return tasks_of_step(plan.training_tasks, groups, plan.recipe.seed, 1)
 
 
 class Curriculum:
-    """A group that ties teaches nothing, and a task whose group did not is likelier to teach."""
+    """A group that ties has no gradient, so tasks whose last group did not tie may be revisited."""
 
     def __init__(self, plan: Plan) -> None:
         self._tasks, self._recipe = plan.training_tasks, plan.recipe
-        self._places = {task.id: place for place, task in enumerate(self._tasks)}
-        self.disagreed = np.zeros(len(self._tasks), bool)
-        """Of each task's last group. It is saved with a checkpoint."""
+        self._positions = {task.id: position for position, task in enumerate(self._tasks)}
+        self.had_signal = np.zeros(len(self._tasks), bool)
+        """Whether each task's last group had unequal rewards. A checkpoint saves it."""
 
     def draw(self, step: int) -> list[Task]:
         seed, settings = self._recipe.seed, self._recipe.rollout
-        drawn = tasks_of_step(self._tasks, settings.tasks_per_step, seed, step)
-        open_ = [self._tasks[place] for place in self.disagreed.nonzero()[0]]
-        count = min(len(open_), int(settings.revisit * len(drawn)))
-        return drawn[: len(drawn) - count] + Random(derive_seed(seed, "revisit", step)).sample(
-            open_, count
-        )
+        tasks = tasks_of_step(self._tasks, settings.tasks_per_step, seed, step)
+        candidates = [self._tasks[position] for position in self.had_signal.nonzero()[0]]
+        count = min(len(candidates), int(settings.revisit * len(tasks)))
+        revisits = Random(derive_seed(seed, "revisit", step)).sample(candidates, count)
+        return tasks[: len(tasks) - count] + revisits
 
-    def note(self, task: Task, disagreed: bool) -> None:
-        self.disagreed[self._places[task.id]] = disagreed
+    def record(self, tasks: Sequence[Task], had_signal: Sequence[bool]) -> None:
+        for task, signal in zip(tasks, had_signal, strict=True):
+            self.had_signal[self._positions[task.id]] = signal

@@ -1,27 +1,25 @@
 """Everything about a run that can be checked before a model is loaded."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
+from labinstruct.benchmark.contamination import reasons_in
 from labinstruct.benchmark.folder import load_tasks, prepared, require_inputs, spread
-from labinstruct.benchmark.leaks import Split
+from labinstruct.benchmark.leaks import Split, find_leaks
 from labinstruct.benchmark.task import Task
-from labinstruct.caveats import (
-    CONTAMINATED,
-    Caveat,
-)
+from labinstruct.caveats import CONTAMINATED, Caveat
 from labinstruct.errors import InputError
 from labinstruct.eval.evaluation import Evaluation
 from labinstruct.files import digest
 from labinstruct.models.adapter_files import adapter_fingerprint, rank_and_alpha
 from labinstruct.models.registry import Model
 from labinstruct.models.settings import GenerationParams, params_per_level
-from labinstruct.reward.judges import Identity
-from labinstruct.runs.folder import WEIGHTS, RunFolder
+from labinstruct.reward.terms import RewardFunction
+from labinstruct.runs.folder import SECOND_JUDGE, WEIGHTS, RunFolder
 from labinstruct.train.config import LoraSettings, Recipe
-from labinstruct.train.guard import guard
+from labinstruct.train.objectives import objective_class
 
 SPLITS = ("train", "dev", "test")
 
@@ -29,17 +27,19 @@ SPLITS = ("train", "dev", "test")
 @dataclass(frozen=True)
 class Plan:
     recipe: Recipe
-    """With the model's defaults filled in."""
+    """The recipe with the model's defaults filled in."""
     folder: RunFolder
     model: Model
+    reward_function: RewardFunction
     training_tasks: list[Task]
     held_out: dict[str, list[Task]]
-    """dev and test."""
-    caveats: list[Caveat]
+    """The tasks of dev and of test that are evaluated."""
     inputs: dict[str, str]
-    contamination: list[str]
-    """What the training shares with held-out tasks."""
+    """Fingerprints of what the recipe only names: tasks, weights, the judge's prompt and code."""
+    leaks: list[str]
+    """What the training shares with held-out tasks. Any entry makes the run contaminated."""
     leak_warnings: list[str]
+    caveats: list[Caveat]
 
     @classmethod
     def of(
@@ -50,30 +50,29 @@ class Plan:
         assumed: Mapping[str, list[Task]] | None = None,
     ) -> Self:
         """`assumed` tasks stand in for the splits that a dry run does not have yet."""
-        data, assumed = recipe.data, assumed or {}
-        folders = {name: Path(getattr(data, name)) for name in SPLITS}
-        splits = whole = {name: assumed.get(name) or load_tasks(folders[name]) for name in SPLITS}
-        if data.only_prepared:
-            splits = {name: prepared(tasks) for name, tasks in whole.items()}
-        if not (training := [task for task in splits["train"] if data.level in (None, task.level)]):
+        objective_class(recipe.train.objective)
+        reward_function = RewardFunction(recipe.reward)
+        folder, data, assumed = RunFolder(out.resolve()), recipe.data, assumed or {}
+
+        whole = {name: assumed.get(name) or load_tasks(getattr(data, name)) for name in SPLITS}
+        splits = {name: prepared(whole[name]) for name in SPLITS} if data.only_prepared else whole
+        training = [task for task in splits["train"] if data.level in (None, task.level)]
+        if not training:
             raise InputError(f"data.level is {data.level}, but {data.train} has no such task.")
         held_out = {name: spread(splits[name], recipe.eval.limit) for name in ("dev", "test")}
-        used = {"train": training, **held_out}
-        for tasks in used.values():
+        for tasks in (training, *held_out.values()):
             require_inputs(tasks)
-        # A task is held out even if this run does not score it: another evaluation will.
-        guarded = {
-            name: Split(whole[name], folders[name]) for name in held_out if name not in assumed
-        }
-        folder, trained = RunFolder(out.resolve()), Split(training, folders["train"])
+
         leaks: list[str] = []
         warnings: list[str] = []
         if "train" not in assumed:
-            leaks, warnings = guard(recipe, folder, trained, guarded, allow_leaks)
+            # A task is held out even if this run does not score it: another evaluation will.
+            guarded = {name: whole[name] for name in held_out if name not in assumed}
+            leaks, warnings = _check_leaks(recipe, folder, training, guarded, allow_leaks)
 
         record = folder.record()
-        begun = record.begun if record else None
-        model = Model.find(recipe.model.path, recipe.model.revision, begun, recipe.model.family)
+        resume = record.resume_info if record else None
+        model = Model.find(recipe.model.path, recipe.model.revision, resume, recipe.model.family)
         model.require_packages(recipe.model)
         completed = {
             "rollout": model.complete(recipe.rollout, "rollout."),
@@ -81,18 +80,23 @@ class Plan:
         }
         recipe = recipe.model_copy(update=completed)
 
-        inputs = {f"the tasks in data.{name}": _fingerprint(splits[name]) for name in splits}
-        inputs[WEIGHTS] = model.revision
-        if recipe.lora.init:
-            _check_start(Path(recipe.lora.init), recipe.lora)
-            inputs["the adapter in lora.init"] = adapter_fingerprint(Path(recipe.lora.init))
-        folder.check(recipe, inputs)
-        caveats = [CONTAMINATED] * bool(leaks) + model.caveats(held_out["test"], recipe.eval)
-        return cls(recipe, folder, model, training, held_out, caveats, inputs, leaks, warnings)
+        caveats = model.caveats(held_out["test"], recipe.eval)
+        return cls(
+            recipe=recipe,
+            folder=folder,
+            model=model,
+            reward_function=reward_function,
+            training_tasks=training,
+            held_out=held_out,
+            inputs=_fingerprints(recipe, model, splits),
+            leaks=leaks,
+            leak_warnings=warnings,
+            caveats=[CONTAMINATED, *caveats] if leaks else caveats,
+        )
 
     def warnings(self) -> list[str]:
-        """What is legal, but likely to waste the run."""
-        from labinstruct.models.advice import training_warnings, video_warnings  # loads torch
+        """Describe the settings that are legal, but likely to waste the run."""
+        from labinstruct.models.advice import training_warnings, video_warnings  # slow to import
 
         model, recipe = self.model, self.recipe
         warnings = [
@@ -103,18 +107,17 @@ class Plan:
         ]
         return list(dict.fromkeys(warnings))
 
-    def inputs_with(self, judge: Identity) -> dict[str, str]:
-        inputs = self.inputs | {"the judge's prompt": judge.prompt}
-        if "distilled" in judge.options:
-            inputs["the distilled judge"] = str(judge.options["distilled"])
-        return inputs
-
     def evaluation(self, round_: int, split: str) -> Evaluation:
         folder = self.folder.evaluation(round_, split)
         return Evaluation(folder, self.held_out[split], self.caveats, self.recipe.eval.samples)
 
-    def shots(self) -> list[tuple[Task, GenerationParams]]:
-        """One of each length that the run will make."""
+    def second_evaluation(self, round_: int) -> Evaluation:
+        """Return the second judge's evaluation of dev."""
+        dev = self.evaluation(round_, "dev")
+        return replace(dev, folder=dev.folder / SECOND_JUDGE)
+
+    def example_videos(self) -> list[tuple[Task, GenerationParams]]:
+        """Return a task and its parameters for each length of video that the run will make."""
         rollouts = params_per_level(self.training_tasks, self.rollout_params)
         return rollouts + params_per_level(self.held_out_tasks, self.evaluation_params)
 
@@ -133,7 +136,48 @@ class Plan:
         return self.model.params(task, self.recipe.eval)
 
 
-def _check_start(folder: Path, lora: LoraSettings) -> None:
+def _check_leaks(
+    recipe: Recipe,
+    run: RunFolder,
+    training: list[Task],
+    held_out: Mapping[str, list[Task]],
+    allowed: bool,
+) -> tuple[list[str], list[str]]:
+    """Refuse a leak that is not allowed. Return why the run is contaminated, and any warnings."""
+    data = recipe.data
+    guarded = {name: Split(tasks, Path(getattr(data, name))) for name, tasks in held_out.items()}
+    leaks = find_leaks(Split(training, Path(data.train)), guarded)
+    earlier, record = reasons_in(run.path), run.record()
+    began_unchecked = record is not None and not record.guarded
+    if leaks.pairs and not (allowed or earlier or began_unchecked):
+        raise InputError(
+            f"data.train shares material with held-out tasks:\n{leaks}\n"
+            f"Take these tasks out of {data.train}. To train on them anyway, pass "
+            "--allow-leaks: every result of the run is then marked as contaminated."
+        )
+    inherited = reasons_in(Path(recipe.lora.init)) if recipe.lora.init else []
+    return [*dict.fromkeys(earlier + inherited + leaks.pairs)], leaks.warnings
+
+
+def _fingerprints(recipe: Recipe, model: Model, splits: Mapping[str, list[Task]]) -> dict[str, str]:
+    """The keys are stored in run.json, so they must not be reworded."""
+    inputs = {f"the tasks in data.{name}": _digest_of_tasks(splits[name]) for name in splits}
+    inputs[WEIGHTS] = model.revision
+    if model.family_code:
+        inputs["the code of model.family"] = model.family_code
+    if recipe.lora.init:
+        _check_initial_adapter(Path(recipe.lora.init), recipe.lora)
+        inputs["the adapter in lora.init"] = adapter_fingerprint(Path(recipe.lora.init))
+    judge = recipe.judge.identity()
+    inputs["the judge's prompt"] = judge.prompt
+    if "distilled" in judge.options:
+        inputs["the distilled judge"] = str(judge.options["distilled"])
+    if recipe.judge.kind == "custom":
+        inputs["the judge's code or identity"] = digest(str(judge))
+    return inputs
+
+
+def _check_initial_adapter(folder: Path, lora: LoraSettings) -> None:
     rank, alpha = rank_and_alpha(folder)
     if (rank, alpha) != (lora.rank, lora.alpha):
         raise InputError(
@@ -142,7 +186,7 @@ def _check_start(folder: Path, lora: LoraSettings) -> None:
         )
 
 
-def _fingerprint(tasks: Sequence[Task]) -> str:
+def _digest_of_tasks(tasks: Sequence[Task]) -> str:
     def of_one(task: Task) -> str:
         photo = task.first_frame.read_bytes() if task.first_frame.is_file() else b""
         items = (item.model_dump_json() for item in task.checklist)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 
@@ -11,23 +11,19 @@ from labinstruct.models.base import Family
 from labinstruct.models.host_memory import share_converted_weights, turn_to_load
 from labinstruct.models.loading import load_family, precision
 from labinstruct.models.lora import Lora
-from labinstruct.models.noise import NOISES
 from labinstruct.models.placement import place
-from labinstruct.models.sampler import Sampler
 from labinstruct.seeds import derive_seed
 from labinstruct.train.config import Recipe
-from labinstruct.train.grpo import Grpo
-from labinstruct.train.nft import Nft
-from labinstruct.train.objective import Objective
+from labinstruct.train.objectives import objective_class
+from labinstruct.train.objectives.base import Objective, default_velocity_tolerance
 from labinstruct.train.plan import Plan
-from labinstruct.train.replay import default_tolerance
 
 
 @dataclass(frozen=True)
 class Policy:
     family: Family
     lora: Lora
-    objective: Objective
+    objective: Objective[Any]
 
     @classmethod
     def load(cls, plan: Plan, world: TorchWorld) -> Self:
@@ -48,20 +44,17 @@ class Policy:
 
 
 def add_adapter(family: Family, recipe: Recipe) -> Lora:
-    lora = Lora(family, recipe.lora.rank, recipe.lora.alpha, derive_seed(recipe.seed, "lora"))
+    settings, seed = recipe.lora, derive_seed(recipe.seed, "lora")
+    lora = Lora(family, settings.rank, settings.alpha, seed, settings.target_modules)
     if recipe.model.gradient_checkpointing:
         for transformer in family.transformers.values():
             transformer.enable_gradient_checkpointing()
     return lora
 
 
-def objective_of(recipe: Recipe, lora: Lora, device: torch.device) -> Objective:
-    rollout = recipe.rollout
-    tolerance = recipe.train.velocity_tolerance or default_tolerance(
-        precision(recipe.model.dtype, device), rollout.guidance or 1
+def objective_of(recipe: Recipe, lora: Lora, device: torch.device) -> Objective[Any]:
+    tolerance = recipe.train.velocity_tolerance or default_velocity_tolerance(
+        precision(recipe.model.dtype, device), recipe.rollout.guidance or 1
     )
-    if recipe.train.objective == "nft":
-        return Nft(recipe.nft, lora, rollout.window, rollout.batch_size, tolerance)
-    noisy_step = NOISES[rollout.noise](rollout.noise_level)
-    sampler = Sampler(rollout.window, noisy_step, rollout.batch_size)
-    return Grpo(recipe.grpo, lora, sampler, tolerance)
+    objective = objective_class(recipe.train.objective)
+    return objective(recipe.objective_settings, recipe.rollout, lora, tolerance)

@@ -1,4 +1,4 @@
-"""The run's largest passes, taken at its start, so that a lack of memory costs only minutes."""
+"""Take the run's largest passes at its start, so that a lack of memory costs only minutes."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -8,11 +8,11 @@ import torch
 from labinstruct.distributed.torch_world import TorchWorld
 from labinstruct.errors import InputError
 from labinstruct.models.base import GenerationFailed
-from labinstruct.models.sampler import draw, seeded
 from labinstruct.models.settings import largest
-from labinstruct.train.encodings import Encodings
+from labinstruct.train.objectives.sampling import sample_noise, seeded
 from labinstruct.train.plan import Plan
 from labinstruct.train.policy import Policy
+from labinstruct.train.rollout import encode
 
 
 def preflight(plan: Plan, policy: Policy, world: TorchWorld) -> None:
@@ -34,8 +34,8 @@ def _train_on_the_largest_rollout(plan: Plan, policy: Policy) -> None:
     settings = plan.recipe.rollout
     task, params = largest(plan.training_tasks, plan.rollout_params)
     with _naming_the_pass(f"A training pass at {params.dimensions}", "rollout.height and width"):
-        flow = policy.family.flow(task, params, Encodings(policy.family, None).of(task, params))
-        latents = draw(flow, seeded(range(min(settings.batch_size, settings.group_size))))
+        flow = policy.family.flow(task, params, encode(policy.family, task, params, cache=None))
+        latents = sample_noise(flow, seeded(range(min(settings.batch_size, settings.group_size))))
         flow.velocity(latents, settings.window_start).square().mean().backward()
         flow.decode(latents)
 

@@ -9,7 +9,8 @@ import tomli_w
 from labinstruct.errors import InputError
 from labinstruct.files import check_format, read_toml, write_text
 from labinstruct.models.settings import FrameCounts
-from labinstruct.schema import flatten, fold, nest, validate
+from labinstruct.plugins import with_absolute_file
+from labinstruct.schema import flatten, fold, nest, plain_values, split_commas, validate
 from labinstruct.train.config import FORMAT, Recipe
 
 JUDGES = ("judge", "second_judge")
@@ -20,15 +21,21 @@ PATHS = (
     *(f"{table}.negative_prompt_file" for table in VIDEO_TABLES),
     *(f"{judge}.{key}" for judge in JUDGES for key in ("prompt_file", "cache")),
 )
+IMPORT_PATHS = ("model.family", *(f"{judge}.model" for judge in JUDGES))
 FOLDERS_OR_NAMES = ("model.path", *(f"{judge}.model" for judge in JUDGES))
 
 
 def load_recipe(path: Path, flags: Mapping[str, Any]) -> Recipe:
-    """`flags` go by dotted key. Their paths start here; the file's start at the file."""
+    """`flags` replace the file's values, by dotted key.
+
+    Paths in the file are relative to the file, and paths in `flags` to the working directory.
+    """
     values = _folded(flatten(read_toml(path)), path)
+    if any(key.startswith("reward.terms.") for key in values):
+        raise InputError(f"{path}: write [[reward.terms]], with two brackets, above each term.")
     if isinstance(version := values.get("format"), int):
         check_format(path, version, FORMAT)
-    changes = _folded(flags, "the flags")
+    changes = _folded(plain_values(flags), "the flags")
     for table in VIDEO_TABLES:  # a flag for the text replaces a file, and the other way round
         either = {f"{table}.negative_prompt", f"{table}.negative_prompt_file"}
         if either & changes.keys():
@@ -49,7 +56,7 @@ def save_recipe(path: Path, recipe: Recipe) -> None:
 
 
 def _folded(values: Mapping[str, Any], source: object) -> dict[str, Any]:
-    """One spelling for each key, so that a flag always replaces the file's value."""
+    """Give each key one spelling, so that a flag always replaces the file's value."""
     folded: dict[str, Any] = {}
     for key, value in values.items():
         if (name := fold(key)) in folded:
@@ -59,8 +66,14 @@ def _folded(values: Mapping[str, Any], source: object) -> dict[str, Any]:
 
 
 def _anchored(values: dict[str, Any], start: Path, whole: dict[str, Any]) -> dict[str, Any]:
-    """With absolute paths. A hosted judge's name is never one, whatever folders there are."""
+    """Make paths absolute. A hosted judge's name is never a path, whatever folders there are."""
     anchored = dict(values)
+    if "reward.terms" in values:
+        anchored["reward.terms"] = _anchored_terms(values["reward.terms"], start)
+    for key in IMPORT_PATHS:
+        is_hosted = whole.get(f"{key.partition('.')[0]}.base_url")
+        if isinstance(value := values.get(key), str) and not is_hosted:
+            anchored[key] = with_absolute_file(value, start)
     for key in (*PATHS, *FOLDERS_OR_NAMES):
         if isinstance(value := values.get(key), str) and value.strip():
             path = (start / Path(value.strip()).expanduser()).resolve()
@@ -70,3 +83,18 @@ def _anchored(values: dict[str, Any], start: Path, whole: dict[str, Any]) -> dic
             if key in PATHS or (path.is_dir() and not is_name):
                 anchored[key] = str(path)
     return anchored
+
+
+def _anchored_terms(terms: Any, start: Path) -> Any:
+    """What is not a list of tables is left for validation to refuse."""
+    if isinstance(terms, str):  # a flag: FUNCTION=WEIGHT,FUNCTION=WEIGHT
+        pairs = (term.partition("=") for term in split_commas(terms))
+        terms = [{"function": name, "weight": weight.strip() or 1} for name, _, weight in pairs]
+    if not isinstance(terms, list | tuple) or not all(isinstance(term, dict) for term in terms):
+        return terms
+
+    def anchored(key: str, value: Any) -> Any:
+        is_function = fold(key) == "function" and isinstance(value, str)
+        return with_absolute_file(value, start) if is_function else value
+
+    return [{key: anchored(key, value) for key, value in term.items()} for term in terms]

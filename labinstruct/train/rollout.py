@@ -1,64 +1,78 @@
-"""Make a step's groups of videos, and collect their rewards."""
+"""Sample a step's groups of videos, hand each video to the judge, and collect the rewards."""
 
 import shutil
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from random import Random
-from typing import Any
+
+import av
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.torch import load, save
 
 from labinstruct.benchmark.task import Level, Task
 from labinstruct.distributed.torch_world import TorchWorld
 from labinstruct.errors import RunStopped
-from labinstruct.files import write_bytes
-from labinstruct.models.base import Flow, GenerationFailed
+from labinstruct.files import digest, write_bytes
+from labinstruct.models.base import Encoding, Family, Flow, GenerationFailed
+from labinstruct.models.settings import GenerationParams
 from labinstruct.reward.evaluator import Evaluator, Outcome
-from labinstruct.reward.scoring import Score, reward, score
+from labinstruct.reward.scoring import Score, score
+from labinstruct.reward.terms import Pixels, Reward
 from labinstruct.reward.verdict_files import VerdictFile
 from labinstruct.reward.verdicts import Failure
 from labinstruct.seeds import derive_seed
-from labinstruct.train.advantages import advantages
-from labinstruct.train.collapse import glance, signs
-from labinstruct.train.encodings import Encodings
+from labinstruct.train.monitor.collapse import Thumbnails, collapse_metrics, thumbnails
+from labinstruct.train.objectives.base import Trajectory
 from labinstruct.train.plan import Plan
 from labinstruct.train.policy import Policy
 from labinstruct.video.clip import Clip
 
+ENCODING_FORMAT = 1
 
-@dataclass(frozen=True)
+
+@dataclass
 class Group:
-    """One task's videos. It stays on the rank that made it."""
+    """The videos of one task in one step. A group stays on the rank that sampled it."""
 
     step: int
     slot: int
+    """Its position among the step's groups, over all ranks."""
     task: Task
     folder: Path
     flow: Flow | None = None
-    """None if the model refused the task."""
-    record: list[Any] = field(default_factory=list)
-    outcomes: list[Future[Outcome]] = field(default_factory=list)
-    glances: list[Any] = field(default_factory=list)
+    """This is None if the model refused the task."""
+    trajectories: list[Trajectory] = field(default_factory=list)
+    verdicts: list[Future[Outcome]] = field(default_factory=list)
+    thumbnails: list[Thumbnails] = field(default_factory=list)
+
+    def video(self, member: int) -> Path:
+        return self.folder / f"{member:03}.mp4"
 
 
 @dataclass(frozen=True)
-class GroupResult:
-    """What every rank learns of a group."""
+class GroupRewards:
+    """What every rank learns about a group."""
 
     slot: int
     level: Level
+    rewards: list[Reward | Failure]
+    """One for each video."""
     scores: list[Score]
-    rewards: list[float]
-    """Of the judged videos."""
-    failures: list[str]
-    advantages: list[float | None]
-    """Of every video."""
-    signs: dict[str, float] = field(default_factory=dict)
-    """Of collapse."""
+    """The paper's scores of the videos that have verdicts."""
+    collapse_metrics: dict[str, float]
 
     @property
-    def has_signal(self) -> bool:
-        return any(self.advantages)
+    def totals(self) -> list[float | None]:
+        return [None if isinstance(reward, Failure) else reward.total for reward in self.rewards]
+
+    @property
+    def failures(self) -> list[str]:
+        return [reward.reason for reward in self.rewards if isinstance(reward, Failure)]
 
 
 @dataclass(frozen=True)
@@ -68,25 +82,23 @@ class Rollouts:
     world: TorchWorld
     evaluator: Evaluator
 
-    def of_step(self, round_: int, step: int, tasks: Sequence[Task]) -> list[Group]:
-        """This rank's groups. Returns once all are written; the judge works on them meanwhile."""
-        frames, updates = (
-            self.plan.recipe.rollout.frames_of,
-            self.plan.recipe.train.updates_per_step,
+    def sample(self, round_: int, step: int, tasks: Sequence[Task]) -> list[Group]:
+        """Return this rank's groups once their videos are written. The judge works meanwhile."""
+        recipe, folder = self.plan.recipe, self.plan.folder.rollouts(round_, step)
+        frames = [recipe.rollout.frames_of(task) for task in tasks]
+        slots = self.world.assign(
+            range(len(tasks)), frames.__getitem__, phases=recipe.train.updates_per_step
         )
-        slots = self.world.assign(range(len(tasks)), lambda slot: frames(tasks[slot]), updates)
-        folder = self.plan.folder.rollouts(round_, step)
-        groups = [
-            self._roll_out(Group(step, n, tasks[n], folder / f"group-{n:03}" / tasks[n].id))
-            for n in slots
-        ]
+        groups = [Group(step, n, tasks[n], folder / f"group-{n:03}" / tasks[n].id) for n in slots]
+        for group in groups:
+            self._sample_group(group)
         self.world.barrier()  # before waiting for the judge: others may need this rank's shards
         return groups
 
-    def results(self, own: Sequence[Group]) -> list[GroupResult]:
-        """Of every rank's groups. It waits for the judge."""
-        results = self.world.gather([self._result(group) for group in own])
-        return sorted(results, key=lambda result: result.slot)
+    def rewards(self, own_groups: Sequence[Group]) -> list[GroupRewards]:
+        """Wait for the judge, and return the rewards of every rank's groups in order of slot."""
+        everyones = self.world.gather([self._reward_group(group) for group in own_groups])
+        return sorted(everyones, key=lambda group: group.slot)
 
     def prune(self, groups: Sequence[Group]) -> None:
         keep = self.plan.recipe.rollout.keep_groups
@@ -94,60 +106,96 @@ class Rollouts:
             if keep is not None and group.slot >= keep:
                 shutil.rmtree(group.folder.parent)
 
-    def _roll_out(self, group: Group) -> Group:
-        seed, settings, family = self.plan.recipe.seed, self.plan.recipe.rollout, self.policy.family
-        task, params, members = (
-            group.task,
-            self.plan.rollout_params(group.task),
-            range(settings.group_size),
-        )
-        encodings = Encodings(
-            family, self.plan.folder.encodings if settings.keep_encodings else None
-        )
+    def _sample_group(self, group: Group) -> None:
+        recipe, family, task = self.plan.recipe, self.policy.family, group.task
+        params, members = self.plan.rollout_params(task), range(recipe.rollout.group_size)
+        cache = self.plan.folder.encodings if recipe.rollout.keep_encodings else None
         try:
-            flow = family.flow(task, params, encodings.of(task, params))
+            group.flow = family.flow(task, params, encode(family, task, params, cache))
         except GenerationFailed as refusal:
-            return replace(group, outcomes=[self._submit(group, n, refusal) for n in members])
+            for _ in members:
+                self._submit(group, refusal)
+            return
 
-        start_seed = derive_seed(seed, "first noise", group.step, group.slot)
-        seeds = [derive_seed(seed, "rollout", group.step, group.slot, member) for member in members]
-        for latents in self.policy.objective.sample(flow, start_seed, seeds, group.record):
-            if not latents.isfinite().all():
+        group_seed = derive_seed(recipe.seed, "first noise", group.step, group.slot)
+        seeds = [derive_seed(recipe.seed, "rollout", group.step, group.slot, n) for n in members]
+        for trajectory in self.policy.objective.sample(group.flow, group_seed, seeds):
+            if not trajectory.latents.isfinite().all():
                 raise RunStopped(
                     f"The model's output for {task.id} is not finite. Start again with a lower "
                     "train.learning_rate."
                 )
-            for clip in flow.decode(latents):
-                group.outcomes.append(self._submit(group, len(group.outcomes), clip))
-        return replace(group, flow=flow)
+            group.trajectories.append(trajectory)
+            for clip in group.flow.decode(trajectory.latents):
+                self._submit(group, clip)
 
-    def _result(self, group: Group) -> GroupResult:
-        recipe = self.plan.recipe
-        outcomes = [future.result() for future in group.outcomes]
-        judged = {i: o for i, o in enumerate(outcomes) if not isinstance(o, Failure)}
-        rewards = [reward(answers, recipe.reward.dense) for answers in judged.values()]
-        if recipe.reward.shuffle:
-            Random(derive_seed(recipe.seed, "shuffle", group.step, group.slot)).shuffle(rewards)
-        by_member = dict(zip(judged, rewards, strict=True))
-        return GroupResult(
-            slot=group.slot,
-            level=group.task.level,
-            scores=[score(answers) for answers in judged.values()],
-            rewards=rewards,
-            failures=[outcome.reason for outcome in outcomes if isinstance(outcome, Failure)],
-            advantages=advantages([by_member.get(member) for member in range(len(outcomes))]),
-            signs=signs(group.glances),
-        )
-
-    def _submit(self, group: Group, member: int, clip: Clip | GenerationFailed) -> Future[Outcome]:
-        """A video that was withheld leaves its group, like one that the judge failed on."""
-        video = group.folder / f"{member:03}.mp4"
-        verdicts = video.with_suffix(".json")
+    def _submit(self, group: Group, clip: Clip | GenerationFailed) -> None:
+        """A video that the model withheld leaves its group, like one that the judge failed on."""
+        video = group.video(len(group.verdicts))
+        verdict_file = video.with_suffix(".json")
         if isinstance(clip, GenerationFailed):
-            VerdictFile(verdicts, group.task).write_failure(failure := Failure.of(clip))
-            settled: Future[Outcome] = Future()
-            settled.set_result(failure)
-            return settled
-        group.glances.append(glance(clip))
+            failure = Failure.of(clip)
+            VerdictFile(verdict_file, group.task).write_failure(failure)
+            group.verdicts.append(Future())
+            group.verdicts[-1].set_result(failure)
+            return
+        group.thumbnails.append(thumbnails(clip))
         write_bytes(video, clip.to_mp4())
-        return self.evaluator.submit(group.task, video, verdicts)
+        group.verdicts.append(self.evaluator.submit(group.task, video, verdict_file))
+
+    def _reward_group(self, group: Group) -> GroupRewards:
+        recipe, params = self.plan.recipe, self.plan.rollout_params(group.task)
+        rewards: list[Reward | Failure] = []
+        scores = []
+        for member, future in enumerate(group.verdicts):
+            answers = future.result()
+            if isinstance(answers, Failure):
+                rewards.append(answers)
+                continue
+            read_video = partial(_read_video, group.video(member), params)
+            rewards.append(self.plan.reward_function(group.task, read_video, answers))
+            scores.append(score(answers))
+        if recipe.reward.shuffle:
+            _shuffle(rewards, derive_seed(recipe.seed, "shuffle", group.step, group.slot))
+        collapse = collapse_metrics(group.thumbnails)
+        return GroupRewards(group.slot, group.task.level, rewards, scores, collapse)
+
+
+def encode(family: Family, task: Task, params: GenerationParams, cache: Path | None) -> Encoding:
+    """Encode a task's text and photo. The cache is on disk, so memory does not grow with tasks.
+
+    The cache must lie within a run, whose model and tasks cannot change.
+    """
+    file = None
+    if cache:
+        dtype = str(family.transformers["transformer"].dtype)
+        file = cache / f"v{ENCODING_FORMAT}" / digest(task.id, params.model_dump_json(), dtype)
+        with suppress(FileNotFoundError, SafetensorError):  # then it is encoded again
+            return _contiguous(load(file.read_bytes()))
+    encoding = _contiguous(family.encode(task, params))
+    if file:
+        write_bytes(file, save(encoding))
+    return encoding
+
+
+def _contiguous(encoding: Encoding) -> Encoding:
+    """Kernels round by memory layout, so a cached and a new encoding must have the same one."""
+    return {name: tensor.cpu().contiguous().clone() for name, tensor in encoding.items()}
+
+
+def _read_video(file: Path, params: GenerationParams) -> Pixels:
+    """Read a rollout back, since a step's videos would take gigabytes to keep in memory."""
+    with av.open(file) as container:
+        frames = [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
+    scale = len(frames[0]) // params.height  # a tiny video was enlarged to be encoded
+    video = np.stack(frames)[:, ::scale, ::scale][:, : params.height, : params.width]
+    return np.ascontiguousarray(video, np.uint8)
+
+
+def _shuffle(rewards: list[Reward | Failure], seed: int) -> None:
+    """Shuffle in place. A failure stays with its video."""
+    members = [member for member, reward in enumerate(rewards) if isinstance(reward, Reward)]
+    shuffled = [rewards[member] for member in members]
+    Random(seed).shuffle(shuffled)
+    for member, reward in zip(members, shuffled, strict=True):
+        rewards[member] = reward

@@ -1,4 +1,4 @@
-"""The training loop."""
+"""The training loop. A round is some steps, a checkpoint, and an evaluation of dev and test."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,16 +10,16 @@ from labinstruct.errors import RunStopped
 from labinstruct.models.adapter_files import adapter_fingerprint
 from labinstruct.models.pipeline_generator import PipelineGenerator
 from labinstruct.reward.evaluator import Evaluator
+from labinstruct.runs.folder import SECOND_DEV
 from labinstruct.signals import sigterm_deferred
-from labinstruct.train.checkpoints import Checkpoints
+from labinstruct.train.checkpoint import Checkpoints
 from labinstruct.train.curriculum import Curriculum
-from labinstruct.train.journal import RunLogger
-from labinstruct.train.learner import Learner
-from labinstruct.train.metrics import evaluation_metrics, rollout_metrics
+from labinstruct.train.monitor.run_logger import RunLogger, StepSeconds
+from labinstruct.train.monitor.second_judge import SecondJudge
 from labinstruct.train.plan import Plan
 from labinstruct.train.policy import Policy
 from labinstruct.train.rollout import Rollouts
-from labinstruct.train.second_opinion import SECOND_DEV, SecondOpinion, second_evaluation
+from labinstruct.train.update import Updater, group_advantages, has_signal
 
 
 @dataclass(frozen=True)
@@ -29,15 +29,15 @@ class Trainer:
     policy: Policy
     evaluator: Evaluator
     curriculum: Curriculum
-    learner: Learner
+    updater: Updater
     checkpoints: Checkpoints
     run_logger: RunLogger | None
-    """On the main process."""
-    second_opinion: SecondOpinion | None
-    """There too, if the recipe names a second judge."""
+    """Only the main rank has it."""
+    second_judge: SecondJudge | None
+    """Only the main rank has it, and only if the recipe names one."""
 
     def run(self, steps_taken: int, fully_judged: set[int]) -> None:
-        """Round 0 has no steps: it is the evaluation of the model as it came."""
+        """Round 0 has no steps. It evaluates the model as it was before training."""
         settings = self.plan.recipe.train
         for round_ in range(settings.rounds + 1):
             last_step = round_ * settings.steps_per_round
@@ -51,7 +51,7 @@ class Trainer:
             if round_ not in fully_judged:
                 self._evaluate(round_, last_step, can_generate=weights_are_this_rounds)
             if self.run_logger and weights_are_this_rounds:
-                self.run_logger.report()
+                self.run_logger.write_report()
                 self.checkpoints.prune(settings.keep_checkpoints)
                 self._stop_at_alarm(round_)
 
@@ -60,28 +60,28 @@ class Trainer:
         tasks = self.curriculum.draw(step)
         started = perf_counter()
 
-        groups = rollouts.of_step(round_, step, tasks)
-        rolled_out = perf_counter()
+        # Roll out: this rank samples a group of G videos for each of its tasks.
+        groups = rollouts.sample(round_, step, tasks)
+        sampled = perf_counter()
 
-        results = rollouts.results(groups)
+        # Reward: every rank gets the rewards of all groups, [tasks, G].
+        rewards = rollouts.rewards(groups)
+        failures = [reason for group in rewards for reason in group.failures]
         videos = len(tasks) * self.plan.recipe.rollout.group_size
-        self._stop_if_too_many([why for r in results for why in r.failures], videos, f"step {step}")
-        judged = perf_counter()
+        self._stop_if_too_many(failures, videos, f"step {step}")
+        rewarded = perf_counter()
 
-        learned = self.learner.learn(groups, results)
-        for task, result in zip(tasks, results, strict=True):
-            self.curriculum.note(task, disagreed=result.has_signal)
-        updated = perf_counter()
+        # Advantages: each reward is compared with the others of its group, [tasks, G].
+        advantages = [group_advantages(group.totals) for group in rewards]
+        self.curriculum.record(tasks, [has_signal(group) for group in advantages])
+
+        # Update: the objective turns trajectories and advantages into a loss.
+        update_metrics = self.updater.update(step, groups, advantages)
+        seconds = StepSeconds(sampled - started, rewarded - sampled, perf_counter() - rewarded)
 
         with sigterm_deferred():
             if self.run_logger:
-                self.run_logger.step(
-                    {"round": round_, "step": step, "train/rollouts": step * videos}
-                    | rollout_metrics(results)
-                    | {f"train/{name}": value for name, value in learned.items()}
-                    | {"time/rollout": rolled_out - started, "time/judge": judged - rolled_out}
-                    | {"time/update": updated - judged}
-                )
+                self.run_logger.step(round_, step, rewards, advantages, update_metrics, seconds)
                 self.checkpoints.save_latest(step)
             rollouts.prune(groups)
 
@@ -90,7 +90,7 @@ class Trainer:
             self.checkpoints.save_round(round_, step)
 
     def _evaluate(self, round_: int, step: int, can_generate: bool) -> None:
-        """For a round that training has left behind, only ask again about unjudged videos."""
+        """For a round whose weights are gone, only the unjudged videos are judged again."""
         started, settings = perf_counter(), self.plan.recipe.eval
         evaluations = {split: self.plan.evaluation(round_, split) for split in self.plan.held_out}
         if can_generate:
@@ -105,18 +105,18 @@ class Trainer:
             return
 
         boards = {split: evaluation.scoreboard() for split, evaluation in evaluations.items()}
-        if self.second_opinion:
-            evaluations[SECOND_DEV] = second_evaluation(self.plan, round_)
-            boards[SECOND_DEV] = self.second_opinion.judge(round_)
-        for split, board in boards.items() if can_generate else ():
-            reasons = list(board.unjudged.values())
-            self._stop_if_too_many(reasons, len(board.samples), f"round {round_}'s {split} set")
+        if self.second_judge:
+            evaluations[SECOND_DEV] = self.plan.second_evaluation(round_)
+            boards[SECOND_DEV] = self.second_judge.judge(round_)
+        if can_generate:
+            for split, board in boards.items():
+                reasons = list(board.unjudged.values())
+                self._stop_if_too_many(reasons, len(board.samples), f"round {round_}'s {split} set")
         for split, board in boards.items():
             evaluations[split].save(board)
-        row = {"round": round_, "step": step} | evaluation_metrics(boards)
-        if self.second_opinion:
-            row |= self.second_opinion.compare(round_)
-        self.run_logger.evaluation(row | {"time/evaluation": perf_counter() - started}, boards)
+        extra = self.second_judge.compare(round_) if self.second_judge else {}
+        extra["time/evaluation"] = perf_counter() - started
+        self.run_logger.evaluation(round_, step, boards, extra)
 
     def _generator(self, round_: int) -> PipelineGenerator:
         recipe, family = self.plan.recipe, self.policy.family
@@ -127,13 +127,13 @@ class Trainer:
     def _stop_at_alarm(self, round_: int) -> None:
         recipe, alarms = self.plan.recipe, self.plan.folder.alarms(round_)
         if alarms and recipe.alarm.stop and round_ < recipe.train.rounds:
-            raise RunStopped(f"{alarms[0]} To go on all the same, pass --alarm.stop false.")
+            raise RunStopped(f"{alarms[0]} To continue despite it, pass --alarm.stop false.")
 
     def _stop_if_too_many(self, failures: Sequence[str], videos: int, where: str) -> None:
         limit = self.plan.recipe.reward.max_failure_share
         if len(failures) / videos > limit:
             raise RunStopped(
-                f"{len(failures)} of {videos} videos in {where} have no verdicts, which is "
-                f"over reward.max_failure_share ({limit:g}). The first reason: {failures[0]}. "
-                "Mend that, and run the same command again."
+                f"{len(failures)} of {videos} videos in {where} got no score, which is over "
+                f"reward.max_failure_share ({limit:g}). The first reason: {failures[0]}. "
+                "Fix that, and run the same command again."
             )

@@ -9,10 +9,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 from labinstruct.distributed.torch_world import TorchWorld
-from labinstruct.train.learner import Learner
 from labinstruct.train.planning.accelerator import DEVICE, FakeAccelerator
 from labinstruct.train.rollout import Rollouts
 from labinstruct.train.trainer import Trainer
+from labinstruct.train.update import Updater
 
 aten = torch.ops.aten
 # torch's table has only the GPUs' attention kernels, which take the same first arguments.
@@ -62,7 +62,7 @@ def counting_a_run():
     """Gives a count for each phase. That of the rollouts includes their decoding."""
     methods = {
         "rollouts": (Rollouts, "of_step"),
-        "updates": (Learner, "learn"),
+        "updates": (Updater, "learn"),
         "evaluation": (Trainer, "_evaluate"),
     }
     counts = {phase: FlopCount() for phase in methods}

@@ -13,7 +13,7 @@ from labinstruct.cli import main
 
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
-    ["labinstruct.train.launch", "labinstruct.cli.train", "labinstruct.reward.judges.api"]
+    ["labinstruct.train.setup", "labinstruct.cli.train", "labinstruct.reward.judges.api"]
 )
 ON_CPU_AND_LOOPBACK = {
     "CUDA_VISIBLE_DEVICES": "",

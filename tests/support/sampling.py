@@ -3,14 +3,12 @@
 import numpy as np
 import torch
 
-from labinstruct.models.loading import load_family
-from labinstruct.models.noise import Sde
+from labinstruct.models.loading import PLAIN, load_family
 from labinstruct.models.placement import place
-from labinstruct.models.sampler import Sampler, denoise, draw, seeded
-from labinstruct.models.settings import PLAIN
-from labinstruct.train.advantages import advantages
 from labinstruct.train.config import GrpoSettings
-from labinstruct.train.grpo import Grpo
+from labinstruct.train.objectives.grpo import Grpo, Sde
+from labinstruct.train.objectives.sampling import Sampler, denoise, draw, seeded
+from labinstruct.train.update import advantages
 
 CPU = torch.device("cpu")
 NOISY_STEP = Sde(0.7)

@@ -12,7 +12,7 @@ from labinstruct.benchmark.folder import load_tasks
 from labinstruct.benchmark.task import Dimension, Importance, Item, Level, Task
 from labinstruct.models.negative_prompts import Published
 from labinstruct.models.registry import Model
-from labinstruct.models.settings import GenerationSettings
+from labinstruct.models.settings import GenerationSettings, LoadingSettings
 from labinstruct.train.config import Recipe
 
 PHOTO_SIZE = (16, 9)  # only its shape matters
@@ -60,13 +60,11 @@ class Assumptions:
         )
         return self._tasks("test", {level: count for level, (count, _) in BENCHMARK_SIZE.items()})
 
-    def negative_prompt(
-        self, settings: G, model: str, revision: str | None, family: str | None
-    ) -> G:
+    def negative_prompt(self, settings: G, model: str, loading: LoadingSettings) -> G:
         file = settings.negative_prompt_file
         if file is None or Path(file).expanduser().is_file():
             return settings
-        vendors = Model.find(model, revision, family=family).spec.negative_prompt
+        vendors = Model.find(model, loading.revision, family=loading.family).spec.negative_prompt
         note, text = f"The negative prompt's file {file} is missing, and the run will need it.", ""
         if isinstance(vendors, Published):
             note, text = f"{note} The vendor's is {vendors.where}.", vendors.stand_in

@@ -1,83 +1,127 @@
-"""`--dry-run`: a plan that needs no data yet, and a rehearsal that may be impossible."""
+"""`--dry-run`: the judge's bill and a rehearsal, which need no weights and no data."""
 
+import logging
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, cast
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any, cast
 
-from labinstruct.eval.evaluation import Evaluation
+from labinstruct.benchmark.folder import of_level
+from labinstruct.caveats import texts
 from labinstruct.eval.forecast import Forecast
-from labinstruct.models.base import Generator
+from labinstruct.eval.run import EvalOptions, prepare, tasks_to_generate
 from labinstruct.models.hosted.generator import HostedGenerator
 from labinstruct.progress import console, printable
-from labinstruct.reward.judges.settings import JudgeSettings
 from labinstruct.train.config import Recipe
 from labinstruct.train.plan import Plan
 from labinstruct.train.planning.assumptions import Assumptions
 from labinstruct.train.planning.hardware import Hardware
 from labinstruct.train.planning.workload import Workload
+from labinstruct.train.resuming import check_resumable
 
 if TYPE_CHECKING:
     from labinstruct.models.pipeline_generator import PipelineGenerator
     from labinstruct.train.planning.projection import Projection
 
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class DryRun:
+    document: dict[str, Any]
+    """What --json prints."""
+    text: str
+    unreadable: Mapping[str, str] = field(default_factory=dict)
+    """Why a video that already exists cannot be judged, by its name."""
+
+
+def dry_run_training(
+    recipe: Recipe, out: Path | None, allow_leaks: bool, hardware: Hardware
+) -> DryRun:
+    with _assuming() as assumptions:
+        plan = plan_with(assumptions, recipe, out or assumptions.folder, allow_leaks)
+        check_resumable(plan)
+        workload = Workload.of(plan)
+
+        from labinstruct.train.planning.projection import project_training  # slow to import
+
+        projection, notes = _attempt(lambda: project_training(plan, hardware))
+        return DryRun(*_describe(workload, projection, assumptions.notes + workload.notes + notes))
+
+
+def dry_run_evaluation(
+    *,
+    model: str,
+    data: Path | None,
+    out: Path | None,
+    lora: Path | None,
+    level: str | None,
+    samples: int,
+    only_prepared: bool,
+    options: EvalOptions,
+    hardware: Hardware,
+) -> DryRun:
+    with _assuming() as assumptions:
+        if assumed := assumptions.benchmark(data, "--data"):
+            tasks = of_level(assumed, level, "the benchmark")
+        else:
+            tasks = tasks_to_generate(data or Path(), level, only_prepared)
+        options = assumptions.negative_prompt(options, model, options)
+        judge, out = options.judge, out or assumptions.folder
+        generator, evaluation = prepare(model, lora, options, judge.identity(), tasks, samples, out)
+        forecast = Forecast(judge, judge.identity(), evaluation.folder)
+        forecast.add_evaluation(evaluation, generator.params)
+
+        projection = None
+        notes = [*assumptions.notes, *texts(evaluation.caveats), *generator.warnings(tasks)]
+        if not isinstance(generator, HostedGenerator):
+            from labinstruct.train.planning.projection import project_evaluation  # needs torch
+
+            local = cast("PipelineGenerator", generator)
+            projection, more = _attempt(
+                lambda: project_evaluation(local, lora, evaluation, judge, hardware)
+            )
+            notes += more
+        return DryRun(*_describe(forecast, projection, notes), forecast.unreadable)
+
 
 def plan_with(assumptions: Assumptions, recipe: Recipe, out: Path, allow_leaks: bool) -> Plan:
-    model = (recipe.model.path, recipe.model.revision, recipe.model.family)
     filled = {
-        "rollout": assumptions.negative_prompt(recipe.rollout, *model),
-        "eval": assumptions.negative_prompt(recipe.eval, *model),
+        "rollout": assumptions.negative_prompt(recipe.rollout, recipe.model.path, recipe.model),
+        "eval": assumptions.negative_prompt(recipe.eval, recipe.model.path, recipe.model),
     }
     recipe = recipe.model_copy(update=filled)
     return Plan.of(recipe, out, allow_leaks, assumptions.splits(recipe))
 
 
-@dataclass(frozen=True)
-class Rehearsed:
-    projection: "Projection | None" = None
-    notes: list[str] = field(default_factory=list)
-
-    @classmethod
-    def attempt(cls, project: Callable[[], "Projection"]) -> Self:
-        try:
-            with console.status("Rehearsing"), warnings.catch_warnings(action="ignore"):
-                projection = project()
-        except Exception as error:  # a library may raise anything, and the rest is still of use
-            reason = printable(f"{type(error).__name__}: {error}")[:400].rstrip(".")
-            return cls(
-                notes=[
-                    f"This model could not be rehearsed ({reason}). Its memory and hours are "
-                    "unconfirmed: measure them with train --smoke."
-                ]
-            )
-        return cls(projection, list(projection.notes))
-
-    def beside(self, bill: Workload | Forecast, notes: list[str]) -> tuple[dict[str, Any], str]:
-        """The whole dry run, as JSON and as text."""
-        notes = notes + self.notes
-        figures = self.projection.to_json() if self.projection else None
-        lines = [str(part) for part in (bill, self.projection) if part]
-        document = bill.to_json() | {"rehearsal": figures, "notes": notes}
-        return document, "\n".join([*lines, *map(printable, notes)])
+@contextmanager
+def _assuming() -> Iterator[Assumptions]:
+    with TemporaryDirectory() as scratch:
+        yield Assumptions(Path(scratch))
 
 
-def rehearsed_training(plan: Plan, hardware: Hardware) -> Rehearsed:
-    from labinstruct.train.planning.projection import project_training  # loads torch
+def _attempt(project: Callable[[], "Projection"]) -> "tuple[Projection | None, list[str]]":
+    """Return the projection and its notes, or a note on why there is none."""
+    try:
+        with console.status("Rehearsing"), warnings.catch_warnings(action="ignore"):
+            projection = project()
+    except Exception as error:  # a library may raise anything, and the bill is still of use
+        logger.debug("The rehearsal failed.", exc_info=True)
+        reason = printable(f"{type(error).__name__}: {error}")[:400].rstrip(".")
+        return None, [
+            f"This model could not be rehearsed ({reason}). Its memory and hours are "
+            "unconfirmed: measure them with train --smoke."
+        ]
+    return projection, list(projection.notes)
 
-    return Rehearsed.attempt(lambda: project_training(plan, hardware))
 
-
-def rehearsed_evaluation(
-    generator: Generator,
-    lora: Path | None,
-    evaluation: Evaluation,
-    judge: JudgeSettings,
-    hardware: Hardware,
-) -> Rehearsed:
-    if isinstance(generator, HostedGenerator):
-        return Rehearsed()
-    from labinstruct.train.planning.projection import project_evaluation  # loads torch
-
-    local = cast("PipelineGenerator", generator)
-    return Rehearsed.attempt(lambda: project_evaluation(local, lora, evaluation, judge, hardware))
+def _describe(
+    bill: Workload | Forecast, projection: "Projection | None", notes: list[str]
+) -> tuple[dict[str, Any], str]:
+    rehearsal = projection.to_json() if projection else None
+    lines = [str(part) for part in (bill, projection) if part]
+    document = bill.to_json() | {"rehearsal": rehearsal, "notes": notes}
+    return document, "\n".join([*lines, *map(printable, notes)])

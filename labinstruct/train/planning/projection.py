@@ -28,8 +28,8 @@ from labinstruct.train.planning.memory import (
     training_remedy,
 )
 from labinstruct.train.planning.rehearsal import (
+    ParamsByLevel,
     Rehearsal,
-    Shots,
     rehearse_evaluation,
     rehearse_training,
 )
@@ -115,11 +115,11 @@ class Projection:
 
 def project_training(plan: Plan, hardware: Hardware) -> Projection:
     recipe = plan.recipe
-    rollout_shots = _largest_by_level(plan.training_tasks, plan.rollout_params)
-    video_shots = _largest_by_level(plan.held_out_tasks, plan.evaluation_params)
+    rollout_params = _largest_by_level(plan.training_tasks, plan.rollout_params)
+    video_params = _largest_by_level(plan.held_out_tasks, plan.evaluation_params)
 
     def rehearse(recipe: Recipe) -> Rehearsal:
-        return rehearse_training(plan.model, recipe, rollout_shots, video_shots)
+        return rehearse_training(plan.model, recipe, rollout_params, video_params)
 
     rehearsal = rehearse(recipe)
     groups, drawn = rehearsal.groups, tasks_of_run(plan)
@@ -177,7 +177,9 @@ def project_evaluation(
     return Projection(hardware, flops, samples * one_sample, memory, remedy, host, notes)
 
 
-def _largest_by_level(tasks: Sequence[Task], params: Callable[[Task], GenerationParams]) -> Shots:
+def _largest_by_level(
+    tasks: Sequence[Task], params: Callable[[Task], GenerationParams]
+) -> ParamsByLevel:
     """The largest stands for its level, since photos of any shape get about the same area."""
     by_level = {level: [task for task in tasks if task.level is level] for level in Level}
     return {level: largest(some, params) for level, some in by_level.items() if some}

@@ -21,17 +21,17 @@ from labinstruct.models.registry import Model
 from labinstruct.models.settings import GenerationParams, LoadingSettings
 from labinstruct.models.weightless import load_weightless, weight_bytes
 from labinstruct.train.config import Recipe
-from labinstruct.train.learner import Learner
-from labinstruct.train.objective import Objective
+from labinstruct.train.objectives.base import Objective
 from labinstruct.train.planning.accelerator import DEVICE, FakeAccelerator, LeftTheDevice
 from labinstruct.train.planning.layouts import from_layout, layout_of, signature
 from labinstruct.train.planning.schedule import Stretches
 from labinstruct.train.policy import add_adapter, objective_of
+from labinstruct.train.update import Updater
 
 # While a sharded block runs: its own weights, the buffer that gathered them, and another rank's.
 GATHERED_BLOCKS = 3
 
-Shots = Mapping[Level, tuple[Task, GenerationParams]]
+ParamsByLevel = Mapping[Level, tuple[Task, GenerationParams]]
 
 
 @dataclass
@@ -89,21 +89,23 @@ class Rehearsal:
         return 0
 
 
-def rehearse_training(model: Model, recipe: Recipe, rollouts: Shots, videos: Shots) -> Rehearsal:
+def rehearse_training(
+    model: Model, recipe: Recipe, rollouts: ParamsByLevel, videos: ParamsByLevel
+) -> Rehearsal:
     family = load_weightless(model, DEVICE, recipe.model.dtype, recipe.model)
     with init_empty_weights():
         lora = add_adapter(family, recipe)
     with _counting(model, family) as counter:
         objective = objective_of(recipe, lora, DEVICE)
-        learner = Learner(lora, objective, recipe.train, TorchWorld(DEVICE))
+        updater = Updater(lora, objective, recipe.train, TorchWorld(DEVICE))
         with counter.work():
-            learner.apply()  # which makes the optimiser's state
-        learner.optimizer.zero_grad()
+            updater.apply_gradients()  # which makes the optimiser's state
+        updater.optimizer.zero_grad()
         state_bytes = counter.accelerator.live_bytes
         with counter.work() as optimizer_step:
             _add_gradients(lora)
-            learner.apply()
-        learner.optimizer.zero_grad()
+            updater.apply_gradients()
+        updater.optimizer.zero_grad()
 
         groups = {
             level: _group(counter, family, lora, objective, recipe.rollout.group_size, *each)
@@ -114,7 +116,7 @@ def rehearse_training(model: Model, recipe: Recipe, rollouts: Shots, videos: Sho
 
 
 def rehearse_evaluation(
-    model: Model, loading: LoadingSettings, lora_rank: int | None, videos: Shots
+    model: Model, loading: LoadingSettings, lora_rank: int | None, videos: ParamsByLevel
 ) -> Rehearsal:
     family = load_weightless(model, DEVICE, "auto", loading)
     if lora_rank:
@@ -137,33 +139,35 @@ def _group(
     counter: "Counter",
     family: Family,
     lora: Lora,
-    objective: Objective,
+    objective: Objective[Any],
     size: int,
     task: Task,
     params: GenerationParams,
 ) -> GroupWork:
-    """All of a group is sampled. Its first batch alone is decoded and trained on."""
+    """The whole group is sampled, but only its first batch is decoded and trained on."""
     held_before = counter.accelerator.live_bytes
-    record: list[Any] = []
     with counter.work() as encoding:
         flow = family.flow(task, params, family.encode(task, params))
     with counter.work() as sampling:
-        latents, *_ = objective.sample(flow, 0, range(size), record)
+        trajectories = list(objective.sample(flow, 0, range(size)))
     held_bytes = counter.accelerator.live_bytes - held_before
+    first = trajectories[0]
     with counter.work() as decoding, suppress(LeftTheDevice):
-        flow.decode(latents)
-    decoding.flops *= size / len(latents)
+        flow.decode(first.latents)
+    decoding.flops *= size / len(first.members)
 
     parts = []
-    advantages = torch.ones(size, device=DEVICE)
-    for entry in (entry for entry in record if 0 in entry.members):
+    losses = objective.losses(flow, [first], torch.ones(size, device=DEVICE), on_policy=False)
+    while True:
         with counter.work() as part:
             _add_gradients(lora)
-            for loss in objective.losses(flow, [entry], advantages, fresh=False):
+            if loss := next(losses, None):
                 loss.values.sum().backward()
         for weight in lora.weights.values():
             weight.grad = None
-        parts.append(_repeated(part, size / len(entry.members)))
+        if loss is None:
+            break
+        parts.append(_repeated(part, size / len(loss.members)))
     update = Work(np.concatenate([p.flops for p in parts]), max(p.peak_bytes for p in parts))
     return GroupWork(encoding, sampling, decoding, update, held_bytes)
 

@@ -27,13 +27,15 @@ from labinstruct.reward.evaluator import Evaluator
 from labinstruct.reward.judges import Judge
 from labinstruct.reward.judges.settings import CACHE
 from labinstruct.runs.folder import RunFolder
-from labinstruct.train.learner import Learner
+from labinstruct.train.config import Recipe
 from labinstruct.train.plan import Plan
 from labinstruct.train.planning.contact_sheet import write_contact_sheet
 from labinstruct.train.planning.schedule import Cost, Schedule
 from labinstruct.train.policy import Policy
 from labinstruct.train.preflight import preflight
-from labinstruct.train.rollout import GroupResult, Rollouts
+from labinstruct.train.resuming import check_resumable
+from labinstruct.train.rollout import Rollouts
+from labinstruct.train.update import Advantages, Updater, group_advantages, has_signal
 
 logger = logging.getLogger(__name__)
 
@@ -87,8 +89,21 @@ class Smoke:
         return "\n".join(lines)
 
 
-def smoke(plan: Plan, judge: Judge, world: TorchWorld) -> Smoke:
-    """It spends from the run's cap, but has its own folder and cache, so each is timed afresh."""
+def smoke(recipe: Recipe, out: Path, allow_leaks: bool) -> Smoke | None:
+    """Return the measurements on the main process, and None on the others."""
+    plan = Plan.of(recipe, out, allow_leaks)
+    check_resumable(plan)
+    world = TorchWorld.join(recipe.train.hang_timeout)
+    # A local second judge takes memory, so it is loaded although nothing is asked of it.
+    second = recipe.second_judge.open() if recipe.second_judge and world.is_main else None
+    measured = _measure(plan, recipe.judge.open(), world)
+    del second
+    world.close()
+    return measured if world.is_main else None
+
+
+def _measure(plan: Plan, judge: Judge, world: TorchWorld) -> Smoke:
+    """This spends from the run's cap. It has its own folder and cache, so the judge is timed."""
     recipe, run = plan.recipe, plan.folder.path
     for warning in plan.warnings() if world.is_main else ():
         logger.warning(printable(warning))
@@ -98,7 +113,7 @@ def smoke(plan: Plan, judge: Judge, world: TorchWorld) -> Smoke:
     plan = replace(plan, folder=RunFolder(folder))
     settings = recipe.judge.model_copy(update={"cache": str(folder / CACHE)})
     with settings.evaluator(judge, run, world.size) as evaluator:
-        world.broadcast(lambda: try_judge(evaluator, plan.shots()))
+        world.broadcast(lambda: try_judge(evaluator, plan.example_videos()))
         policy = Policy.load(plan, world)
         preflight(plan, policy, world)
         group, unjudged = _one_group_each(plan, policy, evaluator, world)
@@ -133,25 +148,25 @@ def smoke(plan: Plan, judge: Judge, world: TorchWorld) -> Smoke:
 def _one_group_each(
     plan: Plan, policy: Policy, evaluator: Evaluator, world: TorchWorld
 ) -> tuple[GroupTimes, dict[str, str]]:
-    """Of the longest videos, which set the peak of memory. Also why any rollout went unjudged."""
+    """Time a group of the longest videos, which set the peak of memory. Also return failures."""
     frames = plan.recipe.rollout.frames_of
     most = max(map(frames, plan.training_tasks))
     longest = [task for task in plan.training_tasks if frames(task) == most]
     rollouts = Rollouts(plan, policy, world, evaluator)
     all_at_once = plan.recipe.train.model_copy(update={"updates_per_step": 1})
-    learner = Learner(policy.lora, policy.objective, all_at_once, world)
+    updater = Updater(policy.lora, policy.objective, all_at_once, world)
 
     started = perf_counter()
-    groups = rollouts.of_step(1, 1, list(islice(cycle(longest), world.size)))
-    rolled_out = perf_counter()
-    results = rollouts.results(groups)
-    if not any(result.rewards for result in results):
-        raise RunStopped(f"No rollout has verdicts. The first reason: {results[0].failures[0]}.")
-    judged = perf_counter()
-    learner.learn(groups, [_with_signal(result) for result in results])
-    times = GroupTimes(rolled_out - started, judged - rolled_out, perf_counter() - judged)
+    groups = rollouts.sample(1, 1, list(islice(cycle(longest), world.size)))
+    sampled = perf_counter()
+    rewards = rollouts.rewards(groups)
+    if all(total is None for group in rewards for total in group.totals):
+        raise RunStopped(f"No rollout got a reward. The first reason: {rewards[0].failures[0]}.")
+    rewarded = perf_counter()
+    updater.update(1, groups, [_with_signal(group_advantages(group.totals)) for group in rewards])
+    times = GroupTimes(sampled - started, rewarded - sampled, perf_counter() - rewarded)
     return times, {
-        f"{len(r.failures)} of group {r.slot}": r.failures[0] for r in results if r.failures
+        f"{len(g.failures)} of group {g.slot}": g.failures[0] for g in rewards if g.failures
     }
 
 
@@ -170,11 +185,11 @@ def _videos_to_show(folder: Path) -> dict[str, Path]:
     return shown
 
 
-def _with_signal(result: GroupResult) -> GroupResult:
+def _with_signal(advantages: Advantages) -> Advantages:
     """A group that ties would skip the backward pass, and with it most of the memory."""
-    if result.has_signal:
-        return result
-    return replace(result, advantages=[None if a is None else 1.0 for a in result.advantages])
+    if has_signal(advantages):
+        return advantages
+    return [None if advantage is None else 1.0 for advantage in advantages]
 
 
 def _longest_video(

@@ -9,10 +9,9 @@ from labinstruct.caveats import (
 )
 from labinstruct.eval.forecast import Forecast
 from labinstruct.llm.usage import Usage
-from labinstruct.reward.judges import Identity
+from labinstruct.runs.folder import SECOND_JUDGE
 from labinstruct.train.curriculum import tasks_of_run
 from labinstruct.train.plan import Plan
-from labinstruct.train.second_opinion import SECOND
 
 
 @dataclass(frozen=True)
@@ -24,8 +23,8 @@ class Workload:
     """The second judge's, which has its own prices."""
 
     @classmethod
-    def of(cls, plan: Plan, judge: Identity, second_judge: Identity | None) -> Self:
-        recipe = plan.recipe
+    def of(cls, plan: Plan) -> Self:
+        recipe, judge = plan.recipe, plan.recipe.judge.identity()
         training, evaluation = (Forecast(recipe.judge, judge, plan.folder.path) for _ in range(2))
         groups = Counter(task.id for task in tasks_of_run(plan))
         for task in plan.training_tasks:
@@ -35,8 +34,10 @@ class Workload:
         for task in plan.held_out_tasks:
             evaluation.add_planned(task, plan.evaluation_params(task), videos)
         second = None
-        if recipe.second_judge and second_judge:
-            second = Forecast(recipe.second_judge, second_judge, plan.folder.path / SECOND)
+        if recipe.second_judge:
+            second = Forecast(
+                recipe.second_judge, recipe.second_judge.identity(), plan.folder.path / SECOND_JUDGE
+            )
             for task in plan.held_out["dev"]:
                 second.add_planned(task, plan.evaluation_params(task), videos)
         return cls(plan, training, evaluation, second)
@@ -67,14 +68,12 @@ class Workload:
 
     @property
     def notes(self) -> list[str]:
-        cap = self.plan.recipe.judge.exceeded_by(self.usage)
-        return [
-            "One trial request, retries and a model's hidden reasoning come on top.",
-            *[f"That is over judge.{cap}, where the run would stop."] * bool(cap),
-            *["This counts the steps already taken, too."] * self.plan.folder.latest.exists(),
-            *texts(self.plan.caveats),
-            *self.plan.warnings(),
-        ]
+        notes = ["One trial request, retries and a model's hidden reasoning are not included."]
+        if cap := self.plan.recipe.judge.exceeded_by(self.usage):
+            notes.append(f"That is over judge.{cap}, where the run would stop.")
+        if self.plan.folder.latest.exists():
+            notes.append("This counts the steps already taken, too.")
+        return [*notes, *texts(self.plan.caveats), *self.plan.warnings()]
 
     def __str__(self) -> str:
         describe, share = self.plan.recipe.judge.describe, self.evaluations_share

@@ -1,4 +1,4 @@
-"""Weights & Biases."""
+"""Send a run's settings, metrics and sample videos to Weights & Biases."""
 
 import logging
 import os
@@ -17,7 +17,7 @@ from labinstruct.eval.generating import video_path
 from labinstruct.eval.samples import Sample
 from labinstruct.eval.scoreboard import Scoreboard
 from labinstruct.reward.scoring import missed
-from labinstruct.runs.folder import RunRecord
+from labinstruct.train.config import Recipe
 
 logger = logging.getLogger(__name__)
 
@@ -32,9 +32,9 @@ AXES = {
 }
 
 
-class Tracker:
-    def __init__(self, record: RunRecord, folder: Path, notes: Sequence[str]) -> None:
-        settings = record.recipe.wandb
+class WandbLogger:
+    def __init__(self, recipe: Recipe, run_id: str, folder: Path, notes: Sequence[str]) -> None:
+        settings = recipe.wandb
         self._environment = ExitStack()
         try:
             mode = _usual_mode() if settings.mode == "auto" else settings.mode
@@ -44,19 +44,23 @@ class Tracker:
                     patch.dict(os.environ, WANDB_DATA_DIR=str(folder / "wandb" / "data"))
                 )
             self._run = wandb.init(
-                id=record.id,
+                id=run_id,
                 resume="allow" if mode == "online" else None,
                 project=settings.project,
                 entity=settings.entity,
                 name=settings.name or folder.name,
+                group=settings.group,
+                tags=settings.tags or None,
                 notes=" ".join(notes),
                 dir=folder,
                 mode=mode,
                 settings=wandb.Settings(console="off", silent=True),
             )
         except wandb.Error as error:
-            raise InputError(f"W&B: {error} To go on without it: --wandb.mode offline.") from None
-        self._run.config.update(record.recipe.model_dump(mode="json"), allow_val_change=True)
+            raise InputError(
+                f"W&B: {error} To run without it, pass --wandb.mode offline."
+            ) from None
+        self._run.config.update(recipe.model_dump(mode="json"), allow_val_change=True)
         for keys, axis in AXES.items():
             self._run.define_metric(keys, step_metric=axis)
         if mode == "online":
@@ -85,7 +89,7 @@ def _usual_mode() -> Literal["online", "offline", "disabled"]:
 
 
 def sample_table(round_: int, board: Scoreboard, videos: Path) -> wandb.Table:
-    """The same tasks in every round, whatever their score."""
+    """Show the same tasks in every round, whatever their scores are."""
     shown = {task.id for task in spread(board.tasks, VIDEOS_SHOWN)}
     samples = (s for s in board.samples if s.number == 1 and s.task.id in shown)
     return wandb.Table(columns=list(COLUMNS), data=[_row(round_, s, videos) for s in samples])

@@ -26,8 +26,8 @@ class Checkpoints:
     folder: RunFolder
     lora: Lora
     optimizer: torch.optim.Optimizer
-    others: Mapping[str, torch.Tensor]
-    """What else lasts from step to step. It is restored in place."""
+    extra_state: Mapping[str, torch.Tensor]
+    """The other tensors that last from step to step. They are restored in place."""
 
     def save_round(self, round_: int, step: int) -> None:
         with staged(self.folder.checkpoint(round_)) as stage, _writing(stage):
@@ -36,12 +36,12 @@ class Checkpoints:
             self._save_state(stage / STATE, step)
 
     def save_latest(self, step: int) -> None:
-        """One file holds it all, because a file can be replaced in one move and a folder can't."""
+        """Everything goes in one file, because a file can be replaced atomically."""
         with staged(self.folder.latest / STATE) as stage, _writing(stage):
             self._save_state(stage, step)
 
     def prune(self, keep: int | None) -> None:
-        """Only once the last round is evaluated, since it may be the best."""
+        """Call this only after the last round is evaluated, since that may be the best."""
         if keep is not None:
             best = best_round(self.folder)
             for round_ in set(self.folder.saved_rounds[:-keep]) - {best}:
@@ -55,7 +55,7 @@ class Checkpoints:
             return 0
         step, file = max(saved)
         tensors = load_file(file)
-        for name, tensor in self.others.items():
+        for name, tensor in self.extra_state.items():
             tensor.copy_(tensors.get(name, tensor))  # a run that does not use one may lack it
         moments = {}
         for index, (name, weight) in enumerate(self.lora.weights.items()):
@@ -67,7 +67,7 @@ class Checkpoints:
         return step
 
     def _save_state(self, file: Path, step: int) -> None:
-        tensors = dict(self.others) | {
+        tensors = dict(self.extra_state) | {
             f"{kind}/{name}": tensor
             for name, weight in self.lora.weights.items()
             for kind, tensor in {"weight": weight, **self.optimizer.state.get(weight, {})}.items()
@@ -78,10 +78,10 @@ class Checkpoints:
 
 @contextmanager
 def _writing(stage: Path) -> Iterator[None]:
-    """On to the disk before it replaces anything, in case the node loses power."""
+    """Flush the files to disk before they replace anything, in case the node loses power."""
     try:
         yield
-    except SafetensorError as error:  # which is what it makes of a full disk
+    except SafetensorError as error:  # safetensors reports a full disk so
         raise RunStopped(f"{stage.parent} cannot be written ({error}). {MAKE_ROOM}") from None
     for file in filter(Path.is_file, [stage, *stage.rglob("*")]):
         with file.open("rb") as written:

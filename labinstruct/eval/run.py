@@ -1,0 +1,221 @@
+"""The public `evaluate` function, and what it returns."""
+
+import gc
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import Field
+
+from labinstruct.benchmark.contamination import caveats_of
+from labinstruct.benchmark.folder import load_tasks, prepared, require_inputs
+from labinstruct.benchmark.task import Task
+from labinstruct.distributed.world import join_world
+from labinstruct.errors import InputError
+from labinstruct.eval.entries import Entry
+from labinstruct.eval.evaluation import Evaluation
+from labinstruct.eval.generating import resume_info_in
+from labinstruct.eval.judging import refuse_other_judges, try_judge
+from labinstruct.eval.report.html_report import write_report
+from labinstruct.eval.scoreboard import Scoreboard
+from labinstruct.eval.summary import Summary
+from labinstruct.liveness import HANG_TIMEOUT, MAX_HANG_TIMEOUT
+from labinstruct.models.base import Generator
+from labinstruct.models.choosing import open_generator
+from labinstruct.models.hosted.settings import Hosting
+from labinstruct.models.settings import (
+    FrameCounts,
+    GenerationSettings,
+    LoadingSettings,
+    params_per_level,
+)
+from labinstruct.progress import default_logging, printable
+from labinstruct.reward.judges import Identity, Judge
+from labinstruct.reward.judges.settings import JudgeSettings
+from labinstruct.reward.scoring import Score
+from labinstruct.schema import fold, nest, plain_values, validate
+
+logger = logging.getLogger(__name__)
+
+# The other keys of a judge say how to build one, so they cannot apply to an object.
+KEYS_FOR_A_JUDGE_OBJECT = ("judge.votes", "judge.concurrency", "judge.cache")
+
+
+@dataclass(frozen=True)
+class MeanScore(Score):
+    """The nine metrics as means over tasks, from 0 to 100."""
+
+    intervals: dict[str, tuple[float, float]] | None
+    """Each metric's 95 % interval. This is None with fewer than five source videos."""
+    judged: int
+    total: int
+
+
+@dataclass(frozen=True)
+class Scores:
+    """The scores of one evaluation, as in its scores.json. A level with no judged task is None."""
+
+    L1: MeanScore | None
+    L2: MeanScore | None
+    pooled: MeanScore | None
+    tasks: dict[str, Score] = field(repr=False)
+    """The metrics of each judged task, from 0 to 100, by its id."""
+    unjudged: dict[str, str]
+    """Why a video has no verdicts, by its name. Such a video is left out of the means."""
+    notes: list[str]
+    """What you must know before quoting these scores."""
+    contaminated: bool
+    folder: Path
+
+    @classmethod
+    def of(cls, board: Scoreboard, folder: Path) -> Self:
+        return cls(
+            **{view: _mean_score(summary) for view, summary in board.views.items()},
+            tasks={task: Score(**metrics) for task, metrics in board.judged.items()},
+            unjudged=board.unjudged,
+            notes=board.notes,
+            contaminated=board.is_contaminated,
+            folder=folder,
+        )
+
+
+def _mean_score(summary: Summary) -> MeanScore | None:
+    if summary.metrics is None:
+        return None
+    return MeanScore(**summary.metrics, intervals=summary.intervals, **summary.coverage)
+
+
+def evaluate(
+    *,
+    model: str | os.PathLike[str],
+    data: str | os.PathLike[str],
+    judge: Judge | str,
+    out: str | os.PathLike[str],
+    lora: str | os.PathLike[str] | None = None,
+    level: str | None = None,
+    seed: int = 0,
+    samples: int = 1,
+    only_prepared: bool = False,
+    overrides: Mapping[str, Any] | None = None,
+) -> Scores:
+    """Generate, judge, score and write a report. A second call does only what is missing.
+
+    Args:
+        model: A folder, a Hub id, or a short name such as wan2.2 or seedance2.0.
+        data: A data folder with first frames.
+        judge: A judge object, or a name as `--judge.model` takes it.
+        out: The folder for videos/, verdicts/, scores.json and report.html.
+        lora: The folder of a checkpoint or an export.
+        level: "L1" or "L2", to evaluate only that level.
+        seed: The seed of the noise, which also depends on each task's id.
+        samples: The number of videos for each task.
+        only_prepared: Leave out the tasks that have no first frame yet.
+        overrides: Any other flag of `labinstruct eval`, such as {"steps": 20, "judge.votes": 3}.
+
+    Raises:
+        InputError: A file or setting is wrong.
+        RunStopped: The judge's spending cap was reached.
+    """
+    out, adapter = Path(out), Path(lora) if lora else None
+    options = EvalOptions.of(judge, overrides or {})
+    tasks = tasks_to_generate(Path(data), level, only_prepared)
+    identity = options.judge.identity() if isinstance(judge, str) else _identity(judge, options)
+    generator, evaluation = prepare(str(model), adapter, options, identity, tasks, samples, out)
+
+    with default_logging():
+        world = join_world(options.hang_timeout)  # first, so that a local judge finds its GPU
+        if world.is_main:
+            for warning in generator.warnings(tasks):
+                logger.warning(printable(warning))
+        opened = options.judge.open() if isinstance(judge, str) else judge
+        with options.judge.evaluator(opened, out, world.size) as evaluator:
+            if world.is_main and not evaluation.scoreboard().judged:
+                try_judge(evaluator, params_per_level(tasks, generator.params))
+            evaluation.share(world, generator).run(generator, evaluator, seed)
+        world.close()
+    del generator, opened, evaluator
+    gc.collect()  # in a notebook, the next call needs the GPU's memory
+
+    board = evaluation.scoreboard()
+    if world.is_main:
+        evaluation.save(board)
+        entry = Entry("With the adapter" if lora else "Base model", board, evaluation.videos)
+        write_report(out / "report.html", title_of(str(model), adapter), [entry])
+    return Scores.of(board, out)
+
+
+class EvalOptions(GenerationSettings, LoadingSettings):
+    """The flags of `labinstruct eval` that are not parameters of `evaluate`."""
+
+    judge: JudgeSettings
+    hosted: Hosting = Hosting()
+    hang_timeout: float = Field(HANG_TIMEOUT, ge=1, le=MAX_HANG_TIMEOUT)
+
+    @classmethod
+    def of(cls, judge: Judge | str, overrides: Mapping[str, Any]) -> Self:
+        values = {fold(key): value for key, value in plain_values(overrides).items()}
+        if isinstance(judge, str):
+            values["judge.model"] = judge
+        else:
+            _check_judge_object(judge, list(values))
+            values["judge.model"] = judge.identity.model
+        return validate(cls, nest(FrameCounts.spelt_out(values), "settings"), "settings")
+
+    @property
+    def video(self) -> GenerationSettings:
+        return GenerationSettings(**self.of_videos())
+
+    @property
+    def loading(self) -> LoadingSettings:
+        return LoadingSettings(**self.model_dump(include=set(LoadingSettings.model_fields)))
+
+
+def tasks_to_generate(data: Path, level: str | None, only_prepared: bool) -> list[Task]:
+    tasks = load_tasks(data, level)
+    if only_prepared:
+        tasks = prepared(tasks)
+    require_inputs(tasks)
+    return tasks
+
+
+def prepare(
+    model: str,
+    lora: Path | None,
+    options: EvalOptions,
+    judge: Identity,
+    tasks: Sequence[Task],
+    samples: int,
+    out: Path,
+) -> tuple[Generator, Evaluation]:
+    """Check all that can be checked before any weights load, or any request is paid for."""
+    evaluation = Evaluation(out, tasks, samples=samples)
+    resume = resume_info_in(evaluation.videos)
+    generator = open_generator(model, options.video, lora, options.loading, options.hosted, resume)
+    for _, verdicts in evaluation.by_sample.values():
+        refuse_other_judges(judge, tasks, verdicts)
+    return generator, replace(evaluation, caveats=caveats_of(lora) + generator.caveats(tasks))
+
+
+def title_of(model: str, lora: Path | None) -> str:
+    return f"{model} with {lora}" if lora else model
+
+
+def _identity(judge: Judge, options: EvalOptions) -> Identity:
+    return judge.identity.model_copy(update={"votes": options.judge.votes})
+
+
+def _check_judge_object(judge: Judge, keys: Sequence[str]) -> None:
+    if isinstance(judge, type) or not isinstance(getattr(judge, "identity", None), Identity):
+        raise InputError(
+            f"judge is {judge!r}, which is not a judge. Pass an object with an `identity` and an "
+            "`answer` method, such as ApiJudge(...), or the name of a judge."
+        )
+    for key in keys:
+        if key.startswith("judge.") and key not in KEYS_FOR_A_JUDGE_OBJECT:
+            raise InputError(
+                f"overrides has {key}, which cannot apply to a judge object. Pass the judge's "
+                "name as `judge` instead, or remove that key."
+            )

@@ -1,0 +1,126 @@
+"""Turn steps and evaluations into metrics, for metrics.jsonl, W&B, the terminal and the report."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from statistics import fmean
+
+from labinstruct.eval.entries import Reader
+from labinstruct.eval.samples import percent
+from labinstruct.eval.scoreboard import Scoreboard
+from labinstruct.eval.summary import VIEWS, mean_metrics
+from labinstruct.reward.terms import Reward
+from labinstruct.runs.metrics_file import MetricsFile, Row
+from labinstruct.runs.report import write_run_report
+from labinstruct.train.monitor.wandb_logger import WandbLogger, sample_table
+from labinstruct.train.plan import Plan
+from labinstruct.train.rollout import GroupRewards
+from labinstruct.train.update import Advantages, has_signal
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class StepSeconds:
+    rollout: float
+    judge: float
+    """The wait that remains after the last rollout, with the time that reward terms take."""
+    update: float
+
+
+@dataclass(frozen=True)
+class RunLogger:
+    plan: Plan
+    metrics_file: MetricsFile
+    wandb: WandbLogger
+
+    def step(
+        self,
+        round_: int,
+        step: int,
+        groups: Sequence[GroupRewards],
+        advantages: Sequence[Advantages],
+        update_metrics: Row,
+        seconds: StepSeconds,
+    ) -> None:
+        videos = sum(len(group.rewards) for group in groups)
+        metrics = {
+            "rollouts": step * videos,
+            **_reward_metrics(groups),
+            "no_signal_share": fmean(not has_signal(group) for group in advantages),
+            **_video_metrics(groups),
+            **update_metrics,
+        }
+        row: Row = {"round": round_, "step": step}
+        row |= _prefixed("train", metrics) | _prefixed("time", asdict(seconds))
+        self.metrics_file.add(row)
+        self.wandb.log(row)
+
+        logger.info(
+            f"  step {step}: reward {metrics['reward']:.3f}, "
+            f"no signal in {metrics['no_signal_share']:.0%} of groups"
+        )
+        if failures := [reason for group in groups for reason in group.failures]:
+            logger.warning(
+                f"  {len(failures)} of {videos} rollouts got no reward, and left their groups. "
+                f"The first reason: {failures[0]}"
+            )
+
+    def evaluation(
+        self, round_: int, step: int, boards: Mapping[str, Scoreboard], extra: Row
+    ) -> None:
+        row: Row = {"round": round_, "step": step}
+        for split, board in boards.items():
+            row |= _prefixed(split, _evaluation_metrics(board))
+        row |= extra
+        self.metrics_file.add(row)
+        videos = self.plan.evaluation(round_, "test").videos
+        self.wandb.log(row | {"samples": sample_table(round_, boards["test"], videos)})
+
+        overalls = (
+            f"{split} {board.views['pooled'].number()} "
+            f"({len(board.judged)}/{len(board.tasks)} judged)"
+            for split, board in boards.items()
+        )
+        logger.info(f"Round {round_}, pooled Overall: {', '.join(overalls)}")
+        for alarm in self.plan.folder.alarms(round_):
+            logger.warning(alarm)
+            self.wandb.alert(alarm)
+
+    def write_report(self) -> None:
+        write_run_report(self.plan.folder, self.plan.folder.report, Reader())
+
+
+def _reward_metrics(groups: Sequence[GroupRewards]) -> Row:
+    rewards = [each for group in groups for each in group.rewards if isinstance(each, Reward)]
+    terms = {name: fmean(reward.terms[name] for reward in rewards) for name in rewards[0].terms}
+    return {
+        "reward": fmean(reward.total for reward in rewards),
+        **_prefixed("reward", terms),
+        "judge_failures": sum(len(group.failures) for group in groups),
+        "term_failures": sum(len(group.scores) for group in groups) - len(rewards),
+    }
+
+
+def _video_metrics(groups: Sequence[GroupRewards]) -> Row:
+    row: Row = {}
+    if measured := [group.collapse_metrics for group in groups if group.collapse_metrics]:
+        row |= {name: fmean(group[name] for group in measured) for name in measured[0]}
+    for view in VIEWS:
+        scores = [percent(s) for g in groups if view in ("pooled", g.level) for s in g.scores]
+        row |= _prefixed(view, mean_metrics(scores) or {})
+    return row
+
+
+def _evaluation_metrics(board: Scoreboard) -> Row:
+    row: Row = {}
+    for view, summary in board.views.items():
+        row |= _prefixed(view, summary.metrics or {})
+        if interval := summary.number().interval:
+            low, high = interval
+            row |= _prefixed(view, {"overall_low": low, "overall_high": high})
+    return row | {"judged": len(board.judged), "judge_failures": len(board.unjudged)}
+
+
+def _prefixed(prefix: str, metrics: Mapping[str, float]) -> Row:
+    return {f"{prefix}/{name}": value for name, value in metrics.items()}

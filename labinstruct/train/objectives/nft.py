@@ -1,0 +1,126 @@
+"""DiffusionNFT (arXiv:2509.16117): regress towards a group's better videos, and from its worse.
+
+It needs no log-probabilities. An exponential moving average (EMA) of the adapter samples with
+deterministic steps, each video from its own noise. For the loss, the videos are noised again to
+the levels of the window's steps.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, ClassVar
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from labinstruct.models.base import Flow
+from labinstruct.schema import Settings
+from labinstruct.train.objectives.base import MAX_ADVANTAGE, Loss, Trajectory, velocity_error
+from labinstruct.train.objectives.sampling import batches, denoise, sample_noise, seeded
+
+if TYPE_CHECKING:
+    from labinstruct.models.lora import Lora
+    from labinstruct.train.config import RolloutSettings
+
+
+class NftSettings(Settings):
+    """These keys apply when `train.objective` is `nft`."""
+
+    beta: float = Field(1, gt=0, le=1)
+    """DiffusionNFT's beta. The lower it is, the further the adapter may move from the one that
+    sampled."""
+    lag: float = Field(0, ge=0, lt=1)
+    """EMA decay, per step, of the adapter that samples. With 0, the latest weights sample."""
+    kl: float = Field(1e-4, ge=0)
+    """Weight of the squared distance to the base model's velocity. With 0, the base model's pass
+    is skipped."""
+
+
+@dataclass(frozen=True)
+class NftTrajectory(Trajectory):
+    generators: list[torch.Generator]
+    x_t: Tensor
+    """[B, *latent] before the window's first step. The update replays it to check its model."""
+    velocity: Tensor
+    """The prediction at `x_t`."""
+
+
+class Nft:
+    title: ClassVar[str] = "DiffusionNFT"
+    settings_class: ClassVar[type[Settings]] = NftSettings
+
+    def __init__(
+        self,
+        settings: NftSettings,
+        rollout: "RolloutSettings",
+        lora: "Lora",
+        velocity_tolerance: float,
+    ) -> None:
+        self._settings, self._lora, self._tolerance = settings, lora, velocity_tolerance
+        self._window, self._batch_size = rollout.window, rollout.batch_size
+        self.state = {name: weight.detach().clone() for name, weight in lora.weights.items()}
+        """The EMA of the adapter."""
+
+    def sample(self, flow: Flow, group_seed: int, seeds: Sequence[int]) -> Iterator[NftTrajectory]:
+        step = self._window.start
+        for members in batches(len(seeds), self._batch_size):
+            generators = seeded([seeds[member] for member in members])
+            with self._lora.replaced_by(self.state):
+                x_t = denoise(flow, sample_noise(flow, generators), stop=step)
+                velocity = flow.velocity(x_t, step)
+                x_next = x_t - (flow.sigmas[step] - flow.sigmas[step + 1]) * velocity
+                latents = denoise(flow, x_next, start=step + 1)
+            yield NftTrajectory(members, latents, generators, x_t, velocity)
+
+    def losses(
+        self,
+        flow: Flow,
+        trajectories: Sequence[NftTrajectory],
+        advantages: Tensor,
+        on_policy: bool,
+    ) -> Iterator[Loss]:
+        for sampled in trajectories:
+            reward_weight = 0.5 + advantages[list(sampled.members)] / (2 * MAX_ADVANTAGE)  # [B]
+            checked = {}
+            if on_policy and sampled.members.start == 0:  # a replay costs a pass, so only once
+                checked["fresh_velocity_error"] = self._replay_error(flow, sampled)
+            for step in self._window:
+                loss = self._loss(flow, sampled, step, reward_weight)
+                yield replace(loss, metrics=loss.metrics | checked)
+
+    @torch.no_grad()
+    def finish_step(self) -> None:
+        for name, weight in self._lora.weights.items():
+            self.state[name].lerp_(weight, 1 - self._settings.lag)
+
+    def _replay_error(self, flow: Flow, sampled: NftTrajectory) -> Tensor:
+        # With gradients, a pass takes the same path as in training.
+        with self._lora.replaced_by(self.state), torch.enable_grad():
+            replayed = flow.velocity(sampled.x_t, self._window.start).detach()
+        return velocity_error(replayed, sampled.velocity, flow.latent_mask, self._tolerance)
+
+    def _loss(self, flow: Flow, sampled: NftTrajectory, step: int, reward_weight: Tensor) -> Loss:
+        sigma, beta, x_0 = flow.sigmas[step], self._settings.beta, sampled.latents
+        x_t = torch.lerp(x_0, sample_noise(flow, sampled.generators), sigma)  # [B, *latent]
+        with self._lora.replaced_by(self.state):
+            old = flow.velocity(x_t, step)
+        reference = None
+        if self._settings.kl:
+            with self._lora.disabled():
+                reference = flow.velocity(x_t, step)
+        velocity = flow.velocity(x_t, step)
+
+        def error(prediction: Tensor) -> Tensor:
+            """Return [B], scaled by its own size, so that every noise level has equal weight."""
+            miss = (x_t - sigma * prediction - x_0)[:, flow.latent_mask]
+            return miss.square().mean(dim=1) / miss.detach().abs().mean(dim=1).clamp(min=1e-5)
+
+        change = beta * (velocity - old)
+        loss = reward_weight * error(old + change) + (1 - reward_weight) * error(old - change)
+        loss = loss * MAX_ADVANTAGE / beta
+        metrics = {}
+        if reference is not None:
+            distance = (velocity - reference)[:, flow.latent_mask].square().mean(dim=1)
+            loss = loss + self._settings.kl * distance
+            metrics["kl"] = distance.detach()
+        return Loss(sampled.members, loss / len(self._window), metrics)

@@ -1,0 +1,137 @@
+"""Record what a run began with, and refuse to mix another experiment into its curves."""
+
+import secrets
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from labinstruct.errors import InputError
+from labinstruct.files import write_json
+from labinstruct.llm.usage import Limits
+from labinstruct.plugins import is_import_path, without_folder
+from labinstruct.runs.folder import RunRecord, StoredRecipe
+from labinstruct.schema import flatten, validate
+from labinstruct.train.config import Recipe
+from labinstruct.train.objectives import OBJECTIVES, objective_class
+from labinstruct.train.plan import Plan
+from labinstruct.train.recipe_file import IMPORT_PATHS, save_recipe
+
+# These keys, or beginnings of keys, change no result except by rounding.
+FREE = (
+    "train.rounds",
+    "train.hang_timeout",
+    "train.keep_checkpoints",
+    "train.velocity_tolerance",
+    "grpo.ratio_tolerance",
+    "reward.max_failure_share",
+    "rollout.batch_size",
+    "rollout.keep_encodings",
+    "rollout.keep_groups",
+    "model.gradient_checkpointing",
+    "model.offload",
+    "model.shard",
+    "model.revision",  # the revision that it names is among the inputs
+    "judge.base_url",
+    "judge.key_variable",
+    "judge.timeout",
+    "judge.retries",
+    "judge.concurrency",
+    "judge.device",
+    "judge.cache",
+    "judge.prompt_file",  # its content is among the inputs
+    *(f"judge.{limit}" for limit in Limits.model_fields),
+    "second_judge",  # its verdicts say who gave them
+    "alarm.",
+    "wandb.",
+)
+# These leave the base model's evaluation valid, which may have taken hours.
+FREE_UNTIL_FIRST_STEP = (
+    *(f"{table}." for table in ("rollout", "train", "reward", *OBJECTIVES)),
+    "data.level",
+)
+
+
+def earlier_recipe(plan: Plan) -> Recipe | None:
+    """Return the recipe with which the plan's folder was last used."""
+    if record := plan.folder.record():
+        return validate(Recipe, record.recipe.model_dump(), plan.folder.record_file)
+    return None
+
+
+def check_resumable(plan: Plan) -> None:
+    run, record, earlier = plan.folder, plan.folder.record(), earlier_recipe(plan)
+    if record is None or earlier is None:
+        ours = (run.recipe_file, run.metrics, run.report, run.latest.parent)
+        if taken := [path.name for path in ours if path.exists()]:
+            raise InputError(
+                f"{run.path} is not a run, but holds {', '.join(taken)}. Choose another --out."
+            )
+        return
+
+    if changes := list(_changed_settings(plan, record, earlier)) or _changed_inputs(plan, record):
+        raise InputError(
+            f"{run.path} holds another run: {'; '.join(changes)}. "
+            "Undo that to resume, or choose another --out."
+        )
+    if any(round_ > plan.recipe.train.rounds for round_ in run.saved_rounds):
+        raise InputError(
+            f"train.rounds is {plan.recipe.train.rounds}, but {run.path} is past that. "
+            f"Resume with --train.rounds {earlier.train.rounds} or more."
+        )
+
+
+def record_run(plan: Plan) -> RunRecord:
+    """Write run.json and recipe.toml."""
+    recipe, earlier = plan.recipe, plan.folder.record()
+    record = RunRecord(
+        id=earlier.id if earlier else secrets.token_hex(6),
+        recipe=StoredRecipe.model_validate(recipe.model_dump(mode="json")),
+        inputs=plan.inputs,
+        guarded=True,
+        defaults=plan.model.edition,
+        family=plan.model.family,
+        usage=plan.model.usage(recipe.eval),
+        objective=objective_class(recipe.train.objective).title,
+        reward_code=plan.reward_function.code,
+    )
+    write_json(plan.folder.record_file, record.model_dump(mode="json"))
+    save_recipe(plan.folder.recipe_file, recipe)
+    return record
+
+
+def _changed_settings(plan: Plan, record: RunRecord, earlier: Recipe) -> Iterator[str]:
+    has_taken_a_step = plan.folder.latest.exists()
+    free = FREE if has_taken_a_step else FREE + FREE_UNTIL_FIRST_STEP
+    old, new = _by_key(earlier), _by_key(plan.recipe)
+    for key in new:
+        if not key.startswith(free) and old.get(key) != new[key]:
+            yield f"{key} was {old.get(key)!r} and is now {new[key]!r}"
+    if has_taken_a_step:
+        yield from _changed_terms(plan, record.reward_code, earlier)
+
+
+def _changed_terms(plan: Plan, old_code: Mapping[str, str], earlier: Recipe) -> Iterator[str]:
+    """A term is known by its name and its code, so its file may move."""
+    old, new = ({t.name: t.weight for t in each.reward.terms} for each in (earlier, plan.recipe))
+    for name in old | new:
+        if name not in new:
+            yield f"the reward term {name} was removed"
+        elif name not in old:
+            yield f"the reward term {name} was added"
+        elif old[name] != new[name]:
+            yield f"the weight of the reward term {name} was {old[name]:g} and is now {new[name]:g}"
+        elif old_code.get(name) != plan.reward_function.code.get(name):
+            yield f"the code of the reward term {name} changed"
+
+
+def _changed_inputs(plan: Plan, record: RunRecord) -> list[str]:
+    return [
+        f"{what} changed" for what, now in plan.inputs.items() if now != record.inputs.get(what)
+    ]
+
+
+def _by_key(recipe: Recipe) -> dict[str, Any]:
+    values = flatten(recipe.model_dump(mode="json", exclude={"reward": {"terms"}}))
+    for key in IMPORT_PATHS:  # the code is among the inputs, so its file may move
+        if values.get(key) and is_import_path(values[key]) and ".py:" in values[key]:
+            values[key] = without_folder(values[key])
+    return values

@@ -1,0 +1,83 @@
+"""The public `train` function, and what it returns."""
+
+import gc
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from labinstruct.eval.entries import Reader
+from labinstruct.eval.run import Scores
+from labinstruct.extras import require_extra
+from labinstruct.progress import default_logging
+from labinstruct.runs.folder import best_round
+from labinstruct.runs.results import open_round
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    folder: Path
+    dev: list[Scores]
+    """The scores of each round. Round 0 is the model before training."""
+    test: list[Scores]
+    best_round: int
+    """The round whose checkpoint is best on dev."""
+    checkpoint: Path
+    """The folder of that checkpoint, which `evaluate` takes as `lora`."""
+    is_main_process: bool
+    """Under a launcher, every process gets the result, and this is true in only one."""
+
+
+def train(
+    recipe: str | os.PathLike[str],
+    *,
+    out: str | os.PathLike[str],
+    overrides: Mapping[str, Any] | None = None,
+    allow_leaks: bool = False,
+) -> TrainResult:
+    """Fine-tune a LoRA adapter by a recipe, or resume the run in `out`.
+
+    Args:
+        recipe: A TOML file.
+        out: The run's folder.
+        overrides: Values that replace the recipe's, by dotted key, such as {"train.rounds": 2}.
+        allow_leaks: Train even if held-out tasks leak into the training set. Every result of the
+            run is then marked as contaminated.
+
+    Raises:
+        InputError: A file or setting is wrong.
+        RunStopped: The run could not go on. The same call resumes it.
+    """
+    require_extra("train", "Training")
+    # These load torch and diffusers, so they wait until they are needed.
+    from labinstruct.train.plan import Plan
+    from labinstruct.train.recipe_file import load_recipe
+    from labinstruct.train.resuming import check_resumable
+
+    with default_logging():
+        plan = Plan.of(load_recipe(Path(recipe), overrides or {}), Path(out), allow_leaks)
+        check_resumable(plan)
+
+        from labinstruct.distributed.torch_world import TorchWorld
+        from labinstruct.train.setup import run_training
+
+        world = TorchWorld.join(plan.recipe.train.hang_timeout)
+        run_training(plan, world)
+        world.close()
+    gc.collect()  # in a notebook, the next call needs the GPU's memory
+
+    def scores(split: str) -> list[Scores]:
+        rounds = range(plan.recipe.train.rounds + 1)
+        entries = {n: open_round(plan.folder, n, Reader(), split) for n in rounds}
+        return [Scores.of(entries[n].board, plan.folder.evaluation(n, split)) for n in rounds]
+
+    best = best_round(plan.folder) or 0
+    return TrainResult(
+        folder=plan.folder.path,
+        dev=scores("dev"),
+        test=scores("test"),
+        best_round=best,
+        checkpoint=plan.folder.checkpoint(best),
+        is_main_process=world.is_main,
+    )

@@ -1,0 +1,141 @@
+"""Put a run together, with the cheap checks first, and start the trainer."""
+
+import logging
+from contextlib import ExitStack
+
+import torch
+
+from labinstruct.benchmark.contamination import mark
+from labinstruct.caveats import texts
+from labinstruct.distributed.torch_world import TorchWorld
+from labinstruct.errors import InputError
+from labinstruct.eval.evaluation import SCORES
+from labinstruct.eval.judging import try_judge
+from labinstruct.files import locked, remove_leftovers
+from labinstruct.models.host_memory import require_host_memory
+from labinstruct.progress import printable
+from labinstruct.reward.evaluator import Evaluator
+from labinstruct.runs.folder import SECOND_DEV, SECOND_JUDGE
+from labinstruct.runs.metrics_file import MetricsFile
+from labinstruct.train.checkpoint import Checkpoints
+from labinstruct.train.curriculum import Curriculum
+from labinstruct.train.monitor.run_logger import RunLogger
+from labinstruct.train.monitor.second_judge import SecondJudge
+from labinstruct.train.monitor.wandb_logger import WandbLogger
+from labinstruct.train.plan import Plan
+from labinstruct.train.policy import Policy
+from labinstruct.train.preflight import preflight
+from labinstruct.train.resuming import check_resumable, earlier_recipe, record_run
+from labinstruct.train.trainer import Trainer
+from labinstruct.train.update import Updater
+
+logger = logging.getLogger(__name__)
+
+
+def run_training(plan: Plan, world: TorchWorld) -> None:
+    """Start the run in the plan's folder, or resume it."""
+    recipe = plan.recipe
+    with ExitStack() as stack:
+        if world.is_main:
+            for warning in plan.warnings():
+                logger.warning(printable(warning))
+            stack.enter_context(locked(plan.folder.path))
+            check_resumable(plan)  # again, now that no other process can change the folder
+            remove_leftovers(plan.folder.latest.parent)
+        require_host_memory(plan.model, world.device, recipe.model.dtype, recipe.model)
+        world.barrier()
+
+        judge = recipe.judge.open()
+        evaluator = stack.enter_context(recipe.judge.evaluator(judge, plan.folder.path, world.size))
+        second_judge = _open_second_judge(plan, stack) if world.is_main else None
+        world.broadcast(lambda: _try_the_judge(plan, evaluator))
+
+        policy, curriculum = Policy.load(plan, world), Curriculum(plan)
+        preflight(plan, policy, world)
+        updater = Updater(policy.lora, policy.objective, recipe.train, world)
+        state = {f"objective/{name}": tensor for name, tensor in policy.objective.state.items()}
+        state["curriculum/disagreed"] = torch.from_numpy(curriculum.had_signal)
+        checkpoints = Checkpoints(plan.folder, policy.lora, updater.optimizer, state)
+        steps_taken = checkpoints.restore()
+        _require_one_folder(world.gather([steps_taken]), plan)
+        fully_judged = world.broadcast(lambda: _fully_judged_rounds(plan, steps_taken))
+
+        run_logger = None
+        if world.is_main:
+            _announce(plan, world, steps_taken)
+            run_logger = _start_logging(plan, evaluator, steps_taken, stack)
+        world.barrier()  # no rank writes before the run is recorded
+
+        Trainer(
+            plan=plan,
+            world=world,
+            policy=policy,
+            evaluator=evaluator,
+            curriculum=curriculum,
+            updater=updater,
+            checkpoints=checkpoints,
+            run_logger=run_logger,
+            second_judge=second_judge,
+        ).run(steps_taken, fully_judged)
+
+
+def _open_second_judge(plan: Plan, stack: ExitStack) -> SecondJudge | None:
+    if (settings := plan.recipe.second_judge) is None:
+        return None
+    evaluator = settings.evaluator(settings.open(), plan.folder.path / SECOND_JUDGE)
+    second_judge = SecondJudge(plan, stack.enter_context(evaluator))
+    second_judge.check()
+    return second_judge
+
+
+def _try_the_judge(plan: Plan, evaluator: Evaluator) -> None:
+    """A run that resumes has passed the trial, and does not pay for it again."""
+    earlier = earlier_recipe(plan)
+    if earlier is None or earlier.rollout.of_videos() != plan.recipe.rollout.of_videos():
+        try_judge(evaluator, plan.example_videos())
+    elif plan.recipe.judge.base_url:
+        plan.recipe.judge.check()
+
+
+def _require_one_folder(steps_taken: list[int], plan: Plan) -> None:
+    if len(set(steps_taken)) > 1:
+        raise InputError(
+            f"The processes find different checkpoints in {plan.folder.path}. "
+            "Put --out on a file system that all nodes share."
+        )
+
+
+def _fully_judged_rounds(plan: Plan, steps_taken: int) -> set[int]:
+    metrics_file = MetricsFile(plan.folder.metrics)
+    if not plan.recipe.second_judge:
+        return metrics_file.fully_judged_rounds(steps_taken, [*plan.held_out])
+    rounds = metrics_file.fully_judged_rounds(steps_taken, [*plan.held_out, SECOND_DEV])
+    return {n for n in rounds if (plan.second_evaluation(n).folder / SCORES).exists()}
+
+
+def _announce(plan: Plan, world: TorchWorld, steps_taken: int) -> None:
+    if world.shards(plan.recipe.model.shard):
+        logger.info(f"The transformer is sharded over {world.size} processes.")
+    if (idle := world.size - plan.recipe.rollout.tasks_per_step) > 0:
+        logger.warning(f"{idle} processes get no group. Raise rollout.tasks_per_step.")
+    if steps_taken:
+        logger.info(f"Resuming after step {steps_taken}.")
+
+
+def _start_logging(
+    plan: Plan, evaluator: Evaluator, steps_taken: int, stack: ExitStack
+) -> RunLogger:
+    notes = texts(plan.caveats)
+    for note in notes:
+        logger.warning(note)
+    if judges_note := evaluator.identity.caveat:
+        logger.info(judges_note)
+        notes.insert(0, judges_note)
+    if plan.leaks:
+        mark(plan.folder.path, plan.leaks)
+    record = record_run(plan)
+    metrics_file = MetricsFile(plan.folder.metrics)
+    metrics_file.rewind(steps_taken)
+    wandb = WandbLogger(plan.recipe, record.id, plan.folder.path, notes)
+    stack.push(lambda error, *_: wandb.close(failed=error is not None))
+    return RunLogger(plan, metrics_file, wandb)

@@ -1,0 +1,110 @@
+"""From rewards to advantages, and from advantages to updates of the adapter."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from statistics import fmean, pstdev
+from typing import Any, TypeAlias
+
+import torch
+
+from labinstruct.distributed.torch_world import TorchWorld
+from labinstruct.errors import RunStopped
+from labinstruct.models.lora import Lora
+from labinstruct.train.config import TrainSettings
+from labinstruct.train.objectives.base import MAX_ADVANTAGE, Objective
+from labinstruct.train.rollout import Group
+
+EPSILON = 1e-4
+
+Advantages: TypeAlias = list[float | None]
+"""One for each video of a group. A video that has no reward has None."""
+Measurement: TypeAlias = tuple[str, float]
+
+
+def group_advantages(rewards: Sequence[float | None]) -> Advantages:
+    """Standardise the rewards within their group. A video without a reward leaves the group."""
+    known = [reward for reward in rewards if reward is not None]
+    if len(set(known)) < 2:
+        return [None if reward is None else 0.0 for reward in rewards]
+    mean, scale = fmean(known), pstdev(known) + EPSILON
+
+    def advantage(reward: float) -> float:
+        return max(-MAX_ADVANTAGE, min(MAX_ADVANTAGE, (reward - mean) / scale))
+
+    return [None if reward is None else advantage(reward) for reward in rewards]
+
+
+def has_signal(advantages: Advantages) -> bool:
+    """A group whose rewards all tie has no gradient."""
+    return any(advantages)
+
+
+class Updater:
+    def __init__(
+        self, lora: Lora, objective: Objective[Any], settings: TrainSettings, world: TorchWorld
+    ) -> None:
+        self._weights = list(lora.weights.values())
+        self._objective, self._settings, self._world = objective, settings, world
+        self.optimizer = torch.optim.AdamW(
+            self._weights, settings.learning_rate, weight_decay=settings.weight_decay, foreach=True
+        )
+
+    def update(
+        self, step: int, own_groups: Sequence[Group], advantages: Sequence[Advantages]
+    ) -> dict[str, float]:
+        """Make a step's updates, and return their metrics. `advantages` has all ranks' groups."""
+        groups = {group.slot: group for group in own_groups}
+        slots = [slot for slot, of_group in enumerate(advantages) if has_signal(of_group)]
+        updates = min(self._settings.updates_per_step, len(slots))
+        learning_rate = self._learning_rate(step)
+        self.optimizer.param_groups[0]["lr"] = learning_rate
+
+        measured: list[Measurement] = []
+        for update in range(updates):
+            minibatch = slots[update::updates]
+            videos = sum(a is not None for slot in minibatch for a in advantages[slot])
+            self.optimizer.zero_grad()
+            for slot in minibatch:
+                if slot in groups:
+                    measured += self._backward(groups[slot], advantages[slot], videos, update == 0)
+            measured.append(("grad_norm", self.apply_gradients()))
+        self.optimizer.zero_grad()  # the next rollouts can use the memory
+        self._objective.finish_step()
+
+        by_name = defaultdict(list)
+        for name, value in self._world.gather(measured):
+            by_name[name].append(value)
+        means = {name: fmean(values) for name, values in by_name.items()}
+        return {"updates": updates, "learning_rate": learning_rate} | means
+
+    def apply_gradients(self) -> float:
+        """Take an optimiser step with the sum of all ranks' gradients, and return its norm."""
+        self._world.sum_gradients(self._weights)
+        norm = torch.nn.utils.clip_grad_norm_(self._weights, self._settings.max_grad_norm)
+        if not norm.isfinite():
+            raise RunStopped(
+                "The gradient is not finite, and was not applied. Try model.dtype = 'float32' "
+                "or a lower train.learning_rate."
+            )
+        self.optimizer.step()
+        return norm.item()
+
+    def _learning_rate(self, step: int) -> float:
+        settings = self._settings
+        if step < settings.warmup_steps:
+            return settings.learning_rate * step / settings.warmup_steps
+        return settings.learning_rate
+
+    def _backward(
+        self, group: Group, advantages: Advantages, videos: int, on_policy: bool
+    ) -> Iterator[Measurement]:
+        """Add one group's share of the mean loss over `videos` videos to the gradients."""
+        if group.flow is None:
+            return
+        # Videos without a reward stay in the pass, because GPU kernels round by batch shape.
+        filled = torch.tensor([a or 0.0 for a in advantages], device=self._world.device)  # [G]
+        for loss in self._objective.losses(group.flow, group.trajectories, filled, on_policy):
+            rows = [n for n, member in enumerate(loss.members) if advantages[member] is not None]
+            (loss.values[rows].sum() / videos).backward()
+            for name, values in loss.metrics.items():
+                yield from ((name, value) for value in values[rows].tolist())
