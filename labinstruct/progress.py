@@ -17,7 +17,8 @@ class _ConsoleHandler(logging.Handler):
     """Print through the console, so that a message does not break a progress bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        console.print(self.format(record), style="yellow" if record.levelno > logging.INFO else "")
+        style = "yellow" if record.levelno > logging.INFO else ""
+        console.print(printable_lines(self.format(record)), style=style)
 
 
 @contextmanager
@@ -50,6 +51,11 @@ def default_logging() -> Iterator[None]:
 def printable(text: str) -> str:
     """One line, with no character that a terminal would obey."""
     return "".join(char if char.isprintable() else " " for char in text)
+
+
+def printable_lines(text: str) -> str:
+    """The same for a text of several lines. Its line breaks are kept."""
+    return "\n".join(map(printable, text.split("\n")))
 
 
 def track(items: Iterable[T], description: str, total: int | None = None) -> Iterable[T]:

@@ -72,10 +72,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _run(name, arguments, debug)
     except (InputError, OSError, RunStopped, KeyboardInterrupt) as error:
-        if debug:
-            traceback.print_exc()
+        from labinstruct.progress import printable_lines
+
         message, status = _explain(error)
-        print(f"labinstruct: {message}", file=sys.stderr)
+        details = traceback.format_exc() if debug else ""
+        print(printable_lines(f"{details}labinstruct: {message}"), file=sys.stderr)
         return status
 
 

@@ -15,7 +15,7 @@ from rich.console import Console
 from labinstruct.eval.report.document import Document, Table
 from labinstruct.eval.report.formats import FORMATS, narrowed
 from labinstruct.llm.meter import used_so_far
-from labinstruct.progress import printable
+from labinstruct.progress import printable, printable_lines
 from labinstruct.reward.judges.settings import USAGE_FOLDER, JudgeSettings
 
 logger = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ OutputFlags: TypeAlias = Annotated[Output, tyro.conf.arg(name="")]
 
 
 def print_either(as_json: bool, document: object, text: str) -> None:
-    print(json.dumps(document, indent=2) if as_json else text)
+    print(json.dumps(document, indent=2) if as_json else printable_lines(text))
 
 
 def list_unjudged(reasons: Mapping[str, str]) -> int:

@@ -12,6 +12,7 @@ from labinstruct.benchmark.contamination import carry_mark
 from labinstruct.caveats import texts
 from labinstruct.errors import InputError
 from labinstruct.eval.report.document import Number
+from labinstruct.eval.report.formats import markdown_code, markdown_text
 from labinstruct.eval.scoreboard import FORMAT
 from labinstruct.eval.summary import INTERVAL_NOTE, VIEW_TITLES
 from labinstruct.files import check_format, read_json, staged, write_text
@@ -21,6 +22,7 @@ from labinstruct.models.registry import full_name
 from labinstruct.models.settings import GenerationSettings
 from labinstruct.models.usage import usage_of_unrecorded_run
 from labinstruct.plugins import is_import_path, without_folder
+from labinstruct.progress import printable_lines
 from labinstruct.runs.folder import RunFolder, RunRecord, best_round, dev_overalls
 
 # Cards get published, so they show no folder and no server.
@@ -78,6 +80,7 @@ def _model_card(run: RunFolder, record: RunRecord, export: Export) -> str:
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
     )
+    templates.filters |= {"code": markdown_code, "text": markdown_text, "lines": printable_lines}
     return templates.get_template("model_card.md.jinja").render(
         model=model,
         revision=None if is_folder(model) else revision,

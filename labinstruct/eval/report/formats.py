@@ -36,11 +36,21 @@ def as_csv(document: Document) -> str:
     return text.getvalue().rstrip("\n")
 
 
+def markdown_text(text: str) -> str:
+    """One line that Markdown shows as it is."""
+    return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(text))
+
+
+def markdown_code(text: str) -> str:
+    """A code span that no backtick in the text can end."""
+    fence = "`" + max(re.findall("`+", text), default="")
+    space = " " if "`" in text else ""
+    return f"{fence}{space}{printable(text)}{space}{fence}"
+
+
 def as_markdown(document: Document) -> str:
     def plain(cell: Cell) -> str:
-        if isinstance(cell, Number):
-            return str(cell)
-        return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(cell))
+        return str(cell) if isinstance(cell, Number) else markdown_text(cell)
 
     def block(table: Table) -> str:
         rule = ["---"] + ["---" if table.prose else "---:"] * (len(table.header) - 1)
