@@ -6,20 +6,13 @@ from typing import Any
 
 import torch
 
-from labinstruct.distributed.torch_world import TorchWorld
-from labinstruct.reward.judges import Judge
-from labinstruct.sim import SimJudge
-from labinstruct.train.plan import Plan
-from labinstruct.train.recipe_file import load_recipe
-from labinstruct.train.setup import train
+from labinstruct.train import train
 
 Changes = dict[str, Any]
-SIM = SimJudge()
 
 
-def train_on(demo: Path, out: Path, changes: Changes, judge: Judge = SIM) -> list[dict[str, float]]:
-    """Train or resume with these changes to the demo's recipe. Returns the rows of metrics."""
+def train_on(demo: Path, out: Path, changes: Changes) -> list[dict[str, float]]:
+    """Train or resume with these changes to the demo's recipe, and return the rows of metrics."""
     torch.set_num_threads(1)
-    recipe = load_recipe(demo / "recipe.toml", {"wandb.mode": "disabled"} | changes)
-    train(Plan.of(recipe, out), judge, TorchWorld(torch.device("cpu")))
+    train(demo / "recipe.toml", out=out, overrides={"wandb.mode": "disabled"} | changes)
     return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]

@@ -89,15 +89,15 @@ def _measure(plan: Plan, device: torch.device) -> Stopwatch:
 
     with watch.timing("stock"), policy.lora.disabled():
         family.generate(long, params, seed=0)
-    flow, record = family.flow(long, params, family.encode(long, params)), []
+    flow = family.flow(long, params, family.encode(long, params))
     with watch.timing("rollouts"):
-        batches = list(policy.objective.sample(flow, 0, range(GROUP), record))
+        trajectories = list(policy.objective.sample(flow, 0, range(GROUP)))
     with watch.timing("decoding"):
-        for latents in batches:
-            flow.decode(latents)
+        for trajectory in trajectories:
+            flow.decode(trajectory.latents)
     advantages = torch.linspace(-1, 1, GROUP, device=device)
     with watch.timing("update"):
-        for loss in policy.objective.losses(flow, record, advantages, fresh=False):
+        for loss in policy.objective.losses(flow, trajectories, advantages, on_policy=False):
             loss.values.sum().backward()
     with watch.timing("evaluation"):
         family.generate(short, plan.evaluation_params(short), seed=0)

@@ -6,17 +6,17 @@ python benchmarks/overlap.py DEMO
 import sys
 import time
 from concurrent.futures import Future
-from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
 
-from demo_runs import SIM, train_on
+from demo_runs import train_on
 
 from labinstruct import Task
 from labinstruct.reward.evaluator import Evaluator, Outcome
 from labinstruct.reward.verdicts import Answer
+from labinstruct.sim import SimJudge
 from labinstruct.video.sampling import Frames
 
 # One video at a time and many steps, as with a real model. The judge too takes one at a time.
@@ -28,18 +28,9 @@ ROUND = {
     "rollout.steps": 40,
     "eval.steps": 40,
     "eval.limit": 16,
+    "judge.concurrency": 1,
 }
-SUBMIT = Evaluator.submit
-
-
-@dataclass(frozen=True)
-class SlowJudge:
-    seconds: float
-    identity = SIM.identity
-
-    def answer(self, task: Task, frames: Frames) -> list[Answer]:
-        time.sleep(self.seconds)
-        return SIM.answer(task, frames)
+SUBMIT, ANSWER = Evaluator.submit, SimJudge.answer
 
 
 def submit_and_wait(*arguments: Any) -> Future[Outcome]:
@@ -48,17 +39,21 @@ def submit_and_wait(*arguments: Any) -> Future[Outcome]:
     return future
 
 
-def seconds_of_round_and_rollout(demo: Path, judge: SlowJudge) -> tuple[float, float]:
-    with TemporaryDirectory() as out:
-        _, *steps, evaluation = train_on(demo, Path(out), ROUND, judge)
+def seconds_of_round_and_rollout(demo: Path, judge_seconds: float) -> tuple[float, float]:
+    def answer_slowly(judge: SimJudge, task: Task, frames: Frames) -> list[Answer]:
+        time.sleep(judge_seconds)
+        return ANSWER(judge, task, frames)
+
+    with TemporaryDirectory() as out, patch.object(SimJudge, "answer", answer_slowly):
+        _, *steps, evaluation = train_on(demo, Path(out), ROUND)
     times = [value for row in (*steps, evaluation) for key, value in row.items() if "time/" in key]
     return sum(times), sum(row["time/rollout"] for row in steps) / steps[-1]["train/rollouts"]
 
 
 if __name__ == "__main__":
     demo = Path(sys.argv[1])
-    instant, per_rollout = seconds_of_round_and_rollout(demo, SlowJudge(0))
-    overlapped, _ = seconds_of_round_and_rollout(demo, SlowJudge(per_rollout))
+    instant, per_rollout = seconds_of_round_and_rollout(demo, 0)
+    overlapped, _ = seconds_of_round_and_rollout(demo, per_rollout)
     with patch.object(Evaluator, "submit", submit_and_wait):
-        in_sequence, _ = seconds_of_round_and_rollout(demo, SlowJudge(per_rollout))
+        in_sequence, _ = seconds_of_round_and_rollout(demo, per_rollout)
     print(f"Overlapped: {overlapped / instant:.2f}. In sequence: {in_sequence / instant:.2f}")

@@ -33,6 +33,8 @@ VIDEO |= {"negative_prompt": ""}
 BRIEF = {
     "model": {"dtype": "bfloat16"},
     "judge": {"model": "HuggingFaceTB/SmolVLM-256M-Instruct", "base_url": None},
+    # SmolVLM-256M may answer yes to everything. Motion then breaks the tie.
+    "reward": {"terms": [{"function": "motion"}]},
     "rollout": VIDEO | {"tasks_per_step": 1, "group_size": 4, "window_size": 1},
     "train": {"rounds": 1, "steps_per_round": 1, "updates_per_step": 1},
     "eval": VIDEO,
@@ -85,9 +87,16 @@ if __name__ == "__main__":
 
     [step] = run.steps
     if not step["train/updates"]:
-        sys.exit("The judge gave all rollouts the same reward, so no update was made.")
+        sys.exit("All rollouts got the same reward, so no update was made.")
     print(f"Coverage {scores['coverage']}, and Overall {scores['pooled']['overall']:.1f}.")
-    for key in ("reward", "updates", "grad_norm", "fresh_velocity_error"):
+    for key in (
+        "reward",
+        "reward/overall",
+        "reward/motion",
+        "updates",
+        "grad_norm",
+        "fresh_velocity_error",
+    ):
         print(f"train/{key}: {step[f'train/{key}']:.3g}")
     moved = [bool(weight.any()) for name, weight in run.adapter().items() if "lora_B" in name]
     print(f"The checkpoint has {len(moved)} adapted layers, and {sum(moved)} have left zero.")

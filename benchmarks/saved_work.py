@@ -17,9 +17,10 @@ from labinstruct import load_tasks
 from labinstruct.models.families.wan import Wan
 from labinstruct.models.loading import load_family
 from labinstruct.models.lora import Lora
-from labinstruct.train.config import GrpoSettings
-from labinstruct.train.objectives.grpo import Grpo, Sde
-from labinstruct.train.objectives.sampling import Sampler, Transition
+from labinstruct.models.registry import Model
+from labinstruct.models.settings import GenerationSettings
+from labinstruct.train.config import RolloutSettings
+from labinstruct.train.objectives.grpo import Grpo, GrpoSettings
 
 
 def passes(demo: Path, group_sizes: list[int]) -> Counter[str]:
@@ -28,8 +29,8 @@ def passes(demo: Path, group_sizes: list[int]) -> Counter[str]:
     family, counts = load_family(model, torch.device("cpu")), Counter[str]()
     params = model.params(task, GenerationSettings(steps=8, guidance=3).over(model.defaults))
     flow = family.flow(task, params, family.encode(task, params))
-    sampler = Sampler(range(1, 2), Sde(0.7), batch_size=4)
-    grpo = Grpo(GrpoSettings(kl=0), Lora(family, rank=8, alpha=8, seed=0), sampler, 1e-3)
+    rollout = RolloutSettings(window_start=1, window_size=1, batch_size=4)
+    grpo = Grpo(GrpoSettings(kl=0), rollout, Lora(family, rank=8, alpha=8, seed=0), 1e-3)
 
     def count(_: Any, __: Any, output: Any) -> None:
         counts["forward"] += len(output.sample)
@@ -38,9 +39,8 @@ def passes(demo: Path, group_sizes: list[int]) -> Counter[str]:
 
     family.transformers["transformer"].register_forward_hook(count)
     for size in group_sizes:
-        record: list[Transition] = []
-        list(grpo.sample(flow, 0, range(size), record))
-        for loss in grpo.losses(flow, record, torch.randn(size), fresh=True):
+        trajectories = list(grpo.sample(flow, 0, range(size)))
+        for loss in grpo.losses(flow, trajectories, torch.randn(size), on_policy=True):
             loss.values.sum().backward()
     return counts
 

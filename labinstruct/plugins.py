@@ -51,9 +51,9 @@ def code_fingerprint(path: str, key: str) -> str:
     name, module = _split(path)[1], _load_module(path, key)
     target = load_object(path, key)
     if inspect.isfunction(target) or inspect.isclass(target):  # it may be imported from elsewhere
-        home = sys.modules.get(target.__module__)
-        if home and vars(home).get(target.__qualname__) is target:
-            name, module = target.__qualname__, home
+        home, own_name = sys.modules.get(target.__module__), target.__qualname__
+        if home and vars(home).get(own_name) is target:
+            name, module = own_name, home
     file = Path(getattr(module, "__file__", None) or "")
     if file.suffix != ".py":  # a notebook, or a compiled module
         return ""

@@ -7,19 +7,19 @@ from hypothesis import strategies as st
 
 from labinstruct.train.curriculum import tasks_of_step
 from labinstruct.train.objectives.grpo import clipped_loss
-from labinstruct.train.update import advantages
+from labinstruct.train.update import group_advantages
 
 rewards = st.lists(st.integers(-20, 20).map(lambda n: n / 20), min_size=2, max_size=16)
 
 
 def test_advantages_are_standard_scores():
-    assert advantages([0, 0, 1, 1]) == pytest.approx([-1, -1, 1, 1], abs=1e-3)
-    assert max(advantages([1] + [0] * 99)) == 5
+    assert group_advantages([0, 0, 1, 1]) == pytest.approx([-1, -1, 1, 1], abs=1e-3)
+    assert max(group_advantages([1] + [0] * 99)) == 5
 
 
 @given(rewards)
 def test_advantages_centre_on_zero_and_keep_the_order(group):
-    result = advantages(group)
+    result = group_advantages(group)
     assert fmean(result) == pytest.approx(0, abs=1e-9)
     assert [a for _, a in sorted(zip(group, result, strict=True))] == sorted(result)
 
@@ -27,14 +27,14 @@ def test_advantages_centre_on_zero_and_keep_the_order(group):
 @given(rewards, st.data())
 def test_an_unjudged_video_leaves_its_group(group, data):
     at = data.draw(st.integers(0, len(group)))
-    result = advantages([*group[:at], None, *group[at:]])
+    result = group_advantages([*group[:at], None, *group[at:]])
     assert result.pop(at) is None
-    assert result == advantages(group)
+    assert result == group_advantages(group)
 
 
 @pytest.mark.parametrize("group", [[0.1] * 3, [0.7, None], [None, None]])
 def test_ties_and_lone_videos_carry_no_signal(group):
-    assert not any(advantages(group))
+    assert not any(group_advantages(group))
 
 
 @pytest.mark.parametrize(

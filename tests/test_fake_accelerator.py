@@ -25,7 +25,7 @@ def tiny(tmp_path_factory):
 @pytest.fixture
 def train_on_accelerator(train, tiny, monkeypatch):
     # Without values, all videos are alike, and their group would tie.
-    monkeypatch.setattr("labinstruct.train.rollout.advantages", lambda _: [1.0, -1.0])
+    monkeypatch.setattr("labinstruct.train.trainer.group_advantages", lambda _: [1.0, -1.0])
 
     def run(name, *flags):
         guided = [] if name == "minimax" else ["--rollout.guidance", 3, "--eval.guidance", 3]

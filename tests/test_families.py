@@ -17,10 +17,10 @@ from labinstruct.seeds import derive_seed
 from labinstruct.video.clip import Clip
 from tests.support.families import MODELS, USERS_FAMILIES, TinyModels
 from tests.support.sampling import (
-    NOISY_STEP,
     flow_of,
     gain_from_training_for_redness,
     grpo_on,
+    stochastic_step,
     with_noise,
     without_noise,
 )
@@ -98,16 +98,16 @@ def test_only_what_the_policy_chooses_is_in_the_log_probability(tiny, name):
     family, task, params = tiny.load(name)
     flow = flow_of(family, task, params)
     _, [taken] = with_noise(flow, [1], range(1, 2))
-    gaussian = NOISY_STEP(flow, taken.before, 1)
-    assert gaussian.log_prob(taken.after + ~flow.latent_mask) == taken.log_prob
-    assert gaussian.log_prob(taken.after + flow.latent_mask) != taken.log_prob
+    gaussian = stochastic_step(flow, taken.x_t, 1)
+    assert gaussian.log_prob(taken.x_next + ~flow.latent_mask) == taken.log_prob
+    assert gaussian.log_prob(taken.x_next + flow.latent_mask) != taken.log_prob
 
     # Channels x latent frames x height x width, less the photo's frame where it is held.
     chosen = {"5b": 16 * 1 * 4 * 4, "ltx": 8 * 1 * 1 * 2, "cosmos": 16 * 2 * 4 * 8}
     chosen |= {"2.1": 16 * 2 * 4 * 4, "a14b": 16 * 2 * 4 * 4, "minimax": 4 * 37 * 2 * 4}
     chosen |= {"hunyuan": 4 * 3 * 2 * 4}
     assert flow.latent_mask.sum() == chosen[name]
-    [plain], [moved] = flow.decode(taken.after), flow.decode(taken.after + ~flow.latent_mask)
+    [plain], [moved] = flow.decode(taken.x_next), flow.decode(taken.x_next + ~flow.latent_mask)
     assert distance(plain, moved) == 0
 
 
@@ -116,15 +116,15 @@ def test_the_soundtrack_gets_no_noise_and_is_replayed_as_it_was(tiny, name):
     family, task, params = tiny.load(name)
     flow = flow_of(family, task, params)
     _, [first, second] = with_noise(flow, [1, 2], range(1, 3))
-    stride = flow.sigmas[1] - flow.sigmas[2]
-    plain = first.before - stride * flow.velocity(first.before, 1)
+    dt = flow.sigmas[1] - flow.sigmas[2]
+    plain = first.x_t - dt * flow.velocity(first.x_t, 1)
     torch.testing.assert_close(
-        first.after[:, ~flow.latent_mask], plain[[0, 0]][:, ~flow.latent_mask]
+        first.x_next[:, ~flow.latent_mask], plain[[0, 0]][:, ~flow.latent_mask]
     )
 
-    stale_sound = torch.where(flow.latent_mask, second.before, first.before)
-    for latents, replays in ((second.before, True), (stale_sound, False)):
-        log_prob = NOISY_STEP(flow, latents, 2).log_prob(second.after)
+    stale_sound = torch.where(flow.latent_mask, second.x_t, first.x_t)
+    for latents, replays in ((second.x_t, True), (stale_sound, False)):
+        log_prob = stochastic_step(flow, latents, 2).log_prob(second.x_next)
         assert torch.equal(log_prob, second.log_prob) is replays
 
 
@@ -202,7 +202,7 @@ def test_the_ratio_is_one_in_bfloat16_with_the_memory_savers_on(tiny, name):
         transformer.enable_gradient_checkpointing()
     flow = flow_of(family, task, params)
     latents, [taken] = with_noise(flow, [1], range(1))
-    log_prob = NOISY_STEP(flow, taken.before, 0).log_prob(taken.after)
+    log_prob = stochastic_step(flow, taken.x_t, 0).log_prob(taken.x_next)
     assert log_prob == taken.log_prob
     log_prob.backward()
     assert any(weight.grad is not None and weight.grad.any() for weight in lora.weights.values())

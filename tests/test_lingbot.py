@@ -22,10 +22,10 @@ from tests.support.accelerator import on_fake_accelerator
 from tests.support.data import edit_json
 from tests.support.families import SIZE, SPECIAL, WIDTH, WORDS, language_model, tokenizer
 from tests.support.sampling import (
-    NOISY_STEP,
     flow_of,
     gain_from_training_for_redness,
     grpo_on,
+    stochastic_step,
     with_noise,
     without_noise,
 )
@@ -191,11 +191,11 @@ def test_the_photos_latents_are_outside_the_log_probability(load):
     family, task, params = load("moe")
     flow = flow_of(family, task, params)
     _, [taken] = with_noise(flow, [1], range(1, 2))
-    photo = torch.zeros_like(taken.after)
+    photo = torch.zeros_like(taken.x_next)
     photo[:, :, 0] = 1
-    gaussian = NOISY_STEP(flow, taken.before + photo, 1)
-    assert gaussian.log_prob(taken.after + photo) == taken.log_prob
-    assert gaussian.log_prob(taken.after + photo.roll(1, dims=2)) != taken.log_prob
+    gaussian = stochastic_step(flow, taken.x_t + photo, 1)
+    assert gaussian.log_prob(taken.x_next + photo) == taken.log_prob
+    assert gaussian.log_prob(taken.x_next + photo.roll(1, dims=2)) != taken.log_prob
 
 
 @both_models
@@ -206,7 +206,7 @@ def test_in_bfloat16_with_the_memory_savers_on_every_layer_gets_a_gradient(load,
     family.transformers["transformer"].enable_gradient_checkpointing()
     flow = flow_of(family, task, params)
     latents, [taken] = with_noise(flow, [1], range(1))
-    log_prob = NOISY_STEP(flow, taken.before, 0).log_prob(taken.after)
+    log_prob = stochastic_step(flow, taken.x_t, 0).log_prob(taken.x_next)
     assert log_prob == taken.log_prob
     log_prob.backward()
     gradients = [weight.grad for key, weight in lora.weights.items() if "lora_B" in key]
@@ -261,7 +261,9 @@ def test_a_run_starts_at_ratio_one_and_its_card_gives_the_trained_models_video(
 
 @pytest.mark.parametrize("objective", ["grpo", "nft"])
 def test_the_dense_model_trains_on_the_fake_accelerator(train, run, models, objective, monkeypatch):
-    monkeypatch.setattr("labinstruct.train.rollout.advantages", lambda _: [1.0, -1.0, 0.0, 0.0])
+    monkeypatch.setattr(
+        "labinstruct.train.trainer.group_advantages", lambda _: [1.0, -1.0, 0.0, 0.0]
+    )
     flags = ["--train.objective", objective, "--model.gradient-checkpointing", "true"]
     with on_fake_accelerator():
         result = train("--model.path", models / "dense", "--train.steps-per-round", 1, *flags)

@@ -51,7 +51,7 @@ def ranks(recipe, job, tmp_path):
 
 def record_gradients(file):
     """Of each update, as they reach the optimiser. Adam would hide a wrong scale."""
-    apply, seen = Updater.apply, []
+    apply, seen = Updater.apply_gradients, []
 
     def recording(updater):
         norm = apply(updater)
@@ -65,7 +65,7 @@ def record_gradients(file):
 
 def spy(file):
     """In a rank: record its gradients, and the share of the transformer that it holds."""
-    Updater.apply = record_gradients(file)
+    Updater.apply_gradients = record_gradients(file)
     load = Policy.load
 
     def loading(*arguments):
@@ -83,7 +83,7 @@ def same_update(train, run, ranks, job, tmp_path, monkeypatch):
     """Runs one process, and then a job with `only_job` added. Returns the job's processes."""
 
     def compare(*flags, only_job=(), count=2):
-        monkeypatch.setattr(Updater, "apply", record_gradients(tmp_path / "one"))
+        monkeypatch.setattr(Updater, "apply_gradients", record_gradients(tmp_path / "one"))
         assert train(*flags).status == 0
         processes = ranks(*flags, *only_job, count=count, prepare=partial(spy, tmp_path / "many"))
         finish(processes)
@@ -145,11 +145,15 @@ def test_no_hang_when_one_rank_loses_its_group_to_the_judge(same_update, server,
 
 def test_micro_batches_make_the_update_of_a_whole_group(train, tmp_path, monkeypatch):
     """The advantages are fixed, since rounding may change a pixel and with it a verdict."""
-    apply, gradients = Updater.apply, []
+    apply, gradients = Updater.apply_gradients, []
     for size in (1, 3, 4):
-        monkeypatch.setattr(Updater, "apply", apply)
-        monkeypatch.setattr(Updater, "apply", record_gradients(file := tmp_path / f"{size}.pt"))
-        monkeypatch.setattr("labinstruct.train.rollout.advantages", lambda _: [1, -2, 0.5, 0.5])
+        monkeypatch.setattr(Updater, "apply_gradients", apply)
+        monkeypatch.setattr(
+            Updater, "apply_gradients", record_gradients(file := tmp_path / f"{size}.pt")
+        )
+        monkeypatch.setattr(
+            "labinstruct.train.trainer.group_advantages", lambda _: [1, -2, 0.5, 0.5]
+        )
         flags = ["--rollout.batch-size", size, "--train.steps-per-round", 1]
         assert train(*flags, out=tmp_path / str(size)).status == 0
         gradients.append(torch.stack(torch.load(file)))
@@ -196,7 +200,7 @@ def test_one_ranks_error_ends_the_job_with_that_error(ranks, flags):
 def hang_on_rank_1(how):
     if os.environ["RANK"] == "1":
         freeze = partial(os.kill, os.getpid(), signal.SIGSTOP)
-        Updater.learn = lambda *_: time.sleep(3600) if how == "in a call" else freeze()
+        Updater.update = lambda *_: time.sleep(3600) if how == "in a call" else freeze()
 
 
 @pytest.mark.parametrize("how", ["in a call", "frozen"])

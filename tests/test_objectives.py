@@ -11,13 +11,12 @@ from hypothesis import strategies as st
 
 from labinstruct.models.families.wan import Wan
 from labinstruct.models.lora import Lora
-from labinstruct.train.config import NftSettings
-from labinstruct.train.objectives.grpo import Cps
-from labinstruct.train.objectives.nft import Nft
+from labinstruct.train.objectives.grpo import cps_step
+from labinstruct.train.objectives.nft import Nft, NftSettings
 from tests.support.data import reply, write_tasks
 from tests.support.families import MODELS, TinyModels
 from tests.support.runs import Run, arbitrary, assert_same_training
-from tests.support.sampling import flow_of, gain_from_training_for_redness
+from tests.support.sampling import flow_of, gain_from_training_for_redness, rollout_settings
 from tests.support.server import completion
 
 
@@ -40,7 +39,7 @@ class KnownFlow:
 @given(st.floats(0.5, 1), st.floats(0.01, 0.49), st.floats(0.01, 1), st.integers(0, 2**32))
 def test_cps_keeps_the_scheduled_amounts_of_data_and_noise(sigma, next_sigma, level, seed):
     flow = KnownFlow([sigma, next_sigma], seed)
-    gaussian = Cps(level)(flow, torch.lerp(flow.data, flow.noise, sigma), 0)
+    gaussian = cps_step(flow, torch.lerp(flow.data, flow.noise, sigma), 0, level)
     old_noise = math.sqrt(max(0, next_sigma**2 - gaussian.std**2))
     kept = torch.where(flow.latent_mask, old_noise, next_sigma)
     assert gaussian.std == pytest.approx(next_sigma * math.sin(level * math.pi / 2))
@@ -58,7 +57,7 @@ def test_a_run_with_cps_starts_at_ratio_one(train, run):
 def test_nft_raises_a_pixel_reward_in_every_family(tiny, name):
     family, task, params = tiny.load(name)
     lora = Lora(family, rank=4, alpha=12, seed=0)
-    nft = Nft(NftSettings(kl=0), lora, window=range(2), batch_size=8, velocity_tolerance=1e-3)
+    nft = Nft(NftSettings(kl=0), rollout_settings(range(2)), lora, velocity_tolerance=1e-3)
     flow = flow_of(family, task, params)
     assert gain_from_training_for_redness(flow, lora, nft, steps=10, rate=3e-3) > 3
 
@@ -66,21 +65,19 @@ def test_nft_raises_a_pixel_reward_in_every_family(tiny, name):
 def test_nft_samples_with_the_lagging_adapter_and_an_average_video_moves_nothing(tiny):
     family, task, params = tiny.load("5b")
     flow, lora = flow_of(family, task, params), Lora(family, rank=4, alpha=12, seed=0)
-    nft = Nft(
-        NftSettings(kl=0, lag=0.75), lora, window=range(1, 2), batch_size=2, velocity_tolerance=1e-3
-    )
-    [start] = nft.sample(flow, 0, [1, 2], record := [])
-    [loss] = nft.losses(flow, record, torch.zeros(2), fresh=True)
+    nft = Nft(NftSettings(kl=0, lag=0.75), rollout_settings(range(1, 2)), lora, 1e-3)
+    [start] = nft.sample(flow, 0, [1, 2])
+    [loss] = nft.losses(flow, [start], torch.zeros(2), on_policy=True)
     loss.values.sum().backward()
     assert all(weight.grad.abs().max() < 1e-6 for weight in lora.weights.values())
 
     before = {name: weight.detach().clone() for name, weight in lora.weights.items()}
     for weight in lora.weights.values():
         weight.data += 0.1
-    assert torch.equal(next(nft.sample(flow, 0, [1, 2], [])), start)
+    assert torch.equal(next(nft.sample(flow, 0, [1, 2])).latents, start.latents)
     nft.finish_step()
     torch.testing.assert_close(nft.state, {name: old + 0.025 for name, old in before.items()})
-    assert not torch.equal(next(nft.sample(flow, 0, [1, 2], [])), start)
+    assert not torch.equal(next(nft.sample(flow, 0, [1, 2])).latents, start.latents)
 
 
 def test_tasks_whose_groups_disagree_are_drawn_more_often(train, run, server, tmp_path):

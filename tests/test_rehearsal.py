@@ -44,7 +44,9 @@ def test_the_flops_are_those_that_the_run_then_takes(
 ):
     flags = ["--model.path", tiny.folder(name), "--train.updates-per-step", 2, *flags.split()]
     ahead = rehearse(*flags)["pflop"]
-    monkeypatch.setattr("labinstruct.train.rollout.advantages", lambda group: [1.0] * len(group))
+    monkeypatch.setattr(
+        "labinstruct.train.trainer.group_advantages", lambda group: [1.0] * len(group)
+    )
     with counting_a_run() as counts:
         assert train(*flags).status == 0
     ahead["rollouts"] += ahead.pop("decoding")

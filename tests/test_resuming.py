@@ -11,7 +11,7 @@ import pytest
 
 from labinstruct.models.families.wan import Wan, WanFlow
 from labinstruct.reward.evaluator import Evaluator
-from labinstruct.train import checkpoints
+from labinstruct.train import checkpoint
 from labinstruct.train.monitor.run_logger import RunLogger
 from labinstruct.train.update import Updater
 from tests.support.data import reply
@@ -22,9 +22,9 @@ from tests.support.server import JudgeServer, completion
 PLACES = {
     "evaluation": (Wan, "generate"),
     "rollout": (WanFlow, "decode"),
-    "update": (Updater, "apply"),
-    "saving": (checkpoints, "save_file"),
-    "report": (RunLogger, "report"),
+    "update": (Updater, "apply_gradients"),
+    "saving": (checkpoint, "save_file"),
+    "report": (RunLogger, "write_report"),
 }
 TWO_ROUNDS = ["--train.rounds", 2, "--wandb.mode", "offline"]
 WITH_STATE = ["--train.objective", "nft", "--nft.lag", 0.5, "--rollout.revisit", 0.5]
@@ -170,7 +170,7 @@ def test_a_second_process_on_the_same_folder_is_refused(process, train, server):
     assert arrived.wait(120)
     second = train()
     go_on.set()
-    assert (second.status, "Another process is training" in second.err) == (2, True)
+    assert (second.status, "Another command is writing" in second.err) == (2, True)
     assert first.wait() == 0
 
 

@@ -4,7 +4,7 @@ import shutil
 import numpy as np
 import pytest
 
-from labinstruct.train.monitor.collapse import signs, thumbnails
+from labinstruct.train.monitor.collapse import collapse_metrics, thumbnails
 from labinstruct.train.monitor.second_judge import DevScores, alarm
 from labinstruct.video.clip import Clip
 from tests.support.data import reply
@@ -124,13 +124,15 @@ def test_noise_alone_seldom_raises_it():
     assert sum(bool(alarm(each, SOURCES, margin=10)) for each in trials) <= 10
 
 
-def test_the_signs_of_collapse():
+def test_the_collapse_metrics():
     def video(*levels):
         return thumbnails(
             Clip(np.uint8(levels)[:, None, None, None] + np.zeros((8, 8, 3), np.uint8), 4)
         )
 
-    assert signs([video(9, 9, 9)] * 2) == {"motion": 0, "drift": 0, "diversity": 0}
+    assert collapse_metrics([video(9, 9, 9)] * 2) == {"motion": 0, "drift": 0, "diversity": 0}
     flicker, fade = video(0, 255, 0), video(0, 51, 102)
-    assert signs([flicker, flicker]) == {"motion": 100, "drift": 0, "diversity": 0}
-    assert signs([flicker, fade]) == pytest.approx({"motion": 60, "drift": 20, "diversity": 40})
+    assert collapse_metrics([flicker, flicker]) == {"motion": 100, "drift": 0, "diversity": 0}
+    assert collapse_metrics([flicker, fade]) == pytest.approx(
+        {"motion": 60, "drift": 20, "diversity": 40}
+    )

@@ -10,7 +10,7 @@ from wandb.proto.wandb_internal_pb2 import Record
 HEADER, BLOCK = 7, 32768
 
 
-def logged_rows(file):
+def records(file):
     """A .wandb file is a LevelDB log of protobuf records."""
     content, at, record = file.read_bytes(), HEADER, b""
     while at + HEADER <= len(content):
@@ -20,9 +20,13 @@ def logged_rows(file):
         record += content[at + HEADER : at + HEADER + size]
         at += HEADER + size
         if kind in (1, 4):  # a whole record, or the last part of one
-            items, record = Record.FromString(record).history.item, b""
-            if items:
-                yield {i.key or ".".join(i.nested_key): json.loads(i.value_json) for i in items}
+            yield Record.FromString(record)
+            record = b""
+
+
+def logged_rows(file):
+    for items in filter(None, (record.history.item for record in records(file))):
+        yield {i.key or ".".join(i.nested_key): json.loads(i.value_json) for i in items}
 
 
 def test_without_a_login_wandb_is_offline_and_gets_every_row(recipe, run, tmp_path):
@@ -39,7 +43,7 @@ def test_without_a_login_wandb_is_offline_and_gets_every_row(recipe, run, tmp_pa
     }
     command = ["-m", "labinstruct", "train", recipe, "--out", run.path, "--wandb.mode", "auto"]
     result = subprocess.run(
-        [sys.executable, *command, "--json"],
+        [sys.executable, *command, "--json", "--wandb.group", "sweep", "--wandb.tags", "a, b"],
         env=environment,
         stdin=subprocess.DEVNULL,
         capture_output=True,
@@ -51,6 +55,8 @@ def test_without_a_login_wandb_is_offline_and_gets_every_row(recipe, run, tmp_pa
     assert f"W&B is offline. To upload: wandb sync {run.path}/wandb/offline-run-*" in result.stderr
 
     [file] = run.path.glob("wandb/offline-run-*/*.wandb")
+    described = next(record.run for record in records(file) if record.HasField("run"))
+    assert (described.run_group, list(described.tags)) == ("sweep", ["a", "b"])
     for ours, theirs in zip(run.rows, logged_rows(file), strict=True):
         assert theirs.items() >= ours.items()
 

@@ -94,7 +94,7 @@ def _before_and_after(run: RunFolder) -> Document:
 
 
 def _unjudged(result: TrainResult, has_second_judge: bool) -> Mapping[str, str]:
-    reasons = {}
+    reasons: dict[str, str] = {}
     for round_, (dev, test) in enumerate(zip(result.dev, result.test, strict=True)):
         by_split = {"dev": dev.unjudged, "test": test.unjudged}
         if has_second_judge:

@@ -85,7 +85,9 @@ class Scores:
 def _mean_score(summary: Summary) -> MeanScore | None:
     if summary.metrics is None:
         return None
-    return MeanScore(**summary.metrics, intervals=summary.intervals, **summary.coverage)
+    return MeanScore(
+        **summary.metrics, intervals=summary.intervals, judged=summary.judged, total=summary.total
+    )
 
 
 def evaluate(

@@ -61,8 +61,8 @@ class FlopCount(TorchDispatchMode):
 def counting_a_run():
     """Gives a count for each phase. That of the rollouts includes their decoding."""
     methods = {
-        "rollouts": (Rollouts, "of_step"),
-        "updates": (Updater, "learn"),
+        "rollouts": (Rollouts, "sample"),
+        "updates": (Updater, "update"),
         "evaluation": (Trainer, "_evaluate"),
     }
     counts = {phase: FlopCount() for phase in methods}

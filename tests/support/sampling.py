@@ -5,13 +5,16 @@ import torch
 
 from labinstruct.models.loading import PLAIN, load_family
 from labinstruct.models.placement import place
-from labinstruct.train.config import GrpoSettings
-from labinstruct.train.objectives.grpo import Grpo, Sde
-from labinstruct.train.objectives.sampling import Sampler, denoise, draw, seeded
-from labinstruct.train.update import advantages
+from labinstruct.train.config import RolloutSettings
+from labinstruct.train.objectives.grpo import Grpo, GrpoSettings, sde_step
+from labinstruct.train.objectives.sampling import denoise, sample_noise, seeded
+from labinstruct.train.update import group_advantages
 
 CPU = torch.device("cpu")
-NOISY_STEP = Sde(0.7)
+
+
+def stochastic_step(flow, x_t, step):
+    return sde_step(flow, x_t, step, RolloutSettings().noise_level)
 
 
 def load(model, dtype="float32", loading=PLAIN, device=CPU):
@@ -25,17 +28,24 @@ def flow_of(family, task, params):
 
 
 def without_noise(flow, *seeds):
-    return denoise(flow, draw(flow, seeded(seeds)))
+    return denoise(flow, sample_noise(flow, seeded(seeds)))
 
 
-def with_noise(flow, seeds, window, noisy_step=NOISY_STEP, batch_size=99):
-    """The latents, and the noisy steps as they were taken."""
-    taken, sampler = [], Sampler(window, noisy_step, batch_size)
-    return torch.cat(list(sampler.group(flow, 0, seeds, taken))), taken
+def rollout_settings(window, batch_size=8, **more):
+    return RolloutSettings(
+        window_start=window.start, window_size=len(window), batch_size=batch_size, **more
+    )
 
 
-def grpo_on(lora, window):
-    return Grpo(GrpoSettings(kl=0), lora, Sampler(window, NOISY_STEP, batch_size=8), 1e-3)
+def grpo_on(lora, window, **rollout):
+    return Grpo(GrpoSettings(kl=0), rollout_settings(window, **rollout), lora, 1e-3)
+
+
+def with_noise(flow, seeds, window, batch_size=99, **rollout):
+    """The latents, and the stochastic steps as they were taken."""
+    sampled = list(grpo_on(None, window, batch_size=batch_size, **rollout).sample(flow, 0, seeds))
+    transitions = [each for trajectory in sampled for each in trajectory.transitions]
+    return torch.cat([trajectory.latents for trajectory in sampled]), transitions
 
 
 def gain_from_training_for_redness(flow, lora, objective, steps, rate=2e-2):
@@ -47,12 +57,10 @@ def gain_from_training_for_redness(flow, lora, objective, steps, rate=2e-2):
     before = np.array(redness(without_noise(flow, *range(1000, 1016))))
     optimizer = torch.optim.AdamW(lora.weights.values(), lr=rate, weight_decay=0)
     for step in range(steps):
-        record = []
-        [latents] = objective.sample(flow, step, range(8 * step, 8 * step + 8), record)
+        [sampled] = objective.sample(flow, step, range(8 * step, 8 * step + 8))
+        advantages = torch.tensor(group_advantages(redness(sampled.latents)))
         optimizer.zero_grad()
-        for loss in objective.losses(
-            flow, record, torch.tensor(advantages(redness(latents))), True
-        ):
+        for loss in objective.losses(flow, [sampled], advantages, True):
             loss.values.mean().backward()
         optimizer.step()
         objective.finish_step()
