@@ -106,6 +106,46 @@ def test_a_task_judged_on_one_side_is_left_out_of_both(ask, tmp_path):
     assert "different tasks" in ask("leaderboard", "vlm").out
 
 
+ONE_LEVEL = [
+    ["score", "--verdicts", "vlm/weak"],
+    ["leaderboard", "vlm"],
+    ["compare", "vlm/weak", "vlm/strong"],
+    ["agree", "vlm/weak", "vlm/strong"],
+    ["calibrate", "vlm/weak", "--ratings", "ratings.json"],
+]
+
+
+@pytest.mark.parametrize("command", ONE_LEVEL, ids=lambda command: command[0])
+def test_no_table_calls_one_level_pooled(ask, ratings, tmp_path, command):
+    def says_pooled():
+        outputs = [ask(*command, "--format", f).out for f in ("table", "csv", "markdown", "latex")]
+        return {"Pooled" in out or ",pooled," in out for out in outputs}
+
+    assert says_pooled() == {True}
+    for file in tmp_path.glob("vlm/*/*_L2_*"):
+        file.unlink()
+    assert says_pooled() == {False}
+    assert '"pooled": {' in ask(*command, "--json").out
+
+
+def test_a_result_of_one_level_is_ranked_on_that_level_alone(ask, tmp_path):
+    """It scores 66.7 there: below `strong`'s 83.3, and above its pooled score of 41.7."""
+    write_verdicts(tmp_path / "vlm" / "strong", zeros(0, *range(6, 12)))
+    for file in write_verdicts(tmp_path / "vlm" / "part", zeros(0, 1)).glob("*_L2_*"):
+        file.unlink()
+    result = ask("leaderboard", "vlm", "--json")
+    ranks = {name: row["mean_rank"] for name, row in by_model(result).items()}
+    assert ranks == {"strong": 1, "part": 2, "weak": 3}
+    assert "The ranks use only Level 1" in result.out
+
+    markdown = ask("leaderboard", "vlm", "--format", "markdown").out
+    _, overview, *_, pooled, _ = markdown.split("\n\n")
+    assert "| part (subset) | 66.7 [33.3, 100.0] | n/a | n/a | 6/12 |" in overview
+    assert ("strong" in pooled, "part" in pooled) == (True, False)
+    beside_the_paper = by_model(ask("leaderboard", "vlm", "--published", "--json"))
+    assert list(beside_the_paper)[:3] == ["weak", "strong", "part"]
+
+
 def test_folders_of_one_name_are_told_apart(ask, tmp_path):
     write_verdicts(tmp_path / "other" / "weak")
     models = by_model(ask("leaderboard", "vlm/weak", "other/weak", "--json"))

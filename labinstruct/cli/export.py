@@ -16,7 +16,7 @@ def run(run: Path, /, out: Path | None = None) -> int:
     """
     best = export(RunFolder(run), out)
     logger.info(
-        f"Round {best.round} is best on dev: pooled Overall {best.dev_overall:.1f}, "
+        f"Round {best.round} is best on dev: Overall {best.dev_overall:.1f}, "
         f"from {best.dev_overall_at_start:.1f} before training."
     )
     if best.dev_overall <= best.dev_overall_at_start:

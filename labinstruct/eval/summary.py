@@ -1,9 +1,9 @@
 """The nine metrics of a group of tasks: their means, confidence intervals and coverage."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from labinstruct.benchmark.groups import source_of
 from labinstruct.benchmark.task import Task
@@ -18,10 +18,21 @@ VIEW_TITLES = {"L1": "Level 1", "L2": "Level 2", "pooled": "Pooled"}
 METRIC_TITLES = {metric: metric.replace("_", " ").capitalize() for metric in METRICS}
 INTERVAL_NOTE = "Brackets show 95 % bootstrap confidence intervals, resampled by source video."
 
+T = TypeVar("T")
+
 
 def in_view(tasks: Iterable[Task], view: str) -> list[Task]:
     """The pooled view has all tasks, so its mean is not the mean of the two levels' means."""
     return [task for task in tasks if view in ("pooled", task.level)]
+
+
+def shown_views(views: Mapping[str, T], has_scores: Callable[[T], object]) -> dict[str, T]:
+    """Return the views that a table shows. It has a pooled view only if both levels have scores.
+
+    Otherwise the score of one level would pass for the benchmark's. JSON keeps all three views.
+    """
+    both_levels = has_scores(views["L1"]) and has_scores(views["L2"])
+    return {view: views[view] for view in VIEWS if both_levels or view != "pooled"}
 
 
 def mean_metrics(each: Sequence[Metrics]) -> Metrics | None:
@@ -69,6 +80,12 @@ class Summary:
             low, high = number.interval or (None, None)
             record |= {metric: number.value, f"{metric}_low": low, f"{metric}_high": high}
         return record
+
+
+def shown_summaries(views: Mapping[str, Summary]) -> dict[str, Summary]:
+    """Apply `shown_views`, and also leave out a level that has no tasks."""
+    shown = shown_views(views, lambda summary: summary.judged)
+    return {view: summary for view, summary in shown.items() if summary.total}
 
 
 def views_to_json(views: Mapping[str, Summary]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from labinstruct.errors import InputError
 from labinstruct.eval.report.document import Number
 from labinstruct.eval.report.formats import markdown_code, markdown_text
 from labinstruct.eval.scoreboard import FORMAT
-from labinstruct.eval.summary import INTERVAL_NOTE, VIEW_TITLES
+from labinstruct.eval.summary import INTERVAL_NOTE, VIEW_TITLES, shown_views
 from labinstruct.files import check_format, read_json, staged, write_text
 from labinstruct.models.adapter_files import WEIGHTS, adapter_files, adapter_fingerprint
 from labinstruct.models.hub import is_folder
@@ -94,7 +94,7 @@ def _model_card(run: RunFolder, record: RunRecord, export: Export) -> str:
         training=tomli_w.dumps(shown),
         export=export,
         warnings=texts(run.caveats(export.round)),
-        views=VIEW_TITLES,
+        views={v: VIEW_TITLES[v] for v in shown_views(_scores(run, export.round, "test"), bool)},
         overall=_overall,
         interval_note=INTERVAL_NOTE,
         before=_scores(run, 0, "test"),

@@ -17,7 +17,7 @@ from labinstruct.eval.judging import find_video
 from labinstruct.eval.rating_study import model_folder_name
 from labinstruct.eval.report.document import Cell, Document, Number, Record, Table
 from labinstruct.eval.samples import Sample, sample_folder
-from labinstruct.eval.summary import VIEW_TITLES, VIEWS
+from labinstruct.eval.summary import VIEW_TITLES, VIEWS, shown_views
 from labinstruct.files import sampled_digest
 from labinstruct.reward.verdicts import Answer, Verdict
 from labinstruct.schema import fold
@@ -108,11 +108,12 @@ def agreement(first: Sequence[Entry], second: Sequence[Entry]) -> Document:
         "coverage": coverage,
         "notes": notes,
     }
+    shown = shown_views(views, lambda measures: measures["count"])
     tables = [
         _table("Agreement on checklist items", items, ITEM_COLUMNS),
-        _table(f"Agreement on Overall, over {over}", views, SCORE_COLUMNS),
+        _table(f"Agreement on Overall, over {over}", shown, SCORE_COLUMNS),
     ]
-    records = _records("items", items) + _records(over, views)
+    records = _records("items", items) + _records(over, shown)
     contaminated = any(board.is_contaminated for board in boards)
     return Document(json, records, tables, notes, subset, contaminated)
 

@@ -10,7 +10,7 @@ from labinstruct.eval.analysis.agreement import match_models, paired_videos
 from labinstruct.eval.analysis.statistics import MIN_RATED, prediction_powered
 from labinstruct.eval.entries import Entry
 from labinstruct.eval.report.document import Cell, Document, Number, Record, Table
-from labinstruct.eval.summary import VIEW_TITLES, VIEWS
+from labinstruct.eval.summary import VIEW_TITLES, VIEWS, shown_views
 
 MAX_LEVEL_IMBALANCE = 3
 """How far a level's count in the sample may be from its expected count, in standard deviations."""
@@ -32,14 +32,15 @@ def calibration(judged: Sequence[Entry], rated: Sequence[Entry]) -> Document:
     if contaminated:
         notes.append(CONTAMINATED.text)
     notes = [*dict.fromkeys(notes), *NOTES]
+    shown = {name: shown_views(v, lambda found: found["judged"]) for name, v in models.items()}
     records: list[Record] = [
         {"model": name, "level": view}
         | {key: value for key, value in found.items() if key != "interval"}
         | dict(zip(("low", "high"), found["interval"] or (None, None), strict=True))
-        for name, views in models.items()
+        for name, views in shown.items()
         for view, found in views.items()
     ]
-    tables = [_table(name, views) for name, views in models.items()]
+    tables = [_table(name, views) for name, views in shown.items()]
     subset = any(first.board.is_subset for first, _ in pairs)
     return Document(
         {"models": models, "notes": notes}, records, tables, notes, subset, contaminated

@@ -12,7 +12,15 @@ from labinstruct.eval.entries import Entry
 from labinstruct.eval.report.document import Cell, Document, Number, Record, Table
 from labinstruct.eval.report.score_tables import interval_note, judge_notes, metrics_table
 from labinstruct.eval.samples import Metrics
-from labinstruct.eval.summary import VIEW_TITLES, VIEWS, Summary, in_view, views_to_json
+from labinstruct.eval.scoreboard import Scoreboard
+from labinstruct.eval.summary import (
+    VIEW_TITLES,
+    VIEWS,
+    Summary,
+    in_view,
+    shown_summaries,
+    views_to_json,
+)
 from labinstruct.reward.scoring import METRICS
 
 SIGNED = "+.1f"
@@ -72,6 +80,14 @@ class Comparison:
     def views(self) -> dict[str, Summary]:
         return {view: Summary.of(in_view(self.tasks, view), self.differences) for view in VIEWS}
 
+    @cached_property
+    def boards(self) -> dict[str, Scoreboard]:
+        """Each side's results on the tasks judged on both sides, by the side's name."""
+        return {
+            e.name: e.board.of_tasks([t for t in e.board.tasks if t.id in self.differences])
+            for e in (self.first, self.second)
+        }
+
     def outcomes(self, view: str = "pooled") -> dict[str, list[str]]:
         """List the tasks that the second won, lost and tied on Overall, largest margin first."""
         ids = [task.id for task in in_view(self.tasks, view) if task.id in self.differences]
@@ -86,19 +102,21 @@ class Comparison:
     def differences_table(self) -> Table:
         title = f"{self.second.name} minus {self.first.name}, task by task"
         table = metrics_table(title, self.views, SIGNED)
-        counts = ("/".join(str(len(ids)) for ids in self.outcomes(v).values()) for v in VIEWS)
+        outcomes = map(self.outcomes, shown_summaries(self.views))
+        counts = ("/".join(str(len(ids)) for ids in each.values()) for each in outcomes)
         return Table(title, table.header, [*table.rows, ["Won/lost/tied", *counts]])
 
     def overall_table(self) -> Table:
         """Show each side's Overall on the tasks judged on both sides, and the difference."""
-        paired = {view: in_view(self.tasks, view) for view in VIEWS}
-        rows: list[list[Cell]] = []
-        for entry in (self.first, self.second):
-            metrics = {id_: entry.board.judged[id_] for id_ in self.differences}
-            rows.append([entry.name, *(Summary.of(t, metrics).number() for t in paired.values())])
-        rows.append(["Difference", *(s.number(style=SIGNED) for s in self.views.values())])
-        rows.append(["Tasks judged", *(s.coverage_text for s in self.views.values())])
-        return Table("Overall, on the tasks judged in both", ["", *VIEW_TITLES.values()], rows)
+        views = shown_summaries(self.views)
+        rows: list[list[Cell]] = [
+            [name, *(board.views[view].number() for view in views)]
+            for name, board in self.boards.items()
+        ]
+        rows.append(["Difference", *(s.number(style=SIGNED) for s in views.values())])
+        rows.append(["Tasks judged", *(s.coverage_text for s in views.values())])
+        header = ["", *(VIEW_TITLES[view] for view in views)]
+        return Table("Overall, on the tasks judged in both", header, rows)
 
     @property
     def notes(self) -> list[str]:
@@ -121,7 +139,7 @@ class Comparison:
             | {"level": view}
             | {outcome: len(ids) for outcome, ids in self.outcomes(view).items()}
             | summary.to_record()
-            for view, summary in self.views.items()
+            for view, summary in shown_summaries(self.views).items()
         ]
         tables = [self.overall_table(), self.differences_table()]
         tables += [self._margins(key, outcomes[key]) for key in ("won", "lost") if outcomes[key]]

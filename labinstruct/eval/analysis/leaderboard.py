@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations, pairwise
+from math import inf
 from statistics import fmean
 from typing import Any
 
@@ -17,7 +18,7 @@ from labinstruct.eval.analysis.statistics import ranks
 from labinstruct.eval.entries import Entry
 from labinstruct.eval.report.document import Cell, Document, Number, Record, Table
 from labinstruct.eval.report.score_tables import interval_note, judge_notes
-from labinstruct.eval.summary import VIEW_TITLES, VIEWS, Summary, views_to_json
+from labinstruct.eval.summary import VIEW_TITLES, VIEWS, Summary, shown_summaries, views_to_json
 from labinstruct.reward.scoring import METRICS
 
 SHORT_TITLES = (
@@ -51,6 +52,14 @@ class Row:
         keys = ("model", "mean_rank", "tier", "published", "subset", "judge", "contaminated")
         return {key: getattr(self, key) for key in keys}
 
+    @property
+    def shown(self) -> dict[str, Summary]:
+        return shown_summaries(self.views)
+
+    def overall(self, view: str) -> Number:
+        """A result of one level has no pooled Overall, to show or to be ranked by."""
+        return self.shown[view].number() if view in self.shown else Number(None)
+
 
 def tiers(mean_ranks: Sequence[float]) -> list[str]:
     """Return each model's tier. The sorted mean ranks are split at their two largest gaps."""
@@ -78,7 +87,13 @@ def leaderboard(entries: Sequence[Entry], published: bool) -> Document:
             CREDIT,
         ]
     else:
-        rows = _ranked(rows, [[row.views[view] for row in rows] for view in VIEWS])
+        shared = [v for v in VIEWS if all(row.overall(v).value is not None for row in rows)]
+        rows = _ranked(rows, [[row.views[view] for row in rows] for view in shared])
+        if len(shared) == 1 and any("pooled" in row.shown for row in rows):
+            notes.append(
+                f"The ranks use only {VIEW_TITLES[shared[0]]}, because some models have no scores "
+                "on the other level."
+            )
     # The user's rows come before the published rows, because their judge or tasks may differ.
     rows.sort(key=lambda row: (row.published, row.mean_rank or 0, _by_overall(row)))
     if entries:
@@ -92,11 +107,14 @@ def leaderboard(entries: Sequence[Entry], published: bool) -> Document:
     records = [
         row.fields | {"level": view} | summary.to_record()
         for row in rows
-        for view, summary in row.views.items()
+        for view, summary in row.shown.items()
     ]
+    views = [view for view in VIEWS if any(view in row.shown for row in rows)]
+    # The paper pools only Overall, which the overview already shows.
+    own_pool = any("pooled" in row.shown for row in rows if not row.published)
     tables = [
-        _overview(rows),
-        *(_metrics_table(rows, view) for view in VIEWS if entries or view != "pooled"),
+        _overview(rows, views),
+        *(_metrics_table(rows, view) for view in views if own_pool or view != "pooled"),
     ]
     contaminated = any(entry.board.is_contaminated for entry in entries)
     return Document(json, records, tables, notes, contaminated=contaminated)
@@ -126,9 +144,8 @@ def _published_rows(judge: str) -> list[Row]:
 
 
 def _ranked(rows: Sequence[Row], views: Sequence[Sequence[Summary]]) -> list[Row]:
-    """Add a mean rank and a tier to each row, from the views in which every row has a score."""
-    overalls = ([s.metrics["overall"] for s in view if s.metrics] for view in views)
-    places = [ranks(scores) for scores in overalls if len(scores) == len(rows)]
+    """Add a mean rank and a tier to each row, from views in which every row has a score."""
+    places = [ranks([s.metrics["overall"] for s in view if s.metrics]) for view in views]
     if not places:
         return list(rows)
     means = [fmean(own) for own in zip(*places, strict=True)]
@@ -136,8 +153,10 @@ def _ranked(rows: Sequence[Row], views: Sequence[Sequence[Summary]]) -> list[Row
     return [replace(r, mean_rank=m, tier=t) for r, m, t in zip(rows, means, named, strict=True)]
 
 
-def _by_overall(row: Row) -> float:
-    return -(row.views["pooled"].metrics or {"overall": -1})["overall"]
+def _by_overall(row: Row) -> list[float]:
+    """Sort by pooled Overall, then by each level's. A row without a score comes last."""
+    overalls = (row.overall(view).value for view in ("pooled", "L1", "L2"))
+    return [inf if overall is None else -overall for overall in overalls]
 
 
 def _warnings(entries: Sequence[Entry]) -> list[str]:
@@ -157,23 +176,25 @@ def _warnings(entries: Sequence[Entry]) -> list[str]:
     return notes
 
 
-def _overview(rows: Sequence[Row]) -> Table:
+def _overview(rows: Sequence[Row], views: Sequence[str]) -> Table:
     cells: list[list[Cell]] = [
         [
             row.label,
-            *(summary.number() for summary in row.views.values()),
+            *map(row.overall, views),
             row.views["pooled"].coverage_text,
             Number(row.mean_rank, style=".2f"),
             row.tier or "n/a",
         ]
         for row in rows
     ]
-    return Table("Overall", ["", *VIEW_TITLES.values(), "Judged", "Mean rank", "Tier"], cells)
+    titles = (VIEW_TITLES[view] for view in views)
+    return Table("Overall", ["", *titles, "Judged", "Mean rank", "Tier"], cells)
 
 
 def _metrics_table(rows: Sequence[Row], view: str) -> Table:
     cells: list[list[Cell]] = [
         [row.label, *map(row.views[view].number, METRICS), row.views[view].coverage_text]
         for row in rows
+        if view in row.shown
     ]
     return Table(VIEW_TITLES[view], ["", *SHORT_TITLES, "Judged"], cells, dense=True)

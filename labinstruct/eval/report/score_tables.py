@@ -8,13 +8,19 @@ from labinstruct.eval.causes import CAUSE_TITLES, causes_of, effect_of
 from labinstruct.eval.report.document import Cell, Document, Number, Record, Table
 from labinstruct.eval.samples import Sample
 from labinstruct.eval.scoreboard import Scoreboard
-from labinstruct.eval.summary import INTERVAL_NOTE, METRIC_TITLES, VIEW_TITLES, Summary
+from labinstruct.eval.summary import (
+    INTERVAL_NOTE,
+    METRIC_TITLES,
+    VIEW_TITLES,
+    Summary,
+    shown_summaries,
+)
 from labinstruct.reward.scoring import missed
 from labinstruct.reward.verdicts import Answer
 
 
 def scores_document(board: Scoreboard, title: str) -> Document:
-    groups = {"level": board.views, **board.breakdowns}
+    groups = {"level": shown_summaries(board.views), **board.breakdowns}
     records: list[Record] = [
         {"by": kind, "group": name} | summary.to_record()
         for kind, summaries in groups.items()
@@ -58,6 +64,7 @@ def explanation_document(board: Scoreboard, every_miss: bool) -> Document:
 
 
 def metrics_table(title: str, views: Mapping[str, Summary], style: str = ".1f") -> Table:
+    views = shown_summaries(views)
     rows: list[list[Cell]] = [
         [name, *(summary.number(metric, style) for summary in views.values())]
         for metric, name in METRIC_TITLES.items()

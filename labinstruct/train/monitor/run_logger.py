@@ -82,7 +82,7 @@ class RunLogger:
             f"({len(board.judged)}/{len(board.tasks)} judged)"
             for split, board in boards.items()
         )
-        logger.info(f"Round {round_}, pooled Overall: {', '.join(overalls)}")
+        logger.info(f"Round {round_}, Overall: {', '.join(overalls)}")
         for alarm in self.plan.folder.alarms(round_):
             logger.warning(alarm)
             self.wandb.alert(alarm)
