@@ -2,10 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-all test-slow test-gpu lint
+.PHONY: demo docs test test-all test-slow test-gpu lint
 
 demo: $(VENV)/.installed
 	$(BIN)/labinstruct demo --out runs/demo
+
+docs: $(VENV)/.installed
+	$(BIN)/python -m docs.generate_recipes
 
 # These three expect a CPU's exact arithmetic, so they hide any GPU.
 test: lint
