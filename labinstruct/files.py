@@ -24,7 +24,17 @@ LOCK = ".lock"
 
 
 def read_json(path: Path) -> Any:
-    return _read(path, "JSON", json.loads)
+    return _read(path, "JSON", lambda data: json.loads(data, object_pairs_hook=unique_keys))
+
+
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Build a JSON object. Left to itself, the parser keeps the last of two values for a key."""
+    table: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in table and table[key] != value:
+            raise ValueError(f"{key!r} is given twice, as {table[key]!r:.40} and as {value!r:.40}")
+        table[key] = value
+    return table
 
 
 def read_toml(path: Path) -> Any:

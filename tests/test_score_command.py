@@ -95,6 +95,17 @@ def test_a_wrong_verdict_file_is_named(score, verdicts, document):
     assert "t1_L1.json" in result.err
 
 
+@pytest.mark.parametrize(("first", "status"), [("no", 2), ("yes", 0)])
+def test_two_values_for_one_key_are_refused_if_they_differ(score, verdicts, first, status):
+    file = verdicts / "t1_L1.json"
+    file.write_text(file.read_text().replace('"verdict"', f'"verdict": "{first}", "verdict"', 1))
+    result = score()
+    assert result.status == status
+    if status:
+        assert "t1_L1.json" in result.err
+        assert "'verdict' is given twice" in result.err
+
+
 def test_mixed_judges_are_pointed_out(score, verdicts):
     assert "different judges" not in score().out
     write_json(verdicts / "t1_L1.json", reply() | {"judge_model": "[bold]other"})
