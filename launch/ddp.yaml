@@ -1,4 +1,5 @@
 # One node, the whole model on each GPU:
+#   export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=280  # seconds after SIGTERM to save the answers in flight
 #   accelerate launch --config_file launch/ddp.yaml -m labinstruct train RECIPE --out RUN
 compute_environment: LOCAL_MACHINE
 distributed_type: MULTI_GPU
