@@ -273,6 +273,29 @@ def test_a_wrong_key_stops_everything(author, server):
     assert (author("--concurrency", 1).status, len(server.requests)) == (2, 1)
 
 
+def test_a_draft_that_cannot_be_cached_is_kept_and_stops_the_spending(author, server, tmp_path):
+    blocked = tmp_path / "cache" / "drafts-v1"
+    blocked.parent.mkdir()
+    blocked.touch()
+    flags = ["--cache", blocked.parent, "--concurrency", 1]
+    result = author(*flags)
+    assert (result.status, len(server.requests), str(blocked) in result.err) == (1, 1, True)
+    blocked.unlink()
+    assert (author(*flags).status, len(server.requests)) == (0, 12 - 1)
+
+
+def test_a_thinking_model_on_a_server_without_json_mode(author, server):
+    def respond(request):
+        if "response_format" in request.body:
+            return error(400, "response_format.type: Input should be 'json_schema'")
+        return completion(f'<think>Like {{"title": 1}}.</think>{json.dumps(draft(request))}')
+
+    server.respond = respond
+    server.listing_status, server.listing_message = 401, "Invalid bearer token"
+    assert "--no-json-request" in author().err
+    assert (author("--no-json-request").status, len(server.requests)) == (0, 12)
+
+
 def test_a_table_as_a_spreadsheet_saves_it(author, cuts, server):
     clean = author().json
     rows = [

@@ -1,14 +1,17 @@
 """The cache, votes, estimates, limits and caps."""
 
+import errno
 import itertools
 import json
 import shutil
 import threading
 import time
+from pathlib import Path
 
 import pytest
 
 from labinstruct import ApiJudge, ChecklistReward, load_tasks
+from labinstruct.reward.judges.settings import JudgeSettings
 from tests.support.data import TASKS, judged, reply, write_video
 from tests.support.server import completion, error
 
@@ -136,6 +139,57 @@ def test_a_cap_is_never_passed_and_holds_over_reruns(judge, server, metered, out
         assert len(judged(out)) == len(server.requests) == 2
     assert judge(*PRICES, *raised).status == 0
     assert len(server.requests) == 3
+
+
+@pytest.fixture
+def fill_disk(monkeypatch):
+    """Make every later write to a folder fail as on a full disk, where the error has no path."""
+    write_bytes = Path.write_bytes
+
+    def fill(folder):
+        def write(path, data):
+            if path.is_relative_to(folder):
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return write_bytes(path, data)
+
+        monkeypatch.setattr(Path, "write_bytes", write)
+
+    return fill
+
+
+@pytest.mark.parametrize("level", [[], ["--level", "L1"]], ids=["more to judge", "the last video"])
+@pytest.mark.parametrize("full", ["cache", "verdicts/.judge/usage", "verdicts"])
+def test_a_failed_write_stops_the_spending_and_loses_no_answer(
+    judge, server, tmp_path, fill_disk, monkeypatch, full, level
+):
+    flags = ["--cache", tmp_path / "cache", "--concurrency", 1, *level]
+    fill_disk(tmp_path / full)
+    result = judge(*flags)
+    assert (result.status, len(server.requests)) == (1, 1)
+    assert str(tmp_path / full) in result.err
+    assert "Make room on the disk" in result.err
+
+    monkeypatch.undo()
+    assert judge(*flags).status == 0
+    assert len(server.requests) == (1 if level else 3)
+
+
+def test_a_verdict_file_that_cannot_be_written_is_named(judge, server, out):
+    def respond(request):
+        (out / f"{request.task}.failed").mkdir()
+        return completion(reply())
+
+    server.respond = respond
+    result = judge("--concurrency", 1)
+    assert (result.status, len(server.requests)) == (1, 1)
+    assert f"{out / server.requests[0].task}.json cannot be written" in result.err
+
+
+def test_a_judge_object_can_be_used_again_after_an_evaluation(data, videos, server, out):
+    judge, video = ApiJudge("vlm", server.url), videos / "t1_L1" / "video.mp4"
+    with JudgeSettings(model="vlm").evaluator(judge, out):
+        pass
+    assert ChecklistReward(judge)(load_tasks(data)[:1], [video]).rewards.tolist() == [1]
 
 
 def test_a_cap_on_cost_needs_prices(judge, server):

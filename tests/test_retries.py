@@ -6,7 +6,7 @@ import pytest
 
 from labinstruct import ApiJudge, ChecklistReward, load_tasks
 from labinstruct.liveness import is_getting_on
-from labinstruct.llm.retries import RetryableError, RetryPolicy
+from labinstruct.llm.retries import RetryableError, RetryPolicy, retry_after
 from tests.support.data import numbered_frames, reply
 from tests.support.server import completion, error
 
@@ -37,11 +37,13 @@ def test_the_delay_doubles_up_to_two_minutes():
         ({"retry-after": "7"}, [7]),
         ({"retry-after": "7", "retry-after-ms": "250"}, [0.25]),
         ({"retry-after": formatdate(0, usegmt=True)}, [0]),
-        ({"retry-after": "121"}, []),
+        ({"retry-after": "300"}, [300]),
+        ({"retry-after": "601"}, []),
     ],
 )
 def test_the_server_decides_the_delay(headers, expected):
-    assert delays(RetryPolicy(1), RetryableError("busy", headers=headers)) == expected
+    busy = RetryableError("busy", retry_after=retry_after(headers))
+    assert delays(RetryPolicy(1), busy) == expected
 
 
 def test_other_errors_are_never_retried():
@@ -50,7 +52,7 @@ def test_other_errors_are_never_retried():
 
 def test_a_rate_limit_pauses_other_requests_even_after_the_last_attempt():
     pauses = []
-    limit = RetryableError("busy", headers={"retry-after": "3"}, rate_limited=True)
+    limit = RetryableError("busy", retry_after=3, rate_limited=True)
     assert delays(RetryPolicy(1), limit, pause_all=pauses.append) == [3]
     assert pauses == [3, 3]
 

@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 from labinstruct.author import prompts
 from labinstruct.errors import InputError
 from labinstruct.files import digest, read_text, write_text
-from labinstruct.llm.chat import BadReply, ChatError, extract_json, image_part
+from labinstruct.llm.chat import ChatError, image_part
 from labinstruct.llm.meter import Meter
+from labinstruct.llm.replies import BadReply, extract_json
 from labinstruct.llm.usage import estimate
 from labinstruct.reward.judges.settings import JudgeSettings
 from labinstruct.video.sampling import Frames
@@ -54,17 +55,20 @@ class Writer:
                     {"role": "user", "content": prompts.AGAIN.format(faults=problems)},
                 ]
             else:
-                write_text(cached, reply)
+                with self._chat.meter.saving(cached):
+                    write_text(cached, reply)
                 return accepted
-        raise DraftFailed(f"no valid draft in {self._attempts} attempts. Last error: {problems}")
+        raise DraftFailed(
+            f"no valid draft in {self._attempts} attempts. Last error: {problems.rstrip('.')}. "
+            f"The last reply reads: {reply}"
+        )
 
     def _ask(self, messages: list[Any], prompt: str, images: Sequence[bytes]) -> str:
         size = Frames(tuple(images), 0).size if images else (1, 1)
         expected = estimate(
             prompt, EXPECTED_OUTPUT_TOKENS, len(images), size, self._detail == "low"
         )
-        options = {"response_format": {"type": "json_object"}, **self._options}
         try:
-            return self._chat.ask(messages, str, expected, **options)
+            return self._chat.ask(messages, str, expected, **self._options)
         except ChatError as error:
             raise DraftFailed(str(error)) from None

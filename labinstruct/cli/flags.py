@@ -31,18 +31,20 @@ def flags_for(
     fields: list[Any] = []
     for key, field in _keys(model):
         hint = "(required)" if key == required else ""
-        if defaults and isinstance(field.default, str | int | float):
+        if defaults and isinstance(field.default, str | int | float) and not _is_switch(key):
             hint = f"(default: {_as_typed(field.default)})"
         flag = tyro.conf.arg(
             name=prefix + key.replace("_", "-"),
             prefix_name=False,
-            metavar="INT" if table_of(field) is FrameCounts else _metavar(field),
+            metavar="INT" if table_of(field) is FrameCounts else _metavar(key, field),
             help=" ".join((field.description or "").split()),
             help_behavior_hint=hint,
         )
         name = key.replace(".", DOT)
         if key == required:
             fields.append((name, Annotated[str, flag]))
+        elif _is_switch(key):
+            fields.append((name, Annotated[bool, flag], False))
         else:
             fields.append((name, Annotated[str | None, flag], None))
     return make_dataclass(model.__name__, fields, kw_only=True, namespace={"__doc__": " "})
@@ -50,7 +52,7 @@ def flags_for(
 
 def given(flags: Any, prefix: str = "") -> dict[str, str]:
     """Return the flags that the user typed, by dotted key."""
-    typed = {name: value for name, value in asdict(flags).items() if value is not None}
+    typed = {name: value for name, value in asdict(flags).items() if value not in (None, False)}
     return {prefix + name.replace(DOT, "."): value for name, value in typed.items()}
 
 
@@ -77,7 +79,14 @@ def _keys(model: type[BaseModel]) -> Iterator[tuple[str, FieldInfo]]:
             yield from ((f"{name}.{key}", inner) for key, inner in _keys(table))
 
 
-def _metavar(field: FieldInfo) -> str:
+def _is_switch(key: str) -> bool:
+    """A flag such as --no-json-request takes no value."""
+    return key.rpartition(".")[2].startswith("no_")
+
+
+def _metavar(key: str, field: FieldInfo) -> str | None:
+    if _is_switch(key):
+        return None
     kind = type_of(field)
     return kind.upper() if isinstance(kind, str) else f"{{{','.join(kind)}}}"
 

@@ -5,23 +5,26 @@ import json
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import httpx2
 import openai
 
 from labinstruct.errors import InputError
 from labinstruct.llm.credentials import ApiKey, is_plain_url
 from labinstruct.llm.meter import Meter
+from labinstruct.llm.replies import BadReply, answer_of, usage_of
 from labinstruct.llm.retries import RetryableError, RetryPolicy
+from labinstruct.llm.server_errors import ServerError
 from labinstruct.llm.usage import Usage
 from labinstruct.progress import printable
 
 CHECK_TIMEOUT_SECONDS = 20
-MAX_QUOTED_LENGTH = 500
+MAX_QUOTED_LENGTH = 600
+MAX_PAID_RETRIES = 2
+FEW_RETRIES = 4  # for a failure that is unlikely to end, or that may have been charged
 LOOPBACK = ("all://localhost", "all://127.0.0.1", "all://[::1]")
-BILLING_CODES = (
-    "insufficient_quota",
-    "credit_balance_exhausted",
-    "billing_not_active",
-    "spend_limit_exceeded",
+NO_JSON_REQUEST = (
+    "If the server does not support response_format, leave that out with --no-json-request. For "
+    "eval and train, pass --judge.no-json-request, or set no_json_request = true for that judge."
 )
 
 T = TypeVar("T")
@@ -31,10 +34,6 @@ class ChatError(Exception):
     """This request got no usable reply. Other requests may still succeed."""
 
 
-class BadReply(Exception):
-    """The server replied, but the reply cannot be used. Asking again may help."""
-
-
 def image_part(jpeg: bytes, detail: str | None) -> dict[str, Any]:
     image = {"url": f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"}
     if detail:
@@ -42,17 +41,15 @@ def image_part(jpeg: bytes, detail: str | None) -> dict[str, Any]:
     return {"type": "image_url", "image_url": image}
 
 
-def extract_json(text: str) -> Any:
-    """Servers that ignore `response_format` put code fences or a sentence around the object."""
-    try:
-        return json.loads(text[text.find("{") : text.rfind("}") + 1])
-    except (ValueError, RecursionError):
-        raise BadReply(f"the reply is not JSON: {text[:80]!r}") from None
-
-
 class ChatClient:
     def __init__(
-        self, model: str, base_url: str, timeout: float, retries: int, key_variable: str
+        self,
+        model: str,
+        base_url: str,
+        timeout: float,
+        retries: int,
+        key_variable: str,
+        no_json_request: bool = False,
     ) -> None:
         if not is_plain_url(base_url):  # the message must not quote it, since it may hold a key
             raise InputError(
@@ -61,6 +58,7 @@ class ChatClient:
             )
         self._model = model
         self._base_url = base_url
+        self._format = {} if no_json_request else {"response_format": {"type": "json_object"}}
         self._key = ApiKey(key_variable)
         self._client = openai.OpenAI(
             api_key=self._key.secret or "none",
@@ -72,99 +70,132 @@ class ChatClient:
         )
         self._retry_policy = RetryPolicy(retries)
         self.meter = Meter()
+        # What the client has learnt about the server.
+        self._has_replied = False
+        self._seems_down = False
+        self._option_names: dict[str, str] = {}
 
     def ask(
         self, messages: list[Any], parse: Callable[[str], T], estimate: Usage, **options: Any
     ) -> T:
-        """Return the parsed reply, or raise ChatError. `parse` raises BadReply to ask again."""
+        """Return the parsed answer, or raise ChatError. `parse` raises BadReply to ask again."""
 
         def attempt() -> T:
+            completion = self._complete(messages, estimate, self._format | options)
+            answer = ""
             try:
-                return parse(self._complete(messages, estimate, options))
+                answer = self._key.redact(answer_of(completion))
+                return parse(answer)
             except BadReply as error:
-                raise RetryableError(self._key.redact(str(error)), paid=True) from None
-            except openai.APIStatusError as error:
-                raise self._classify(error) from None
-            except openai.OpenAIError as error:  # a timeout or a dropped connection
-                raise RetryableError(self._key.redact(f"{self._base_url}: {error}")) from None
+                reason = f"{str(error).rstrip('.')}. It reads: {answer}" if answer else str(error)
+                # The server is healthy, so waiting would not help.
+                raise RetryableError(
+                    self._quote(reason), retry_after=0, max_retries=MAX_PAID_RETRIES
+                ) from None
 
         try:
             return self._retry_policy.call(attempt, self.meter.sleep, self.meter.pause_all)
         except RetryableError as error:
+            if error.max_retries is None:
+                self._seems_down = True
             raise ChatError(str(error)) from None
 
     def check(self) -> None:
         """Test the URL and the key with a free request for the list of models."""
         try:
             self._client.with_options(timeout=CHECK_TIMEOUT_SECONDS).get("/models", cast_to=str)
-        except openai.APIConnectionError:
+        except openai.APIConnectionError as error:
             raise InputError(
-                f"The judge at {self._base_url} does not answer. Start it, or correct the URL."
+                f"The judge at {self._base_url} does not answer ({self._cause(error)}). "
+                "Start it, or correct the URL."
             ) from None
-        except openai.APIStatusError as error:
-            if error.status_code == 401:  # any other status may only mean that there is no list
-                raise self._classify(error) from None
+        except openai.APIStatusError as failure:
+            _, refusal = _read(failure.response)
+            # Any other status may only mean that there is no list.
+            if refusal and refusal.status == 401 and not refusal.forbids_only_the_model_list:
+                raise self._classify(refusal) from None
 
-    def _complete(self, messages: list[Any], estimate: Usage, options: dict[str, Any]) -> str:
+    def _complete(self, messages: list[Any], estimate: Usage, options: dict[str, Any]) -> Any:
+        """Send one request, record what it used, and return the body of a successful response."""
+        sent = {self._option_names.get(name, name): value for name, value in options.items()}
         with self.meter.request(estimate) as record_usage:
             try:
-                completion = self._client.chat.completions.create(
-                    model=self._model, messages=messages, **options
-                )
-            except openai.APITimeoutError:
-                record_usage(estimate)  # the server may have finished, and charged for it
-                raise
-            except ValueError:
-                completion = None
-            record_usage(_usage(completion) or estimate)
-        return self._key.redact(_text(completion))
+                response = self._client.chat.completions.with_raw_response.create(
+                    model=self._model, messages=messages, **sent
+                ).http_response
+            except openai.APIStatusError as failure:
+                response = failure.response
+            except openai.APIConnectionError as failure:
+                if isinstance(failure, openai.APITimeoutError):
+                    record_usage(estimate)  # the server may have finished, and charged for it
+                raise self._no_response(failure) from None
+            body, error = _read(response)
+            usage = usage_of(body)
+            if usage or not error:
+                record_usage(usage or estimate)
 
-    def _classify(self, error: openai.APIStatusError) -> Exception:
+        if not error:
+            self._has_replied, self._seems_down = True, False
+            return body
+        if "max_completion_tokens" in sent and error.rejects_max_completion_tokens:
+            self._option_names["max_completion_tokens"] = "max_tokens"  # as Mistral calls it
+            return self._complete(messages, estimate, options)
+        raise self._classify(error, was_charged=usage is not None)
+
+    def _no_response(self, failure: openai.APIConnectionError) -> RetryableError:
+        message = f"{self._base_url}: {self._cause(failure)}"
+        if isinstance(failure, openai.APITimeoutError):
+            message = f"{self._base_url}: no reply within the timeout, {self._client.timeout} s"
+            return RetryableError(message, max_retries=FEW_RETRIES)
+        # A server that was never reached has no outage. More likely, the URL is wrong.
+        never_reached = isinstance(failure.__cause__, httpx2.ConnectError) and not self._has_replied
+        is_hopeless = never_reached or self._seems_down
+        return RetryableError(message, max_retries=FEW_RETRIES if is_hopeless else None)
+
+    def _classify(self, error: ServerError, was_charged: bool = False) -> Exception:
         """InputError stops the command, RetryableError is retried, ChatError fails this request."""
-        status, response = error.status_code, error.response
-        # The SDK's own message leaves out a body that is not in OpenAI's format.
-        body = " ".join(self._key.redact(response.text).split())
-        message = printable(f"HTTP {status} {body}".strip())[:MAX_QUOTED_LENGTH]
-        refusal = f"{self._base_url} refused the request for {self._model}: {message}."
-
-        # An empty quota comes as a 429, like a rate limit, but waiting does not end it.
-        if status == 402 or any(str(c).endswith(BILLING_CODES) for c in (error.type, error.code)):
+        words = self._quote(str(error))
+        refusal = f"{self._base_url} refused the request for {self._model}: {words.rstrip('.')}."
+        if error.is_out_of_quota:
             return InputError(
-                f"{refusal} The account's quota is used up. Add credit, and run the same command "
-                "again."
+                f"{refusal} The account's quota is used up. Add credit or wait until the quota is "
+                "renewed, and run the same command again."
             )
-        if status in (401, 403, 404) or "API_KEY_INVALID" in body:  # Gemini sends that with a 400
+        if error.is_wrong_key_or_model:
             return InputError(
                 f"{refusal} Check {self._key.variable}, the model's name and the base URL."
             )
-        message = f"{self._base_url}: {message}"
-        is_transient = status in (408, 409, 429) or status >= 500
-        if is_transient and response.headers.get("x-should-retry") != "false":
-            return RetryableError(message, headers=response.headers, rate_limited=status == 429)
-        return ChatError(message)
+        # Once the server has accepted it, an error that mentions the format is about this request.
+        if error.rejects_json_request and self._format and not self._has_replied:
+            return InputError(f"{refusal} {NO_JSON_REQUEST}")
+        if not error.is_transient:
+            return ChatError(f"{self._base_url}: {words}")
+
+        max_retries = None
+        if was_charged:
+            max_retries = MAX_PAID_RETRIES
+        elif self._seems_down or (error.status < 300 and not error.is_rate_limit):
+            max_retries = FEW_RETRIES
+        return RetryableError(
+            f"{self._base_url}: {words}",
+            retry_after=error.retry_after,
+            rate_limited=error.is_rate_limit,
+            max_retries=max_retries,
+        )
+
+    def _cause(self, failure: openai.APIConnectionError) -> str:
+        """The SDK's own message is only "Connection error"."""
+        return self._quote(str(failure.__cause__ or "") or str(failure))
+
+    def _quote(self, words: str) -> str:
+        """The key is hidden first, because cutting the text might leave half of it."""
+        return " ".join(printable(self._key.redact(words)).split())[:MAX_QUOTED_LENGTH]
 
 
-def _usage(completion: Any) -> Usage | None:
+def _read(response: httpx2.Response) -> tuple[Any, ServerError | None]:
+    """Return the body, as JSON if it is that, and the error that the response reports."""
     try:
-        input_tokens = int(completion.usage.prompt_tokens)
-        output_tokens = int(completion.usage.completion_tokens)
-        # Some servers count reasoning tokens only in the total.
-        output_tokens = max(output_tokens, int(completion.usage.total_tokens or 0) - input_tokens)
-    except (AttributeError, TypeError, ValueError):
-        return None
-    return Usage(1, input_tokens, output_tokens) if input_tokens > 0 else None
-
-
-def _text(completion: Any) -> str:
-    try:  # the SDK does not check that a 200 response holds a completion
-        choice = completion.choices[0]
-        text, refusal = choice.message.content, choice.message.refusal
-    except (AttributeError, IndexError, KeyError, TypeError):
-        raise BadReply("the reply is not a chat completion") from None
-    if refusal:
-        raise BadReply(f"the model refused: {refusal}")
-    if choice.finish_reason in ("length", "content_filter", "abort"):
-        raise BadReply(f"the reply was cut off ({choice.finish_reason})")
-    if not text or not isinstance(text, str):
-        raise BadReply("the reply is empty")
-    return str(text)
+        body = json.loads(response.content)
+    except (ValueError, RecursionError):
+        body = response.text
+    return body, ServerError.find(response.status_code, body, response.headers)

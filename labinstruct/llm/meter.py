@@ -1,5 +1,6 @@
 """Apply rate limits and spending caps to paid requests, and record what they use."""
 
+import errno
 import secrets
 import threading
 from collections.abc import Callable, Iterator
@@ -8,7 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 from time import monotonic
 
-from labinstruct.errors import RunStopped
+from labinstruct.errors import MAKE_ROOM, RunStopped
 from labinstruct.files import write_json
 from labinstruct.llm.usage import Limits, Usage
 from labinstruct.schema import Record, read_record
@@ -42,6 +43,7 @@ class Meter:
         self._in_flight: list[Usage] = []
         self._next_request_at = 0.0
         self._stopped: Exception | None = None
+        self._failed_write: RunStopped | None = None
         self._changed = threading.Condition()
 
     @contextmanager
@@ -70,6 +72,34 @@ class Meter:
             self._stopped = self._stopped or reason
             self._changed.notify_all()
 
+    def raise_if_stopped(self) -> None:
+        if self._stopped:
+            raise self._stopped
+
+    @contextmanager
+    def saving(self, path: Path) -> Iterator[None]:
+        """Stop all spending if this write fails.
+
+        The error is held back until `raise_if_write_failed`, so that an answer that is paid for
+        still reaches its other files.
+        """
+        try:
+            yield
+        except OSError as error:
+            remedy = "Make it writable, and run the same command again."
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                remedy = MAKE_ROOM
+            failure = RunStopped(
+                f"{path} cannot be written ({error.strerror or error}), so no more requests were "
+                f"sent. {remedy}"
+            )
+            self._failed_write = self._failed_write or failure
+            self.stop(failure)
+
+    def raise_if_write_failed(self) -> None:
+        if self._failed_write:
+            raise self._failed_write
+
     def _admit(self, estimate: Usage) -> Usage:
         with self._changed:
             while not self._stopped:
@@ -95,7 +125,8 @@ class Meter:
             self.used += usage
             self._largest = self._largest.at_least(usage)
             if self._file:
-                write_json(self._file, {"format": FORMAT, "usage": asdict(self.used)})
+                with self.saving(self._file):
+                    write_json(self._file, {"format": FORMAT, "usage": asdict(self.used)})
 
     def _cap_reached(self, cap: str) -> RunStopped:
         total = used_so_far(self._file.parent) if self._file else self.used

@@ -7,6 +7,7 @@ module decides how often to repeat a request, and how long to wait.
 import logging
 import random
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,8 +21,9 @@ from labinstruct.progress import printable
 
 logger = logging.getLogger(__name__)
 
-MAX_DELAY_SECONDS = 120
-MAX_PAID_RETRIES = 2
+MAX_BACKOFF_SECONDS = 120
+MAX_RETRY_AFTER_SECONDS = 600
+LONG_WAIT_SECONDS = 10
 
 T = TypeVar("T")
 
@@ -33,15 +35,15 @@ class RetryableError(Exception):
         self,
         message: str,
         *,
-        headers: Mapping[str, str] | None = None,
+        retry_after: float | None = None,
         rate_limited: bool = False,
-        paid: bool = False,
+        max_retries: int | None = None,
     ) -> None:
-        """`headers` are the response's. `paid` means that an unusable reply was charged for."""
+        """`max_retries` limits the retries after failures of this kind, within the policy's."""
         super().__init__(message)
-        self.retry_after = _retry_after(headers or {})
+        self.retry_after = retry_after
         self.rate_limited = rate_limited
-        self.paid = paid
+        self.max_retries = max_retries
 
 
 @dataclass(frozen=True)
@@ -61,16 +63,12 @@ class RetryPolicy:
 
         After a rate limit, `pause_all` gets the seconds for which other threads must wait too.
         """
-        paid_failures = 0
+        failures_by_limit: Counter[int | None] = Counter()
 
         def should_retry(error: BaseException) -> bool:
-            nonlocal paid_failures
             if not isinstance(error, RetryableError):
                 return False
-            if error.paid:
-                paid_failures += 1
-                return paid_failures <= MAX_PAID_RETRIES
-            return error.retry_after is None or error.retry_after <= MAX_DELAY_SECONDS
+            return error.retry_after is None or error.retry_after <= MAX_RETRY_AFTER_SECONDS
 
         def wait(state: tenacity.RetryCallState) -> float:
             # tenacity also calls this after the last attempt, whose rate limit counts as well.
@@ -79,9 +77,16 @@ class RetryPolicy:
                 pause_all(delay)
             return delay
 
+        def should_stop(state: tenacity.RetryCallState) -> bool:
+            limit = _error_of(state).max_retries
+            failures_by_limit[limit] += 1
+            if limit is not None and failures_by_limit[limit] > limit:
+                return True
+            return state.attempt_number > self.retries
+
         return tenacity.Retrying(
             retry=tenacity.retry_if_exception(should_retry),
-            stop=tenacity.stop_after_attempt(self.retries + 1),
+            stop=should_stop,
             wait=wait,
             sleep=sleep,
             before_sleep=self._log,
@@ -89,19 +94,18 @@ class RetryPolicy:
         )(request)
 
     def _delay(self, state: tenacity.RetryCallState) -> float:
-        error = _error_of(state)
-        if error.paid:  # the server is healthy, so waiting would not help
-            return 0.0
-        if error.retry_after is not None:
-            return max(0.0, error.retry_after)
-        backoff = tenacity.wait_exponential(self.first_delay, max=MAX_DELAY_SECONDS)
+        """The server's delay is a minimum. Were it all, "1 second" would use up the retries."""
+        asked = _error_of(state).retry_after
+        first = self.first_delay if asked is None else min(asked, self.first_delay)
+        backoff = tenacity.wait_exponential(first, max=MAX_BACKOFF_SECONDS)
         # The jitter keeps requests that failed together from being retried together.
-        return backoff(state) * random.uniform(0.75, 1)
+        return max(asked or 0.0, backoff(state) * random.uniform(0.75, 1))
 
     def _log(self, state: tenacity.RetryCallState) -> None:
-        logger.debug(
+        logger.log(
+            logging.WARNING if state.upcoming_sleep >= LONG_WAIT_SECONDS else logging.DEBUG,
             f"Retry {state.attempt_number} of {self.retries} in {state.upcoming_sleep:.1f} "
-            f"seconds: {printable(str(_error_of(state)))}"
+            f"seconds: {printable(str(_error_of(state)))}",
         )
 
 
@@ -111,7 +115,7 @@ def _error_of(state: tenacity.RetryCallState) -> RetryableError:
     return error
 
 
-def _retry_after(headers: Mapping[str, str]) -> float | None:
+def retry_after(headers: Mapping[str, str]) -> float | None:
     """Return the seconds for which the server asks to wait, if it says so."""
     with suppress(KeyError, ValueError):
         return float(headers["retry-after-ms"]) / 1000

@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 from labinstruct.benchmark.task import Task
 from labinstruct.errors import InputError
 from labinstruct.files import digest, read_json, write_json
+from labinstruct.llm.meter import Meter
 from labinstruct.reward.judges import Identity
 from labinstruct.reward.verdict_files import fingerprint, results_of
 from labinstruct.reward.verdicts import Answer, JudgeError, Reply
@@ -40,13 +41,17 @@ class VerdictCache:
             return validate(Reply, read_json(path), path).answers(task.checklist)
         return None
 
-    def read_or_ask(self, key: str, task: Task, ask: Callable[[], list[Answer]]) -> list[Answer]:
+    def read_or_ask(
+        self, key: str, task: Task, ask: Callable[[], list[Answer]], meter: Meter
+    ) -> list[Answer]:
+        """If a new answer cannot be cached, it is still returned, and `meter` is stopped."""
         with self._guard:
             lock = self._key_locks.setdefault(key, threading.Lock())
         with lock:  # identical videos that are judged at the same time share one request
             if (answers := self.read(key, task)) is None:
                 answers = ask()
-                write_json(self._path(key), {"format": FORMAT, "qa_results": results_of(answers)})
+                with meter.saving(path := self._path(key)):
+                    write_json(path, {"format": FORMAT, "qa_results": results_of(answers)})
             return answers
 
     def _path(self, key: str) -> Path:

@@ -13,7 +13,7 @@ from labinstruct.errors import InputError, RunStopped
 from labinstruct.liveness import note_progress
 from labinstruct.llm.meter import Meter
 from labinstruct.reward.cache import VerdictCache, cache_keys
-from labinstruct.reward.judges import Judge
+from labinstruct.reward.judges import Judge, Metered
 from labinstruct.reward.judges.custom import guarded
 from labinstruct.reward.verdict_files import VerdictFile
 from labinstruct.reward.verdicts import Answer, Failure, JudgeError, majority
@@ -36,26 +36,32 @@ class Evaluator:
         cache: Path | None = None,
         meter: Meter | None = None,
     ) -> None:
-        """`meter` is the one that the judge reports its requests to, if it has any."""
+        """A judge that makes paid requests reports them to `meter`, until the block ends."""
         self.judge = guarded(judge)
         self.identity = judge.identity.model_copy(update={"votes": votes})
         self.meter = meter or Meter()
+        self._metered = self.judge if meter and isinstance(self.judge, Metered) else None
+        if self._metered:
+            self._metered.report_to(self.meter)
         self._cache = VerdictCache(cache) if cache else None
         self._slots = threading.Semaphore(concurrency)
         # The extra threads sample frames from the next videos while the judge is busy.
         samplers = min(concurrency, os.cpu_count() or 1)
         self._pool = ThreadPoolExecutor(concurrency + samplers, thread_name_prefix="judge")
-        self._stopped: Exception | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         """Send no more requests, but wait for those in flight, because they are paid for."""
-        self._stop(CancelledError())
+        self.meter.stop(CancelledError())
         if kind and issubclass(kind, KeyboardInterrupt):
             logger.info("Waiting for the answers in flight, to save them.")
         self._pool.shutdown(cancel_futures=True)
+        if self._metered:
+            self._metered.report_to(Meter())  # a stopped meter would refuse the judge's next user
+        if not kind:
+            self.meter.raise_if_write_failed()
 
     def submit(
         self, task: Task, video: Video, save_to: Path | None = None, afresh: bool = False
@@ -65,24 +71,14 @@ class Evaluator:
         With `save_to`, the verdicts are written to that file, and are reused as long as the judge,
         the checklist and the frames stay the same. With `afresh`, the cache is not used.
         """
-        if self._stopped:
-            raise self._stopped
+        self.meter.raise_if_stopped()
         file = VerdictFile(save_to, task) if save_to else None
         return self._pool.submit(self._evaluate, task, video, file, afresh)
 
     def ask(self, task: Task, frames: Frames) -> list[Answer]:
         """Ask the judge once, without the cache. This raises JudgeError if the judge fails."""
         with self._slots:
-            if self._stopped:
-                raise self._stopped
-            try:
-                answers = self.judge.answer(task, frames)
-            except (InputError, RunStopped) as reason:  # a wrong key is wrong for every video
-                self._stop(reason)
-                raise
-            finally:
-                note_progress()
-        return answers
+            return self._ask(task, frames)
 
     def _evaluate(
         self, task: Task, video: Video, file: VerdictFile | None, afresh: bool
@@ -92,22 +88,34 @@ class Evaluator:
             if file and (earlier := file.answers_of(self.identity, frames)):
                 return earlier
             keys = cache_keys(self.identity, task, frames, self.identity.votes)
-            answers = majority([self._vote(key, task, frames, afresh) for key in keys])
+            # Saving is done within the slot, so that no request follows a failed write.
+            with self._slots:
+                answers = majority([self._vote(key, task, frames, afresh) for key in keys])
+                if file:
+                    with self.meter.saving(file.path):
+                        file.write(answers, self.identity, frames)
         except (VideoError, JudgeError) as error:
             failure = Failure.of(error)
             logger.debug(f"A video of {task.id} was not judged: {failure.reason}")
             if file:
-                file.write_failure(failure)
+                with self.meter.saving(file.path.parent):
+                    file.write_failure(failure)
             return failure
-        if file:
-            file.write(answers, self.identity, frames)
+        finally:
+            self.meter.raise_if_write_failed()
         return answers
 
     def _vote(self, key: str, task: Task, frames: Frames, afresh: bool) -> list[Answer]:
         if afresh or not self._cache:
-            return self.ask(task, frames)
-        return self._cache.read_or_ask(key, task, partial(self.ask, task, frames))
+            return self._ask(task, frames)
+        return self._cache.read_or_ask(key, task, partial(self._ask, task, frames), self.meter)
 
-    def _stop(self, reason: Exception) -> None:
-        self._stopped = self._stopped or reason
-        self.meter.stop(reason)
+    def _ask(self, task: Task, frames: Frames) -> list[Answer]:
+        self.meter.raise_if_stopped()
+        try:
+            return self.judge.answer(task, frames)
+        except (InputError, RunStopped) as reason:  # a wrong key is wrong for every video
+            self.meter.stop(reason)
+            raise
+        finally:
+            note_progress()

@@ -11,7 +11,7 @@ from labinstruct.benchmark.task import Item, ItemId, refuse_repeats
 from labinstruct.progress import printable
 from labinstruct.schema import Record, Word, fold
 
-MAX_REASON_LENGTH = 500
+MAX_REASON_LENGTH = 1000
 
 
 class Verdict(Word):

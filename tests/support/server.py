@@ -59,16 +59,17 @@ def error(status, message="it went wrong", **details):
 
 
 class JudgeServer:
-    def __init__(self):
+    def __init__(self, port=0):
         self.requests = []
         self.headers = {"retry-after-ms": "1"}
         self.respond = lambda request: completion(reply(request.ids))
         self.listing_status = 404
+        self.listing_message = None
         outer = self
 
         class Handler(BaseHTTPRequestHandler):
             def do_GET(self):
-                self.send_error(outer.listing_status)
+                self.send_error(outer.listing_status, outer.listing_message)
 
             def do_POST(self):
                 body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -90,9 +91,10 @@ class JudgeServer:
             def log_message(self, *_):
                 pass
 
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        self._server = ThreadingHTTPServer(("127.0.0.1", port), Handler)
         self._server.socket.listen(128)
-        self.url = f"http://127.0.0.1:{self._server.server_port}/v1"
+        self.port = self._server.server_port
+        self.url = f"http://127.0.0.1:{self.port}/v1"
 
     def __enter__(self):
         threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()

@@ -8,7 +8,7 @@ import httpx2
 
 from labinstruct.errors import InputError
 from labinstruct.llm.credentials import ApiKey
-from labinstruct.llm.retries import RetryableError
+from labinstruct.llm.retries import RetryableError, retry_after
 from labinstruct.models.base import GenerationFailed
 from labinstruct.models.hosted.mp4 import is_complete_mp4
 from labinstruct.models.hosted.vendors import JobState, Submission, Vendor, VendorReply
@@ -63,7 +63,9 @@ class VendorClient:
         if status in (401, 402, 403, 404) or reply.code in self._vendor.account_codes:
             raise self._refusal(message)
         if status == 429 or reply.code.startswith("Throttling"):
-            raise RetryableError(f"The vendor is busy ({message})", headers=response.headers)
+            raise RetryableError(
+                f"The vendor is busy ({message})", retry_after=retry_after(response.headers)
+            )
         raise GenerationFailed(f"The vendor refused this task ({message})")
 
     def poll(self, job_id: str) -> tuple[JobState, VendorReply]:
@@ -81,7 +83,9 @@ class VendorClient:
             raise self._refusal(message)
         if status == 404:
             return JobState.NOT_FOUND, reply
-        raise RetryableError(f"its state cannot be read ({message})", headers=response.headers)
+        raise RetryableError(
+            f"its state cannot be read ({message})", retry_after=retry_after(response.headers)
+        )
 
     def download(self, url: str) -> bytes:
         """The video is on another host, so this request does not carry the key."""
@@ -94,7 +98,7 @@ class VendorClient:
             raise GenerationFailed(f"its video's link has expired (HTTP {status})")
         if not response.is_success:
             reason = f"its video cannot be fetched (HTTP {status})"
-            raise RetryableError(reason, headers=response.headers)
+            raise RetryableError(reason, retry_after=retry_after(response.headers))
         if not is_complete_mp4(response.content):
             raise RetryableError("its video is not a whole MP4 file")
         return response.content

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from labinstruct.benchmark.task import Task
 from labinstruct.errors import InputError
-from labinstruct.llm.chat import BadReply, ChatClient, ChatError, extract_json, image_part
+from labinstruct.llm.chat import ChatClient, ChatError, image_part
 from labinstruct.llm.credentials import DEFAULT_KEY_VARIABLE
 from labinstruct.llm.meter import Meter
+from labinstruct.llm.replies import BadReply, extract_json
 from labinstruct.llm.usage import OUTPUT_TOKENS_PER_ITEM, Usage, estimate
 from labinstruct.reward.judges import Identity
 from labinstruct.reward.judges.prompt import DefaultPrompt
@@ -24,7 +25,8 @@ class ApiJudge:
     If the server needs a key, it is read from the environment variable `key_variable`. As in the
     official request, `temperature`, `reasoning_effort`, `max_completion_tokens` and `detail` are
     sent only if they are set. `prompt_file` is your copy of the official prompt. Without it,
-    labinstruct's own prompt is used.
+    labinstruct's own prompt is used. `no_json_request` leaves out `response_format`, for a server
+    that rejects it. Four `retries` last a few seconds, and 12 outlast an outage of seven minutes.
     """
 
     def __init__(
@@ -40,6 +42,7 @@ class ApiJudge:
         timeout: float = 600,
         retries: int = 4,
         key_variable: str = DEFAULT_KEY_VARIABLE,
+        no_json_request: bool = False,
     ) -> None:
         options = {
             "temperature": temperature,
@@ -49,10 +52,14 @@ class ApiJudge:
         self._options = {name: value for name, value in options.items() if value is not None}
         self._detail = {"detail": detail} if detail else {}
         self._prompt = PromptFile(Path(prompt_file)) if prompt_file else DefaultPrompt()
+        # JSON mode constrains decoding, so a model may answer differently without it.
+        json_mode = {"response_format": "none"} if no_json_request else {}
         self.identity = Identity(
-            model=model, prompt=self._prompt.fingerprint, options=self._options | self._detail
+            model=model,
+            prompt=self._prompt.fingerprint,
+            options=self._options | self._detail | json_mode,
         )
-        self._chat = ChatClient(model, base_url, timeout, retries, key_variable)
+        self._chat = ChatClient(model, base_url, timeout, retries, key_variable, no_json_request)
 
     def answer(self, task: Task, frames: Frames) -> list[Answer]:
         system, user = self._prompt.texts(task, len(frames.jpegs), frames.fps)
@@ -63,7 +70,6 @@ class ApiJudge:
                 [{"role": "system", "content": system}, {"role": "user", "content": parts}],
                 partial(_parse, task=task),
                 self.estimate(task, len(frames.jpegs), frames.size),
-                response_format={"type": "json_object"},
                 **self._options,
             )
         except ChatError as error:

@@ -13,7 +13,7 @@ from labinstruct.llm.meter import Meter
 from labinstruct.llm.usage import Limits
 from labinstruct.plugins import is_import_path, load_object
 from labinstruct.reward.evaluator import Evaluator
-from labinstruct.reward.judges import Identity, Judge, Metered
+from labinstruct.reward.judges import Identity, Judge
 from labinstruct.reward.judges.custom import load_identity, load_judge
 from labinstruct.reward.judges.local import LocalJudge, check_local, local_identity
 from labinstruct.schema import Settings
@@ -52,12 +52,16 @@ class JudgeChoice(Settings):
     """Maximum tokens per reply, including reasoning. It is sent to the endpoint only if set."""
     detail: Literal["auto", "low", "high", "original"] | None = None
     """Detail level of the images. It is sent to the endpoint only if set."""
+    no_json_request: bool = False
+    """Leave `response_format` out of the requests, for a server that rejects it. As a flag, it
+    takes no value."""
     votes: int = Field(1, ge=1, le=MAX_VOTES)
     """Number of times that each video is judged. An item without a majority is unjudgeable."""
     timeout: float = Field(600, gt=0)
     """Seconds to wait for one reply."""
-    retries: int = Field(4, ge=0, le=10)
-    """Maximum retries of a request. At most two follow unusable replies, which are paid for."""
+    retries: int = Field(12, ge=0, le=100)
+    """Maximum retries of a request. The default outlasts an outage of seven minutes. At most two
+    follow unusable replies, which are paid for."""
     concurrency: int = Field(4, ge=1, le=512)
     """Number of videos that each process judges at the same time."""
     device: str | None = None
@@ -147,7 +151,9 @@ class JudgeSettings(Limits, JudgeChoice):
         from labinstruct.llm.chat import ChatClient
 
         url = self.base_url or ""
-        return ChatClient(self.model, url, self.timeout, self.retries, self.key_variable)
+        return ChatClient(
+            self.model, url, self.timeout, self.retries, self.key_variable, self.no_json_request
+        )
 
     def hosted(self) -> "ApiJudge | None":
         if not self.base_url:
@@ -162,6 +168,7 @@ class JudgeSettings(Limits, JudgeChoice):
             timeout=self.timeout,
             retries=self.retries,
             key_variable=self.key_variable,
+            no_json_request=self.no_json_request,
             **self.options,
         )
 
@@ -171,8 +178,6 @@ class JudgeSettings(Limits, JudgeChoice):
     def evaluator(self, judge: Judge, out: Path, processes: int = 1) -> Evaluator:
         """Create an evaluator for any judge. Its cache and usage records are kept in `out`."""
         meter = Meter(self, out / USAGE_FOLDER, processes)
-        if isinstance(judge, Metered):
-            judge.report_to(meter)
         if self.cache:
             require_writable(self.cache_folder(out))
         return Evaluator(judge, self.concurrency, self.votes, self.cache_folder(out), meter)
