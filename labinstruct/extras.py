@@ -1,4 +1,4 @@
-"""Say which extra to install, instead of failing in the middle of an import."""
+"""Tell the user which optional dependencies to install, before an import fails."""
 
 from importlib.util import find_spec
 

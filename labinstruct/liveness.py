@@ -1,4 +1,4 @@
-"""Whether this process is getting anywhere. A job's watchdog reads it to name one that hangs."""
+"""Track whether this process makes progress, so that the watchdog can name one that hangs."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,13 +12,13 @@ _waits: list[object] = []
 
 
 def note_progress(*_: object) -> None:
-    """Takes any arguments, so that it can be a hook."""
+    """Record progress. This accepts any arguments, so that it can be used as a hook."""
     _progress.set()
 
 
 @contextmanager
 def waiting() -> Iterator[None]:
-    """For what may rightly take hours: a server, a download or another process."""
+    """Count a wait as progress. A server, a download or another process may take hours."""
     _waits.append(None)
     try:
         yield
@@ -27,8 +27,8 @@ def waiting() -> Iterator[None]:
         note_progress()
 
 
-def is_getting_on() -> bool:
-    """Since the last call."""
+def made_progress() -> bool:
+    """Say whether this process has made progress since the last call, or is waiting."""
     progressed = _progress.is_set()
     _progress.clear()
     return progressed or bool(_waits)

@@ -49,17 +49,17 @@ def default_logging() -> Iterator[None]:
 
 
 def printable(text: str) -> str:
-    """One line, with no character that a terminal would obey."""
+    """Return the text as one line, with spaces in place of control characters."""
     return "".join(char if char.isprintable() else " " for char in text)
 
 
 def printable_lines(text: str) -> str:
-    """The same for a text of several lines. Its line breaks are kept."""
+    """Replace control characters by spaces, but keep the line breaks."""
     return "\n".join(map(printable, text.split("\n")))
 
 
 def track(items: Iterable[T], description: str, total: int | None = None) -> Iterable[T]:
-    """Show a bar on a terminal, and nothing in a log file."""
+    """Show a progress bar on a terminal, and nothing in a log file."""
     return rich.progress.track(
         items, description, total, console=console, transient=True, disable=not console.is_terminal
     )

@@ -1,4 +1,4 @@
-"""Validate what people type: forgive letter case and spacing, name everything else."""
+"""Validate settings and files. Letter case and spacing are forgiven, and mistakes are named."""
 
 import difflib
 import re
@@ -31,12 +31,12 @@ MAX_PROBLEMS_PER_FILE = 50
 
 @lru_cache(maxsize=4096)  # every key of every file is folded, and there are few of them
 def fold(name: str) -> str:
-    """`Action Fidelity`, `action_fidelity` and ` ACTION-FIDELITY` are one name."""
+    """Normalise a name, so that `Action Fidelity` and ` ACTION-FIDELITY` are `action_fidelity`."""
     return re.sub(r"[\s_-]+", "_", name.strip()).casefold()
 
 
 class Word(StrEnum):
-    """One of a fixed set of words, in any letter case or spacing."""
+    """A string enum that accepts its values in any letter case or spacing."""
 
     @classmethod
     def _missing_(cls, value: object) -> Self | None:
@@ -56,14 +56,14 @@ Names = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidat
 
 
 class Record(BaseModel):
-    """A document that others also write to, so keys that we don't know are no error."""
+    """A document that other tools also write, so an unknown key is not an error."""
 
     model_config = ConfigDict(frozen=True, str_strip_whitespace=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
     def _keys_in_any_case(cls, document: Any) -> Any:
-        return respelt(cls, document) if isinstance(document, dict) else document
+        return _with_field_names(cls, document) if isinstance(document, dict) else document
 
 
 class Settings(Record):
@@ -76,12 +76,12 @@ class Settings(Record):
     def _true_is_not_one(cls, value: Any, info: ValidationInfo) -> Any:
         field = cls.model_fields[info.field_name or ""]
         if isinstance(value, bool) and field.annotation is not bool:
-            raise ValueError("this is not a switch. Give it a value other than true or false.")
+            raise ValueError("this key does not take true or false. Give it another value.")
         return value
 
 
-def respelt(model: type[BaseModel], document: dict[str, Any]) -> dict[str, Any]:
-    """The document with its keys spelt as the model's fields are."""
+def _with_field_names(model: type[BaseModel], document: dict[str, Any]) -> dict[str, Any]:
+    """Return the document with each key spelt like the model's field of that name."""
     fields = {fold(name): name for name in model.model_fields}
     clean: dict[str, Any] = {}
     for key, value in document.items():
@@ -105,7 +105,7 @@ def validate(model: type[M], document: Any, source: object) -> M:
 
 
 def read_record(model: type[M], path: Path, known_format: int) -> M:
-    """A JSON file of ours. One from a later release is refused before its content is."""
+    """Read one of our JSON files. A later format is refused before its content is validated."""
     document = read_json(path)
     if isinstance(document, dict) and isinstance(document.get("format"), int):
         check_format(path, document["format"], known_format)
@@ -113,7 +113,7 @@ def read_record(model: type[M], path: Path, known_format: int) -> M:
 
 
 def table_of(field: FieldInfo) -> type[BaseModel] | None:
-    """The model of a field that is a table of its own."""
+    """Return the model of a field that is itself a table."""
     is_optional = isinstance(field.annotation, UnionType)
     kind = get_args(field.annotation)[0] if is_optional else field.annotation
     return kind if isinstance(kind, type) and issubclass(kind, BaseModel) else None
@@ -149,7 +149,7 @@ def dotted_keys(model: type[BaseModel]) -> Iterator[str]:
 
 
 def flatten(tables: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Tables within tables, by dotted key."""
+    """Return the values of nested tables by dotted key."""
     flat: dict[str, Any] = {}
     for key, value in tables.items():
         dotted = prefix + key
@@ -191,9 +191,9 @@ def _describe(model: type[BaseModel], problem: ErrorDetails) -> str:
 
 
 def _nearest_key(model: type[BaseModel], wrong: str) -> str:
-    def likeness(key: str) -> float:
-        # The last part counts double, which finds a right name in the wrong table.
+    def similarity(key: str) -> float:
+        # The last part counts double, to find a correct name that is in the wrong table.
         last = difflib.SequenceMatcher(None, wrong.split(".")[-1], key.split(".")[-1]).ratio()
         return 2 * last + difflib.SequenceMatcher(None, wrong, key).ratio()
 
-    return max(dotted_keys(model), key=likeness)
+    return max(dotted_keys(model), key=similarity)

@@ -4,6 +4,6 @@ import hashlib
 
 
 def derive_seed(seed: int, *purpose: str | int) -> int:
-    """A 63-bit seed that depends on neither the process nor the order of calls."""
+    """Return a 63-bit seed that depends on neither the process nor the order of calls."""
     digest = hashlib.sha256(repr((seed, *purpose)).encode()).digest()
     return int.from_bytes(digest[:8]) >> 1

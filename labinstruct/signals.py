@@ -1,4 +1,4 @@
-"""SIGTERM, as a scheduler sends it: leave like Ctrl-C does, but never in the middle of saving."""
+"""Handle a scheduler's SIGTERM like Ctrl-C, but never exit in the middle of saving."""
 
 import signal
 import threading
@@ -7,13 +7,13 @@ from contextlib import contextmanager
 
 
 class Terminated(KeyboardInterrupt):
-    pass
+    """The process received SIGTERM."""
 
 
 @contextmanager
 def sigterm_interrupts() -> Iterator[None]:
     def interrupt(*_: object) -> None:
-        # A scheduler and a launcher each send one, and the second must not cut short the leaving.
+        # A scheduler and a launcher each send one, and the second must not interrupt the cleanup.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         raise Terminated
 
@@ -23,6 +23,7 @@ def sigterm_interrupts() -> Iterator[None]:
 
 @contextmanager
 def sigterm_deferred() -> Iterator[None]:
+    """Delay a SIGTERM until the end of this context."""
     received = []
     with _handling_sigterm(lambda *_: received.append(True)):
         yield
@@ -32,7 +33,7 @@ def sigterm_deferred() -> Iterator[None]:
 
 @contextmanager
 def _handling_sigterm(handler: Callable[..., None]) -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():  # no other gets signals
+    if threading.current_thread() is not threading.main_thread():  # no other thread gets signals
         yield
         return
     earlier = signal.signal(signal.SIGTERM, handler)

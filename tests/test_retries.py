@@ -5,7 +5,7 @@ from email.utils import formatdate
 import pytest
 
 from labinstruct import ApiJudge, ChecklistReward, load_tasks
-from labinstruct.liveness import is_getting_on
+from labinstruct.liveness import made_progress
 from labinstruct.llm.retries import RetryableError, RetryPolicy, retry_after
 from tests.support.data import numbered_frames, reply
 from tests.support.server import completion, error
@@ -70,7 +70,7 @@ def test_a_429_holds_back_the_next_video(judge, server):
 
 
 def test_a_waiting_request_is_not_taken_for_a_hang():
-    assert RetryPolicy(0).call(lambda: [is_getting_on(), is_getting_on()]) == [True, True]
+    assert RetryPolicy(0).call(lambda: [made_progress(), made_progress()]) == [True, True]
 
 
 @pytest.mark.parametrize("fault", [error(503, f"bad {KEY}"), completion(None, refusal=KEY)])

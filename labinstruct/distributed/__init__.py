@@ -1,1 +1,1 @@
-"""The processes of a job: dividing work, exchanging results, and sharding weights."""
+"""Divide work among the processes of a job, exchange their results, and shard weights."""

@@ -1,4 +1,4 @@
-"""The one file that knows about processes."""
+"""The processes of a job, on torch.distributed: collectives, gradient sums and sharding."""
 
 import atexit
 import os
@@ -19,8 +19,8 @@ from labinstruct.distributed.world import balance
 from labinstruct.errors import InputError, RunStopped
 from labinstruct.liveness import MAX_HANG_TIMEOUT, waiting
 
-# A rank that has done its share may wait for a slow judge, or for hours of evaluation. One that
-# dies closes its sockets, and one that hangs is named by the watchdog.
+# The timeout is long, because a rank may wait for a slow judge, or for hours of evaluation. A rank
+# that dies closes its sockets, and a rank that hangs is found by the watchdog.
 COLLECTIVE_TIMEOUT = timedelta(seconds=MAX_HANG_TIMEOUT)
 
 T = TypeVar("T")
@@ -28,11 +28,11 @@ T = TypeVar("T")
 
 class TorchWorld:
     def __init__(self, device: torch.device, rank: int = 0, size: int = 1) -> None:
-        """A process on its own. `join` gives those of a launcher."""
+        """Create the world of a single process. Under a launcher, use `join` instead."""
         self.device, self.rank, self.size = device, rank, size
         self.is_main = rank == 0
-        self._talk: Any = None
-        self._leaving = ExitStack()
+        self._cpu_group: Any = None
+        self._cleanup = ExitStack()
         self._shards = ShardedBlocks(self._exchange)
 
     @classmethod
@@ -45,53 +45,55 @@ class TorchWorld:
         state = PartialState(cpu=not gpu, timeout=COLLECTIVE_TIMEOUT)
         device = state.device if gpu else torch.device("cpu")
         world = cls(device, state.process_index, state.num_processes)
-        world._leaving.callback(state.destroy_process_group)
+        world._cleanup.callback(state.destroy_process_group)
         if world.size > 1:
-            # All waiting is done on the CPU, so NCCL sees only exchanges that all have reached.
-            world._talk = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
+            # Ranks wait in this CPU group, so an NCCL collective starts only when all are ready.
+            world._cpu_group = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
             watchdog = Watchdog(world.rank, world.size, hang_timeout)
-            world._leaving.callback(watchdog.stop)
-            atexit.register(watchdog.stop)  # after an error too
+            world._cleanup.callback(watchdog.stop)
+            atexit.register(watchdog.stop)  # it must also stop after an error
         return world
 
     def assign(self, items: Sequence[T], cost: Callable[[T], float], phases: int = 1) -> list[T]:
-        """This rank's items."""
+        """Return the items that this rank works on."""
         owners = balance(list(map(cost, items)), self.size, phases)
         return [item for n, item in enumerate(items) if owners[n] == self.rank]
 
     def gather(self, items: Sequence[T]) -> list[T]:
-        """The items of all ranks, on every rank."""
+        """Return the items of all ranks, on every rank."""
         if self.size == 1:
             return list(items)
         self.barrier()
         parts: list[Any] = [None] * self.size
         with _collective(), waiting():
-            dist.all_gather_object(parts, list(items), self._talk)
+            dist.all_gather_object(parts, list(items), self._cpu_group)
         return [item for part in parts for item in part]
 
     def broadcast(self, make: Callable[[], T]) -> T:
+        """Call `make` on the main rank, and return its result on every rank."""
         [made] = self.gather([make()] if self.is_main else [])
         return made
 
     def barrier(self) -> None:
-        """For all ranks to get here. Meanwhile, those still at work get this one's shards."""
+        """Wait for all ranks. Meanwhile, serve this rank's shards to those that are working."""
         if self.size > 1:
             self._shards.serve()
 
-    def shards(self, asked_to: bool) -> bool:
-        return self.size > 1 and (asked_to or _launched_with("FSDP"))
+    def shards(self, requested: bool) -> bool:
+        """Say whether weights are sharded, because the recipe or the launcher asks for it."""
+        return self.size > 1 and (requested or _launched_with("FSDP"))
 
     def mesh(self) -> DeviceMesh:
-        """All ranks must ask for it together."""
+        """Create the device mesh. All ranks must call this together."""
         self.barrier()
         return init_device_mesh(self.device.type, (self.size,))
 
     def shard(self, transformer: Any, block_classes: Sequence[str], mesh: DeviceMesh) -> None:
-        """Exchanges nothing, so ranks may do it one after another."""
+        """Shard a transformer. This runs no collective, so ranks may do it one after another."""
         self._shards.add(transformer, block_classes, mesh)
 
     def sum_gradients(self, weights: Sequence[Tensor]) -> None:
-        """One exchange per update, rather than DDP's per pass: ranks may do unequal work.
+        """All-reduce once per update, and not per pass as DDP does, so ranks may do unequal work.
 
         A weight that no rank used, such as an idle expert's, gets a gradient of 0.
         """
@@ -106,12 +108,12 @@ class TorchWorld:
 
     def close(self) -> None:
         self.barrier()
-        self._leaving.close()
+        self._cleanup.close()
 
     def _exchange(self, number: int) -> list[int]:
         numbers = [torch.tensor([0]) for _ in range(self.size)]
         with _collective(), waiting():
-            dist.all_gather(numbers, torch.tensor([number]), self._talk)
+            dist.all_gather(numbers, torch.tensor([number]), self._cpu_group)
         return list(map(int, numbers))
 
 
@@ -121,7 +123,7 @@ def _launched_with(plugin: str) -> bool:
 
 @contextmanager
 def _collective() -> Iterator[None]:
-    """One line from each rank, so that the error that matters is not buried under tracebacks."""
+    """Turn a failed collective into one line, so that tracebacks do not hide the real error."""
     try:
         yield
     except torch.OutOfMemoryError:

@@ -1,7 +1,7 @@
 """Name the process of a job that hangs, and end the job.
 
-Processes may rightly wait for each other for hours, so no collective can have a short time-out.
-Instead, each process posts a heartbeat for as long as it gets on, and all read each other's.
+Processes may have to wait for each other for hours, so no collective can have a short timeout.
+Instead, each process posts a heartbeat while it makes progress, and reads those of the others.
 """
 
 import faulthandler
@@ -14,7 +14,7 @@ from threading import Event, Thread
 
 import torch.distributed as dist
 
-from labinstruct.liveness import is_getting_on
+from labinstruct.liveness import made_progress
 
 BEATS_PER_TIMEOUT = 10
 MAX_BEAT_SECONDS = 5
@@ -23,15 +23,15 @@ MAX_BEAT_SECONDS = 5
 class Watchdog:
     def __init__(self, rank: int, processes: int, timeout: float) -> None:
         address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-        # Its own connection to the job's store, so that it is never in a collective's way.
+        # The watchdog has its own connection to the store, so that it never blocks a collective.
         self._store = dist.TCPStore(address, port)  # type: ignore[attr-defined]
         self._rank, self._timeout = rank, timeout
         self._interval = min(MAX_BEAT_SECONDS, timeout / BEATS_PER_TIMEOUT)
         self._beats = [b""] * processes
-        self._heard = [time.monotonic()] * processes
+        self._last_seen = [time.monotonic()] * processes
         self._stopped = Event()
         self._post(0)
-        # Two threads, because asking a store that has frozen never returns.
+        # There are two threads, because a request to a frozen store never returns.
         self._threads = [Thread(target=job, daemon=True) for job in (self._listen, self._watch)]
         for thread in self._threads:
             thread.start()
@@ -50,23 +50,23 @@ class Watchdog:
             if self._stopped.wait(self._interval):
                 return
             try:
-                if is_getting_on():
+                if made_progress():
                     self._post(number)
                 beats = self._store.multi_get(keys)
-            except dist.DistError:  # the store's process has ended, as the next collective says
+            except dist.DistError:  # the store's process has ended; the next collective reports it
                 self._stopped.set()
                 return
             for rank, beat in enumerate(beats):
                 if beat != self._beats[rank]:
-                    self._beats[rank], self._heard[rank] = beat, time.monotonic()
+                    self._beats[rank], self._last_seen[rank] = beat, time.monotonic()
 
     def _watch(self) -> None:
         while not self._stopped.wait(self._interval):
             now = time.monotonic()
-            if any(now - heard > self._timeout for heard in self._heard):
-                # Those that fell silent at about the same time are named together.
+            if any(now - seen > self._timeout for seen in self._last_seen):
+                # Ranks whose heartbeats stopped at about the same time are named together.
                 late = self._timeout - 3 * self._interval
-                self._end([rank for rank, heard in enumerate(self._heard) if now - heard > late])
+                self._end([rank for rank, seen in enumerate(self._last_seen) if now - seen > late])
 
     def _end(self, silent: list[int]) -> None:
         hosts = (self._beats[rank].decode().partition(" ")[0] for rank in silent)
@@ -82,5 +82,5 @@ class Watchdog:
         )
         if self._rank in silent:
             faulthandler.dump_traceback()
-        time.sleep(3 * self._interval)  # so that the others name it too, before sockets close
-        os._exit(1)  # a thread that hangs takes no exception
+        time.sleep(3 * self._interval)  # let the other ranks print this before the sockets close
+        os._exit(1)  # an exception cannot interrupt a thread that hangs

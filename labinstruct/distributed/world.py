@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class World(Protocol):
-    """What generation and evaluation need. Training needs all of `TorchWorld`."""
+    """The operations that generation and evaluation need. Training needs all of `TorchWorld`."""
 
     size: int
     is_main: bool

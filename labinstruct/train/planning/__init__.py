@@ -1,1 +1,1 @@
-"""What a run will cost, found before it is paid for: the dry run and the smoke run."""
+"""Estimate a run's cost before it starts, by a dry run or by a smoke run."""

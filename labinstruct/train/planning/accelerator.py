@@ -1,8 +1,8 @@
 """A fake accelerator: torch's meta device, with a GPU's rules and a count of FLOPs and bytes.
 
-Meta tensors have shapes and no values. Schedules, masks and indices steer the code, so the values
-of small tensors that do not depend on any weight are computed on the CPU beside them. A value that
-is read but not known is 0, or true for a condition. An unknown integer cannot be guessed.
+Meta tensors have shapes and no values, but control flow depends on schedules, masks and indices.
+So a small tensor that depends on no weight also has its values computed on the CPU. If the code
+reads an unknown value, it gets 0, or true for a boolean. An unknown index raises NeedsValues.
 """
 
 import weakref
@@ -35,23 +35,23 @@ MAX_ELEMENTS_TO_HOST = 2**22
 IN_PLACE = object()
 TRANSFERS = {aten._to_copy, aten.copy_}
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
-# A CPU takes mixed precisions in these, and a GPU does not.
+# A CPU accepts mixed dtypes in these operations, and a GPU does not.
 NORMS = {aten.native_layer_norm, aten.native_group_norm}
 
 
 class NeedsValues(Exception):
-    """The code's path depends on what the weights compute, as in a mixture of experts."""
+    """The control flow depends on what the weights compute, as in a mixture of experts."""
 
 
-class LeftTheDevice(BaseException):
-    """A video is being copied to the host, where it would take real memory. The GPU is done.
+class CopiedToHost(BaseException):
+    """A video is being copied to the host, where it would take real memory, so the pass ends here.
 
-    It is no error, so a pipeline must not catch and log it.
+    This is not an error. It is a BaseException, so that a pipeline does not catch and log it.
     """
 
 
 class FakeAccelerator(TorchDispatchMode):
-    """Use it in a `with` block. It counts only tensors that are made within one."""
+    """Use this as a context manager. It counts only the tensors that are made in its context."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -80,7 +80,7 @@ class FakeAccelerator(TorchDispatchMode):
         target = kwargs.get("device")
         if target != DEVICE and not any(tensor.is_meta for tensor in inputs):
             return op(*args, **kwargs)
-        _enforce_the_rules(op, inputs, args, kwargs)
+        _enforce_gpu_rules(op, inputs, args, kwargs)
 
         known = all(map(self._is_known, inputs))
         to_host = target == CPU or (op is aten.copy_.default and not args[0].is_meta)
@@ -143,13 +143,13 @@ class FakeAccelerator(TorchDispatchMode):
             view = torch.empty(0, dtype=tensor.dtype)
             return view.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
         if tensor.numel() > MAX_ELEMENTS_TO_HOST:
-            raise LeftTheDevice
+            raise CopiedToHost
         if not (tensor.is_floating_point() or tensor.dtype in (torch.bool, torch.uint8)):
             raise NeedsValues("an index depends on values that the weights decide")
         return torch.full(tensor.shape, tensor.dtype == torch.bool, dtype=tensor.dtype)
 
     def _without_masks(self, indices: list[Tensor | None]) -> list[Tensor | None]:
-        """The same selection as integers. A mask that is not known selects everything."""
+        """Replace boolean masks by integer indices. An unknown mask selects everything."""
         plain: list[Tensor | None] = []
         for index in indices:
             if index is None or index.dtype != torch.bool:
@@ -192,8 +192,8 @@ def _has_tag(op: Any, name: str) -> bool:
     return getattr(torch.Tag, name) in op.tags
 
 
-def _enforce_the_rules(op: Any, inputs: list[Tensor], args: Any, kwargs: dict[str, Any]) -> None:
-    """Raise what a GPU would, and the meta device would not."""
+def _enforce_gpu_rules(op: Any, inputs: list[Tensor], args: Any, kwargs: dict[str, Any]) -> None:
+    """Raise the errors that a GPU would raise, and that the meta device lets pass."""
     kind = op.overloadpacket
     if kind in INDEXING:  # indices may lie on the host
         inputs = tensors_in((args[0], args[2:]))
@@ -209,10 +209,10 @@ def _enforce_the_rules(op: Any, inputs: list[Tensor], args: Any, kwargs: dict[st
 
 @contextmanager
 def _as_on_a_gpu() -> Iterator[None]:
-    """Mend what torch does differently on the meta device, before any operation is dispatched."""
+    """Patch the functions that treat the meta device differently before they dispatch."""
     attention, linear = functional.scaled_dot_product_attention, functional.linear
     start_autocast = torch.autocast.__init__
-    # At its first use, a device context lists torch's constructors for good. If it listed ours,
+    # The first device context caches torch's tensor constructors. If it cached the patched ones,
     # transformers would leave buffers uninitialised in every model that is loaded later.
     with CPU:
         torch.empty(0)
@@ -226,7 +226,7 @@ def _as_on_a_gpu() -> Iterator[None]:
         is_causal: bool = False,
         **options: Any,
     ) -> Any:
-        """The meta device would hold the whole matrix of scores."""
+        """Use a fused kernel, because the meta device would allocate all attention scores."""
         if not query.is_meta:
             return attention(query, key, value, attn_mask, dropout_p, is_causal, **options)
         query, key, value = _autocast(query, key, value)
@@ -237,11 +237,11 @@ def _as_on_a_gpu() -> Iterator[None]:
         return kernel(query, key, value, attn_mask, True, dropout_p, is_causal)[0]
 
     def autocast(self: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
-        """The meta device has none, so the CPU's switch stands in, and `_autocast` reads it."""
+        """The meta device has no autocast, so set the CPU's instead, which `_autocast` reads."""
         start_autocast(self, "cpu" if device_type == "meta" else device_type, *args, **kwargs)
 
     def keeping_values(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        """Made straight on the meta device, a tensor would lose them."""
+        """Create the tensor on the CPU first. On the meta device, it would lose its values."""
 
         def made(data: Any, dtype: Any = None, device: Any = None, **options: Any) -> Tensor:
             if isinstance(data, Tensor) or device is None:

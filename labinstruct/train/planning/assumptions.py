@@ -1,4 +1,4 @@
-"""Stand-ins for what a dry run does not have yet: data folders, and a negative prompt's file."""
+"""Placeholders for what a dry run may not have yet: data folders and a negative prompt's file."""
 
 from dataclasses import dataclass, field
 from itertools import cycle, islice
@@ -17,7 +17,7 @@ from labinstruct.train.config import Recipe
 
 PHOTO_SIZE = (16, 9)  # only its shape matters
 TASKS_PER_LEVEL = {"train": 500, "dev": 32}
-# About as long as those of the released tasks, in characters.
+# These lengths, in characters, are close to those of the released tasks.
 INSTRUCTION_LENGTH = {Level.L1: 450, Level.L2: 1100}
 QUESTION_LENGTH = 110
 
@@ -27,7 +27,7 @@ G = TypeVar("G", bound=GenerationSettings)
 @dataclass
 class Assumptions:
     folder: Path
-    """An empty one, for the stand-in photo."""
+    """An empty folder for the placeholder photo."""
     notes: list[str] = field(default_factory=list)
 
     def splits(self, recipe: Recipe) -> dict[str, list[Task]]:
@@ -47,7 +47,7 @@ class Assumptions:
         return assumed
 
     def benchmark(self, data: Path | None, name: str) -> list[Task] | None:
-        """None if the folder is ready for use."""
+        """Return placeholder tasks like the benchmark's, or None if the folder is ready for use."""
         if data is None or not data.exists():
             reason = f"{name} ({data}) does not exist yet" if data else f"{name} is not given"
         elif not any(task.first_frame.is_file() for task in load_tasks(data)):

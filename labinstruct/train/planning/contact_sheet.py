@@ -1,4 +1,4 @@
-"""One picture of several videos, a row of frames each, so that mush is seen at once."""
+"""Draw several videos in one picture, with a row of frames each, to show their quality at once."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,7 +15,7 @@ LABEL_HEIGHT = 28
 
 
 def write_contact_sheet(file: Path, videos: Mapping[str, Path]) -> None:
-    """`videos` go by label. The frames are among those that a judge sees."""
+    """The keys of `videos` are the rows' labels. The frames are among those that a judge sees."""
     rows = [_row(label, video) for label, video in videos.items()]
     with staged(file) as stage:
         Image.fromarray(np.concatenate(list(map(np.asarray, rows)))).save(stage, "PNG")

@@ -1,4 +1,4 @@
-"""`--dry-run`: the judge's bill and a rehearsal, which need no weights and no data."""
+"""A dry run estimates the judge's cost and rehearses the GPUs' work, without weights or data."""
 
 import logging
 import warnings
@@ -108,7 +108,7 @@ def _attempt(project: Callable[[], "Projection"]) -> "tuple[Projection | None, l
     try:
         with console.status("Rehearsing"), warnings.catch_warnings(action="ignore"):
             projection = project()
-    except Exception as error:  # a library may raise anything, and the bill is still of use
+    except Exception as error:  # a library may raise anything, and the judge's cost is still useful
         logger.debug("The rehearsal failed.", exc_info=True)
         reason = printable(f"{type(error).__name__}: {error}")[:400].rstrip(".")
         return None, [
@@ -119,9 +119,9 @@ def _attempt(project: Callable[[], "Projection"]) -> "tuple[Projection | None, l
 
 
 def _describe(
-    bill: Workload | Forecast, projection: "Projection | None", notes: list[str]
+    cost: Workload | Forecast, projection: "Projection | None", notes: list[str]
 ) -> tuple[dict[str, Any], str]:
     rehearsal = projection.to_json() if projection else None
-    lines = [str(part) for part in (bill, projection) if part]
-    document = bill.to_json() | {"rehearsal": rehearsal, "notes": notes}
+    lines = [str(part) for part in (cost, projection) if part]
+    document = cost.to_json() | {"rehearsal": rehearsal, "notes": notes}
     return document, "\n".join([*lines, *map(printable, notes)])

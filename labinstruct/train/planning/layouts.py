@@ -31,13 +31,13 @@ def map_tensors(change: Callable[[Any], Any], nested: Any, leaf: type = Tensor) 
         return change(nested)
     if isinstance(nested, SEQUENCES):
         return type(nested)([map_tensors(change, each, leaf) for each in nested])
-    if isinstance(nested, dict):  # a diffusers output is one
+    if isinstance(nested, dict):  # this includes the output classes of diffusers
         return type(nested)(**{k: map_tensors(change, each, leaf) for k, each in nested.items()})
     return nested
 
 
 def signature(nested: Any) -> Any:
-    """Equal for arguments that differ only in their tensors' values."""
+    """Return a key that is equal for arguments that differ only in their tensors' values."""
     if isinstance(nested, Tensor):
         return nested.shape, nested.stride(), nested.dtype, nested.is_meta
     if isinstance(nested, SEQUENCES):

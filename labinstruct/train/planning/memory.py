@@ -1,4 +1,4 @@
-"""A rehearsal's peak memory on each GPU, and the keys that would bring it down."""
+"""Compute a rehearsal's peak memory on each GPU, and find the settings that would lower it."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -13,8 +13,8 @@ from labinstruct.train.planning.rehearsal import Rehearsal, Work
 from labinstruct.train.recipe_file import with_keys
 
 GB = 1e9
-# Kernels' workspaces and the allocator's fragments are not counted, so advice leaves room.
-SPARE = 0.1
+# Kernel workspaces and fragmentation are not counted, so advice leaves this share of memory free.
+HEADROOM = 0.1
 MAX_GPUS_ADVISED = 64
 
 Keys = dict[str, Any]
@@ -22,25 +22,25 @@ Keys = dict[str, Any]
 
 @dataclass(frozen=True)
 class Memory:
-    """Both are in GB, by phase."""
+    """The peak memory of each phase in GB, while the VAE is idle and while it runs."""
 
     outside_vae: Mapping[str, float]
     within_vae: Mapping[str, float]
 
     @classmethod
     def of_evaluation(
-        cls, rehearsal: Rehearsal, loading: LoadingSettings, others: float
+        cls, rehearsal: Rehearsal, loading: LoadingSettings, judge_bytes: float
     ) -> "Memory":
-        held = others + rehearsal.weight_bytes(loading, shards=1)
+        held = judge_bytes + rehearsal.weight_bytes(loading, shards=1)
         return cls._of(rehearsal, loading, {"evaluation": (held, [*rehearsal.videos.values()])})
 
     @classmethod
     def of_training(
-        cls, rehearsal: Rehearsal, recipe: Recipe, gpus: int, others: float
+        cls, rehearsal: Rehearsal, recipe: Recipe, gpus: int, judge_bytes: float
     ) -> "Memory":
-        """`others` are the bytes that a local judge takes."""
+        """`judge_bytes` is the memory that local judges take on the same GPU."""
         weights = rehearsal.weight_bytes(recipe.model, gpus if recipe.model.shard else 1)
-        always = others + weights + rehearsal.state_bytes
+        always = judge_bytes + weights + rehearsal.state_bytes
         groups = rehearsal.groups.values()
         per_gpu = math.ceil(recipe.rollout.tasks_per_step / gpus)
         in_a_step = always + per_gpu * max(group.held_bytes for group in groups)
@@ -59,12 +59,12 @@ class Memory:
         loading: LoadingSettings,
         phases: Mapping[str, tuple[float, list[Work]]],
     ) -> "Memory":
-        vae = rehearsal.visiting_vae_bytes(loading)
+        vae = rehearsal.offloaded_vae_bytes(loading)
         outside, within = {}, {}
         for phase, (held, works) in phases.items():
             outside[phase] = (held + max(work.peak_bytes for work in works)) / GB
-            if most := max(work.vae_peak_bytes for work in works):
-                within[phase] = (held + vae + most) / GB
+            if vae_peak := max(work.vae_peak_bytes for work in works):
+                within[phase] = (held + vae + vae_peak) / GB
         return cls(outside, within)
 
     @property
@@ -87,14 +87,16 @@ def training_remedy(
     rehearsal: Rehearsal,
     recipe: Recipe,
     hardware: Hardware,
-    others: float,
+    judge_bytes: float,
     rehearse: Callable[[Recipe], Rehearsal],
 ) -> Remedy | None:
-    """The fewest GPUs, from the given number on, and then the fewest keys."""
+    """Find a change that makes the run fit, with the fewest extra GPUs and then the fewest keys."""
     weight_savers = _unset(recipe, {"model.offload": "encoders", "model.shard": True})
-    leanest = Memory.of_training(rehearsal, with_keys(recipe, weight_savers), hardware.gpus, others)
+    smallest = Memory.of_training(
+        rehearsal, with_keys(recipe, weight_savers), hardware.gpus, judge_bytes
+    )
     # These change the passes themselves, so they need another rehearsal, and are tried together.
-    savers = _unset(recipe, _activation_savers(leanest, recipe, hardware))
+    savers = _unset(recipe, _activation_savers(smallest, recipe, hardware))
     choices = [(rehearsal, keys) for keys in _subsets(weight_savers)]
     if savers:
         saving = rehearse(with_keys(recipe, savers))
@@ -102,7 +104,7 @@ def training_remedy(
 
     def options(gpus: int) -> Iterator[Remedy]:
         for rehearsed, keys in choices:
-            memory = Memory.of_training(rehearsed, with_keys(recipe, keys), gpus, others)
+            memory = Memory.of_training(rehearsed, with_keys(recipe, keys), gpus, judge_bytes)
             yield Remedy(keys, gpus, memory.peak_gb)
 
     if remedy := _first_that_fits(options(hardware.gpus), hardware):
@@ -115,13 +117,13 @@ def evaluation_remedy(
     rehearsal: Rehearsal,
     loading: LoadingSettings,
     hardware: Hardware,
-    others: float,
+    judge_bytes: float,
     rehearse: Callable[[LoadingSettings], Rehearsal],
 ) -> Remedy | None:
     def options(rehearsal: Rehearsal, keys: Keys) -> Iterator[Remedy]:
         for offload in ({}, {"offload": "encoders"}, {"offload": "all"}):
             changed = loading.model_copy(update=keys | offload)
-            memory = Memory.of_evaluation(rehearsal, changed, others)
+            memory = Memory.of_evaluation(rehearsal, changed, judge_bytes)
             yield Remedy(keys | offload, hardware.gpus, memory.peak_gb)
 
     if remedy := _first_that_fits(options(rehearsal, {}), hardware):
@@ -132,8 +134,8 @@ def evaluation_remedy(
 
 
 def _activation_savers(memory: Memory, recipe: Recipe, hardware: Hardware) -> Keys:
-    """Those that would help a phase that does not fit."""
-    limit = hardware.gpu_memory * (1 - SPARE)
+    """Return the settings that would lower the activations of a phase that does not fit."""
+    limit = hardware.gpu_memory * (1 - HEADROOM)
     over = {phase for phase, gb in memory.by_phase.items() if gb > limit}
     keys: Keys = {}
     if over and recipe.model.dtype == "float32":
@@ -148,10 +150,10 @@ def _activation_savers(memory: Memory, recipe: Recipe, hardware: Hardware) -> Ke
 
 
 def _first_that_fits(options: Iterable[Remedy], hardware: Hardware) -> Remedy | None:
-    """With room to spare, if any has that."""
+    """Return the first option that fits with headroom, or else the first that fits at all."""
     tight = None
     for option in options:
-        if option.peak_gb <= hardware.gpu_memory * (1 - SPARE):
+        if option.peak_gb <= hardware.gpu_memory * (1 - HEADROOM):
             return option
         if tight is None and option.peak_gb <= hardware.gpu_memory:
             tight = option

@@ -1,4 +1,4 @@
-"""From a rehearsal of one task of each level to a whole run's FLOPs, hours and memory."""
+"""Project a whole run's FLOPs, hours and memory from a rehearsal of one task of each level."""
 
 import json
 from collections import Counter
@@ -21,7 +21,7 @@ from labinstruct.train.plan import Plan
 from labinstruct.train.planning.hardware import Hardware
 from labinstruct.train.planning.memory import (
     GB,
-    SPARE,
+    HEADROOM,
     Memory,
     Remedy,
     evaluation_remedy,
@@ -33,7 +33,7 @@ from labinstruct.train.planning.rehearsal import (
     rehearse_evaluation,
     rehearse_training,
 )
-from labinstruct.train.planning.schedule import Schedule, Stretches
+from labinstruct.train.planning.schedule import BlockCosts, Schedule
 
 PHASES = ("rollouts", "updates", "decoding", "evaluation")
 GPUS_PER_NODE = 8
@@ -43,9 +43,9 @@ GPUS_PER_NODE = 8
 class Projection:
     hardware: Hardware
     flops: Mapping[str, float]
-    """By phase."""
+    """The FLOPs of each phase, over all GPUs."""
     critical_flops: float
-    """As long as the run, on one GPU that never waits."""
+    """The FLOPs on the critical path, which decide the wall-clock time."""
     memory: Memory
     remedy: Remedy | None
     host_gb: float
@@ -79,8 +79,8 @@ class Projection:
     def advice(self) -> str | None:
         memory = self.hardware.gpu_memory
         if self.fits:
-            if self.memory.peak_gb > memory * (1 - SPARE):
-                return "Less than a tenth of the memory is spare, and a real GPU may need that."
+            if self.memory.peak_gb > memory * (1 - HEADROOM):
+                return "Less than a tenth of the memory stays free, so a real run may not fit."
             return None
         if self.remedy is None:
             return "No key makes it fit. Lower the videos' height and width, or use larger GPUs."
@@ -143,7 +143,9 @@ def project_training(plan: Plan, hardware: Hardware) -> Projection:
     evaluation = schedule.evaluation([*plan.held_out.values()], recipe.eval, _video(rehearsal))
     critical = plan.steps * sum(step) + evaluations * evaluation + encoding / hardware.gpus
 
-    judges, notes = _other_tenants(rehearsal, recipe.model, [recipe.judge, recipe.second_judge])
+    judges, notes = _local_judges_memory(
+        rehearsal, recipe.model, [recipe.judge, recipe.second_judge]
+    )
     memory, remedy = Memory.of_training(rehearsal, recipe, hardware.gpus, judges), None
     if memory.peak_gb > hardware.gpu_memory:
         remedy = training_remedy(rehearsal, recipe, hardware, judges, rehearse)
@@ -159,17 +161,17 @@ def project_evaluation(
     hardware: Hardware,
 ) -> Projection:
     tasks, samples = evaluation.tasks, evaluation.samples
-    shots, loading = _largest_by_level(tasks, generator.params), generator.loading
+    video_params, loading = _largest_by_level(tasks, generator.params), generator.loading
     rank = rank_and_alpha(lora)[0] if lora else None
 
     def rehearse(loading: LoadingSettings) -> Rehearsal:
-        return rehearse_evaluation(generator.model, loading, rank, shots)
+        return rehearse_evaluation(generator.model, loading, rank, video_params)
 
     rehearsal = rehearse(loading)
     flops = {"evaluation": samples * _evaluation_flops(rehearsal, tasks)}
     one_sample = Schedule(hardware.gpus).evaluation([tasks], generator.settings, _video(rehearsal))
 
-    judges, notes = _other_tenants(rehearsal, loading, [judge])
+    judges, notes = _local_judges_memory(rehearsal, loading, [judge])
     memory, remedy = Memory.of_evaluation(rehearsal, loading, judges), None
     if memory.peak_gb > hardware.gpu_memory:
         remedy = evaluation_remedy(rehearsal, loading, hardware, judges, rehearse)
@@ -180,12 +182,12 @@ def project_evaluation(
 def _largest_by_level(
     tasks: Sequence[Task], params: Callable[[Task], GenerationParams]
 ) -> ParamsByLevel:
-    """The largest stands for its level, since photos of any shape get about the same area."""
+    """One task can represent its level, because photos of any shape get about the same area."""
     by_level = {level: [task for task in tasks if task.level is level] for level in Level}
     return {level: largest(some, params) for level, some in by_level.items() if some}
 
 
-def _video(rehearsal: Rehearsal) -> Callable[[Task], Stretches]:
+def _video(rehearsal: Rehearsal) -> Callable[[Task], BlockCosts]:
     return lambda task: rehearsal.videos[task.level].flops
 
 
@@ -193,10 +195,10 @@ def _evaluation_flops(rehearsal: Rehearsal, tasks: Sequence[Task]) -> float:
     return float(sum(rehearsal.videos[task.level].flops.sum() for task in tasks))
 
 
-def _other_tenants(
+def _local_judges_memory(
     rehearsal: Rehearsal, loading: LoadingSettings, judges: Sequence[JudgeSettings | None]
 ) -> tuple[int, list[str]]:
-    """The bytes that local judges take on the same GPU, and notes on what is not counted."""
+    """Return the bytes that local judges take on the same GPU, and notes on what is not counted."""
     total, notes = 0, []
     for judge in judges:
         if judge and judge.is_local and not judge.device:
@@ -206,7 +208,7 @@ def _other_tenants(
                 f"{judge.model}, but not its activations."
             )
     if rehearsal.model.is_checked(loading):
-        notes.append("The peak leaves out the safety checker, which visits the GPU between passes.")
+        notes.append("The peak leaves out the safety checker, which uses the GPU between passes.")
     return total, notes
 
 

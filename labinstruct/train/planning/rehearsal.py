@@ -1,4 +1,4 @@
-"""Run the product's own code through a weightless model, and count what a GPU would do."""
+"""A rehearsal runs the real code on a model without weights, and counts FLOPs and memory."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -22,13 +22,13 @@ from labinstruct.models.settings import GenerationParams, LoadingSettings
 from labinstruct.models.weightless import load_weightless, weight_bytes
 from labinstruct.train.config import Recipe
 from labinstruct.train.objectives.base import Objective
-from labinstruct.train.planning.accelerator import DEVICE, FakeAccelerator, LeftTheDevice
+from labinstruct.train.planning.accelerator import DEVICE, CopiedToHost, FakeAccelerator
 from labinstruct.train.planning.layouts import from_layout, layout_of, signature
-from labinstruct.train.planning.schedule import Stretches
+from labinstruct.train.planning.schedule import BlockCosts
 from labinstruct.train.policy import add_adapter, objective_of
 from labinstruct.train.update import Updater
 
-# While a sharded block runs: its own weights, the buffer that gathered them, and another rank's.
+# While a sharded block runs, a GPU holds its weights, the all-gather buffer and another's block.
 GATHERED_BLOCKS = 3
 
 ParamsByLevel = Mapping[Level, tuple[Task, GenerationParams]]
@@ -36,11 +36,11 @@ ParamsByLevel = Mapping[Level, tuple[Task, GenerationParams]]
 
 @dataclass
 class Work:
-    flops: Stretches = field(default_factory=lambda: np.zeros(0))
+    flops: BlockCosts = field(default_factory=lambda: np.zeros(0))
     peak_bytes: int = 0
-    """Beyond what was held when it began."""
+    """The peak memory above what was allocated when the work began."""
     vae_peak_bytes: int = 0
-    """The same while the VAE runs."""
+    """The same measure, for the time during which the VAE runs."""
 
 
 @dataclass(frozen=True)
@@ -50,10 +50,10 @@ class GroupWork:
     decoding: Work
     update: Work
     held_bytes: int
-    """From its rollouts until the step ends."""
+    """The memory that the group keeps from its rollouts until the step ends."""
 
     @property
-    def sampling_and_decoding(self) -> Stretches:
+    def sampling_and_decoding(self) -> BlockCosts:
         return np.concatenate([self.sampling.flops, self.decoding.flops])
 
 
@@ -67,13 +67,13 @@ class Rehearsal:
     groups: Mapping[Level, GroupWork] = field(default_factory=dict)
     optimizer_step: Work = field(default_factory=Work)
     state_bytes: int = 0
-    """The optimiser's and the objective's."""
+    """The memory of the optimiser's state and of the objective's."""
 
     def weight_bytes(self, loading: LoadingSettings, shards: int) -> float:
-        """Those that stay on each GPU."""
-        visitors = offloaded(self.family, self.model.spec, loading)
+        """Return the size of the weights that stay on each GPU."""
+        on_cpu = offloaded(self.family, self.model.spec, loading)
         parts = networks(self.family)
-        resident = sum(weight_bytes(parts[name]) for name in parts.keys() - visitors)
+        resident = sum(weight_bytes(parts[name]) for name in parts.keys() - on_cpu)
         if shards == 1:
             return resident
         blocks = [
@@ -83,7 +83,7 @@ class Rehearsal:
         ]
         return resident - sum(blocks) * (1 - 1 / shards) + GATHERED_BLOCKS * max(blocks)
 
-    def visiting_vae_bytes(self, loading: LoadingSettings) -> int:
+    def offloaded_vae_bytes(self, loading: LoadingSettings) -> int:
         if "vae" in offloaded(self.family, self.model.spec, loading):
             return weight_bytes(self.family.pipeline.vae)
         return 0
@@ -99,7 +99,7 @@ def rehearse_training(
         objective = objective_of(recipe, lora, DEVICE)
         updater = Updater(lora, objective, recipe.train, TorchWorld(DEVICE))
         with counter.work():
-            updater.apply_gradients()  # which makes the optimiser's state
+            updater.apply_gradients()  # the first step allocates the optimiser's state
         updater.optimizer.zero_grad()
         state_bytes = counter.accelerator.live_bytes
         with counter.work() as optimizer_step:
@@ -122,7 +122,7 @@ def rehearse_evaluation(
     if lora_rank:
         with init_empty_weights():
             lora = Lora(family, lora_rank, lora_rank, seed=0)
-        for weight in lora.weights.values():  # as the stock loader rounds them
+        for weight in lora.weights.values():  # the loader of diffusers rounds them too
             weight.data = weight.data.to(precision("auto", DEVICE))
     with _counting(model, family) as counter:
         generated = {level: _video(counter, family, *each) for level, each in videos.items()}
@@ -130,7 +130,7 @@ def rehearse_evaluation(
 
 
 def _video(counter: "Counter", family: Family, task: Task, params: GenerationParams) -> Work:
-    with counter.work() as work, suppress(LeftTheDevice):
+    with counter.work() as work, suppress(CopiedToHost):
         family.generate(task, params, seed=0)
     return work
 
@@ -152,7 +152,7 @@ def _group(
         trajectories = list(objective.sample(flow, 0, range(size)))
     held_bytes = counter.accelerator.live_bytes - held_before
     first = trajectories[0]
-    with counter.work() as decoding, suppress(LeftTheDevice):
+    with counter.work() as decoding, suppress(CopiedToHost):
         flow.decode(first.latents)
     decoding.flops *= size / len(first.members)
 
@@ -173,7 +173,7 @@ def _group(
 
 
 def _repeated(work: Work, times: float) -> Work:
-    """A group's last batch may be smaller than the others."""
+    """Scale one batch's work to the group. `times` is fractional if the last batch is smaller."""
     batches = int(np.ceil(times))
     return replace(work, flops=np.tile(work.flops, batches) * times / batches)
 
@@ -205,12 +205,12 @@ class Counter:
             adapted = [m for m in transformer.modules() if hasattr(m, "lora_A")][:1]
             transformer.forward = self._once_per_shape(transformer.forward, adapted)
         vae = family.pipeline.vae
-        vae.encode, vae.decode = self._as_the_vaes(vae.encode), self._as_the_vaes(vae.decode)
+        vae.encode, vae.decode = self._counted_as_vae(vae.encode), self._counted_as_vae(vae.decode)
         vae.decoder.forward = self._once_per_tile(vae.decoder.forward)
 
     @contextmanager
     def work(self) -> Iterator[Work]:
-        """It is filled in when the block ends."""
+        """Count the work in this context. The yielded object is filled in when the context ends."""
         accelerator, work = self.accelerator, Work()
         start = accelerator.peak_bytes = self._vae_peak = accelerator.live_bytes
         self._block_starts = [accelerator.flops]
@@ -222,7 +222,7 @@ class Counter:
     def _note_block(self, *_: object) -> None:
         self._block_starts.append(self.accelerator.flops)
 
-    def _as_the_vaes(self, call: Callable[..., Any]) -> Callable[..., Any]:
+    def _counted_as_vae(self, call: Callable[..., Any]) -> Callable[..., Any]:
         def counted(*args: Any, **kwargs: Any) -> Any:
             accelerator = self.accelerator
             outside, accelerator.peak_bytes = accelerator.peak_bytes, accelerator.live_bytes
@@ -246,7 +246,7 @@ class Counter:
     def _once_per_shape(
         self, forward: Callable[..., Any], adapted: Sequence[Any]
     ) -> Callable[..., Any]:
-        """A pass without gradients costs what the last one of its shape did."""
+        """Memoise passes without gradients, because passes of one shape have the same cost."""
         accelerator = self.accelerator
         seen: dict[Any, tuple[Any, list[int], int, int]] = {}
 

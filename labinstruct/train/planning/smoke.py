@@ -1,4 +1,4 @@
-"""One group on each GPU and one evaluation video, on the real weights, to measure a run."""
+"""A smoke run measures one group on each GPU and one evaluation video, on the real weights."""
 
 import logging
 import resource
@@ -46,7 +46,7 @@ ROLLOUTS_SHOWN = 8
 
 @dataclass(frozen=True)
 class GroupTimes:
-    """Seconds, of the slowest GPU."""
+    """The seconds that each part of a step took on the slowest GPU."""
 
     rollouts: float
     judge: float
@@ -58,14 +58,14 @@ class Smoke:
     folder: Path
     group_seconds: float
     step_seconds: float
-    """Projected from the group's."""
+    """The time of a whole step, projected from that of one group."""
     video_seconds: float
     training_hours: float
     evaluation_hours: float
     peak_gpu_gb: float | None
     peak_host_gb: float
     unjudged: dict[str, str]
-    """The reason, by video or group."""
+    """The reason for each failure, by the name of its video or group."""
 
     @property
     def hours(self) -> float:
@@ -103,7 +103,7 @@ def smoke(recipe: Recipe, out: Path, allow_leaks: bool) -> Smoke | None:
 
 
 def _measure(plan: Plan, judge: Judge, world: TorchWorld) -> Smoke:
-    """This spends from the run's cap. It has its own folder and cache, so the judge is timed."""
+    """Requests count towards the run's cap. The cache is new, so that the judge is really timed."""
     recipe, run = plan.recipe, plan.folder.path
     for warning in plan.warnings() if world.is_main else ():
         logger.warning(printable(warning))
@@ -148,7 +148,7 @@ def _measure(plan: Plan, judge: Judge, world: TorchWorld) -> Smoke:
 def _one_group_each(
     plan: Plan, policy: Policy, evaluator: Evaluator, world: TorchWorld
 ) -> tuple[GroupTimes, dict[str, str]]:
-    """Time a group of the longest videos, which set the peak of memory. Also return failures."""
+    """Time a group of the longest videos, which need the most memory. Also return failures."""
     frames = plan.recipe.rollout.frames_of
     most = max(map(frames, plan.training_tasks))
     longest = [task for task in plan.training_tasks if frames(task) == most]
@@ -171,14 +171,14 @@ def _one_group_each(
 
 
 def _by_frames(seconds_of_longest: float, tasks: Sequence[Task], video: GenerationSettings) -> Cost:
-    """Attention makes a shorter video cheaper than this, so a projection errs on the long side."""
+    """Scale a time by the frames. Attention is quadratic, so this overestimates shorter videos."""
     most = max(map(video.frames_of, tasks))
     return lambda task: np.array([seconds_of_longest * video.frames_of(task) / most])
 
 
 def _videos_to_show(folder: Path) -> dict[str, Path]:
     shown = {f"Evaluation: {video.parent.name}": video for video in folder.glob("eval/**/*.mp4")}
-    # Every group's first video, and then every group's second.
+    # Show every group's first video before any group's second.
     rollouts = sorted(folder.glob("rollouts/**/*.mp4"), key=lambda video: (video.name, video))
     for video in sorted(rollouts[:ROLLOUTS_SHOWN]):
         shown[f"Rollout {video.stem} of {video.parents[1].name}: {video.parent.name}"] = video
@@ -195,7 +195,7 @@ def _with_signal(advantages: Advantages) -> Advantages:
 def _longest_video(
     plan: Plan, policy: Policy, evaluator: Evaluator
 ) -> tuple[float, float, dict[str, str]]:
-    """The seconds to make it and to judge it, and why it went unjudged, if it did."""
+    """Return the seconds to generate the video and to judge it, and the reason for any failure."""
     recipe = plan.recipe
     task = max(plan.held_out_tasks, key=recipe.eval.frames_of)
     evaluation = Evaluation(plan.folder.path / "eval", [task])

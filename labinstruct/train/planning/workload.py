@@ -1,12 +1,10 @@
-"""What a whole run will make and ask the judge, worked out without loading weights."""
+"""Count a whole run's videos and its requests to the judge, without loading weights."""
 
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Self
 
-from labinstruct.caveats import (
-    texts,
-)
+from labinstruct.caveats import texts
 from labinstruct.eval.forecast import Forecast
 from labinstruct.llm.usage import Usage
 from labinstruct.runs.folder import SECOND_JUDGE
@@ -20,7 +18,7 @@ class Workload:
     training: Forecast
     evaluation: Forecast
     second: Forecast | None
-    """The second judge's, which has its own prices."""
+    """The forecast for the second judge, which has its own prices."""
 
     @classmethod
     def of(cls, plan: Plan) -> Self:
@@ -47,7 +45,7 @@ class Workload:
         return self.training.usage + self.evaluation.usage
 
     @property
-    def evaluations_share(self) -> dict[str, float]:
+    def evaluation_share(self) -> dict[str, float]:
         return {
             "requests": self.evaluation.usage.requests / self.usage.requests,
             "tokens": self.evaluation.usage.tokens / self.usage.tokens,
@@ -63,20 +61,20 @@ class Workload:
             "training": judge.to_record(self.training.usage),
             "evaluation": judge.to_record(self.evaluation.usage),
             "second_judge": second.to_record(self.second.usage) if second and self.second else None,
-            "evaluation_share": self.evaluations_share,
+            "evaluation_share": self.evaluation_share,
         }
 
     @property
     def notes(self) -> list[str]:
         notes = ["One trial request, retries and a model's hidden reasoning are not included."]
         if cap := self.plan.recipe.judge.exceeded_by(self.usage):
-            notes.append(f"That is over judge.{cap}, where the run would stop.")
+            notes.append(f"This estimate exceeds judge.{cap}, so the run would stop early.")
         if self.plan.folder.latest.exists():
-            notes.append("This counts the steps already taken, too.")
+            notes.append("These numbers include the steps that the run has already taken.")
         return [*notes, *texts(self.plan.caveats), *self.plan.warnings()]
 
     def __str__(self) -> str:
-        describe, share = self.plan.recipe.judge.describe, self.evaluations_share
+        describe, share = self.plan.recipe.judge.describe, self.evaluation_share
         lines = [
             f"Training: {self.training.videos:,} rollouts in {self.plan.steps:,} steps.",
             f"Evaluation: {self.evaluation.videos:,} videos, "
@@ -86,5 +84,5 @@ class Workload:
             f"{share['tokens']:.0%} of the tokens.",
         ]
         if self.second and (second := self.plan.recipe.second_judge):
-            lines.append(f"The second judge, on top: {second.describe(self.second.usage)}.")
+            lines.append(f"The second judge adds {second.describe(self.second.usage)}.")
         return "\n".join(lines)
