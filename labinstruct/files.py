@@ -3,7 +3,9 @@
 import errno
 import hashlib
 import json
+import logging
 import os
+import re
 import secrets
 import shutil
 import tempfile
@@ -18,9 +20,22 @@ from filelock import FileLock, Timeout
 from labinstruct.errors import InputError
 from labinstruct.liveness import note_progress
 
+logger = logging.getLogger(__name__)
+
 MAX_DOCUMENT_BYTES = 16 * 2**20
 SAMPLE_BYTES = 2**16
 LOCK = ".lock"
+# What editors and spreadsheets write. With more candidates, a lone "µL" is taken for other scripts.
+ENCODINGS = (
+    "utf-8",
+    "utf-8-sig",
+    "utf-16",
+    "utf-16-le",
+    "utf-16-be",
+    "utf-32",
+    "cp1252",
+    "gb18030",
+)
 
 
 def read_json(path: Path) -> Any:
@@ -38,12 +53,28 @@ def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def read_toml(path: Path) -> Any:
-    return _read(path, "UTF-8 TOML", lambda data: tomllib.loads(data.decode("utf-8-sig")))
+    return _read(path, "TOML", lambda data: tomllib.loads(_decoded(data, path)))
 
 
 def read_text(path: Path) -> str:
     """With `\\n` for every kind of line break."""
-    return str(_read(path, "UTF-8 text", lambda _: path.read_text("utf-8-sig")))
+    return str(_read(path, "text", lambda data: _decoded(data, path)))
+
+
+def _decoded(data: bytes, path: Path) -> str:
+    import chardet  # it is slow to import, and many commands read only JSON
+
+    found = chardet.detect(data, max_bytes=MAX_DOCUMENT_BYTES, include_encodings=ENCODINGS)
+    encoding = found["encoding"] or "utf-8"
+    text = data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+    # Only Unicode can be recognised with certainty, so the user is shown what the guess gave.
+    if not (text.isascii() or encoding.lower().startswith("utf")):
+        example = re.findall(r".{0,15}[^\0-\x7f].{0,15}", text)[0]
+        logger.warning(
+            f"{path} is not UTF-8, and is read as {encoding}, as in {example!r}. "
+            "If that is wrong, save the file as UTF-8."
+        )
+    return text
 
 
 def _read(path: Path, kind: str, parse: Callable[[bytes], Any]) -> Any:

@@ -21,7 +21,7 @@ ROOT = Path(__file__).parents[1]
         ("rank = 4", "rank = 'four'", "lora.rank is 'four'"),
         ("rank = 4", "rank = true", "lora.rank"),
         ("1e-2", "nan", "train.learning_rate"),
-        ("1e-2", "0,01", "not valid UTF-8 TOML"),
+        ("1e-2", "0,01", "not valid TOML"),
         ('dev = "dev"', "", "data.dev is missing"),
         ('dev = "dev"', 'dev = "nowhere"', "nowhere is not a data folder"),
         ("batch_size = 2", "window_start = 3", "rollout.steps is 4"),

@@ -1,5 +1,6 @@
 """Read the user's inputs. Each task starts from a video segment, or a photo and an instruction."""
 
+import logging
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -9,22 +10,33 @@ from itertools import count
 from pathlib import Path
 from typing import TypeAlias
 
-from labinstruct.benchmark.folder import PICTURE_SUFFIXES
+from labinstruct.benchmark.folder import PICTURE_SUFFIXES, short_list
 from labinstruct.benchmark.sources import VIDEO_SUFFIXES
 from labinstruct.benchmark.task import Level
 from labinstruct.errors import InputError, Problems
 from labinstruct.files import read_text
 from labinstruct.schema import Record, fold
-from labinstruct.sheets import NO_HEADING, read_records, seconds
+from labinstruct.sheets import NO_HEADING, open_quote, read_records, seconds
 from labinstruct.video.cutting import duration
 from labinstruct.video.decoding import END_SLACK_SECONDS, VideoError
+
+logger = logging.getLogger(__name__)
 
 MAX_TASKS = 20_000
 MAX_CUT_SECONDS = 300
 MAX_TEXT_LENGTH = 5000
 MAX_NAME_LENGTH = 60
 COLUMNS = ("file", "start", "end", "level", "discipline", "note", "instruction", "url", "source")
-TIME_HEADING = re.compile(r"(start|end)_?(?:time)?_?[(\[]?(?:s|secs?|seconds)?[)\]]?")
+IN_SECONDS = r"_?(?:time)?_?[(\[]?(?:s|secs?|seconds)?[)\]]?"
+ALIASES = {
+    "file": "file(?:_?name|_?path)?",
+    "start": f"start{IN_SECONDS}",
+    "end": f"end{IN_SECONDS}",
+    "source": "source(?:_video(?:_id)?)?",
+}
+MEDIA_SUFFIXES = (*VIDEO_SUFFIXES, *PICTURE_SUFFIXES)
+# Two stray quotes, such as ditto marks, are valid CSV. Their cell then holds the rows between them.
+SWALLOWED_ROW = re.compile(rf"(?i)\.(?:{'|'.join(s[1:] for s in MEDIA_SUFFIXES)}) *[,;\t]")
 LEVEL = re.compile(r"(?:l|level)?_?([12])")
 
 InputRow: TypeAlias = tuple[str, Path, dict[str, str]]
@@ -86,41 +98,62 @@ def read_inputs(paths: Sequence[Path], level: str = "", discipline: str = "") ->
 
 
 def _table_rows(path: Path) -> Iterator[InputRow]:
-    if path.suffix.lower() in (*VIDEO_SUFFIXES, *PICTURE_SUFFIXES, ".xlsx", ".xls", ".ods"):
+    if path.suffix.lower() in (*MEDIA_SUFFIXES, ".xlsx", ".xls", ".ods"):
         raise InputError(f"{path} is not a CSV file or a folder. Pass one of those instead.")
-    if not (records := read_records(path, ["file"], once=COLUMNS)):
+    if not (records := read_records(path, COLUMNS[:1], COLUMNS[1:], ALIASES)):
         raise InputError(f"{path} has no row below its header. Add one row for each task.")
-    for line, record in records.items():
+    for line, cells in records.items():
         where = f"{path}, line {line}"
-        cells = {m[1] if (m := TIME_HEADING.fullmatch(k)) else k: v for k, v in record.items()}
-        if cells.get(NO_HEADING):
+        if cells[NO_HEADING]:
             raise InputError(
                 f"{where}: {cells[NO_HEADING]!r} is in a column without a heading. Put quotes "
                 "around a cell that contains a comma, or separate the cells with semicolons."
             )
-        # Times under an unknown heading would be ignored, and the whole video would be used.
-        unknown = [key for key, value in cells.items() if value and key not in COLUMNS]
-        if unknown and not {"start", "end"} <= cells.keys():
-            raise InputError(
-                f"{path}: {unknown[0]} is not a known column. Use {', '.join(COLUMNS)}."
-            )
+        if any(SWALLOWED_ROW.search(cell) for cell in cells.values() if "\n" in cell):
+            raise open_quote(path, line)
         yield where, path.parent, cells
+    _name_unknown_columns(path, [*records.values()])
 
 
-def _folder_rows(folder: Path) -> Iterator[InputRow]:
+def _name_unknown_columns(path: Path, records: Sequence[dict[str, str]]) -> None:
+    filled = dict.fromkeys(name for cells in records for name, cell in cells.items() if cell)
+    if not (unknown := [name for name in filled if name not in COLUMNS]):
+        return
+    # Times under an unknown heading would be ignored, and the whole video would be used.
+    if not {"start", "end"} <= records[0].keys():
+        raise InputError(f"{path}: {unknown[0]} is not a known column. Use {', '.join(COLUMNS)}.")
+    logger.warning(
+        f"{path}: these columns are not used: {', '.join(unknown)}. "
+        f"The known columns are {', '.join(COLUMNS)}."
+    )
+
+
+def _folder_rows(folder: Path) -> list[InputRow]:
     """One row for each video or photo. A .txt file of the same name holds its instruction."""
-    paths = (path.relative_to(folder) for path in sorted(folder.rglob("*")))
+    entries = (path for path in sorted(folder.rglob("*")) if path.is_symlink() or path.is_file())
+    paths = (path.relative_to(folder) for path in entries)
     files = [path for path in paths if not any(part.startswith(".") for part in path.parts)]
     texts = {path.with_suffix(""): path for path in files if path.suffix.lower() == ".txt"}
     clips = {path.with_suffix("") for path in files if path.suffix.lower() in VIDEO_SUFFIXES}
     photos = {path for path in files if _is_photo(path) and path.with_suffix("") not in clips}
-    if not (clips or photos):
-        raise InputError(f"{folder} contains no video or photo. Check the path.")
+    rows, used = [], set()
     for path in files:
         if path.suffix.lower() in VIDEO_SUFFIXES or path in photos:
             text = texts.get(path.with_suffix(""))
             cells = {"file": str(path), "instruction": read_text(folder / text) if text else ""}
-            yield str(folder / path), folder, cells
+            rows.append((str(folder / path), folder, cells))
+            used |= {path, text}
+    if not rows:
+        raise InputError(
+            f"{folder} contains no video or photo of the types {' '.join(MEDIA_SUFFIXES)}. "
+            "Check the path."
+        )
+    if unused := [str(path) for path in files if path not in used]:
+        logger.warning(
+            f"These files in {folder} are not used: {short_list(unused)}. The inputs are videos, "
+            "photos without a video of the same name, and the .txt files of their names."
+        )
+    return rows
 
 
 def _parse_row(where: str, base: Path, cells: dict[str, str]) -> TaskInput:

@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 from labinstruct.benchmark.folder import short_list
 from labinstruct.benchmark.sources import ANNOTATIONS, SOURCE_LIST
 from labinstruct.errors import InputError
-from labinstruct.files import require_writable, write_bytes, write_json
+from labinstruct.files import locked, write_bytes, write_json
 from labinstruct.schema import Record, read_record
 
 FORMAT = 1
@@ -34,11 +34,15 @@ class Release(Record):
 
 def download(out: Path, repository: str, revision: str | None) -> Release:
     """By default, use the revision that `out` already has, or the newest for a new folder."""
+    with locked(out):
+        return _download(out, repository, revision)
+
+
+def _download(out: Path, repository: str, revision: str | None) -> Release:
     record = out / "release.json"
     if record.exists():
         earlier = read_record(Release, record, FORMAT)
         revision = revision or (earlier.revision if earlier.repository == repository else None)
-    require_writable(out)
     # Use an empty cache: with a filled one, the Hub's client hides a failure to connect.
     with TemporaryDirectory() as cache:
         snapshot = _snapshot(repository, revision, cache)

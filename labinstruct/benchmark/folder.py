@@ -14,7 +14,18 @@ from labinstruct.files import read_json
 from labinstruct.schema import Record, fold, validate
 
 MAX_ITEMS = 500
-PICTURE_SUFFIXES = (".webp", ".png", ".jpeg", ".jpg")
+PICTURE_SUFFIXES = (
+    ".bmp",
+    ".tif",
+    ".tiff",
+    ".avif",
+    ".heif",
+    ".heic",
+    ".webp",
+    ".png",
+    ".jpeg",
+    ".jpg",
+)
 
 
 class SpecFile(Record):

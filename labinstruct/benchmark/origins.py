@@ -9,10 +9,9 @@ from pathlib import Path
 
 from labinstruct.benchmark.addresses import Address
 from labinstruct.benchmark.groups import source_name, source_of, stated
-from labinstruct.benchmark.sources import SOURCE_LIST, VIDEO_SUFFIXES, VIDEOS
+from labinstruct.benchmark.sources import SOURCE_LIST, VIDEO_SUFFIXES, VIDEOS, read_source_list
 from labinstruct.benchmark.task import Task
 from labinstruct.files import sampled_digest
-from labinstruct.sheets import read_records
 from labinstruct.video.cutting import duration, picture_at
 from labinstruct.video.decoding import VideoError
 from labinstruct.video.likeness import Thumbnail, is_near_copy
@@ -101,7 +100,7 @@ def shared_origins(
 def _addresses(folder: Path) -> dict[str, Address]:
     if not (folder / SOURCE_LIST).exists():
         return {}
-    rows = read_records(folder / SOURCE_LIST, ["source_video_id", "source_url"]).values()
+    rows = read_source_list(folder).values()
     return {
         source_name(row.get("source_video_id", "")): Address.of(url, row.get("note", ""))
         for row in rows

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from labinstruct.benchmark.sources import Cut, Source
 from labinstruct.errors import InputError, Problems
-from labinstruct.files import staged, write_bytes
+from labinstruct.files import locked, staged, write_bytes
 from labinstruct.progress import track
 from labinstruct.video.cutting import cut_clip, first_frame
 from labinstruct.video.decoding import VideoError
@@ -29,12 +29,13 @@ def prepare(folder: Path, sources: Sequence[Source]) -> Prepared:
     problems.raise_if_any()
 
     prepared = Prepared()
-    for video, cut in track(jobs, "Cutting"):
-        try:
-            if _write_missing(folder, video, cut):
-                prepared.new.append(cut.task.id)
-        except VideoError as error:
-            prepared.failures[cut.task.id] = str(error)
+    with locked(folder):
+        for video, cut in track(jobs, "Cutting"):
+            try:
+                if _write_missing(folder, video, cut):
+                    prepared.new.append(cut.task.id)
+            except VideoError as error:
+                prepared.failures[cut.task.id] = str(error)
     return prepared
 
 

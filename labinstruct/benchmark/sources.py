@@ -15,7 +15,10 @@ from labinstruct.sheets import Row, read_records, read_rows, seconds
 SOURCE_LIST = "video_sources.csv"
 VIDEOS = "source_videos"
 ANNOTATIONS = "source_annotations"
-VIDEO_SUFFIXES = (".mp4", ".mkv", ".webm", ".mov", ".flv", ".avi", ".m4v", ".ts")
+VIDEO_SUFFIXES = (
+    *(".mp4", ".mkv", ".webm", ".mov", ".flv", ".avi", ".m4v", ".ts"),
+    *(".mts", ".m2ts", ".mpg", ".mpeg", ".wmv", ".3gp", ".mxf"),
+)
 
 
 @dataclass(frozen=True)
@@ -75,12 +78,16 @@ class Source:
         return next((named[suffix] for suffix in suffixes if suffix in named), None)
 
 
+def read_source_list(folder: Path) -> dict[int, dict[str, str]]:
+    return read_records(folder / SOURCE_LIST, ["source_video_id", "source_url"], ["note"])
+
+
 def load_sources(folder: Path, tasks: Sequence[Task]) -> list[Source]:
     by_source = defaultdict(list)
     for task in sorted(tasks, key=lambda task: (len(task.id.split("_")[0]), task.id)):
         by_source[source_of(task)].append(task)
     sources: dict[str, Source] = {}
-    for line, row in read_records(folder / SOURCE_LIST, ["source_video_id", "source_url"]).items():
+    for line, row in read_source_list(folder).items():
         name = source_name(row.get("source_video_id", ""))
         if not name or name in sources or not row.get("source_url"):
             raise InputError(

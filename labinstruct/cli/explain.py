@@ -1,5 +1,7 @@
+from collections.abc import Sequence
 from pathlib import Path
 
+from labinstruct.benchmark.task import Task
 from labinstruct.cli.flags import LevelFlag
 from labinstruct.cli.printing import OutputFlags, list_unjudged
 from labinstruct.errors import InputError
@@ -29,7 +31,7 @@ def run(
     """
     board = open_one(result, Reader(data, level)).board
     if task is not None:
-        named = [t for t in board.tasks if f"{fold(t.id)}_".startswith(f"{fold(task)}_")]
+        named = _named(board.tasks, task)
         if len(named) != 1:
             raise InputError(
                 f"--task is {task}, which matches {len(named)} tasks of {result}. "
@@ -38,3 +40,13 @@ def run(
         board = board.of_tasks(named)
     output.show(explanation_document(board, every_miss=task is not None))
     return list_unjudged(board.unjudged)
+
+
+def _named(tasks: Sequence[Task], name: str) -> list[Task]:
+    """An exact id wins over another spelling of an id, and that wins over the start of an id."""
+    start = f"{fold(name)}_".lstrip("0")
+    return (
+        [task for task in tasks if task.id == name]
+        or [task for task in tasks if fold(task.id) == fold(name)]
+        or [task for task in tasks if f"{fold(task.id)}_".lstrip("0").startswith(start)]
+    )

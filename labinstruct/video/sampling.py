@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image
 
 from labinstruct.video.clip import Clip
-from labinstruct.video.decoding import VideoError, decode, jpegs, opened
+from labinstruct.video.decoding import SQUARE, VideoError, decode, jpegs, opened, pixel_aspect
 
 JUDGE_FPS = 4
 MAX_FRAMES = 128
@@ -65,7 +65,8 @@ def sample(video: Video) -> Frames:
         return video
     # A clip is encoded first, so that the judge sees the same pixels in training and evaluation.
     with opened(video.to_mp4() if isinstance(video, Clip) else video) as container:
-        return _pick(decode(container), (container.duration or 0) / av.time_base)
+        seconds = (container.duration or 0) / av.time_base
+        return _pick(decode(container), seconds, pixel_aspect(container))
 
 
 def shrunk(frames: Frames) -> Frames:
@@ -102,11 +103,11 @@ def _sample_reader(reader: VideoReader) -> Frames:
     return _pick(frames(), float(ticks[-1][1] * tick))
 
 
-def _pick(frames: Iterator[av.VideoFrame], seconds: float) -> Frames:
+def _pick(frames: Iterator[av.VideoFrame], seconds: float, aspect: Fraction = SQUARE) -> Frames:
     if seconds > MAX_SECONDS:
         raise VideoError(f"it is longer than the limit of {MAX_SECONDS} seconds")
     fps = MAX_FRAMES / seconds if seconds * JUDGE_FPS > MAX_FRAMES else JUDGE_FPS
-    pictures = tuple(jpegs(frames, [("fps", f"fps={fps}:start_time=0")], JPEG_QSCALE))
+    pictures = tuple(jpegs(frames, [("fps", f"fps={fps}:start_time=0")], JPEG_QSCALE, aspect))
     if not pictures:
         raise VideoError(f"it is too short to hold a frame at {JUDGE_FPS} frames a second")
     if len(pictures) > MAX_FRAMES + 1:
