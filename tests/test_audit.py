@@ -3,6 +3,8 @@ from itertools import count
 
 import pytest
 
+from labinstruct import InputError
+from labinstruct.files import locked
 from labinstruct.sim.data import write_data
 from tests.support.data import edit_json, frame_number, reply, write_video
 from tests.support.server import completion, error
@@ -94,6 +96,48 @@ def test_a_failure_is_no_catch(audit, server):
     result = audit("--limit", 2)
     assert (result.status, result.json["passed"]) == (1, False)
     assert (result.json["controls"]["cut"]["caught"], len(result.json["unjudged"])) == (None, 2)
+
+
+def test_a_judge_that_refuses_everything_neither_passes_nor_fails(audit, server, out):
+    server.respond = lambda _: error(400, "At most 1 image")
+    result = audit("--limit", 2)
+    assert (result.status, result.json["passed"], result.json["outcome"]) == (
+        1,
+        False,
+        "unfinished",
+    )
+    report = (out / "report.html").read_text()
+    for text in (report, " ".join(result.json["notes"])):
+        assert "nothing was judged" in text
+        assert "At most 1 image" in text
+        assert "The judge fails" not in text
+    assert "<h2>Every corrupted clip" not in report
+
+
+def test_a_second_command_on_the_folder_is_refused_while_the_audit_spends(audit, server, out):
+    refusals = []
+
+    def respond(request):
+        try:
+            with locked(out):
+                pass
+        except InputError as refusal:
+            refusals.append(refusal)
+        return completion(reply(request.ids))
+
+    server.respond = respond
+    assert audit("--limit", 1, "--concurrency", 1).status == 0
+    assert len(refusals) == len(server.requests) > 0
+    with locked(out):
+        assert "Another command is writing" in audit("--limit", 1).err
+
+
+def test_a_users_judge_is_recorded_without_its_folder(audit, out, tmp_path):
+    (folder := tmp_path / "private").mkdir()
+    (folder / "mine.py").write_text("from labinstruct.sim import SimJudge as Mine")
+    assert audit("--limit", 1, model=f"{folder}/mine.py:Mine").status == 0
+    assert "Audit of mine.py:Mine" in (out / "report.html").read_text()
+    assert not any(b"private" in path.read_bytes() for path in out.rglob("*.*") if path.is_file())
 
 
 def test_tasks_without_clips_and_broken_clips(audit, data):

@@ -33,7 +33,8 @@ def write_audit_report(page: Path, audit: AuditRun, results: AuditResults, judge
     write_page(
         page,
         "audit.html.jinja",
-        title=f"Audit of {judge}: {'failed' if results.faults else 'passed'}",
+        title=f"Audit of {judge}: {results.outcome}",
+        is_unfinished=bool(results.shortfall),
         document=results.document(),
         sections={
             "Corrupted clips that the judge did not catch": missed_cases,

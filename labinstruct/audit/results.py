@@ -1,5 +1,6 @@
 """Compute an audit's results from its verdicts, and decide whether the judge passes."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -70,12 +71,27 @@ class AuditResults:
         return {f"{name}, {id_}": why for name, b in boards for id_, why in b.unjudged.items()}
 
     @cached_property
-    def faults(self) -> list[str]:
-        """The reasons why the judge fails the audit. The list is empty if it passes."""
-        clips, noise = len(self.boards[ORIGINAL].tasks), self.noise["mean_change"]
+    def shortfall(self) -> str | None:
+        """Why there are too few verdicts to pass or fail the judge, if that is so."""
+        if not any(board.judged for board in self.boards.values()):
+            return "nothing was judged"
+        clips = len(self.boards[ORIGINAL].tasks)
         judged = min(each["judged"] for each in (*self.controls.values(), self.noise))
         if judged < MIN_JUDGED * clips:
-            return [f"one control has verdicts for only {judged} of {clips} clips"]
+            return f"one control has verdicts for only {judged} of {clips} clips"
+        return None
+
+    @property
+    def outcome(self) -> str:
+        if self.shortfall:
+            return "unfinished"
+        return "failed" if self.faults else "passed"
+
+    @cached_property
+    def faults(self) -> list[str]:
+        """The reasons why the judge does not pass. The list is empty if it passes."""
+        if self.shortfall:
+            return [self.shortfall]
         missed = [name for name, found in self.controls.items() if found["caught"] < MIN_CAUGHT]
         faults = []
         if missed:
@@ -83,14 +99,14 @@ class AuditResults:
             faults.append(f"it catches fewer than {MIN_CAUGHT:.0%} of the clips for {names}")
         if (self.originals.value or 0) < MIN_ORIGINALS:
             faults.append(f"the originals score below {MIN_ORIGINALS}")
-        if noise > MAX_NOISE:
+        if self.noise["mean_change"] > MAX_NOISE:
             faults.append(f"judging again changes a score by more than {MAX_NOISE} points")
         return faults
 
     def document(self) -> Document:
         board = self.boards[ORIGINAL]
         notes = [
-            f"The judge fails: {'; '.join(self.faults)}." if self.faults else "The judge passes.",
+            *self._conclusion(),
             *texts(board.judge_caveats),
             "A corrupted clip is caught if it scores below its original. To pass, the judge must "
             f"catch {MIN_CAUGHT:.0%} of the clips for each control, give the originals a mean of "
@@ -102,6 +118,7 @@ class AuditResults:
         json = {
             "format": FORMAT,
             "passed": not self.faults,
+            "outcome": self.outcome,
             "faults": self.faults,
             "clips": len(board.tasks),
             "controls": self.controls,
@@ -116,6 +133,18 @@ class AuditResults:
             for name, found in self.controls.items()
         ]
         return Document(json, records, [self._controls_table(), self._originals_table()], notes)
+
+    def _conclusion(self) -> list[str]:
+        if self.shortfall:
+            notes = [f"The audit is unfinished, because {self.shortfall}."]
+        elif self.faults:
+            notes = [f"The judge fails: {'; '.join(self.faults)}."]
+        else:
+            notes = ["The judge passes."]
+        if reasons := Counter(self.unjudged.values()):
+            [(reason, _)] = reasons.most_common(1)
+            notes.append(f"Unjudged clips: {reasons.total()}. The most common reason: {reason}")
+        return notes
 
     def _against_originals(self, variant: str) -> dict[str, Any]:
         pairs = self.pairs(variant)

@@ -57,7 +57,8 @@ class AuditRun:
         return self.out / variant / "verdicts"
 
     def refuse_other_judges(self, judge: Identity) -> None:
-        refuse_other_judges(judge, self.tasks, self.verdicts(ORIGINAL))
+        for variant in VARIANTS:
+            refuse_other_judges(judge, self.tasks, self.verdicts(variant))
 
     def run(self, evaluator: Evaluator) -> dict[str, Scoreboard]:
         pending: list[Future[Outcome]] = []

@@ -9,7 +9,8 @@ from labinstruct.cli.flags import LevelFlag, flags_for, judge_settings
 from labinstruct.cli.printing import OutputFlags, list_unjudged, print_usage
 from labinstruct.errors import InputError
 from labinstruct.eval.report.pages import refuse_other_page
-from labinstruct.files import require_writable, write_json
+from labinstruct.files import locked, require_writable, write_json
+from labinstruct.plugins import without_folder
 from labinstruct.reward.judges.settings import JudgeSettings
 
 logger = logging.getLogger(__name__)
@@ -37,15 +38,17 @@ def run(
     if limit is not None and limit < 1:
         raise InputError(f"--limit is {limit}. Use 1 or more.")
     audit, settings = AuditRun.of(data, out, level, limit), judge_settings(judge)
-    audit.refuse_other_judges(settings.identity())
-    refuse_other_page(page := out / "report.html")
-    require_writable(out)
-    with settings.evaluator(settings.open(), out) as evaluator:
-        results = AuditResults(audit.run(evaluator))
+    name = without_folder(settings.model) if settings.kind == "custom" else settings.model
+    with locked(out):
+        audit.refuse_other_judges(settings.identity())
+        refuse_other_page(page := out / "report.html")
+        require_writable(out)
+        with settings.evaluator(settings.open(), out) as evaluator:
+            results = AuditResults(audit.run(evaluator))
 
-    document = results.document()
-    write_json(out / "audit.json", document.json)
-    write_audit_report(page, audit, results, settings.model)
+        document = results.document()
+        write_json(out / "audit.json", document.json)
+        write_audit_report(page, audit, results, name)
     output.show(document)
     print_usage(settings, out)
     logger.info(f"Report: {page}")
