@@ -6,6 +6,7 @@ import pytest
 from labinstruct import load_tasks
 from tests.support.authoring import by_rote, draft, stage_of
 from tests.support.data import edit_json, reply, scene, write_footage
+from tests.support.disk import fill_disk
 from tests.support.server import completion, error
 
 CUTS = "file,start,end,level,discipline,note\n" + "".join(
@@ -282,6 +283,12 @@ def test_a_draft_that_cannot_be_cached_is_kept_and_stops_the_spending(author, se
     assert (result.status, len(server.requests), str(blocked) in result.err) == (1, 1, True)
     blocked.unlink()
     assert (author(*flags).status, len(server.requests)) == (0, 12 - 1)
+
+
+def test_a_full_disk_is_named_although_the_draft_fails_too(author, server, lab, monkeypatch):
+    server.respond = lambda request: fill_disk(monkeypatch, lab) or by_rote(request)
+    result = author("--concurrency", 1)
+    assert (result.status, len(server.requests), str(lab) in result.err) == (1, 1, True)
 
 
 def test_a_thinking_model_on_a_server_without_json_mode(author, server):

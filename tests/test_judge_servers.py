@@ -140,6 +140,9 @@ CASES = {
     "OpenRouter: an error that was charged": unusable(
         (200, {"error": {"code": 502, "message": "Lost"}, "usage": {"prompt_tokens": 9}}), "Lost"
     ),
+    "OpenRouter: a provider's own quota": waited_for(
+        error(502, "Provider returned error", metadata={"raw": "insufficient_quota"}), "Provider"
+    ),
     "OpenRouter: moderation": Case(
         error(403, "Your input was flagged", metadata=MODERATION), "unjudged", "was flagged"
     ),
@@ -167,6 +170,7 @@ CASES = {
     "vLLM: channels": understood(
         f"<|channel|>analysis<|message|>{DRAFT}<|end|><|channel|>final<|message|>{ANSWER}"
     ),
+    "vLLM: channels without special tokens": understood(f"analysis{DRAFT}assistantfinal{ANSWER}"),
     "vLLM: an aborted request": unusable(completion(DRAFT, "abort"), "abort"),
     "vLLM: too many images": Case(
         error(400, 'At most 2 "image" items', code=400), "unjudged", 'At most 2 "image" items'

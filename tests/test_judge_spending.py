@@ -1,18 +1,17 @@
 """The cache, votes, estimates, limits and caps."""
 
-import errno
 import itertools
 import json
 import shutil
 import threading
 import time
-from pathlib import Path
 
 import pytest
 
 from labinstruct import ApiJudge, ChecklistReward, load_tasks
 from labinstruct.reward.judges.settings import JudgeSettings
 from tests.support.data import TASKS, judged, reply, write_video
+from tests.support.disk import fill_disk
 from tests.support.server import completion, error
 
 PRICES = ["--input-price", 2, "--output-price", 10]
@@ -141,29 +140,13 @@ def test_a_cap_is_never_passed_and_holds_over_reruns(judge, server, metered, out
     assert len(server.requests) == 3
 
 
-@pytest.fixture
-def fill_disk(monkeypatch):
-    """Make every later write to a folder fail as on a full disk, where the error has no path."""
-    write_bytes = Path.write_bytes
-
-    def fill(folder):
-        def write(path, data):
-            if path.is_relative_to(folder):
-                raise OSError(errno.ENOSPC, "No space left on device")
-            return write_bytes(path, data)
-
-        monkeypatch.setattr(Path, "write_bytes", write)
-
-    return fill
-
-
 @pytest.mark.parametrize("level", [[], ["--level", "L1"]], ids=["more to judge", "the last video"])
 @pytest.mark.parametrize("full", ["cache", "verdicts/.judge/usage", "verdicts"])
 def test_a_failed_write_stops_the_spending_and_loses_no_answer(
-    judge, server, tmp_path, fill_disk, monkeypatch, full, level
+    judge, server, tmp_path, monkeypatch, full, level
 ):
     flags = ["--cache", tmp_path / "cache", "--concurrency", 1, *level]
-    fill_disk(tmp_path / full)
+    fill_disk(monkeypatch, tmp_path / full)
     result = judge(*flags)
     assert (result.status, len(server.requests)) == (1, 1)
     assert str(tmp_path / full) in result.err

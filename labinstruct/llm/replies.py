@@ -18,7 +18,7 @@ THINKING_TAG = re.compile(
     rf"(?P<start>[<◁]{_THOUGHT}[>▷]|\[think]|<\|(?:start|begin_of)_{_THOUGHT}\|>"
     rf"|<\|channel\|?>{_THOUGHT})"
     rf"|[<◁]/{_THOUGHT}[>▷]|\[/think]|<\|(?:end|end_of)_{_THOUGHT}\|>"
-    r"|<\|channel\|>final|<channel\|>",
+    r"|<\|channel\|>final|assistantfinal|<channel\|>",
     re.IGNORECASE,
 )
 OBJECT_START = re.compile(r'\{\s*(?P<first_key>"[^"]*")')
@@ -45,10 +45,9 @@ def usage_of(completion: Any) -> Usage | None:
 def answer_of(completion: Any) -> str:
     """Return the text of a finished answer. Fields such as `reasoning_content` are never read."""
     match completion:
-        case {"choices": [{"message": dict(message), **details}, *_]}:
-            pass
-        case {"choices": [dict(details), *_]}:  # Gemini sends no message when it blocks a reply
-            message = {}
+        case {"choices": [dict(choice), *_]} if isinstance(choice.get("message") or {}, dict):
+            # Gemini sends no message when it blocks a reply.
+            message, details = choice.get("message") or {}, choice | {"message": None}
         case _:
             raise BadReply(f"the reply is not a chat completion: {as_text(completion)}")
 

@@ -17,8 +17,8 @@ NO_QUOTA = (
     "insufficient_quota|credit_balance_exhausted|billing_not_active|billing_hard_limit_reached"
     '|spend_limit_exceeded|credit balance is too low|"quotaId": "[^"]*PerDay'
 )
-WRONG_KEY = "API_KEY_INVALID|API key not valid|valid API key"  # Gemini, with 400
-WRONG_URL = "Unexpected endpoint"  # LM Studio, with 200
+# Gemini reports a wrong key with 400, and LM Studio a wrong path with 200.
+WRONG_KEY_OR_URL = "API_KEY_INVALID|API key not valid|pass a valid API key|Unexpected endpoint"
 MODERATED = "flagged|moderation|guardrail|content.policy|request blocked"  # OpenRouter, with 403
 # Anthropic's list of models needs another header, and a restricted OpenAI key may not read it.
 LIST_FORBIDDEN = "invalid bearer token|x-api-key header|missing scopes"
@@ -64,7 +64,9 @@ class ServerError:
 
     @property
     def is_out_of_quota(self) -> bool:
-        return self._says(NO_QUOTA) or (self.status == 402 and not self.is_rate_limit)
+        if self.status == 402:
+            return not self.is_rate_limit
+        return self._says(NO_QUOTA)
 
     @property
     def is_rate_limit(self) -> bool:
@@ -76,7 +78,7 @@ class ServerError:
     def is_wrong_key_or_model(self) -> bool:
         if self.status == 403:
             return not self._says(MODERATED)
-        return self.status in (401, 404) or self._says(WRONG_KEY) or self._says(WRONG_URL)
+        return self.status in (401, 404) or self._says(WRONG_KEY_OR_URL)
 
     @property
     def forbids_only_the_model_list(self) -> bool:
@@ -98,4 +100,5 @@ class ServerError:
         return is_named and self._says(UNKNOWN_FIELD)
 
     def _says(self, pattern: str) -> bool:
-        return bool(re.search(pattern, self.words, re.IGNORECASE))
+        """A gateway's 5xx may quote another server, whose words are not about this account."""
+        return self.status < 500 and bool(re.search(pattern, self.words, re.IGNORECASE))

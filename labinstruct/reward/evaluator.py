@@ -60,7 +60,7 @@ class Evaluator:
         self._pool.shutdown(cancel_futures=True)
         if self._metered:
             self._metered.report_to(Meter())  # a stopped meter would refuse the judge's next user
-        if not kind:
+        if not kind or issubclass(kind, OSError):  # the error of a full disk has no path
             self.meter.raise_if_write_failed()
 
     def submit(
