@@ -88,7 +88,7 @@ def decode(container: InputContainer) -> Iterator[av.VideoFrame]:
 
 def packets(
     container: InputContainer, stream: av.VideoStream, of_all_tracks: bool = False
-) -> Iterator[av.Packet[Any]]:
+) -> "Iterator[av.Packet[Any]]":
     """Stop at the stream's empty last packet. After it, PyAV fails on tracks that began late."""
     for packet in container.demux() if of_all_tracks else container.demux(stream):
         yield packet
