@@ -6,7 +6,7 @@ from typing import Any
 from labinstruct.audit.controls import CONTROLS
 from labinstruct.audit.results import AuditResults, overall
 from labinstruct.audit.run import ORIGINAL, AuditRun
-from labinstruct.eval.report.pages import write_page
+from labinstruct.eval.report.pages import PageKind, PageOrigin, write_page
 from labinstruct.eval.samples import Sample
 from labinstruct.reward.scoring import missed
 
@@ -33,6 +33,7 @@ def write_audit_report(page: Path, audit: AuditRun, results: AuditResults, judge
     write_page(
         page,
         "audit.html.jinja",
+        PageOrigin(kind=PageKind.AUDIT, results=(judge,)),
         title=f"Audit of {judge}: {results.outcome}",
         is_unfinished=bool(results.shortfall),
         document=results.document(),

@@ -20,6 +20,7 @@ from labinstruct.eval.evaluation import Evaluation
 from labinstruct.eval.generating import resume_info_in
 from labinstruct.eval.judging import refuse_other_judges, try_judge
 from labinstruct.eval.report.html_report import write_report
+from labinstruct.eval.report.pages import REPORT, PageKind, PageOrigin, refuse_other_page
 from labinstruct.eval.scoreboard import Scoreboard
 from labinstruct.eval.summary import Summary
 from labinstruct.liveness import HANG_TIMEOUT, MAX_HANG_TIMEOUT
@@ -122,6 +123,7 @@ def evaluate(
         RunStopped: The judge's spending cap was reached.
     """
     out, adapter = Path(out), Path(lora) if lora else None
+    refuse_other_page(out / REPORT, PageOrigin(kind=PageKind.EVALUATION))
     options = EvalOptions.of(judge, overrides or {})
     tasks = tasks_to_generate(Path(data), level, only_prepared)
     identity = options.judge.identity() if isinstance(judge, str) else _identity(judge, options)

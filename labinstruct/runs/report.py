@@ -1,42 +1,103 @@
-"""A run's report: the test set before training and after the last round, with the curves."""
+"""A run's report: the test set before training and in the best round on dev, with the curves."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from labinstruct.caveats import Caveat, CaveatKind, texts
 from labinstruct.eval.entries import Entry, Reader
 from labinstruct.eval.report.charts import Chart
-from labinstruct.eval.report.html_report import write_report
-from labinstruct.eval.summary import VIEW_TITLES
-from labinstruct.runs.folder import SECOND_DEV, RunFolder, evaluated_rounds
+from labinstruct.eval.report.html_report import Background, write_report
+from labinstruct.eval.report.pages import PageKind
+from labinstruct.eval.summary import VIEW_TITLES, VIEWS, shown_views
+from labinstruct.runs.folder import SECOND_DEV, RunFolder, RunRecord, best_round, evaluated_rounds
 from labinstruct.runs.metrics_file import MetricsFile, Row
 from labinstruct.runs.results import open_round
 
 COLLAPSE_METRICS = ("motion", "drift", "diversity")
+SAME_JUDGE = (
+    "The judge that gave these scores also gave the reward in training, so a gain can come from "
+    "the judge's blind spots. Watch the videos."
+)
 
 
-def before_and_after(run: RunFolder, reader: Reader) -> list[Entry]:
+def before_and_after(run: RunFolder, reader: Reader, after: int | None = None) -> list[Entry]:
+    """Open round 0 and the round `after`, which is the last one by default."""
+    if after is None:
+        after = evaluated_rounds(run)[-1]
     record = run.record()
     start = "Starting adapter" if record and record.recipe.lora.init else "Base model"
-    names = {n: f"Round {n}" if n else start for n in (0, evaluated_rounds(run)[-1])}
+    names = {n: f"Round {n}" if n else start for n in (0, after)}
     return [replace(open_round(run, n, reader), name=name) for n, name in names.items()]
 
 
 def write_run_report(run: RunFolder, page: Path, reader: Reader, published: bool = False) -> None:
-    title = f"{run.path.resolve().name}: the test set"
-    charts = _charts(MetricsFile(run.metrics).rows)
-    write_report(page, title, before_and_after(run, reader), charts, published)
+    best = best_round(run) or 0
+    entries = before_and_after(run, reader, best)
+    facts, notes = {}, texts(_latest_caveats(run))
+    if record := run.record():
+        facts["Recipe"] = _recipe_summary(record)
+    if best:
+        last = evaluated_rounds(run)[-1]
+        facts["Checkpoint"] = f"Round {best} of {last}, the best checkpoint on the dev set"
+        notes.append(SAME_JUDGE)
+    write_report(
+        page,
+        f"{run.path.resolve().name}: the test set",
+        entries,
+        _charts(MetricsFile(run.metrics).rows, best),
+        published,
+        kind=PageKind.RUN if page.parent.resolve() == run.path.resolve() else PageKind.REPORT,
+        level=reader.level,
+        background=Background(facts, notes),
+    )
 
 
-def _charts(rows: Sequence[Row]) -> list[Chart]:
+def background_of(entries: Sequence[Entry]) -> Background:
+    """Describe the training of each entry that is a trained round of a run."""
+    recipes = {}
+    for entry in entries:
+        folders = entry.videos.resolve().parents if entry.videos else ()
+        run = next((run for run in map(RunFolder, folders) if run.record_file.exists()), None)
+        if run and (record := run.record()):
+            trained = [n for n in evaluated_rounds(run) if n]
+            if folders[0] in (run.evaluation(n, s) for n in trained for s in ("dev", "test")):
+                recipes[entry.name] = _recipe_summary(record)
+    return Background(
+        {f"Recipe of {name}": recipe for name, recipe in recipes.items()},
+        [f"{', '.join(recipes)}: {SAME_JUDGE}"] if recipes else [],
+    )
+
+
+def _latest_caveats(run: RunFolder) -> list[Caveat]:
+    """Return the latest caveats of each kind. They may be on a round after the one shown."""
+    latest: dict[CaveatKind, list[Caveat]] = {}
+    for round_ in evaluated_rounds(run):
+        caveats = run.caveats(round_)
+        latest |= {each.kind: [c for c in caveats if c.kind is each.kind] for each in caveats}
+    return [caveat for caveats in latest.values() for caveat in caveats]
+
+
+def _recipe_summary(record: RunRecord) -> str:
+    recipe = record.recipe.model_dump()
+    train, rollout = recipe["train"], recipe["rollout"]
+    return (
+        f"{record.objective or train['objective'].upper()}, LoRA rank {record.recipe.lora.rank}, "
+        f"learning rate {train['learning_rate']:g}, {train['steps_per_round']} steps a round, "
+        f"{rollout['tasks_per_step']} groups of {rollout['group_size']} videos a step"
+    )
+
+
+def _charts(rows: Sequence[Row], shown_round: int) -> list[Chart]:
     def points(*keys: str) -> list[tuple[float, ...]]:
         return sorted(tuple(row[key] for key in keys) for row in rows if keys[-1] in row)
 
     def overall(split: str) -> Chart:
-        keys = {VIEW_TITLES[view]: f"{split}/{view}/overall" for view in ("pooled", "L1", "L2")}
+        views = shown_views({v: f"{split}/{v}/overall" for v in VIEWS}, points)
+        keys = {VIEW_TITLES[view]: views[view] for view in ("pooled", "L1", "L2") if view in views}
         lines = {name: points("round", key) for name, key in keys.items()}
         bands = {name: points("round", f"{key}_low", f"{key}_high") for name, key in keys.items()}
-        return Chart(f"Overall on {split}", "round", lines, (0, 100), bands)
+        return Chart(f"Overall on {split}", "round", lines, (0, 100), bands, shown_round or None)
 
     def per_step(title: str, key: str, y_range: tuple[float, float] | None = None) -> Chart:
         return Chart(title, "step", {title: points("step", f"train/{key}")}, y_range)

@@ -1,62 +1,43 @@
 """Write report.html, with tables, charts and videos. It needs only its own folder, no network."""
 
-import base64
-import shutil
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from labinstruct.benchmark.task import Dimension, Task
+from labinstruct.benchmark.task import Dimension, Level
 from labinstruct.eval.analysis.comparison import Comparison, can_be_paired
 from labinstruct.eval.analysis.leaderboard import leaderboard
-from labinstruct.eval.causes import CAUSE_TITLES, causes_of, effect_of
+from labinstruct.eval.causes import CAUSE_TITLES, effect_of
 from labinstruct.eval.entries import Entry
-from labinstruct.eval.judging import find_video
 from labinstruct.eval.report.charts import Chart
 from labinstruct.eval.report.document import Document
-from labinstruct.eval.report.pages import write_page
+from labinstruct.eval.report.headlines import difference_headlines, score_headlines
+from labinstruct.eval.report.page_videos import PageVideos
+from labinstruct.eval.report.pages import (
+    PageKind,
+    PageOrigin,
+    kind_of_folder,
+    refuse_other_page,
+    write_page,
+)
 from labinstruct.eval.report.score_tables import (
     breakdown_tables,
     causes_table,
     items_table,
+    judge_notes,
     metrics_table,
     notes_on,
 )
-from labinstruct.eval.samples import Sample, sample_folder
-from labinstruct.eval.summary import VIEW_TITLES
-from labinstruct.files import staged
-from labinstruct.reward.scoring import missed
+from labinstruct.eval.report.task_cards import median_card, task_cards
+from labinstruct.eval.summary import INTERVAL_NOTE
 
 
 @dataclass(frozen=True)
-class VideoCard:
-    """One video on the page, with its caption."""
+class Background:
+    """What the top of a page says beyond what its results hold, such as a run's recipe."""
 
-    model: str
-    sample: Sample
-    link: str | None
-
-    @property
-    def title(self) -> str:
-        if self.sample.number == 1:
-            return self.model
-        return f"{self.model}, sample {self.sample.number}"
-
-    @property
-    def causes(self) -> list[str]:
-        return causes_of(self.sample.answers) if self.sample.answers else ["unjudged"]
-
-    @property
-    def remark(self) -> str:
-        causes = (cause for cause in self.causes if cause != "scored_zero")
-        return self.sample.failure or ". ".join(CAUSE_TITLES[cause] for cause in causes)
-
-    @property
-    def missed_dimensions(self) -> list[str]:
-        return [
-            *dict.fromkeys(answer.item.dimension.name for answer in missed(self.sample.answers))
-        ]
+    facts: Mapping[str, str] = field(default_factory=dict)
+    notes: Sequence[str] = ()
 
 
 def write_report(
@@ -65,63 +46,99 @@ def write_report(
     entries: Sequence[Entry],
     charts: Sequence[Chart] = (),
     published: bool = False,
+    *,
+    kind: PageKind | None = None,
+    level: str | None = None,
+    background: Background | None = None,
 ) -> None:
-    videos: dict[Task, list[VideoCard]] = defaultdict(list)
-    tasks: dict[object, Task] = {}
-    for index, entry in enumerate(entries, 1):
-        for sample in entry.board.samples:
-            task = tasks.setdefault((sample.task.id, sample.task.checklist), sample.task)
-            videos[task].append(VideoCard(entry.name, sample, _link(page, entry, index, sample)))
+    """Show one model's scores, a paired comparison of two models, or a leaderboard of more."""
+    names = tuple(entry.name for entry in entries)
+    chosen = Level(level) if level else None
+    origin = PageOrigin(kind=kind or _kind(page, entries), results=names, level=chosen)
+    refuse_other_page(page, origin)  # before any video is copied
+    background = background or Background()
+    videos = PageVideos(page)
+    cards = task_cards(entries, videos)
 
+    pair = Comparison(*entries) if len(entries) == 2 and can_be_paired(*entries) else None
+    document = _document(entries, pair, published)
+    headlines, example = [], None
+    if pair:
+        headlines, example = difference_headlines(pair), median_card(cards, pair.differences)
+    elif len(entries) == 1:
+        board = entries[0].board
+        headlines, example = score_headlines(board), median_card(cards, board.judged)
+
+    # These are no caveats, and have their own places on the page.
+    elsewhere = [*judge_notes(entry.board for entry in entries), INTERVAL_NOTE]
+    notes = dict.fromkeys([*document.notes, *background.notes])
     write_page(
         page,
         "report.html.jinja",
+        origin,
         title=title,
-        entries=entries,
-        document=_tables(entries, published),
-        charts=[(c, base64.b64encode(c.svg()).decode()) for c in charts if any(c.lines.values())],
-        videos=videos,
-        views=VIEW_TITLES,
-        dimensions=[(dimension.name, dimension.value) for dimension in Dimension],
-        models=[(entry.name, entry.name) for entry in entries],
+        models={name: name for name in names},
+        pair=pair,
+        headlines=headlines,
+        example=example,
+        facts=_facts(entries) | dict(background.facts),
+        caveats=[note for note in notes if note not in elsewhere],
+        interval_note=INTERVAL_NOTE if INTERVAL_NOTE in notes else "",
+        document=document,
+        charts=[chart for chart in charts if any(chart.lines.values())],
+        cards=cards,
+        dimensions={dimension.name: dimension.value for dimension in Dimension},
         causes=CAUSE_TITLES | {"unjudged": "Unjudged"},
         effect_of=effect_of,
     )
+    videos.remove_unused()
 
 
-def _tables(entries: Sequence[Entry], published: bool) -> Document:
-    """Show one model's scores, a paired comparison of two models, or a leaderboard of more."""
+def _kind(page: Path, entries: Sequence[Entry]) -> PageKind:
+    folders = [entry.videos and entry.videos.parent.resolve() for entry in entries]
+    if folders == [page.parent.resolve()] and kind_of_folder(page.parent) is PageKind.EVALUATION:
+        return PageKind.EVALUATION
+    return PageKind.REPORT
+
+
+def _facts(entries: Sequence[Entry]) -> dict[str, str]:
+    """State a fact once if all the results share it, and otherwise once for each result."""
+    by_label = {
+        "Model": {entry.name: _model(entry) for entry in entries},
+        "Judge": {entry.name: "; ".join(map(str, entry.board.judges)) for entry in entries},
+    }
+    facts = {}
+    for label, by_name in by_label.items():
+        if len(set(by_name.values())) == 1:
+            facts[label] = by_name[entries[0].name]
+        else:
+            facts |= {f"{label} of {name}": text for name, text in by_name.items()}
+    return {label: text for label, text in facts.items() if text}
+
+
+def _model(entry: Entry) -> str:
+    from labinstruct.eval.generating import resume_info_in
+
+    info = resume_info_in(entry.videos) if entry.videos else None
+    return info.model if info else ""
+
+
+def _document(entries: Sequence[Entry], pair: Comparison | None, published: bool) -> Document:
     boards = {entry.name: entry.board for entry in entries}
-    pair = Comparison(*entries) if len(entries) == 2 and can_be_paired(*entries) else None
+    contaminated = any(board.is_contaminated for board in boards.values())
+    notes: Sequence[str] = pair.notes if pair else notes_on(list(boards.values()))
+    tables, scope = [], ""
+    if pair:
+        # Tables that stand side by side must cover the same tasks.
+        if any(len(board.judged) > len(pair.differences) for board in boards.values()):
+            boards, scope = pair.boards, ", on the tasks judged in both"
+        tables.append(pair.differences_table())
     if published or (len(entries) > 1 and not pair):
         ranking = leaderboard(entries, published)
-        tables, notes = list(ranking.tables), ranking.notes
+        tables, notes = [*tables, *ranking.tables], ranking.notes
     else:
-        tables = [metrics_table(name, board.views) for name, board in boards.items()]
-        notes = pair.notes if pair else notes_on(list(boards.values()))
-    if pair:
-        tables.append(pair.differences_table())
-    tables += [causes_table(boards), *breakdown_tables(boards)]
-    tables += [items_table(board, f"{name}: items by dimension") for name, board in boards.items()]
-    subset = any(board.is_subset for board in boards.values())
-    contaminated = any(board.is_contaminated for board in boards.values())
-    return Document(None, [], tables, notes, subset, contaminated)
-
-
-def _link(page: Path, entry: Entry, index: int, sample: Sample) -> str | None:
-    """Return the video's path relative to the page.
-
-    A video outside the page's folder is first copied into it, so that users can send the folder.
-    """
-    if not entry.videos:
-        return None
-    video = find_video(sample_folder(entry.videos, sample.number), sample.task)
-    if not video.is_file():
-        return None
-    home, video = page.parent.resolve(), video.parent.resolve() / video.name
-    if not video.is_relative_to(home):
-        copy = home / f"{page.stem}_videos" / str(index) / (sample.name + video.suffix)
-        with staged(copy) as stage:
-            shutil.copyfile(video, stage)
-        video = copy
-    return video.relative_to(home).as_posix()
+        tables += [metrics_table(name + scope, board.views) for name, board in boards.items()]
+    details = [causes_table(boards), *breakdown_tables(boards)]
+    details += [items_table(board, f"{name}: items by dimension") for name, board in boards.items()]
+    tables += [replace(table, title=table.title + scope) for table in details]
+    return Document(None, [], tables, notes, contaminated=contaminated)

@@ -5,10 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from statistics import fmean
 
+from labinstruct.errors import InputError
 from labinstruct.eval.entries import Reader
 from labinstruct.eval.samples import percent
 from labinstruct.eval.scoreboard import Scoreboard
 from labinstruct.eval.summary import VIEWS, mean_metrics
+from labinstruct.progress import printable
 from labinstruct.reward.terms import Reward
 from labinstruct.runs.metrics_file import MetricsFile, Row
 from labinstruct.runs.report import write_run_report
@@ -88,7 +90,10 @@ class RunLogger:
             self.wandb.alert(alarm)
 
     def write_report(self) -> None:
-        write_run_report(self.plan.folder, self.plan.folder.report, Reader())
+        try:
+            write_run_report(self.plan.folder, self.plan.folder.report, Reader())
+        except InputError as error:  # a page that cannot be written must not end a run
+            logger.warning(printable(f"The report was not written: {error}"))
 
 
 def _reward_metrics(groups: Sequence[GroupRewards]) -> Row:
