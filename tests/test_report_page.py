@@ -13,6 +13,7 @@ from labinstruct.eval.report.html_report import write_report
 from tests.support.data import edit_json, reply, write_video
 from tests.support.ffmpeg import ffmpeg, needs_ffmpeg
 from tests.support.reports import (
+    broken_words,
     cut_off,
     is_in_view,
     linked_videos,
@@ -128,6 +129,7 @@ def test_a_filter_leads_to_its_first_match_and_a_link_keeps_filter_and_task(repo
     assert is_in_view(page.locator("h3", has_text=NAMES[9]))
 
 
+@pytest.mark.thorough
 def test_only_the_videos_in_view_play_after_a_fast_scroll(report, page, tmp_path):
     for model in "ab":
         for name in NAMES[1:]:
@@ -176,6 +178,13 @@ def test_the_pages_folder_holds_all_that_it_needs(report, page, tmp_path):
     assert page.get_by_text("Wan 2.2 (published)").count() == 4
 
 
+def test_tables_with_intervals_fit_a_phone(report, page):
+    page.set_viewport_size(PHONE)
+    page.goto(report().as_uri())
+    assert cut_off(page) + broken_words(page) == []
+
+
+@pytest.mark.thorough
 @pytest.mark.parametrize("models", [2, 5])
 def test_long_checklists_and_wide_tables_are_readable_at_every_size(
     cli, official, page, tmp_path, models
@@ -187,7 +196,7 @@ def test_long_checklists_and_wide_tables_are_readable_at_every_size(
     task = page.locator("article").last
     for size in (PHONE, TABLET, LAPTOP):
         page.set_viewport_size(size)
-        assert cut_off(page) == []
+        assert cut_off(page) + broken_words(page) == []
         assert page.evaluate("document.documentElement.scrollWidth") == size["width"]
         if models > 2:
             continue

@@ -60,6 +60,19 @@ def is_in_view(element):
     )
 
 
+def broken_words(page):
+    """The words in the tables of scores that are split over two lines. A long name may be."""
+    return page.evaluate(
+        """[...document.querySelectorAll(".tables :is(th, td)")].flatMap(({ firstChild: text }) =>
+            [...(text?.data ?? "").matchAll(/\\b[A-Za-z]+\\b/g)].filter(word => {
+                const range = new Range();
+                range.setStart(text, word.index);
+                range.setEnd(text, word.index + word[0].length);
+                return range.getClientRects().length > 1;
+            }).map(word => word[0]))"""
+    )
+
+
 def cut_off(page):
     """The text of each cell or caption that is too wide for its box, or for the window."""
     page.add_style_tag(content="article { content-visibility: visible }")
