@@ -14,6 +14,8 @@ class CaveatKind(StrEnum):
     NOT_COMPARABLE = "not_comparable"
     SIMULATED = "simulated"
     ALARM = "alarm"
+    CHOSEN_BY_TEST = "chosen_by_test"
+    NOT_LEARNING = "not_learning"
     OTHER = "other"
 
 
@@ -47,6 +49,11 @@ CONTAMINATED = Caveat(
     kind=CaveatKind.CONTAMINATED,
     text="Contaminated: this model was trained on held-out tasks, or on their videos or pictures. "
     "Its scores do not measure new tasks.",
+)
+CHOSEN_BY_TEST = Caveat(
+    kind=CaveatKind.CHOSEN_BY_TEST,
+    text="Test chose the checkpoint: the run's dev set overlaps its test set, so the test scores "
+    "are optimistic.",
 )
 
 

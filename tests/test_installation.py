@@ -27,9 +27,15 @@ def test_help_imports_nothing_heavy():
     assert not loaded & {"av", "numpy", "openai", "pydantic", "rich", "torch", "tyro"}
 
 
-def test_no_command_loads_torch_before_it_has_checked_its_input():
-    imports = "; ".join(f"import labinstruct.cli.{name.replace(' ', '_')}" for name in COMMANDS)
-    assert "torch" not in modules_after(f"from labinstruct import *; {imports}")
+def test_no_command_loads_a_model_library_before_it_has_checked_its_input():
+    def imports(names):
+        return "; ".join(f"import labinstruct.cli.{name.replace(' ', '_')}" for name in names)
+
+    training = {"train", "demo"}  # a recipe's keys include those in the objectives' files
+    assert "torch" not in modules_after(
+        f"from labinstruct import *; {imports({*COMMANDS} - training)}"
+    )
+    assert not modules_after(imports(training)) & {"diffusers", "transformers", "wandb"}
 
 
 @pytest.mark.parametrize("command", COMMANDS)

@@ -24,7 +24,7 @@ def test_both_return_what_their_folders_hold_inside_an_event_loop(
 
     result, scores = asyncio.run(notebook_cell())
     overalls = [row["test/pooled/overall"] for row in run.evaluations]
-    assert [each.pooled.overall for each in result.test] == overalls
+    assert [each.pooled.overall for each in result.test.values()] == overalls
     assert result.checkpoint == run.checkpoint(result.best_round)
     saved = json.loads((tmp_path / "eval" / "scores.json").read_text())
     assert scores.pooled.overall == saved["pooled"]["overall"]

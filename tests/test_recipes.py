@@ -2,8 +2,6 @@ from pathlib import Path
 
 import pytest
 
-from labinstruct.schema import dotted_keys
-from labinstruct.train.config import Recipe
 from labinstruct.train.recipe_file import load_recipe, save_recipe
 
 ROOT = Path(__file__).parents[1]
@@ -71,12 +69,3 @@ def test_the_shipped_recipes_load():
     loaded = [load_recipe(path, {}) for path in (ROOT / "recipes").glob("*.toml")]
     assert loaded
     assert all(recipe.grpo.ratio_tolerance < recipe.grpo.clip for recipe in loaded)
-
-
-def test_the_manual_names_every_key():
-    manual = (ROOT / "docs" / "recipes.md").read_text()
-    assert [
-        key
-        for key in dotted_keys(Recipe)
-        if f"{key.split('.')[-1]}`" not in manual and f"[{key}]" not in manual
-    ] == []

@@ -1,31 +1,32 @@
-"""The marker file of a run that trained on held-out data. It is copied to all the run's outputs."""
+"""Marker files, which say that a run has seen test data. They are copied to all its outputs."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
-from labinstruct.caveats import CONTAMINATED, Caveat
+from labinstruct.caveats import CHOSEN_BY_TEST, CONTAMINATED, Caveat
 from labinstruct.files import read_text, write_text
 
-MARK = "CONTAMINATED.txt"
+MARKS = {CONTAMINATED.kind: "CONTAMINATED.txt", CHOSEN_BY_TEST.kind: "CHOSEN_BY_TEST.txt"}
 
 
-def mark(folder: Path, reasons: Sequence[str]) -> None:
-    write_text(folder / MARK, "\n".join([CONTAMINATED.text, *reasons]) + "\n")
+def mark(folder: Path, reasons: Sequence[str], caveat: Caveat = CONTAMINATED) -> None:
+    write_text(folder / MARKS[caveat.kind], "\n".join([caveat.text, *reasons]) + "\n")
 
 
-def reasons_in(folder: Path | None) -> list[str]:
-    """Why the folder is marked as contaminated. The list is empty if it is not marked."""
-    if not (folder and (folder / MARK).is_file()):
+def reasons_in(folder: Path | None, caveat: Caveat = CONTAMINATED) -> list[str]:
+    """Return why the folder has this mark. The list is empty if it does not."""
+    name = MARKS[caveat.kind]
+    if not (folder and (folder / name).is_file()):
         return []
-    _, *reasons = read_text(folder / MARK).splitlines() or [""]  # the first line explains the file
-    return [reason for reason in reasons if reason] or [f"{MARK} says so"]
+    _, *reasons = read_text(folder / name).splitlines() or [""]  # the first line explains the file
+    return [reason for reason in reasons if reason] or [f"{name} says so"]
 
 
 def carry_mark(source: Path | None, to: Path) -> None:
-    """Mark the folder `to` if the folder `source` is marked."""
-    if reasons := reasons_in(source):
-        mark(to, reasons)
+    """Give the folder `to` every mark that the folder `source` has."""
+    for caveat in caveats_of(source):
+        mark(to, reasons_in(source, caveat), caveat)
 
 
 def caveats_of(folder: Path | None) -> list[Caveat]:
-    return [CONTAMINATED] if reasons_in(folder) else []
+    return [caveat for caveat in (CONTAMINATED, CHOSEN_BY_TEST) if reasons_in(folder, caveat)]

@@ -150,6 +150,8 @@ class Index:
         arrays = {pair: np.array(positions) for pair, positions in tasks_with_pair.items()}
 
         for task in self._split.tasks:
+            if len(_words(task)) < MIN_IDENTIFYING_WORDS:
+                continue
             pairs = _word_pairs(task)
             if known := [arrays[pair] for pair in pairs if pair in arrays]:
                 shared = np.bincount(np.concatenate(known), minlength=len(theirs))

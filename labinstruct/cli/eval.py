@@ -67,7 +67,7 @@ def run(
     judge_name = overrides.pop("judge.model")
     options, gpus = EvalOptions.of(judge_name, overrides), hardware_of(hardware, dry_run)
     common: dict[str, Any] = {"model": model, "lora": lora, "level": level, "samples": samples}
-    common["only_prepared"] = only_prepared
+    common |= {"only_prepared": only_prepared, "seed": seed}
 
     if dry_run:
         from labinstruct.train.planning.dry_run import dry_run_evaluation  # slow to import
@@ -78,9 +78,7 @@ def run(
     if data is None or out is None:
         raise InputError("--data and --out are both needed, except with --dry-run.")
 
-    scores = evaluate(
-        **common, data=data, judge=judge_name, out=out, seed=seed, overrides=overrides
-    )
+    scores = evaluate(**common, data=data, judge=judge_name, out=out, overrides=overrides)
     if not is_main_process():
         return 0
     output.show(scores_document(Evaluation.saved_in(out).scoreboard(), title_of(model, lora)))

@@ -1,21 +1,22 @@
 import logging
+from contextlib import nullcontext
 from pathlib import Path
 
 from labinstruct.benchmark.contamination import carry_mark
-from labinstruct.caveats import (
-    texts,
-)
+from labinstruct.caveats import texts
 from labinstruct.cli.flags import GenerationFlags, HostingFlags, LevelFlag, LoadingFlags, given
 from labinstruct.distributed.world import join_world
 from labinstruct.eval.generating import (
     generate_videos,
     own_tasks,
+    refuse_other_videos,
     resume_info_in,
     video_path,
     why_no_video,
 )
 from labinstruct.eval.run import tasks_to_generate
 from labinstruct.eval.samples import sample_folder, sample_numbers, sample_seed
+from labinstruct.files import locked
 from labinstruct.liveness import HANG_TIMEOUT
 from labinstruct.models.choosing import open_generator
 from labinstruct.models.hosted.settings import Hosting
@@ -70,13 +71,16 @@ def run(
             logger.warning(printable(note))
 
     folders = {number: sample_folder(out, number) for number in sample_numbers(samples)}
-    own = own_tasks(world, generator, tasks, list(folders.values()))
-    for number, folder in folders.items():
-        for task in generate_videos(generator, own, folder, sample_seed(seed, number)):
-            carry_mark(lora, out)  # with the first video, since there may be no last
-            if reason := why_no_video(folder, task):
-                logger.warning(f"Failed: {(folder / task.id).relative_to(out)}: {reason}")
-    world.close()
+    with locked(out) if world.is_main else nullcontext():
+        for number, folder in folders.items():
+            refuse_other_videos(generator, tasks, folder, sample_seed(seed, number))
+        own = own_tasks(world, generator, tasks, list(folders.values()))
+        for number, folder in folders.items():
+            for task in generate_videos(generator, own, folder, sample_seed(seed, number)):
+                carry_mark(lora, out)  # with the first video, since there may be no last
+                if reason := why_no_video(folder, task):
+                    logger.warning(f"Failed: {(folder / task.id).relative_to(out)}: {reason}")
+        world.close()
     if not world.is_main:
         return 0
 

@@ -8,10 +8,10 @@ from labinstruct.cli.flags import LevelFlag, flags_for, judge_settings
 from labinstruct.cli.printing import list_unjudged, print_either, print_usage
 from labinstruct.errors import InputError
 from labinstruct.eval.forecast import Forecast
-from labinstruct.eval.judging import find_video, judge_videos, refuse_other_judges
+from labinstruct.eval.judging import find_video, judge_videos, refuse_other_judges, tie_verdicts
 from labinstruct.eval.samples import sample_folder, sample_numbers, samples_in
 from labinstruct.eval.scoreboard import Scoreboard
-from labinstruct.files import require_writable
+from labinstruct.files import locked
 from labinstruct.reward.judges.settings import JudgeSettings
 
 JudgeFlags: Any = flags_for(JudgeSettings, required="model")
@@ -59,12 +59,13 @@ def run(
         print_either(json, forecast.to_json(), str(forecast))
         return list_unjudged(forecast.unreadable)
 
-    require_writable(out)
-    carry_mark(videos, out)
-    with settings.evaluator(settings.open(), out) as evaluator:
-        for pair in folders:
-            judge_videos(evaluator, tasks, *pair)
-    board = Scoreboard.read(tasks, out, per_task=samples)
+    with locked(out):
+        tie_verdicts(tasks, folders)
+        carry_mark(videos, out)
+        with settings.evaluator(settings.open(), out) as evaluator:
+            for pair in folders:
+                judge_videos(evaluator, tasks, *pair)
+        board = Scoreboard.read(tasks, out, per_task=samples)
     print_usage(settings, out)
     used = evaluator.meter.used
     result = {

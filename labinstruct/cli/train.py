@@ -95,8 +95,8 @@ def _before_and_after(run: RunFolder) -> Document:
 
 def _unjudged(result: TrainResult, has_second_judge: bool) -> Mapping[str, str]:
     reasons: dict[str, str] = {}
-    for round_, (dev, test) in enumerate(zip(result.dev, result.test, strict=True)):
-        by_split = {"dev": dev.unjudged, "test": test.unjudged}
+    for round_, dev in result.dev.items():
+        by_split = {"dev": dev.unjudged, "test": result.test[round_].unjudged}
         if has_second_judge:
             by_split[SECOND_DEV] = saved_scores(dev.folder / SECOND_JUDGE).unjudged
         for split, unjudged in by_split.items():

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from labinstruct.benchmark.folder import load_tasks, of_level
 from labinstruct.benchmark.task import Task
-from labinstruct.caveats import CaveatKind
+from labinstruct.caveats import Caveat, CaveatKind
 from labinstruct.errors import InputError
 from labinstruct.eval.evaluation import MANIFEST, SCORES, Evaluation, saved_scores
 from labinstruct.eval.rating_study import Study
@@ -37,7 +37,7 @@ class Reader:
     """Turns a path into entries, as `--data` and `--level` direct."""
 
     data: Path | None = None
-    """The data folder, for results that do not store their own tasks."""
+    """The data folder. Results that store their own tasks do not need it."""
     level: str | None = None
 
     def entries(self, path: Path) -> list[Entry]:
@@ -60,7 +60,7 @@ class Reader:
 
     def evaluation(self, folder: Path, name: str) -> Entry:
         if (folder / MANIFEST).exists():
-            whole = Evaluation.saved_in(folder)
+            whole = self._with_own_data(Evaluation.saved_in(folder))
         else:
             whole = self._without_manifest(folder)
         chosen = replace(whole, tasks=of_level(whole.tasks, self.level, folder))
@@ -94,6 +94,22 @@ class Reader:
         if any(task.id + end in files for task in tasks for end in (".json", ".failed")):
             return Entry(name, Scoreboard.read(tasks, folder, per_task=samples_in(folder)))
         return None
+
+    def _with_own_data(self, saved: Evaluation) -> Evaluation:
+        """Score with the checklists in `data`, if it is given, instead of the stored ones."""
+        if self.data is None:
+            return saved
+        stored = {task.id: task.checklist for task in saved.tasks}
+        if not (tasks := [task for task in self._tasks if task.id in stored]):
+            raise InputError(
+                f"{saved.folder} has no verdicts on the tasks of {self.data}. Check --data, or "
+                "leave it out."
+            )
+        caveats = list(saved.caveats)
+        if changed := sum(task.checklist != stored[task.id] for task in tasks):
+            text = f"Tasks whose checklist in --data differs from the one judged: {changed}."
+            caveats.append(Caveat(text=text))
+        return replace(saved, tasks=tasks, caveats=caveats)
 
     def _without_manifest(self, folder: Path) -> Evaluation:
         """Read an evaluation that has no manifest. Its scores.json lists its tasks and caveats."""

@@ -7,19 +7,21 @@ from typing import Any, Self
 
 from pydantic import AliasChoices, Field
 
-from labinstruct.benchmark.contamination import mark
+from labinstruct.benchmark.contamination import MARKS, mark
 from labinstruct.benchmark.groups import grouping_keys
 from labinstruct.benchmark.task import Item, Level, Task
-from labinstruct.caveats import Caveat, is_contaminated
+from labinstruct.caveats import Caveat
 from labinstruct.distributed.world import World
-from labinstruct.eval.generating import generate_videos, own_tasks
-from labinstruct.eval.judging import judge_videos
+from labinstruct.eval.generating import generate_videos, own_tasks, refuse_other_videos
+from labinstruct.eval.judging import judge_videos, refuse_other_judges, stored_makers
 from labinstruct.eval.samples import sample_folder, sample_numbers, sample_seed
 from labinstruct.eval.scoreboard import FORMAT as SCORES_FORMAT
 from labinstruct.eval.scoreboard import Scoreboard
 from labinstruct.files import write_json
 from labinstruct.models.base import Generator
+from labinstruct.origin import META, Maker, maker_in, one_maker, read_meta
 from labinstruct.reward.evaluator import Evaluator
+from labinstruct.reward.judges import Identity
 from labinstruct.schema import Record, read_record
 
 FORMAT = 2
@@ -60,12 +62,23 @@ class SavedScores(Record):
 
     tasks: dict[str, dict[str, float]]
     unjudged: dict[str, str]
+    origin: Maker | None = None
     caveats: list[Caveat] = Field(validation_alias=AliasChoices("caveats", "notes"))
     """An older file has no "caveats" key, and holds its caveats under "notes"."""
 
 
 def saved_scores(folder: Path) -> SavedScores:
     return read_record(SavedScores, folder / SCORES, SCORES_FORMAT)
+
+
+def saved_maker(folder: Path) -> Maker:
+    """Return what made the saved scores. For older scores, only their videos' records say so."""
+    if (maker := saved_scores(folder).origin) is not None:
+        return maker
+    records = sorted(folder.glob(f"videos/*/{META}"))
+    metas = {file: read_meta(file.with_name("video.mp4")) or {} for file in records}
+    makers = ((file, maker_in(meta)) for file, meta in metas.items())
+    return one_maker(makers, f"Remove {folder}, and evaluate it again.")
 
 
 @dataclass(frozen=True)
@@ -97,6 +110,15 @@ class Evaluation:
             for number in sample_numbers(self.samples)
         }
 
+    def refuse_other_origins(self, generator: Generator, judge: Identity, seed: int) -> None:
+        """Refuse a folder that holds another model's videos or verdicts, or another judge's."""
+        makers = {"this evaluation": maker_in(generator.provenance(self.tasks[0]))}
+        for number, (videos, verdicts) in self.by_sample.items():
+            refuse_other_judges(judge, self.tasks, verdicts)
+            refuse_other_videos(generator, self.tasks, videos, sample_seed(seed, number))
+            makers |= stored_makers(verdicts)
+        one_maker(makers.items(), "Choose another --out.")
+
     def share(self, world: World, generator: Generator) -> Self:
         """Return the part that this process evaluates. Each task goes to exactly one process."""
         folders = [videos for videos, _ in self.by_sample.values()]
@@ -115,13 +137,13 @@ class Evaluation:
             judge_videos(evaluator, [s.task for s in unjudged if s.number == number], *folders)
 
     def scoreboard(self) -> Scoreboard:
-        return Scoreboard.read(self.tasks, self.verdicts, self.caveats, self.samples)
+        return Scoreboard.read(self.tasks, self.verdicts, self.caveats, self.samples, self.videos)
 
     def save(self, board: Scoreboard) -> None:
-        if is_contaminated(self.caveats):
-            # Mark both folders, because a user can pass either one to a command alone.
-            mark(self.videos, [])
-            mark(self.verdicts, [])
+        for caveat in self.caveats:
+            if caveat.kind in MARKS:  # a user can pass either folder to a command alone
+                mark(self.videos, [], caveat)
+                mark(self.verdicts, [], caveat)
         tasks = list(map(StoredTask.of, self.tasks))
         manifest = Manifest(samples=self.samples, caveats=list(self.caveats), tasks=tasks)
         write_json(self.folder / MANIFEST, manifest.model_dump(mode="json"))

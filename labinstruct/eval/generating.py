@@ -11,7 +11,8 @@ from labinstruct.files import (
     check_format,
     read_json,
     require_writable,
-    write_bytes,
+    sampled_digest,
+    staged,
     write_json,
     write_text,
 )
@@ -20,8 +21,8 @@ from labinstruct.models.base import (
     Generator,
     ResumeInfo,
     VideoRequest,
-    differences,
 )
+from labinstruct.origin import META, differences, maker_in, read_meta
 from labinstruct.progress import track
 from labinstruct.reward.verdicts import Failure
 from labinstruct.seeds import derive_seed
@@ -43,7 +44,7 @@ def why_no_video(folder: Path, task: Task) -> str | None:
 
 def resume_info_in(folder: Path) -> ResumeInfo | None:
     """Return the model and revision that made the videos already in `folder`, if any."""
-    meta = min(folder.glob("*/meta.json"), default=None)
+    meta = min(folder.glob(f"*/{META}"), default=None)
     if meta is None or not isinstance(found := read_json(meta), dict):
         return None
     return ResumeInfo(found.get("model", ""), found.get("revision"), found.get("defaults") or 1)
@@ -72,10 +73,8 @@ def generate_videos(
 
     A video's noise depends only on `seed` and on its task's id.
     """
-    expected = {t.id: {"format": FORMAT, "seed": seed, **generator.provenance(t)} for t in tasks}
+    refuse_other_videos(generator, tasks, folder, seed)
     done = {task.id: task for task in tasks if video_path(folder, task).exists()}
-    for task_id in done:
-        _refuse_other_origin(folder / task_id / "meta.json", expected[task_id])
     require_writable(folder)
     yield from done.values()
 
@@ -91,11 +90,15 @@ def generate_videos(
         if isinstance(video, GenerationFailed):
             write_text(failure, Failure.of(video).reason + "\n")
         else:
-            write_json(
-                request.folder / "meta.json",
-                expected[request.task.id] | {"task_seed": request.seed},
-            )
-            write_bytes(video_path(folder, request.task), video)
+            caveats = [each.model_dump(mode="json") for each in generator.caveats([request.task])]
+            with staged(video_path(folder, request.task)) as stage:  # no video lacks its record
+                stage.write_bytes(video)
+                own = {
+                    "task_seed": request.seed,
+                    "video": sampled_digest(stage),
+                    "caveats": caveats,
+                }
+                write_json(request.folder / META, _expected(generator, request.task, seed) | own)
             failure.unlink(missing_ok=True)
         yield request.task
 
@@ -104,17 +107,35 @@ def _failure_file(folder: Path, task: Task) -> Path:
     return video_path(folder, task).with_suffix(".failed")
 
 
-def _refuse_other_origin(meta: Path, expected: dict[str, Any]) -> None:
-    """Refuse an existing video that was made with other settings.
+def refuse_other_videos(
+    generator: Generator, tasks: Sequence[Task], folder: Path, seed: int
+) -> None:
+    """Refuse a folder that holds a video of another origin, even one of another task.
 
     Keeping it would mix two models in one score, and replacing it would destroy the user's work.
     """
-    found = read_json(meta) if meta.exists() else None
-    if not isinstance(found, dict) or not isinstance(found.get("format"), int):
-        raise InputError(f"{meta.parent} holds a video from another tool. Choose another --out.")
-    check_format(meta, found["format"], FORMAT)
-    if changed := differences(found, expected):
-        raise InputError(
-            f"{meta.parent} holds a video made with {changed}. "
-            "Choose another --out, or remove that video."
-        )
+    by_id = {task.id: task for task in tasks}
+    for video in sorted(folder.glob("*/video.mp4")) if tasks else ():
+        if (found := read_meta(video)) is None:
+            raise InputError(
+                f"{video.parent} holds a video from another tool. Choose another --out."
+            )
+        check_format(video.with_name(META), found["format"], FORMAT)
+        if found.get("video") not in (None, sampled_digest(video)):
+            raise InputError(
+                f"{video} was replaced after it was generated. Remove it, or choose another --out."
+            )
+        if task := by_id.get(video.parent.name):
+            expected = _expected(generator, task, seed)
+        else:
+            maker = maker_in(generator.provenance(tasks[0]))
+            expected = dict.fromkeys(maker_in(found)) | maker | {"seed": seed}
+        if changed := differences(found, expected):
+            raise InputError(
+                f"{video.parent} holds a video made with {changed}. "
+                "Choose another --out, or remove that video."
+            )
+
+
+def _expected(generator: Generator, task: Task, seed: int) -> dict[str, Any]:
+    return {"format": FORMAT, "seed": seed, **generator.provenance(task)}

@@ -9,12 +9,15 @@ import numpy as np
 from labinstruct.benchmark.task import Task
 from labinstruct.errors import InputError
 from labinstruct.eval.generating import video_path, why_no_video
+from labinstruct.files import read_json
 from labinstruct.models.settings import GenerationParams
+from labinstruct.origin import Maker, VideoOrigin, one_maker
 from labinstruct.progress import track
 from labinstruct.reward.evaluator import Evaluator
 from labinstruct.reward.judges import Identity
 from labinstruct.reward.verdict_files import VerdictFile
 from labinstruct.reward.verdicts import Failure, JudgeError
+from labinstruct.schema import validate
 from labinstruct.video.clip import Clip
 from labinstruct.video.decoding import VideoError
 from labinstruct.video.sampling import sample
@@ -52,6 +55,39 @@ def refuse_other_judges(judge: Identity, tasks: Sequence[Task], verdicts: Path) 
             )
 
 
+def stored_makers(verdicts: Path) -> dict[str, Maker]:
+    """Return the maker that each verdict file in a folder records, whatever its task is."""
+    documents = {str(file): read_json(file) for file in sorted(verdicts.glob("*.json"))}
+    return {
+        file: validate(VideoOrigin, document["video_origin"], file).maker
+        for file, document in documents.items()
+        if isinstance(document, dict) and document.get("video_origin")
+    }
+
+
+def tie_verdicts(tasks: Sequence[Task], folders: Sequence[tuple[Path, Path]]) -> None:
+    """Set aside the verdicts of replaced videos, before an interruption could leave them behind.
+
+    `folders` pairs a folder of videos with its folder of verdicts. Videos of different makers
+    are refused.
+    """
+    pairs = [
+        (find_video(videos, task), verdict_file(verdicts, task))
+        for videos, verdicts in folders
+        for task in tasks
+    ]
+    makers: dict[str, Maker] = {}
+    for _, verdicts in folders:
+        makers |= stored_makers(verdicts)
+    for video, file in pairs:
+        if origin := file.origin_of(video):
+            makers.pop(str(file.path), None)
+            makers[str(video)] = origin.maker
+    one_maker(makers.items(), "Give each model its own folder of videos, and its own --out.")
+    for video, file in pairs:
+        file.tie_to(video)
+
+
 def try_judge(evaluator: Evaluator, planned: Sequence[tuple[Task, GenerationParams]]) -> None:
     """Check that the judge answers, before any time is spent on generating.
 
@@ -76,6 +112,7 @@ def judge_videos(evaluator: Evaluator, tasks: Iterable[Task], videos: Path, verd
     pending = []
     for task in tasks:
         video, file = find_video(videos, task), verdict_file(verdicts, task)
+        file.tie_to(video)
         if not video.exists() and (reason := why_no_video(videos, task)):
             file.write_failure(Failure.of(reason))
         else:

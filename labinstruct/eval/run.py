@@ -4,7 +4,9 @@ import gc
 import logging
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,13 +18,14 @@ from labinstruct.benchmark.task import Task
 from labinstruct.distributed.world import join_world
 from labinstruct.errors import InputError
 from labinstruct.eval.entries import Entry
-from labinstruct.eval.evaluation import Evaluation
+from labinstruct.eval.evaluation import MANIFEST, Evaluation
 from labinstruct.eval.generating import resume_info_in
-from labinstruct.eval.judging import refuse_other_judges, try_judge
+from labinstruct.eval.judging import refuse_other_judges, tie_verdicts, try_judge
 from labinstruct.eval.report.html_report import write_report
 from labinstruct.eval.report.pages import REPORT, PageKind, PageOrigin, refuse_other_page
 from labinstruct.eval.scoreboard import Scoreboard
 from labinstruct.eval.summary import Summary
+from labinstruct.files import locked
 from labinstruct.liveness import HANG_TIMEOUT, MAX_HANG_TIMEOUT
 from labinstruct.models.base import Generator
 from labinstruct.models.choosing import open_generator
@@ -127,27 +130,34 @@ def evaluate(
     options = EvalOptions.of(judge, overrides or {})
     tasks = tasks_to_generate(Path(data), level, only_prepared)
     identity = options.judge.identity() if isinstance(judge, str) else _identity(judge, options)
-    generator, evaluation = prepare(str(model), adapter, options, identity, tasks, samples, out)
-
-    with default_logging():
+    with default_logging(), ExitStack() as stack:
         world = join_world(options.hang_timeout)  # first, so that a local judge finds its GPU
+        if world.is_main:
+            for folder in (out, out / "videos", out / "verdicts"):  # `generate` and `judge` too
+                stack.enter_context(locked(folder))
+        generator, evaluation = prepare(
+            str(model), adapter, options, identity, tasks, samples, seed, out
+        )
+        whole = world.broadcast(partial(_with_earlier_tasks, evaluation, Path(data), identity))
+        world.broadcast(partial(tie_verdicts, tasks, [*evaluation.by_sample.values()]))
         if world.is_main:
             for warning in generator.warnings(tasks):
                 logger.warning(printable(warning))
+
         opened = options.judge.open() if isinstance(judge, str) else judge
         with options.judge.evaluator(opened, out, world.size) as evaluator:
             if world.is_main and not evaluation.scoreboard().judged:
                 try_judge(evaluator, params_per_level(tasks, generator.params))
             evaluation.share(world, generator).run(generator, evaluator, seed)
         world.close()
+
+        board = whole.scoreboard()
+        if world.is_main:
+            whole.save(board)
+            entry = Entry("With the adapter" if lora else "Base model", board, whole.videos)
+            write_report(out / "report.html", title_of(str(model), adapter), [entry])
     del generator, opened, evaluator
     gc.collect()  # in a notebook, the next call needs the GPU's memory
-
-    board = evaluation.scoreboard()
-    if world.is_main:
-        evaluation.save(board)
-        entry = Entry("With the adapter" if lora else "Base model", board, evaluation.videos)
-        write_report(out / "report.html", title_of(str(model), adapter), [entry])
     return Scores.of(board, out)
 
 
@@ -192,15 +202,36 @@ def prepare(
     judge: Identity,
     tasks: Sequence[Task],
     samples: int,
+    seed: int,
     out: Path,
 ) -> tuple[Generator, Evaluation]:
     """Check all that can be checked before any weights load, or any request is paid for."""
+    if (out / "run.json").exists():
+        raise InputError(f"{out} is a training run. Choose another --out.")
     evaluation = Evaluation(out, tasks, samples=samples)
     resume = resume_info_in(evaluation.videos)
     generator = open_generator(model, options.video, lora, options.loading, options.hosted, resume)
+    evaluation.refuse_other_origins(generator, judge, seed)
+    return generator, replace(evaluation, caveats=caveats_of(lora) + generator.caveats(tasks))
+
+
+def _with_earlier_tasks(evaluation: Evaluation, data: Path, judge: Identity) -> Evaluation:
+    """Add the tasks that the folder has scored before, so that a level does not drop the other."""
+    out = evaluation.folder
+    if not (out / MANIFEST).exists():
+        return evaluation
+    earlier, now = Evaluation.saved_in(out), {task.id for task in evaluation.tasks}
+    scored = {task.id for task in earlier.tasks}
+    tasks = [task for task in load_tasks(data) if task.id in now | scored]
+    if not any(task.id in scored for task in tasks):
+        raise InputError(f"{out} holds scores on other tasks than {data}. Choose another --out.")
+    if len(tasks) == len(now):
+        return evaluation
     for _, verdicts in evaluation.by_sample.values():
         refuse_other_judges(judge, tasks, verdicts)
-    return generator, replace(evaluation, caveats=caveats_of(lora) + generator.caveats(tasks))
+    return replace(
+        evaluation, tasks=tasks, caveats=[*dict.fromkeys([*evaluation.caveats, *earlier.caveats])]
+    )
 
 
 def title_of(model: str, lora: Path | None) -> str:

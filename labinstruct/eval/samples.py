@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 from labinstruct.benchmark.task import Task
 from labinstruct.errors import InputError
+from labinstruct.origin import VideoOrigin
 from labinstruct.reward.evaluator import Outcome
 from labinstruct.reward.scoring import Score, score
 from labinstruct.reward.verdicts import Answer, Failure
@@ -29,6 +30,7 @@ class Sample:
     number: int
     """Its number among the task's samples, from 1."""
     outcome: Outcome
+    origin: VideoOrigin | None = None
 
     @property
     def name(self) -> str:

@@ -5,7 +5,7 @@ Each metric is computed per video, averaged over a task's samples, and then aver
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -16,10 +16,15 @@ from labinstruct.benchmark.groups import discipline_of, domains_of, is_model_lab
 from labinstruct.benchmark.task import Task
 from labinstruct.caveats import Caveat, CaveatKind, is_contaminated, texts
 from labinstruct.eval.causes import Causes
-from labinstruct.eval.judging import verdict_file
+from labinstruct.eval.judging import find_video, verdict_file
 from labinstruct.eval.samples import Metrics, Sample, sample_folder, sample_numbers
 from labinstruct.eval.summary import VIEWS, Summary, in_view, mean_metrics, views_to_json
+from labinstruct.files import digest
+from labinstruct.origin import Maker, VideoOrigin, one_maker
+from labinstruct.reward.evaluator import Outcome
 from labinstruct.reward.judges import Identity
+from labinstruct.reward.verdict_files import REPLACED, Stored, VerdictFile
+from labinstruct.reward.verdicts import Failure
 
 FORMAT = 1
 
@@ -30,6 +35,8 @@ class Scoreboard:
     samples: Sequence[Sample]
     judges: Sequence[Identity]
     caveats: Sequence[Caveat] = ()
+    maker: Maker = field(default_factory=dict)
+    """The model, adapter and settings that made the videos, if that is known."""
 
     @classmethod
     def read(
@@ -38,18 +45,27 @@ class Scoreboard:
         verdicts: Path,
         caveats: Sequence[Caveat] = (),
         per_task: int = 1,
+        videos: Path | None = None,
     ) -> Self:
+        """Read verdicts, and check their origin. By default, they say where their videos are."""
         samples: list[Sample] = []
         judges: list[Identity] = []
         for task in tasks:
             for number in sample_numbers(per_task):
                 file = verdict_file(sample_folder(verdicts, number), task)
-                stored = file.read()
-                outcome = stored.answers_to(task) if stored else file.why_absent()
-                samples.append(Sample(task, number, outcome))
-                if stored and stored.identity not in judges:
+                if not (stored := file.read()):
+                    samples.append(Sample(task, number, file.why_absent()))
+                    continue
+                video = videos and find_video(sample_folder(videos, number), task)
+                samples.append(Sample(task, number, *_checked(file, stored, video)))
+                if stored.identity not in judges:
                     judges.append(stored.identity)
-        return cls(tasks, samples, judges, caveats).with_caveats(caveats_of(verdicts))
+
+        origins = {verdicts / s.name: s.origin for s in samples if s.origin}
+        makers = ((name, origin.maker) for name, origin in origins.items())
+        maker = one_maker(makers, "Generate and judge each model in folders of its own.")
+        caveats = caveats or [caveat for origin in origins.values() for caveat in origin.caveats]
+        return cls(tasks, samples, judges, caveats, maker).with_caveats(caveats_of(verdicts))
 
     def with_caveats(self, more: Sequence[Caveat]) -> Self:
         return replace(self, caveats=[*dict.fromkeys([*more, *self.caveats])])
@@ -87,6 +103,12 @@ class Scoreboard:
     @cached_property
     def causes(self) -> Causes:
         return Causes.of([sample.answers for sample in self.samples if sample.answers])
+
+    @property
+    def instructions(self) -> dict[str, str]:
+        """A fingerprint of the instruction that the model was given, by task."""
+        given = {s.task.id: s.origin.instruction for s in self.samples if s.origin}
+        return {task.id: given.get(task.id) or digest(task.instruction) for task in self.tasks}
 
     @property
     def samples_per_task(self) -> int:
@@ -142,6 +164,7 @@ class Scoreboard:
             "causes": self.causes.to_json(),
             "tasks": self.judged,
             "unjudged": self.unjudged,
+            "origin": self.maker,
             "judges": [judge.model_dump() for judge in self.judges],
             "caveats": [c.model_dump(mode="json") for c in (*self.judge_caveats, *self.caveats)],
             "notes": self.notes,
@@ -153,3 +176,14 @@ class Scoreboard:
             for group in groups_of(task):
                 members[group].append(task)
         return {group: Summary.of(members[group], self.judged) for group in sorted(members)}
+
+
+def _checked(
+    file: VerdictFile, stored: Stored, video: Path | None
+) -> tuple[Outcome, VideoOrigin | None]:
+    origin = stored.video_origin
+    if origin is None:  # older verdicts are believed to be about the video that is beside them
+        return stored.answers_to(file.task), file.origin_of(video) if video else None
+    if origin.is_outdated_by(video or origin.video_in(file.path.parent)):
+        return Failure.of(REPLACED), None
+    return stored.answers_to(file.task), origin

@@ -218,9 +218,3 @@ class Generator(Protocol):
 
     def generate_all(self, requests: Sequence[VideoRequest], /) -> Iterator[VideoResult]:
         """Yield one result for each request, in any order."""
-
-
-def differences(found: dict[str, Any], wanted: dict[str, Any]) -> str:
-    """Describe how a stored provenance differs from the wanted one. Return "" if they match."""
-    changed = (key for key in wanted if found.get(key) != wanted[key])
-    return "; ".join(f"{key} {found.get(key)!r}, not {wanted[key]!r}" for key in changed)

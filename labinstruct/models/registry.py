@@ -88,9 +88,11 @@ class Model:
             raise InputError(f"revision is {revision}, but {name} is a folder. Leave it out.")
         edition = EDITION
         if resume and resume.model == name:
-            revision, edition = revision or resume.revision, resume.edition
-
+            revision = revision or resume.revision
         revision = _pin_revision(name, revision)
+        if resume and (resume.model == name or resume.revision == revision):  # it may have moved
+            edition = resume.edition
+
         read_config = partial(_read_config, name, revision)
         if family and plugins.is_import_path(family):
             family_class = _import_users_family(family)
@@ -153,12 +155,8 @@ class Model:
             reasons.append(f"Not the model's default {', '.join(changed)}")
         if self.lacks_vendors_negative_prompt(settings):
             reasons.append("Not the vendor's negative prompt")
-        plain = sum(not task.instruction.startswith("{") for task in tasks)
-        if plain and self.spec.json_captions:
-            reasons.append(
-                f"This model expects JSON captions, and {plain} of {len(tasks)} instructions "
-                "are plain text"
-            )
+        if self.spec.json_captions and not all(task.instruction.startswith("{") for task in tasks):
+            reasons.append("This model expects JSON captions, and was given plain text")
         return [not_comparable(reason) for reason in reasons]
 
     def lacks_vendors_negative_prompt(self, settings: GenerationSettings) -> bool:

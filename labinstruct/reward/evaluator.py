@@ -83,6 +83,7 @@ class Evaluator:
     def _evaluate(
         self, task: Task, video: Video, file: VerdictFile | None, afresh: bool
     ) -> Outcome:
+        origin = file.origin_of(video) if file else None
         try:
             frames = sample(video)
             if file and (earlier := file.answers_of(self.identity, frames)):
@@ -93,7 +94,7 @@ class Evaluator:
                 answers = majority([self._vote(key, task, frames, afresh) for key in keys])
                 if file:
                     with self.meter.saving(file.path):
-                        file.write(answers, self.identity, frames)
+                        file.write(answers, self.identity, frames, origin)
         except (VideoError, JudgeError) as error:
             failure = Failure.of(error)
             logger.debug(f"A video of {task.id} was not judged: {failure.reason}")

@@ -1,4 +1,4 @@
-"""Verdict files: the official `qa_results` format, plus the judge and an input fingerprint."""
+"""Verdict files: the official `qa_results` format, plus the judge and the video's origin."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,13 +7,16 @@ from typing import Any
 
 from labinstruct.benchmark.task import Task
 from labinstruct.errors import InputError
-from labinstruct.files import digest, write_json, write_text
+from labinstruct.files import digest, read_json, write_json, write_text
+from labinstruct.origin import VideoOrigin
 from labinstruct.reward.judges import Identity
 from labinstruct.reward.verdicts import Answer, Failure, JudgeError, Reply
 from labinstruct.schema import fold, read_record
-from labinstruct.video.sampling import JUDGE_FPS, Frames
+from labinstruct.video.decoding import VideoError
+from labinstruct.video.sampling import JUDGE_FPS, Frames, Video, sample
 
 FORMAT = 1
+REPLACED = "the video was replaced after it was judged"
 
 
 class Stored(Reply):
@@ -23,6 +26,8 @@ class Stored(Reply):
     judge_fps: float | None = None
     judge: Identity | None = None
     fingerprint: str | None = None
+    """Of the checklist and the frames."""
+    video_origin: VideoOrigin | None = None
 
     @property
     def identity(self) -> Identity:
@@ -91,7 +96,18 @@ class VerdictFile:
         reason = file.read_text("utf-8").strip() if file.exists() else f"no {self.path.name}"
         return Failure.of(reason)
 
-    def write(self, answers: list[Answer], judge: Identity, frames: Frames) -> None:
+    def origin_of(self, video: Video) -> VideoOrigin | None:
+        if isinstance(video, Path) and video.is_file():
+            return VideoOrigin.of(video, self.path.parent)
+        return None
+
+    def write(
+        self,
+        answers: list[Answer],
+        judge: Identity,
+        frames: Frames,
+        origin: VideoOrigin | None = None,
+    ) -> None:
         document = {
             "format": FORMAT,
             "task_id": self.task.id,
@@ -102,10 +118,30 @@ class VerdictFile:
             "judge_frames": len(frames.jpegs),
             "judge": judge.model_dump(),
             "fingerprint": fingerprint(self.task, frames),
+            "video_origin": origin and origin.model_dump(mode="json"),
         }
         self._move_to_superseded()
         write_json(self.path, document)
         self._failure_file.unlink(missing_ok=True)
+
+    def tie_to(self, video: Path) -> None:
+        """Record this video as the verdicts' own if they are about it, and else set them aside."""
+        stored, origin = self.read(), self.origin_of(video)
+        if not stored or not origin or stored.video_origin == origin:
+            return
+        if self._is_about(stored, origin, video):
+            tied = {"video_origin": origin.model_dump(mode="json")}
+            write_json(self.path, read_json(self.path) | tied)
+        else:
+            self.write_failure(Failure.of(REPLACED))
+
+    def _is_about(self, stored: Stored, origin: VideoOrigin, video: Path) -> bool:
+        if stored.video_origin and stored.video_origin.fingerprint == origin.fingerprint:
+            return True
+        try:
+            return stored.fingerprint == fingerprint(self.task, sample(video))
+        except VideoError:
+            return False
 
     def write_failure(self, failure: Failure) -> None:
         self._move_to_superseded()

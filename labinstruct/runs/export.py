@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 import tomli_w
 
-from labinstruct.benchmark.contamination import carry_mark
+from labinstruct.benchmark.contamination import MARKS, mark, reasons_in
 from labinstruct.caveats import texts
 from labinstruct.errors import InputError
 from labinstruct.eval.report.document import Number
@@ -23,7 +23,13 @@ from labinstruct.models.settings import GenerationSettings
 from labinstruct.models.usage import usage_of_unrecorded_run
 from labinstruct.plugins import is_import_path, without_folder
 from labinstruct.progress import printable_lines
-from labinstruct.runs.folder import RunFolder, RunRecord, best_round, dev_overalls
+from labinstruct.runs.folder import (
+    RunFolder,
+    RunRecord,
+    best_round,
+    dev_overalls,
+    require_scores_of,
+)
 
 # Cards get published, so they show no folder and no server.
 SHOWN_TABLES = ("seed", "reward", "rollout", "train")
@@ -45,6 +51,8 @@ def export(run: RunFolder, out: Path | None) -> Export:
         raise InputError(f"{run.path} is not a run: it has no run.json. Name train's --out.")
     if (best := best_round(run)) is None:
         raise InputError(f"{run.path} has no evaluated checkpoint yet. Let a round finish.")
+    for round_ in (0, best):
+        require_scores_of(run, round_)
     dev = dev_overalls(run)
     source = run.checkpoint(best)
     out = out or Path("checkpoints", f"{run.path.resolve().name}-{source.name}")
@@ -58,7 +66,9 @@ def export(run: RunFolder, out: Path | None) -> Export:
     card = _model_card(run, record, result)
     with staged(out.absolute()) as stage:
         write_text(stage / "README.md", card + "\n")
-        carry_mark(run.path, stage)
+        for caveat in run.caveats(best):
+            if caveat.kind in MARKS:
+                mark(stage, reasons_in(run.path, caveat), caveat)
         for file in files:
             (stage / file).parent.mkdir(exist_ok=True)
             shutil.copyfile(source / file, stage / file)

@@ -1,7 +1,6 @@
 """A run's folder: where its files are, what it recorded, and which round is best."""
 
 from dataclasses import dataclass
-from itertools import count, takewhile
 from pathlib import Path
 from statistics import fmean
 
@@ -10,16 +9,21 @@ from pydantic import ConfigDict, Field
 from labinstruct.benchmark.contamination import caveats_of
 from labinstruct.benchmark.folder import load_tasks
 from labinstruct.benchmark.task import Task
-from labinstruct.caveats import Caveat, CaveatKind
+from labinstruct.caveats import CHOSEN_BY_TEST, Caveat, CaveatKind
 from labinstruct.errors import InputError
-from labinstruct.eval.evaluation import SCORES, saved_scores
+from labinstruct.eval.evaluation import SCORES, saved_maker, saved_scores
 from labinstruct.files import read_text
+from labinstruct.models.adapter_files import adapter_fingerprint
 from labinstruct.models.base import ResumeInfo
 from labinstruct.models.registry import full_name
+from labinstruct.origin import differences
+from labinstruct.runs.metrics_file import MetricsFile
 from labinstruct.schema import Record, read_record
 
 FORMAT = 1
 WEIGHTS = "the weights in model.path"
+INITIAL_ADAPTER = "the adapter in lora.init"
+HELD_OUT = ("dev", "test")
 SECOND_JUDGE = "second_judge"
 SECOND_DEV = f"dev/{SECOND_JUDGE}"
 
@@ -36,7 +40,7 @@ class StoredModel(StoredTable):
 
 class StoredData(StoredTable):
     train: str
-    dev: str
+    dev: str | None = None
     test: str
 
 
@@ -76,6 +80,11 @@ class RunRecord(Record):
     """The objective's title."""
 
     @property
+    def dev_is_test(self) -> bool:
+        dev, test = (self.inputs.get(f"the tasks in data.{split}") for split in HELD_OUT)
+        return dev is not None and dev == test
+
+    @property
     def resume_info(self) -> ResumeInfo:
         model = full_name(self.recipe.model.path)
         return ResumeInfo(model, self.inputs.get(WEIGHTS), self.defaults)
@@ -111,8 +120,16 @@ class RunFolder:
 
     @property
     def saved_rounds(self) -> list[int]:
-        folders = self.latest.parent.glob("round-[0-9][0-9][0-9][0-9]")
-        return sorted(int(folder.name.removeprefix("round-")) for folder in folders)
+        return _rounds_in(self.latest.parent)
+
+    @property
+    def rounds_with_videos(self) -> list[int]:
+        """The rounds whose evaluation has at least begun."""
+        return _rounds_in(self.path / "eval")
+
+    @property
+    def has_trained(self) -> bool:
+        return self.latest.exists() or any([*self.saved_rounds, *self.rounds_with_videos])
 
     def checkpoint(self, round_: int) -> Path:
         return self.path / "checkpoints" / f"round-{round_:04}"
@@ -129,9 +146,13 @@ class RunFolder:
 
     def caveats(self, round_: int) -> list[Caveat]:
         """Return the caveats on a round that its evaluation does not hold itself."""
-        return caveats_of(self.path) + [
-            Caveat(kind=CaveatKind.ALARM, text=text) for text in self.alarms(round_)
-        ]
+        caveats, record = caveats_of(self.path), self.record()
+        if record and record.dev_is_test and CHOSEN_BY_TEST not in caveats:
+            caveats.append(CHOSEN_BY_TEST)  # an older run has no mark
+        return caveats + [Caveat(kind=CaveatKind.ALARM, text=text) for text in self.alarms(round_)]
+
+    def is_evaluated(self, round_: int) -> bool:
+        return all((self.evaluation(round_, split) / SCORES).exists() for split in HELD_OUT)
 
     def rollouts(self, round_: int, step: int) -> Path:
         return self.path / "rollouts" / f"round-{round_:04}" / f"step-{step:05}"
@@ -142,7 +163,30 @@ class RunFolder:
 
 
 def evaluated_rounds(run: RunFolder) -> list[int]:
-    return list(takewhile(lambda n: (run.evaluation(n, "test") / SCORES).exists(), count()))
+    return [n for n in run.rounds_with_videos if run.is_evaluated(n)]
+
+
+def require_scores_of(run: RunFolder, round_: int) -> None:
+    """Refuse a round whose scores are missing, or belong to another adapter than its own."""
+    again = "Run the same `train` command again, which evaluates that round."
+    if not run.is_evaluated(round_):
+        raise InputError(f"The evaluation of round {round_} is missing from {run.path}. {again}")
+    record = run.record()
+    if record is None or (round_ and not run.checkpoint(round_).exists()):
+        return
+    expected = {
+        "revision": record.inputs.get(WEIGHTS),
+        "adapter": record.inputs.get(INITIAL_ADAPTER),
+    }
+    if round_:
+        expected["adapter"] = adapter_fingerprint(run.checkpoint(round_))
+    for split in HELD_OUT:
+        folder = run.evaluation(round_, split)
+        if (maker := saved_maker(folder)) and (changed := differences(maker, expected)):
+            raise InputError(
+                f"The scores in {folder} are not those of round {round_}'s weights: they were "
+                f"made with {changed}. Remove {folder.parent}. {again}"
+            )
 
 
 def dev_overalls(run: RunFolder) -> dict[int, float]:
@@ -156,8 +200,17 @@ def dev_overalls(run: RunFolder) -> dict[int, float]:
 
 def best_round(run: RunFolder) -> int | None:
     """Return the round with a checkpoint that is best on dev. Test chooses nothing."""
-    dev = dev_overalls(run)
-    return max((n for n in dev if run.checkpoint(n).exists()), key=dev.__getitem__, default=None)
+    dev, saved = dev_overalls(run), run.saved_rounds
+    logged = MetricsFile(run.metrics)
+    for round_ in saved:  # only the last round can still be waiting for its evaluation
+        if round_ not in dev and (round_ != saved[-1] or logged.evaluation(round_)):
+            require_scores_of(run, round_)
+    return max((n for n in dev if n in saved), key=dev.__getitem__, default=None)
+
+
+def _rounds_in(folder: Path) -> list[int]:
+    names = (path.name for path in folder.glob("round-[0-9][0-9][0-9][0-9]"))
+    return sorted(int(name.removeprefix("round-")) for name in names)
 
 
 def kept_rollouts(run: RunFolder, data: Path) -> list[tuple[Task, Path]]:

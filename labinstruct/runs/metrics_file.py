@@ -31,6 +31,15 @@ class MetricsFile:
             if row["step"] <= until and all(row.get(f"{s}/judge_failures") == 0 for s in splits)
         }
 
+    def describe_gap(self, steps_taken: int) -> str | None:
+        logged = {row["step"] for row in self.rows if "train/reward" in row}
+        if missing := set(range(1, steps_taken + 1)) - logged:
+            return (
+                f"{self._path.name} has lost the rows of {len(missing)} of {steps_taken} steps. "
+                "The training curves have a gap, but the weights and the scores are intact."
+            )
+        return None
+
     def rewind(self, step: int) -> None:
         """Forget the steps after the checkpoint: they will be taken again."""
         self.rows = [row for row in self.rows if row["step"] <= step]

@@ -10,6 +10,7 @@ from labinstruct.eval.report.charts import Chart
 from labinstruct.eval.report.html_report import Background, write_report
 from labinstruct.eval.report.pages import PageKind
 from labinstruct.eval.summary import VIEW_TITLES, VIEWS, shown_views
+from labinstruct.runs.diagnosis import training_caveats
 from labinstruct.runs.folder import SECOND_DEV, RunFolder, RunRecord, best_round, evaluated_rounds
 from labinstruct.runs.metrics_file import MetricsFile, Row
 from labinstruct.runs.results import open_round
@@ -34,7 +35,7 @@ def before_and_after(run: RunFolder, reader: Reader, after: int | None = None) -
 def write_run_report(run: RunFolder, page: Path, reader: Reader, published: bool = False) -> None:
     best = best_round(run) or 0
     entries = before_and_after(run, reader, best)
-    facts, notes = {}, texts(_latest_caveats(run))
+    facts, notes = {}, texts([*training_caveats(run), *_latest_caveats(run)])
     if record := run.record():
         facts["Recipe"] = _recipe_summary(record)
     if best:

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from labinstruct.errors import InputError
 from labinstruct.eval.entries import Entry, Reader
-from labinstruct.runs.folder import RunFolder, best_round, evaluated_rounds
+from labinstruct.eval.evaluation import MANIFEST
+from labinstruct.runs.folder import RunFolder, best_round, evaluated_rounds, require_scores_of
 from labinstruct.schema import fold
 
 WITHIN_A_RUN = re.compile(r"(.*)/(?:eval|checkpoints)/round-(\d+)(?:/(dev|test))?")
@@ -50,12 +51,14 @@ def open_all(references: Sequence[str], reader: Reader) -> list[Entry]:
 
 
 def open_round(run: RunFolder, round_: int, reader: Reader, split: str = "test") -> Entry:
-    if not reader.data and (record := run.record()):
+    require_scores_of(run, round_)
+    folder, record = run.evaluation(round_, split), run.record()
+    if record and not reader.data and not (folder / MANIFEST).exists():
         reader = replace(reader, data=Path(getattr(record.recipe.data, split)))
     name = f"{run.path.resolve().name}:{round_}"
     if split == "dev":
         name += " on dev"
-    entry = reader.evaluation(run.evaluation(round_, split), name)
+    entry = reader.evaluation(folder, name)
     return replace(entry, board=entry.board.with_caveats(run.caveats(round_)))
 
 
@@ -64,7 +67,7 @@ def _round(run: RunFolder, choice: str) -> int:
         raise InputError(f"{run.path} has no evaluated round yet. Let one finish.")
     if not choice:
         return best_round(run) or 0
-    if not choice.isdecimal() or int(choice) not in rounds:
+    if not choice.isdecimal() or int(choice) > rounds[-1]:
         raise InputError(f"{run.path} has no evaluated round {choice}. Use 0 to {rounds[-1]}.")
     return int(choice)
 

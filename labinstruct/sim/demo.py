@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from labinstruct.errors import InputError
-from labinstruct.files import check_format, read_json, write_json
+from labinstruct.files import check_format, locked, read_json, write_json
 from labinstruct.sim.data import SPLITS, write_data
 from labinstruct.train.recipe_file import load_recipe
 
@@ -22,7 +22,6 @@ def prepare_demo(out: Path, seed: int, changes: Mapping[str, str]) -> dict[str, 
     paths = {f"data.{split}": str(data / split) for split in SPLITS} | {"model.path": str(base)}
     overrides = {"seed": seed, **paths, **changes}
     load_recipe(RECIPE, overrides)  # a wrong flag is refused before the minutes of building
-    _claim(out, seed)
 
     import torch
 
@@ -30,11 +29,13 @@ def prepare_demo(out: Path, seed: int, changes: Mapping[str, str]) -> dict[str, 
 
     # More threads only slow networks this small, and make results depend on the machine's size.
     torch.set_num_threads(1)
-    if not data.exists():
-        write_data(data, seed)
-    if not base.exists():
-        logger.info("Training a tiny Wan model on faulty demonstrations. This takes minutes.")
-        build_base_model(base, seed, Effort())
+    with locked(out):
+        _claim(out, seed)
+        if not data.exists():
+            write_data(data, seed)
+        if not base.exists():
+            logger.info("Training a tiny Wan model on faulty demonstrations. This takes minutes.")
+            build_base_model(base, seed, Effort())
     return overrides
 
 

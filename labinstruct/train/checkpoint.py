@@ -49,11 +49,9 @@ class Checkpoints:
 
     def restore(self) -> int:
         """Load the furthest saved state, and return its step: 0 if there is none."""
-        places = [*map(self.folder.checkpoint, self.folder.saved_rounds[-1:]), self.folder.latest]
-        saved = [(_step_of(file), file) for place in places if (file := place / STATE).exists()]
-        if not saved:
+        step, file = furthest_state(self.folder, self._run_id())
+        if file is None:
             return 0
-        step, file = max(saved)
         tensors = load_file(file)
         for name, tensor in self.extra_state.items():
             tensor.copy_(tensors.get(name, tensor))  # a run that does not use one may lack it
@@ -66,6 +64,20 @@ class Checkpoints:
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
         return step
 
+    @contextmanager
+    def weights_of(self, round_: int, initial: Path | None) -> Iterator[None]:
+        """Generate with an earlier round's adapter inside this context."""
+        folder = self.folder.checkpoint(round_) if round_ else initial
+        zeros = {name: torch.zeros_like(weight) for name, weight in self.lora.weights.items()}
+        with self.lora.replaced_by(zeros):
+            if folder:
+                self.lora.start_from(folder)
+            yield
+
+    def _run_id(self) -> str:
+        record = self.folder.record()
+        return record.id if record else ""
+
     def _save_state(self, file: Path, step: int) -> None:
         tensors = dict(self.extra_state) | {
             f"{kind}/{name}": tensor
@@ -73,7 +85,15 @@ class Checkpoints:
             for kind, tensor in {"weight": weight, **self.optimizer.state.get(weight, {})}.items()
         }
         tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-        save_file(tensors, file, metadata={"format_version": str(FORMAT), "step": str(step)})
+        header = {"format_version": str(FORMAT), "step": str(step), "run": self._run_id()}
+        save_file(tensors, file, metadata=header)
+
+
+def furthest_state(run: RunFolder, run_id: str) -> tuple[int, Path | None]:
+    """Return the last step whose state is saved, and the file that holds it."""
+    files = (place / STATE for place in (*map(run.checkpoint, run.saved_rounds), run.latest))
+    saved = [(_step_of(file, run_id), file) for file in files if file.exists()]
+    return max(saved) if saved else (0, None)
 
 
 @contextmanager
@@ -88,7 +108,7 @@ def _writing(stage: Path) -> Iterator[None]:
             os.fsync(written.fileno())
 
 
-def _step_of(file: Path) -> int:
+def _step_of(file: Path, run_id: str) -> int:
     try:
         with safe_open(file, "pt") as saved:
             header = saved.metadata()
@@ -97,4 +117,6 @@ def _step_of(file: Path) -> int:
             f"{file} cannot be read ({error}). Remove its folder to resume from an earlier one."
         ) from None
     check_format(file, int(header["format_version"]), FORMAT)
+    if header.get("run", run_id) != run_id:
+        raise InputError(f"{file} was saved by another run. Move its folder out of this one.")
     return int(header["step"])

@@ -52,12 +52,15 @@ class LoraSettings(Settings):
 
 
 class DataSettings(Settings):
-    """These keys name the three data folders."""
+    """These keys name the data folders."""
 
     train: str = Field(min_length=1)
     """Data folder of the training tasks."""
-    dev: str = Field(min_length=1)
-    """Data folder of the validation tasks, which choose the round to export."""
+    dev: str | None = Field(None, min_length=1)
+    """Data folder of the validation tasks, which choose the round to export. By default, the
+    tasks of some source videos are taken out of data.train for this."""
+    dev_tasks: int = Field(64, ge=1)
+    """Without data.dev, about this many tasks become dev, but not over a fifth of data.train."""
     test: str = Field(min_length=1)
     """Data folder of the held-out test tasks. Their scores are reported, and choose nothing."""
     level: Level | None = None

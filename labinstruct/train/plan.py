@@ -7,9 +7,11 @@ from typing import Self
 
 from labinstruct.benchmark.contamination import reasons_in
 from labinstruct.benchmark.folder import load_tasks, prepared, require_inputs, spread
-from labinstruct.benchmark.leaks import Split, find_leaks
+from labinstruct.benchmark.groups import source_of
+from labinstruct.benchmark.leaks import Leaks, Split, find_leaks
+from labinstruct.benchmark.splits import split_sources
 from labinstruct.benchmark.task import Task
-from labinstruct.caveats import CONTAMINATED, Caveat
+from labinstruct.caveats import CHOSEN_BY_TEST, CONTAMINATED, Caveat
 from labinstruct.errors import InputError
 from labinstruct.eval.evaluation import Evaluation
 from labinstruct.files import digest
@@ -17,11 +19,12 @@ from labinstruct.models.adapter_files import adapter_fingerprint, rank_and_alpha
 from labinstruct.models.registry import Model
 from labinstruct.models.settings import GenerationParams, params_per_level
 from labinstruct.reward.terms import RewardFunction
-from labinstruct.runs.folder import SECOND_JUDGE, WEIGHTS, RunFolder
-from labinstruct.train.config import LoraSettings, Recipe
+from labinstruct.runs.folder import INITIAL_ADAPTER, SECOND_JUDGE, WEIGHTS, RunFolder
+from labinstruct.train.config import DataSettings, LoraSettings, Recipe
 from labinstruct.train.objectives import objective_class
 
 SPLITS = ("train", "dev", "test")
+MAX_DEV_SHARE = 0.2
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class Plan:
     leaks: list[str]
     """What the training shares with held-out tasks. Any entry makes the run contaminated."""
     leak_warnings: list[str]
+    overlap_with_test: list[str]
+    """What dev shares with test. Any entry means that test helps to choose the checkpoint."""
     caveats: list[Caveat]
 
     @classmethod
@@ -54,7 +59,10 @@ class Plan:
         reward_function = RewardFunction(recipe.reward)
         folder, data, assumed = RunFolder(out.resolve()), recipe.data, assumed or {}
 
-        whole = {name: assumed.get(name) or load_tasks(getattr(data, name)) for name in SPLITS}
+        given = [name for name in SPLITS if getattr(data, name)]
+        whole = {name: assumed.get(name) or load_tasks(getattr(data, name)) for name in given}
+        if not data.dev:
+            whole |= _carve_dev(whole["train"], data, is_assumed="train" in assumed)
         splits = {name: prepared(whole[name]) for name in SPLITS} if data.only_prepared else whole
         training = [task for task in splits["train"] if data.level in (None, task.level)]
         if not training:
@@ -63,12 +71,14 @@ class Plan:
         for tasks in (training, *held_out.values()):
             require_inputs(tasks)
 
-        leaks: list[str] = []
-        warnings: list[str] = []
-        if "train" not in assumed:
-            # A task is held out even if this run does not score it: another evaluation will.
-            guarded = {name: whole[name] for name in held_out if name not in assumed}
-            leaks, warnings = _check_leaks(recipe, folder, training, guarded, allow_leaks)
+        # A task is held out even if this run does not score it: another evaluation will.
+        guarded = {
+            name: Split(whole[name], Path(getattr(data, name) or data.train))
+            for name in held_out
+            if name not in assumed and "train" not in assumed
+        }
+        leaks, warnings = _check_leaks(recipe, folder, training, guarded, allow_leaks)
+        overlap = _overlap_with_test(recipe, guarded)
 
         record = folder.record()
         resume = record.resume_info if record else None
@@ -81,6 +91,10 @@ class Plan:
         recipe = recipe.model_copy(update=completed)
 
         caveats = model.caveats(held_out["test"], recipe.eval)
+        if overlap:
+            caveats.insert(0, CHOSEN_BY_TEST)
+        if leaks:
+            caveats.insert(0, CONTAMINATED)
         return cls(
             recipe=recipe,
             folder=folder,
@@ -91,7 +105,8 @@ class Plan:
             inputs=_fingerprints(recipe, model, splits),
             leaks=leaks,
             leak_warnings=warnings,
-            caveats=[CONTAMINATED, *caveats] if leaks else caveats,
+            overlap_with_test=overlap,
+            caveats=caveats,
         )
 
     def warnings(self) -> list[str]:
@@ -136,17 +151,41 @@ class Plan:
         return self.model.params(task, self.recipe.eval)
 
 
+def _carve_dev(tasks: list[Task], data: DataSettings, is_assumed: bool) -> dict[str, list[Task]]:
+    size = min(data.dev_tasks, MAX_DEV_SHARE * len(tasks))
+    if is_assumed:  # these tasks share one photo, and so would count as one source
+        dev = spread(tasks, round(size))
+        return {"train": [task for task in tasks if task not in dev], "dev": dev}
+    of_source = split_sources(Split(tasks, Path(data.train)), size, {})
+    splits = {
+        name: [task for task in tasks if of_source[source_of(task)] == name]
+        for name in ("train", "dev")
+    }
+    if not splits["dev"]:
+        raise InputError(
+            f"data.dev is not set, and all tasks of {data.train} come from one source video, so "
+            "none can be held out. Add tasks from another video, or set data.dev."
+        )
+    return splits
+
+
+def _overlap_with_test(recipe: Recipe, held_out: Mapping[str, Split]) -> list[str]:
+    overlap = reasons_in(Path(recipe.lora.init), CHOSEN_BY_TEST) if recipe.lora.init else []
+    if held_out.keys() == {"dev", "test"}:
+        overlap += find_leaks(held_out["dev"], {"test": held_out["test"]}).pairs
+    return overlap
+
+
 def _check_leaks(
     recipe: Recipe,
     run: RunFolder,
     training: list[Task],
-    held_out: Mapping[str, list[Task]],
+    held_out: Mapping[str, Split],
     allowed: bool,
 ) -> tuple[list[str], list[str]]:
     """Refuse a leak that is not allowed. Return why the run is contaminated, and any warnings."""
     data = recipe.data
-    guarded = {name: Split(tasks, Path(getattr(data, name))) for name, tasks in held_out.items()}
-    leaks = find_leaks(Split(training, Path(data.train)), guarded)
+    leaks = find_leaks(Split(training, Path(data.train)), held_out) if held_out else Leaks()
     earlier, record = reasons_in(run.path), run.record()
     began_unchecked = record is not None and not record.guarded
     if leaks.pairs and not (allowed or earlier or began_unchecked):
@@ -167,7 +206,7 @@ def _fingerprints(recipe: Recipe, model: Model, splits: Mapping[str, list[Task]]
         inputs["the code of model.family"] = model.family_code
     if recipe.lora.init:
         _check_initial_adapter(Path(recipe.lora.init), recipe.lora)
-        inputs["the adapter in lora.init"] = adapter_fingerprint(Path(recipe.lora.init))
+        inputs[INITIAL_ADAPTER] = adapter_fingerprint(Path(recipe.lora.init))
     judge = recipe.judge.identity()
     inputs["the judge's prompt"] = judge.prompt
     if "distilled" in judge.options:

@@ -8,8 +8,9 @@ from labinstruct.errors import InputError
 from labinstruct.files import write_json
 from labinstruct.llm.usage import Limits
 from labinstruct.plugins import is_import_path, without_folder
-from labinstruct.runs.folder import RunRecord, StoredRecipe
+from labinstruct.runs.folder import RunRecord, StoredRecipe, evaluated_rounds, require_scores_of
 from labinstruct.schema import flatten, validate
+from labinstruct.train.checkpoint import furthest_state
 from labinstruct.train.config import Recipe
 from labinstruct.train.objectives import OBJECTIVES, objective_class
 from labinstruct.train.plan import Plan
@@ -29,7 +30,6 @@ FREE = (
     "model.gradient_checkpointing",
     "model.offload",
     "model.shard",
-    "model.revision",  # the revision that it names is among the inputs
     "judge.base_url",
     "judge.key_variable",
     "judge.timeout",
@@ -37,11 +37,15 @@ FREE = (
     "judge.concurrency",
     "judge.device",
     "judge.cache",
-    "judge.prompt_file",  # its content is among the inputs
     *(f"judge.{limit}" for limit in Limits.model_fields),
     "second_judge",  # its verdicts say who gave them
     "alarm.",
     "wandb.",
+)
+# These name things whose content is among the inputs, so that a folder may be moved.
+FINGERPRINTED = (
+    *("model.path", "model.revision", "lora.init", "judge.prompt_file"),
+    *("data.train", "data.dev", "data.test"),
 )
 # These leave the base model's evaluation valid, which may have taken hours.
 FREE_UNTIL_FIRST_STEP = (
@@ -77,6 +81,9 @@ def check_resumable(plan: Plan) -> None:
             f"train.rounds is {plan.recipe.train.rounds}, but {run.path} is past that. "
             f"Resume with --train.rounds {earlier.train.rounds} or more."
         )
+    _require_saved_state(plan, record)
+    for round_ in evaluated_rounds(run):
+        require_scores_of(run, round_)
 
 
 def record_run(plan: Plan) -> RunRecord:
@@ -98,14 +105,33 @@ def record_run(plan: Plan) -> RunRecord:
     return record
 
 
+def _require_saved_state(plan: Plan, record: RunRecord) -> None:
+    """Steps that are taken again need not give the same weights, so no result may be ahead."""
+    run, steps_per_round = plan.folder, plan.recipe.train.steps_per_round
+    step, _ = furthest_state(run, record.id)
+    ahead = [run.checkpoint(n) for n in run.saved_rounds if n * steps_per_round > step]
+    ahead += [
+        run.evaluation(n, "test").parent
+        for n in run.rounds_with_videos
+        if n * steps_per_round > step
+    ]
+    if ahead:
+        raise InputError(
+            f"The saved state in {run.latest.parent} ends at step {step}, but the run has later "
+            "results. Restore the missing checkpoints. Or, to train again from that step, move "
+            f"these out of the run: {', '.join(map(str, ahead))}."
+        )
+
+
 def _changed_settings(plan: Plan, record: RunRecord, earlier: Recipe) -> Iterator[str]:
-    has_taken_a_step = plan.folder.latest.exists()
-    free = FREE if has_taken_a_step else FREE + FREE_UNTIL_FIRST_STEP
+    has_trained, free = plan.folder.has_trained, FREE + FINGERPRINTED
+    if not has_trained:
+        free += FREE_UNTIL_FIRST_STEP
     old, new = _by_key(earlier), _by_key(plan.recipe)
     for key in new:
         if not key.startswith(free) and old.get(key) != new[key]:
             yield f"{key} was {old.get(key)!r} and is now {new[key]!r}"
-    if has_taken_a_step:
+    if has_trained:
         yield from _changed_terms(plan, record.reward_code, earlier)
 
 
@@ -124,9 +150,8 @@ def _changed_terms(plan: Plan, old_code: Mapping[str, str], earlier: Recipe) -> 
 
 
 def _changed_inputs(plan: Plan, record: RunRecord) -> list[str]:
-    return [
-        f"{what} changed" for what, now in plan.inputs.items() if now != record.inputs.get(what)
-    ]
+    old, new = record.inputs, plan.inputs
+    return [f"{what} changed" for what in old | new if old.get(what) != new.get(what)]
 
 
 def _by_key(recipe: Recipe) -> dict[str, Any]:

@@ -11,16 +11,16 @@ from labinstruct.eval.entries import Reader
 from labinstruct.eval.run import Scores
 from labinstruct.extras import require_extra
 from labinstruct.progress import default_logging
-from labinstruct.runs.folder import best_round
+from labinstruct.runs.folder import best_round, evaluated_rounds
 from labinstruct.runs.results import open_round
 
 
 @dataclass(frozen=True)
 class TrainResult:
     folder: Path
-    dev: list[Scores]
-    """The scores of each round. Round 0 is the model before training."""
-    test: list[Scores]
+    dev: dict[int, Scores]
+    """The scores by round. Round 0 is the model before training."""
+    test: dict[int, Scores]
     best_round: int
     """The round whose checkpoint is best on dev."""
     checkpoint: Path
@@ -67,10 +67,10 @@ def train(
         world.close()
     gc.collect()  # in a notebook, the next call needs the GPU's memory
 
-    def scores(split: str) -> list[Scores]:
-        rounds = range(plan.recipe.train.rounds + 1)
+    def scores(split: str) -> dict[int, Scores]:
+        rounds = evaluated_rounds(plan.folder)
         entries = {n: open_round(plan.folder, n, Reader(), split) for n in rounds}
-        return [Scores.of(entries[n].board, plan.folder.evaluation(n, split)) for n in rounds]
+        return {n: Scores.of(entries[n].board, plan.folder.evaluation(n, split)) for n in rounds}
 
     best = best_round(plan.folder) or 0
     return TrainResult(

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import torch
 
 from labinstruct.benchmark.contamination import mark
-from labinstruct.caveats import texts
+from labinstruct.caveats import CHOSEN_BY_TEST, texts
 from labinstruct.distributed.torch_world import TorchWorld
 from labinstruct.errors import InputError
 from labinstruct.eval.evaluation import SCORES
@@ -107,10 +107,12 @@ def _require_one_folder(steps_taken: list[int], plan: Plan) -> None:
 
 def _fully_judged_rounds(plan: Plan, steps_taken: int) -> set[int]:
     metrics_file = MetricsFile(plan.folder.metrics)
-    if not plan.recipe.second_judge:
-        return metrics_file.fully_judged_rounds(steps_taken, [*plan.held_out])
-    rounds = metrics_file.fully_judged_rounds(steps_taken, [*plan.held_out, SECOND_DEV])
-    return {n for n in rounds if (plan.second_evaluation(n).folder / SCORES).exists()}
+    splits = [*plan.held_out, SECOND_DEV] if plan.recipe.second_judge else [*plan.held_out]
+    return {
+        round_
+        for round_ in metrics_file.fully_judged_rounds(steps_taken, splits)
+        if all((plan.folder.evaluation(round_, split) / SCORES).exists() for split in splits)
+    }
 
 
 def _announce(plan: Plan, world: TorchWorld, steps_taken: int) -> None:
@@ -118,6 +120,8 @@ def _announce(plan: Plan, world: TorchWorld, steps_taken: int) -> None:
         logger.info(f"The transformer is sharded over {world.size} processes.")
     if (idle := world.size - plan.recipe.rollout.tasks_per_step) > 0:
         logger.warning(f"{idle} processes get no group. Raise rollout.tasks_per_step.")
+    if not plan.recipe.data.dev:
+        logger.info(f"{len(plan.held_out['dev'])} tasks of data.train are held out as dev.")
     if steps_taken:
         logger.info(f"Resuming after step {steps_taken}.")
 
@@ -133,9 +137,13 @@ def _start_logging(
         notes.insert(0, judges_note)
     if plan.leaks:
         mark(plan.folder.path, plan.leaks)
+    if plan.overlap_with_test:
+        mark(plan.folder.path, plan.overlap_with_test, CHOSEN_BY_TEST)
     record = record_run(plan)
     metrics_file = MetricsFile(plan.folder.metrics)
     metrics_file.rewind(steps_taken)
+    if gap := metrics_file.describe_gap(steps_taken):
+        logger.warning(gap)
     wandb = WandbLogger(plan.recipe, record.id, plan.folder.path, notes)
     stack.push(lambda error, *_: wandb.close(failed=error is not None))
     return RunLogger(plan, metrics_file, wandb)

@@ -1,5 +1,6 @@
 """The training loop. A round is some steps, a checkpoint, and an evaluation of dev and test."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,8 @@ from labinstruct.train.plan import Plan
 from labinstruct.train.policy import Policy
 from labinstruct.train.rollout import Rollouts
 from labinstruct.train.update import Updater, group_advantages, has_signal
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,10 @@ class Trainer:
             if weights_are_this_rounds and round_:
                 self._save_round(round_, last_step)
             if round_ not in fully_judged:
-                self._evaluate(round_, last_step, can_generate=weights_are_this_rounds)
+                if weights_are_this_rounds:
+                    self._evaluate(round_, last_step, can_generate=True)
+                else:
+                    self._evaluate_again(round_, last_step)
             if self.run_logger and weights_are_this_rounds:
                 self.run_logger.write_report()
                 self.checkpoints.prune(settings.keep_checkpoints)
@@ -89,8 +95,19 @@ class Trainer:
         if self.world.is_main and not self.plan.folder.checkpoint(round_).exists():
             self.checkpoints.save_round(round_, step)
 
+    def _evaluate_again(self, round_: int, step: int) -> None:
+        """Complete the evaluation of an earlier round, as far as its files allow."""
+        run, initial = self.plan.folder, self.plan.recipe.lora.init
+        if self.world.broadcast(lambda: run.is_evaluated(round_)):
+            self._evaluate(round_, step, can_generate=False)
+        elif round_ == 0 or run.checkpoint(round_).exists():
+            with self.checkpoints.weights_of(round_, Path(initial) if initial else None):
+                self._evaluate(round_, step, can_generate=True)
+        elif self.world.is_main:
+            logger.warning(f"Round {round_} has lost both its evaluation and its checkpoint.")
+
     def _evaluate(self, round_: int, step: int, can_generate: bool) -> None:
-        """For a round whose weights are gone, only the unjudged videos are judged again."""
+        """Without `can_generate`, only the unjudged videos are judged again."""
         started, settings = perf_counter(), self.plan.recipe.eval
         evaluations = {split: self.plan.evaluation(round_, split) for split in self.plan.held_out}
         if can_generate:

@@ -59,6 +59,7 @@ class Updater:
         learning_rate = self._learning_rate(step)
         self.optimizer.param_groups[0]["lr"] = learning_rate
 
+        before = self._sample_of_weights()
         measured: list[Measurement] = []
         for update in range(updates):
             minibatch = slots[update::updates]
@@ -70,6 +71,9 @@ class Updater:
             measured.append(("grad_norm", self.apply_gradients()))
         self.optimizer.zero_grad()  # the next rollouts can use the memory
         self._objective.finish_step()
+        if updates:
+            change = (self._sample_of_weights() - before).norm() / before.norm()
+            measured.append(("adapter_change", change.item()))
 
         by_name = defaultdict(list)
         for name, value in self._world.gather(measured):
@@ -88,6 +92,10 @@ class Updater:
             )
         self.optimizer.step()
         return norm.item()
+
+    def _sample_of_weights(self) -> torch.Tensor:
+        """Copy a hundredth of the adapter, since a whole copy can take a gigabyte."""
+        return torch.cat([weight.detach().flatten()[::101] for weight in self._weights])
 
     def _learning_rate(self, step: int) -> float:
         settings = self._settings

@@ -10,7 +10,12 @@ from labinstruct.benchmark.task import Task
 from labinstruct.errors import InputError
 from labinstruct.eval.entries import Entry
 from labinstruct.eval.report.document import Cell, Document, Number, Record, Table
-from labinstruct.eval.report.score_tables import interval_note, judge_notes, metrics_table
+from labinstruct.eval.report.score_tables import (
+    instruction_notes,
+    interval_note,
+    judge_notes,
+    metrics_table,
+)
 from labinstruct.eval.samples import Metrics
 from labinstruct.eval.scoreboard import Scoreboard
 from labinstruct.eval.summary import (
@@ -124,6 +129,7 @@ class Comparison:
         notes = [note for board in boards for note in board.notes]
         if boards[0].judges != boards[1].judges:
             notes.insert(0, "The judges differ, so they may cause a difference in the scores.")
+        notes = [*instruction_notes(boards), *notes]
         if not is_whole_benchmark(self.tasks):
             notes.append(describe_coverage(self.tasks))
         if alone := len(boards[0].judged.keys() ^ boards[1].judged.keys()):

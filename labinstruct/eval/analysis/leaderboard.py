@@ -17,7 +17,7 @@ from labinstruct.eval.analysis.published import (
 from labinstruct.eval.analysis.statistics import ranks
 from labinstruct.eval.entries import Entry
 from labinstruct.eval.report.document import Cell, Document, Number, Record, Table
-from labinstruct.eval.report.score_tables import interval_note, judge_notes
+from labinstruct.eval.report.score_tables import instruction_notes, interval_note, judge_notes
 from labinstruct.eval.summary import VIEW_TITLES, VIEWS, Summary, shown_summaries, views_to_json
 from labinstruct.reward.scoring import METRICS
 
@@ -161,7 +161,7 @@ def _by_overall(row: Row) -> list[float]:
 
 def _warnings(entries: Sequence[Entry]) -> list[str]:
     boards = [entry.board for entry in entries]
-    notes = []
+    notes = instruction_notes(boards)
     if any(a.judges != b.judges for a, b in combinations(boards, 2)):
         notes.append("These models had different judges, which may affect their order.")
     scored = {frozenset((t.id, t.checklist) for t in b.tasks if t.id in b.judged) for b in boards}

@@ -1,5 +1,6 @@
 """The documents that `score` and `explain` print, and the tables that other documents share."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import astuple
 
@@ -109,7 +110,17 @@ def items_table(board: Scoreboard, title: str = "Items by dimension") -> Table:
 def notes_on(boards: Sequence[Scoreboard]) -> list[str]:
     notes = dict.fromkeys(note for board in boards for note in board.notes)
     summaries = (summary for board in boards for summary in board.views.values())
-    return [*notes, *judge_notes(boards), interval_note(summaries)]
+    return [*instruction_notes(boards), *notes, *judge_notes(boards), interval_note(summaries)]
+
+
+def instruction_notes(boards: Iterable[Scoreboard]) -> list[str]:
+    given = {pair for board in boards for pair in board.instructions.items()}
+    if unlike := sum(count > 1 for count in Counter(task for task, _ in given).values()):
+        return [
+            "The models were given different instructions, which may cause a difference in the "
+            f"scores. Tasks affected: {unlike}."
+        ]
+    return []
 
 
 def judge_notes(boards: Iterable[Scoreboard]) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from labinstruct.errors import InputError
 from labinstruct.files import check_format, read_json, staged
-from labinstruct.models.base import differences
+from labinstruct.origin import differences
 from labinstruct.schema import Record, validate
 
 FORMAT = 1

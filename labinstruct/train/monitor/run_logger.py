@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
+from datetime import timedelta
 from statistics import fmean
 
 from labinstruct.errors import InputError
@@ -12,6 +13,7 @@ from labinstruct.eval.scoreboard import Scoreboard
 from labinstruct.eval.summary import VIEWS, mean_metrics
 from labinstruct.progress import printable
 from labinstruct.reward.terms import Reward
+from labinstruct.runs.diagnosis import diagnose
 from labinstruct.runs.metrics_file import MetricsFile, Row
 from labinstruct.runs.report import write_run_report
 from labinstruct.train.monitor.wandb_logger import WandbLogger, sample_table
@@ -20,6 +22,8 @@ from labinstruct.train.rollout import GroupRewards
 from labinstruct.train.update import Advantages, has_signal
 
 logger = logging.getLogger(__name__)
+
+RECENT_STEPS = 20
 
 
 @dataclass(frozen=True)
@@ -58,10 +62,8 @@ class RunLogger:
         self.metrics_file.add(row)
         self.wandb.log(row)
 
-        logger.info(
-            f"  step {step}: reward {metrics['reward']:.3f}, "
-            f"no signal in {metrics['no_signal_share']:.0%} of groups"
-        )
+        logger.info(self._step_line(row))
+        self._warn_if_not_learning(row)
         if failures := [reason for group in groups for reason in group.failures]:
             logger.warning(
                 f"  {len(failures)} of {videos} rollouts got no reward, and left their groups. "
@@ -87,13 +89,47 @@ class RunLogger:
         logger.info(f"Round {round_}, Overall: {', '.join(overalls)}")
         for alarm in self.plan.folder.alarms(round_):
             logger.warning(alarm)
-            self.wandb.alert(alarm)
+            self.wandb.alert("The reward and the second judge disagree", alarm)
+        self._warn_if_not_learning(row)
 
     def write_report(self) -> None:
         try:
             write_run_report(self.plan.folder, self.plan.folder.report, Reader())
         except InputError as error:  # a page that cannot be written must not end a run
             logger.warning(printable(f"The report was not written: {error}"))
+
+    def _step_line(self, row: Row) -> str:
+        parts = [
+            f"reward {row['train/reward']:.3f}",
+            f"no signal in {row['train/no_signal_share']:.0%} of groups",
+        ]
+        if "train/kl" in row:
+            parts.append(f"KL {row['train/kl']:.2g}")
+        if "train/grad_norm" in row:
+            parts.append(f"gradient norm {row['train/grad_norm']:.2g}")
+        left = timedelta(seconds=round(self._seconds_left(row)))
+        return f"  step {row['step']}: {', '.join(parts)}, {_seconds(row):.1f} s, {left} left"
+
+    def _seconds_left(self, now: Row) -> float:
+        rows = self.metrics_file.rows
+        steps = [_seconds(row) for row in rows if "time/rollout" in row]
+        # An evaluation that was resumed is short, so the longest one is the best guess.
+        evaluation = max(row.get("time/evaluation", 0) for row in rows)
+        rounds_left = self.plan.recipe.train.rounds - now["round"] + 1
+        return (
+            fmean(steps[-RECENT_STEPS:]) * (self.plan.steps - now["step"])
+            + rounds_left * evaluation
+        )
+
+    def _warn_if_not_learning(self, row: Row) -> None:
+        for finding in diagnose(self.metrics_file.rows, self.plan.recipe.model_dump()):
+            if finding.row == row:
+                logger.warning(finding.text)
+                self.wandb.alert(f"Not learning: {finding.symptom}", finding.text)
+
+
+def _seconds(step: Row) -> float:
+    return sum(step[f"time/{phase.name}"] for phase in fields(StepSeconds))
 
 
 def _reward_metrics(groups: Sequence[GroupRewards]) -> Row:

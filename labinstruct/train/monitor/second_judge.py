@@ -98,4 +98,6 @@ class SecondJudge:
 
 
 def _overalls(evaluation: Path) -> dict[str, float]:
+    if not (evaluation / SCORES).exists():
+        return {}
     return {task: scores["overall"] for task, scores in saved_scores(evaluation).tasks.items()}

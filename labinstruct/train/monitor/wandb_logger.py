@@ -73,8 +73,10 @@ class WandbLogger:
     def log(self, row: Mapping[str, Any]) -> None:
         self._run.log(dict(row))
 
-    def alert(self, text: str) -> None:
-        self._run.alert("The reward and the second judge disagree", text, level="WARN")
+    def alert(self, title: str, text: str) -> None:
+        """An alert reaches only those who are online and subscribed, so the summary has it too."""
+        self._run.alert(title, text, level="WARN")
+        self._run.summary[f"warning/{title}"] = text
 
     def close(self, failed: bool) -> None:
         self._run.finish(exit_code=int(failed))

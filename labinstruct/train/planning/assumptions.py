@@ -34,7 +34,8 @@ class Assumptions:
         data, assumed = recipe.data, {}
         # `author` writes both, so a training set without its dev set is a mistake.
         if not Path(data.train).exists():
-            missing = [name for name in TASKS_PER_LEVEL if not Path(getattr(data, name)).exists()]
+            given = [name for name in TASKS_PER_LEVEL if getattr(data, name)]
+            missing = [name for name in given if not Path(getattr(data, name)).exists()]
             for name in missing:
                 count = TASKS_PER_LEVEL[name]
                 assumed[name] = self._tasks(name, dict.fromkeys(Level, count))

@@ -60,6 +60,7 @@ def dry_run_evaluation(
     lora: Path | None,
     level: str | None,
     samples: int,
+    seed: int,
     only_prepared: bool,
     options: EvalOptions,
     hardware: Hardware,
@@ -71,7 +72,9 @@ def dry_run_evaluation(
             tasks = tasks_to_generate(data or Path(), level, only_prepared)
         options = assumptions.negative_prompt(options, model, options)
         judge, out = options.judge, out or assumptions.folder
-        generator, evaluation = prepare(model, lora, options, judge.identity(), tasks, samples, out)
+        generator, evaluation = prepare(
+            model, lora, options, judge.identity(), tasks, samples, seed, out
+        )
         forecast = Forecast(judge, judge.identity(), evaluation.folder)
         forecast.add_evaluation(evaluation, generator.params)
 

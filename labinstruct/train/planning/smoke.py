@@ -4,6 +4,7 @@ import logging
 import resource
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from itertools import count, cycle, islice
 from pathlib import Path
@@ -19,6 +20,7 @@ from labinstruct.errors import RunStopped
 from labinstruct.eval.evaluation import Evaluation
 from labinstruct.eval.generating import generate_videos
 from labinstruct.eval.judging import try_judge
+from labinstruct.files import locked
 from labinstruct.models.host_memory import require_host_memory
 from labinstruct.models.pipeline_generator import PipelineGenerator
 from labinstruct.models.settings import GenerationSettings
@@ -94,9 +96,10 @@ def smoke(recipe: Recipe, out: Path, allow_leaks: bool) -> Smoke | None:
     plan = Plan.of(recipe, out, allow_leaks)
     check_resumable(plan)
     world = TorchWorld.join(recipe.train.hang_timeout)
-    # A local second judge takes memory, so it is loaded although nothing is asked of it.
-    second = recipe.second_judge.open() if recipe.second_judge and world.is_main else None
-    measured = _measure(plan, recipe.judge.open(), world)
+    with locked(plan.folder.path) if world.is_main else nullcontext():
+        # A local second judge takes memory, so it is loaded although nothing is asked of it.
+        second = recipe.second_judge.open() if recipe.second_judge and world.is_main else None
+        measured = _measure(plan, recipe.judge.open(), world)
     del second
     world.close()
     return measured if world.is_main else None

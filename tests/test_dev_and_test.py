@@ -1,0 +1,72 @@
+"""Dev chooses the checkpoint, so it must be neither training data nor test data."""
+
+import json
+import shutil
+
+import pytest
+
+from labinstruct.train.plan import Plan
+from labinstruct.train.recipe_file import load_recipe
+from tests.support.data import edit_json, write_tasks
+
+CHOSEN = "Test chose the checkpoint"
+
+
+@pytest.fixture
+def without_dev(recipe, tmp_path):
+    """Twenty training tasks, two from each source video."""
+    recipe.write_text(recipe.read_text().replace('dev = "dev"\n', "").replace('"train"', '"many"'))
+    write_tasks(tmp_path / "many", "m", ["L1", "L2"] * 10)
+    for number, spec in enumerate(sorted(tmp_path.glob("many/specs/*"))):
+        edit_json(spec, lambda keys, n=number: keys.update(source_video_id=f"video{n // 2}"))
+    return recipe
+
+
+def test_dev_is_carved_from_training_by_source_whatever_the_seed(without_dev, run):
+    def splits(**keys):
+        plan = Plan.of(load_recipe(without_dev, keys), run.path)
+        return plan.training_tasks, plan.held_out["dev"]
+
+    training, dev = splits()
+    assert (len(training), len(dev)) == (16, 4)
+    sources = [{task.spec["source_video_id"] for task in tasks} for tasks in (training, dev)]
+    assert not sources[0] & sources[1]
+    assert splits(seed=7) == (training, dev)
+    assert len(splits(**{"data.dev_tasks": 2})[1]) == 2
+
+
+def test_a_run_without_a_dev_folder_trains_resumes_and_exports(
+    cli, train, run, without_dev, tmp_path
+):
+    result = train()
+    assert (result.status, "4 tasks of data.train are held out as dev" in result.err) == (0, True)
+    dev = json.loads((run.path / "eval/round-0001/dev/scores.json").read_text())
+    assert not dev["tasks"].keys() & {task.name for task in run.path.glob("rollouts/*/*/*/*")}
+    assert CHOSEN not in result.out + result.err
+    assert train().status == cli("export", run.path, "--out", tmp_path / "export").status == 0
+
+
+def test_tasks_of_one_source_cannot_be_divided(train, without_dev, tmp_path):
+    for spec in tmp_path.glob("many/specs/*"):
+        edit_json(spec, lambda keys: keys.update(source_video_id="one"))
+    result = train()
+    assert (result.status, "one source video" in result.err) == (2, True)
+
+
+def test_every_result_says_when_dev_overlaps_test(cli, train, run, tiny_wan, server, tmp_path):
+    [photo, _], [copy, _] = (sorted(tmp_path.glob(f"{s}/first_frames/*")) for s in ("test", "dev"))
+    shutil.copyfile(photo, copy)
+    trained, adapter = train(), tmp_path / "adapter"
+    assert trained.status == cli("export", run.path, "--out", adapter).status == 0
+    flags = ["--model", tiny_wan(), "--data", tmp_path / "test", "--out", tmp_path / "eval"]
+    flags += ["--lora", adapter, "--judge.model", "vlm", "--judge.base-url", server.url]
+    for text in (
+        trained.out,
+        cli("leaderboard", run.path).out,
+        cli("compare", f"{run.path}:0", run.path).out,
+        cli("eval", *flags).out,
+        (run.path / "report.html").read_text(),
+        (run.path / "eval/round-0001/test/scores.json").read_text(),
+        (adapter / "README.md").read_text(),
+    ):
+        assert text.count(CHOSEN)
