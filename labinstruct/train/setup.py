@@ -19,6 +19,7 @@ from labinstruct.runs.folder import SECOND_DEV, SECOND_JUDGE
 from labinstruct.runs.metrics_file import MetricsFile
 from labinstruct.train.checkpoint import Checkpoints
 from labinstruct.train.curriculum import Curriculum
+from labinstruct.train.evaluation import HeldOutEvaluator
 from labinstruct.train.monitor.run_logger import RunLogger
 from labinstruct.train.monitor.second_judge import SecondJudge
 from labinstruct.train.monitor.wandb_logger import WandbLogger
@@ -75,7 +76,9 @@ def run_training(plan: Plan, world: TorchWorld) -> None:
             updater=updater,
             checkpoints=checkpoints,
             run_logger=run_logger,
-            second_judge=second_judge,
+            held_out=HeldOutEvaluator(
+                plan, world, policy, evaluator, checkpoints, run_logger, second_judge
+            ),
         ).run(steps_taken, fully_judged)
 
 
