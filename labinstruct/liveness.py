@@ -9,6 +9,7 @@ MAX_HANG_TIMEOUT = 7 * 24 * 3600
 
 _progress = Event()
 _waits: list[object] = []
+_duties: list[object] = []
 
 
 def note_progress(*_: object) -> None:
@@ -27,8 +28,20 @@ def waiting() -> Iterator[None]:
         note_progress()
 
 
+@contextmanager
+def working() -> Iterator[None]:
+    """Mark work that another process waits for. If it hangs, no other thread's wait hides that."""
+    note_progress()
+    _duties.append(None)
+    try:
+        yield
+    finally:
+        _duties.pop()
+        note_progress()
+
+
 def made_progress() -> bool:
-    """Say whether this process has made progress since the last call, or is waiting."""
+    """Say whether this process has made progress since the last call, or is only waiting."""
     progressed = _progress.is_set()
     _progress.clear()
-    return progressed or bool(_waits)
+    return progressed or (bool(_waits) and not _duties)

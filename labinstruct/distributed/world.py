@@ -21,6 +21,9 @@ class World(Protocol):
     def assign(self, items: Sequence[T], cost: Callable[[T], float]) -> list[T]:
         """Return the items that this rank works on."""
 
+    def gather(self, items: Sequence[T]) -> list[T]:
+        """Return the items of all ranks, on every rank."""
+
     def broadcast(self, make: Callable[[], T]) -> T:
         """Call `make` on the main rank, and return its result on every rank."""
 
@@ -33,6 +36,9 @@ class SingleProcess:
     is_main = True
 
     def assign(self, items: Sequence[T], cost: Callable[[T], float]) -> list[T]:
+        return list(items)
+
+    def gather(self, items: Sequence[T]) -> list[T]:
         return list(items)
 
     def broadcast(self, make: Callable[[], T]) -> T:

@@ -4,7 +4,7 @@ import gc
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -39,6 +39,7 @@ from labinstruct.models.settings import (
 from labinstruct.progress import default_logging, printable
 from labinstruct.reward.judges import Identity, Judge
 from labinstruct.reward.judges.settings import JudgeSettings
+from labinstruct.reward.judges.shared import open_judge
 from labinstruct.reward.scoring import Score
 from labinstruct.schema import fold, nest, plain_values, validate
 
@@ -144,8 +145,8 @@ def evaluate(
             for warning in generator.warnings(tasks):
                 logger.warning(printable(warning))
 
-        opened = options.judge.open() if isinstance(judge, str) else judge
-        with options.judge.evaluator(opened, out, world.size) as evaluator:
+        opening = open_judge(options.judge, world) if isinstance(judge, str) else nullcontext(judge)
+        with opening as opened, options.judge.evaluator(opened, out, world.size) as evaluator:
             if world.is_main and not evaluation.scoreboard().judged:
                 try_judge(evaluator, params_per_level(tasks, generator.params))
             evaluation.share(world, generator).run(generator, evaluator, seed)

@@ -15,6 +15,7 @@ from labinstruct.files import locked, remove_leftovers
 from labinstruct.models.host_memory import require_host_memory
 from labinstruct.progress import printable
 from labinstruct.reward.evaluator import Evaluator
+from labinstruct.reward.judges.shared import open_judge
 from labinstruct.runs.folder import SECOND_DEV, SECOND_JUDGE
 from labinstruct.runs.metrics_file import MetricsFile
 from labinstruct.train.checkpoint import Checkpoints
@@ -46,7 +47,7 @@ def run_training(plan: Plan, world: TorchWorld) -> None:
         require_host_memory(plan.model, world.device, recipe.model.dtype, recipe.model)
         world.barrier()
 
-        judge = recipe.judge.open()
+        judge = stack.enter_context(open_judge(recipe.judge, world))
         evaluator = stack.enter_context(recipe.judge.evaluator(judge, plan.folder.path, world.size))
         second_judge = _open_second_judge(plan, stack) if world.is_main else None
         world.broadcast(lambda: _try_the_judge(plan, evaluator))

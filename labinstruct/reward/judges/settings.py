@@ -65,7 +65,8 @@ class JudgeChoice(Settings):
     concurrency: int = Field(4, ge=1, le=512)
     """Number of videos that each process judges at the same time."""
     device: str | None = None
-    """Device of a local judge, such as cuda:1. The default is the GPU, if there is one."""
+    """Device of a local judge, such as cuda:1, where a node's processes share one copy of it. By
+    default, each process loads a copy on its own GPU, if it has one."""
     cache: str | None = None
     """Folder of cached answers to share between commands. By default each --out has its own."""
 
@@ -101,6 +102,11 @@ class JudgeSettings(Limits, JudgeChoice):
     def is_local(self) -> bool:
         """Whether `model` is a Hub id or a folder, whose weights this process would load."""
         return self.kind == "local" and (self.model.count("/") == 1 or Path(self.model).is_dir())
+
+    @property
+    def has_own_device(self) -> bool:
+        """Whether a local judge is kept off the processes' GPUs. Plain "cuda" means those GPUs."""
+        return self.is_local and self.device not in (None, "", "cuda")
 
     def open(self) -> Judge:
         """Create the judge. A local judge loads its weights here."""

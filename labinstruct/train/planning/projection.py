@@ -201,7 +201,7 @@ def _local_judges_memory(
     """Return the bytes that local judges take on the same GPU, and notes on what is not counted."""
     total, notes = 0, []
     for judge in judges:
-        if judge and judge.is_local and not judge.device:
+        if judge and judge.is_local and not judge.has_own_device:
             total += (size := local_judge_bytes(judge.model))
             notes.append(
                 f"The peak includes {size / GB:.1f} GB for the weights of the local judge "

@@ -28,6 +28,7 @@ from labinstruct.progress import printable
 from labinstruct.reward.evaluator import Evaluator
 from labinstruct.reward.judges import Judge
 from labinstruct.reward.judges.settings import CACHE
+from labinstruct.reward.judges.shared import open_judge
 from labinstruct.runs.folder import RunFolder
 from labinstruct.train.config import Recipe
 from labinstruct.train.plan import Plan
@@ -99,7 +100,8 @@ def smoke(recipe: Recipe, out: Path, allow_leaks: bool) -> Smoke | None:
     with locked(plan.folder.path) if world.is_main else nullcontext():
         # A local second judge takes memory, so it is loaded although nothing is asked of it.
         second = recipe.second_judge.open() if recipe.second_judge and world.is_main else None
-        measured = _measure(plan, recipe.judge.open(), world)
+        with open_judge(recipe.judge, world) as judge:
+            measured = _measure(plan, judge, world)
     del second
     world.close()
     return measured if world.is_main else None
