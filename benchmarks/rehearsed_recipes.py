@@ -14,7 +14,7 @@ from labinstruct.train.recipe_file import load_recipe
 from tests.support.real_size import PIPELINES, write_configuration
 
 RECIPES = Path(__file__).parents[1] / "recipes"
-NODE = Hardware(gpus=6)  # as launch/node.sh trains
+NODE = Hardware(gpus=6)  # what a node of eight has left beside a judge on two
 
 
 def rehearse(name: str, scratch: Path) -> Projection:

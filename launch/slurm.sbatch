@@ -16,6 +16,10 @@
 #SBATCH --requeue
 set -euo pipefail
 
+# One dry run divides the GPUs for all nodes, so that each has as many training processes.
+split=$(launch/node.sh --show-gpus "$@")
+export $split
+
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 # A node joins once its judge is up, which may be long after another's if it downloads the weights.
 export RENDEZVOUS="--nnodes $SLURM_JOB_NUM_NODES --rdzv-backend c10d --rdzv-id $SLURM_JOB_ID \

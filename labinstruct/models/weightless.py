@@ -44,14 +44,18 @@ def load_weightless(
         return load_family(replace(model, name=str(folder)), device, dtype, unchecked)
 
 
-def local_judge_bytes(name: str) -> int:
-    """Return the size of a local judge's weights, in the dtype in which they are stored."""
-    config = transformers.AutoConfig.from_pretrained(name)
+def weightless_judge(name: str) -> Any:
+    """Build a vision-language model on the meta device, in the dtype in which it is stored."""
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     dtype = config.dtype or config.get_text_config().dtype
     with init_empty_weights():
         judge = transformers.AutoModelForImageTextToText.from_config(config, dtype=dtype)
     judge.tie_weights()
-    return weight_bytes(judge)
+    return judge
+
+
+def local_judge_bytes(name: str) -> int:
+    return weight_bytes(weightless_judge(name))
 
 
 def weight_bytes(network: torch.nn.Module) -> int:

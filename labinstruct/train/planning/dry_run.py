@@ -19,6 +19,7 @@ from labinstruct.train.config import Recipe
 from labinstruct.train.plan import Plan
 from labinstruct.train.planning.assumptions import Assumptions
 from labinstruct.train.planning.hardware import Hardware
+from labinstruct.train.planning.judge_load import JudgeLoad, Phase
 from labinstruct.train.planning.workload import Workload
 from labinstruct.train.resuming import check_resumable
 
@@ -49,7 +50,13 @@ def dry_run_training(
         from labinstruct.train.planning.projection import project_training  # slow to import
 
         projection, notes = _attempt(lambda: project_training(plan, hardware))
-        return DryRun(*_describe(workload, projection, assumptions.notes + workload.notes + notes))
+        phases = [
+            Phase(workload.training.usage, _flops(projection, "rollouts", "decoding")),
+            Phase(workload.evaluation.usage, _flops(projection, "evaluation")),
+        ]
+        load = JudgeLoad.of(recipe.judge, phases, hardware)
+        notes = assumptions.notes + workload.notes + notes
+        return DryRun(*_describe(workload, projection, load, notes))
 
 
 def dry_run_evaluation(
@@ -88,7 +95,10 @@ def dry_run_evaluation(
                 lambda: project_evaluation(local, lora, evaluation, judge, hardware)
             )
             notes += more
-        return DryRun(*_describe(forecast, projection, notes), forecast.unreadable)
+        unjudged = 1 - forecast.already_judged / forecast.videos  # the usage is only of these
+        phase = Phase(forecast.usage, unjudged * _flops(projection, "evaluation"))
+        load = JudgeLoad.of(judge, [phase], hardware)
+        return DryRun(*_describe(forecast, projection, load, notes), forecast.unreadable)
 
 
 def plan_with(assumptions: Assumptions, recipe: Recipe, out: Path, allow_leaks: bool) -> Plan:
@@ -121,10 +131,18 @@ def _attempt(project: Callable[[], "Projection"]) -> "tuple[Projection | None, l
     return projection, list(projection.notes)
 
 
+def _flops(projection: "Projection | None", *phases: str) -> float:
+    return sum(projection.flops[phase] for phase in phases) if projection else 0
+
+
 def _describe(
-    cost: Workload | Forecast, projection: "Projection | None", notes: list[str]
+    cost: Workload | Forecast,
+    projection: "Projection | None",
+    load: JudgeLoad | None,
+    notes: list[str],
 ) -> tuple[dict[str, Any], str]:
     rehearsal = projection.to_json() if projection else None
-    lines = [str(part) for part in (cost, projection) if part]
-    document = cost.to_json() | {"rehearsal": rehearsal, "notes": notes}
+    lines = [str(part) for part in (cost, projection, load) if part]
+    served = load.to_json() if load else None
+    document = cost.to_json() | {"rehearsal": rehearsal, "served_judge": served, "notes": notes}
     return document, "\n".join([*lines, *map(printable, notes)])
