@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from labinstruct.distributed.torch_world import TorchWorld
+from labinstruct.runs.folder import FINAL
 from labinstruct.train.plan import Plan
 from labinstruct.train.planning.assumptions import Assumptions
 from labinstruct.train.planning.dry_run import plan_with
@@ -24,8 +25,8 @@ from tests.support.wan_5b import REAL, save_wan_5b
 
 RECIPE = Path(__file__).parents[1] / "recipes" / "wan2.2-ti2v-5b.toml"
 GROUP = 2
-# The recipe's rollouts at Level 2, and a few steps of an evaluation video at Level 1.
-BRIEF = {"rollout.group_size": GROUP, "eval.steps": 4, "model.dtype": "bfloat16"}
+# The recipe's rollouts at Level 2, and a few steps of a final evaluation video at Level 1.
+BRIEF = {"rollout.group_size": GROUP, "final_eval.steps": 4, "model.dtype": "bfloat16"}
 
 
 class Stopwatch:
@@ -58,7 +59,7 @@ def compare(model: Path, scratch: Path, device: torch.device, keys: Mapping[str,
         plan.model,
         plan.recipe,
         {long.level: (long, plan.rollout_params(long))},
-        {short.level: (short, plan.evaluation_params(short))},
+        {short.level: (short, plan.evaluation_plan(FINAL).params(short))},
     )
     group = rehearsal.groups[long.level]
     rehearsed = {
@@ -100,7 +101,7 @@ def _measure(plan: Plan, device: torch.device) -> Stopwatch:
         for loss in policy.objective.losses(flow, trajectories, advantages, on_policy=False):
             loss.values.sum().backward()
     with watch.timing("evaluation"):
-        family.generate(short, plan.evaluation_params(short), seed=0)
+        family.generate(short, plan.evaluation_plan(FINAL).params(short), seed=0)
     return watch
 
 

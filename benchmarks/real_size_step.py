@@ -38,6 +38,7 @@ BRIEF = {
     "rollout": VIDEO | {"tasks_per_step": 1, "group_size": 4, "window_size": 1},
     "train": {"rounds": 1, "steps_per_round": 1, "updates_per_step": 1},
     "eval": VIDEO,
+    "final_eval": VIDEO,
     "wandb": {"mode": "offline"},
 }
 

@@ -28,10 +28,13 @@ SEE_ALSO = {
     "reward.terms": "See [the built-in terms](training.md#the-reward), and "
     "[how to write your own](extending.md#reward-terms).",
     "train": "See [Objectives](training.md#objectives).",
+    "eval": "See [Evaluation](training.md#evaluation).",
+    "final_eval": "See [The final evaluation](training.md#the-final-evaluation).",
 }
 VIDEO_SETTINGS = (
-    "`[rollout]` and `[eval]` each take these keys, and so does a model's `generation.toml`. "
-    "A key that is not set comes from [the model's defaults](models.md#settings)."
+    "`[rollout]`, `[eval]` and `[final_eval]` each take these keys, and so does a model's "
+    "`generation.toml`. A key that is not set comes from "
+    "[the model's defaults](models.md#settings)."
 )
 
 

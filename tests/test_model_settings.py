@@ -52,7 +52,7 @@ def offline_hub(cache, monkeypatch):
 
 
 def without_negative_prompt(file):
-    keys = {f"{table}.negative_prompt_file": None for table in ("rollout", "eval")}
+    keys = {f"{table}.negative_prompt_file": None for table in ("rollout", "eval", "final_eval")}
     return load_recipe(file, keys)
 
 
@@ -161,7 +161,8 @@ def test_each_model_has_a_recipe_with_legal_settings(name):
     [recipe] = [recipe for recipe in recipes if recipe.model.path == HUB[name][0]]
     model = Model.find(recipe.model.path)
     assert model.complete(recipe.rollout, "rollout.").frames == model.defaults.frames
-    assert model.complete(recipe.eval, "eval.").of_videos() == model.defaults.of_videos()
+    assert model.complete(recipe.eval, "eval.").frames == model.defaults.frames
+    assert model.complete(recipe.final_eval).of_videos() == model.defaults.of_videos()
 
 
 @pytest.mark.parametrize("name", HUB)
@@ -169,6 +170,7 @@ def test_a_recipe_names_a_file_if_no_library_has_the_vendors_negative_prompt(nam
     recipes = [load_recipe(file, {}) for file in RECIPES.glob("*.toml")]
     [recipe] = [recipe for recipe in recipes if recipe.model.path == HUB[name][0]]
     assert recipe.rollout.negative_prompt_file == recipe.eval.negative_prompt_file
+    assert recipe.final_eval.negative_prompt_file == recipe.eval.negative_prompt_file
     assert bool(recipe.eval.negative_prompt_file) == name.startswith(("wan", "cosmos"))
 
 

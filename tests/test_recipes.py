@@ -69,3 +69,22 @@ def test_the_shipped_recipes_load():
     loaded = [load_recipe(path, {}) for path in (ROOT / "recipes").glob("*.toml")]
     assert loaded
     assert all(recipe.grpo.ratio_tolerance < recipe.grpo.clip for recipe in loaded)
+
+
+@pytest.mark.parametrize("file", sorted(ROOT.glob("recipes/*.toml")), ids=lambda file: file.stem)
+def test_a_shipped_recipe_evaluates_rounds_like_rollouts_and_the_result_like_the_paper(file):
+    recipe = load_recipe(file, {})
+    for key in ("height", "width", "steps"):
+        assert getattr(recipe.eval, key) == getattr(recipe.rollout, key)
+        assert getattr(recipe.final_eval, key) is None
+    assert (recipe.eval.test_every, recipe.eval.limit, recipe.final_eval.limit) == (1, None, None)
+
+
+@pytest.mark.parametrize("heading", ["[final_eval]", "[ Final-Eval ]"])
+def test_the_final_evaluation_needs_only_its_heading(recipe, tmp_path, heading):
+    assert load_recipe(recipe, {}).final_eval is None
+    asked = load_recipe(recipe, {"final_eval": {}})
+    recipe.write_text(f"{recipe.read_text()}\n{heading}\n")
+    save_recipe(tmp_path / "saved.toml", load_recipe(recipe, {}))
+    assert asked.final_eval is not None
+    assert load_recipe(tmp_path / "saved.toml", {}) == asked

@@ -33,6 +33,7 @@ def rehearse(train):
     [
         ("a14b", "--rollout.guidance 3 --rollout.window-start 1 --rollout.batch-size 3"),
         ("5b", "--train.objective nft --model.gradient-checkpointing true --eval.samples 2"),
+        ("a14b", "--eval.height 16 --eval.width 16 --final-eval.samples 2 --final-eval.limit 1"),
         ("2.1", "--grpo.kl 0 --rollout.keep-encodings false"),
         ("ltx", "--rollout.guidance 3"),
         ("cosmos", "--train.objective nft"),

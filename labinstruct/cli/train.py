@@ -13,7 +13,7 @@ from labinstruct.eval.evaluation import saved_scores
 from labinstruct.eval.report.document import Document
 from labinstruct.eval.report.score_tables import scores_document
 from labinstruct.extras import require_extra
-from labinstruct.runs.folder import SECOND_DEV, SECOND_JUDGE, RunFolder
+from labinstruct.runs.folder import FINAL, SECOND_DEV, SECOND_JUDGE, RunFolder, reported_split
 from labinstruct.runs.report import before_and_after
 from labinstruct.train import TrainResult, train
 from labinstruct.train.config import Recipe
@@ -48,8 +48,8 @@ def run(
             the projected hours, and saves a contact sheet of the videos.
         allow_leaks: Train even if held-out tasks leak into the training set. Every result of the
             run is then marked as contaminated.
-        json: Print the result as one JSON document. For a full run, that is the last round's test
-            scores.
+        json: Print the result as one JSON document. For a full run, that is the test scores of the
+            final evaluation, or of the last round if the recipe has no [final_eval].
     """
     if dry_run and smoke:
         raise InputError("--dry-run loads no weights, and --smoke does. Give one of them.")
@@ -76,7 +76,7 @@ def print_result(result: TrainResult, as_json: bool) -> int:
         return 0
     run = RunFolder(result.folder)
     recipe = load_recipe(run.recipe_file, {})
-    Output(json=as_json).show(_before_and_after(run))
+    Output(json=as_json).show(_before_and_after(run, max(result.final or result.test)))
     print_usage(recipe.judge, run.path)
     if recipe.second_judge:
         print_usage(recipe.second_judge, run.path / SECOND_JUDGE, "The second judge")
@@ -84,9 +84,11 @@ def print_result(result: TrainResult, as_json: bool) -> int:
     return list_unjudged(_unjudged(result, has_second_judge=bool(recipe.second_judge)))
 
 
-def _before_and_after(run: RunFolder) -> Document:
-    before, after = before_and_after(run, Reader())
-    scores = scores_document(after.board, f"The test set: {after.name}")
+def _before_and_after(run: RunFolder, round_: int) -> Document:
+    before, after = before_and_after(run, Reader(), round_)
+    is_final = reported_split(run, (0, round_)) == FINAL
+    title = "The test set, in the final evaluation" if is_final else "The test set"
+    scores = scores_document(after.board, f"{title}: {after.name}")
     if not can_be_paired(before, after):
         return scores
     change = Comparison(before, after)
@@ -96,7 +98,8 @@ def _before_and_after(run: RunFolder) -> Document:
 def _unjudged(result: TrainResult, has_second_judge: bool) -> Mapping[str, str]:
     reasons: dict[str, str] = {}
     for round_, dev in result.dev.items():
-        by_split = {"dev": dev.unjudged, "test": result.test[round_].unjudged}
+        splits = {"dev": result.dev, "test": result.test, FINAL: result.final}
+        by_split = {name: of[round_].unjudged for name, of in splits.items() if round_ in of}
         if has_second_judge:
             by_split[SECOND_DEV] = saved_scores(dev.folder / SECOND_JUDGE).unjudged
         for split, unjudged in by_split.items():

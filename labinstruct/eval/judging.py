@@ -92,9 +92,9 @@ def try_judge(evaluator: Evaluator, planned: Sequence[tuple[Task, GenerationPara
     """Check that the judge answers, before any time is spent on generating.
 
     The test video is a still image as long as the longest planned video, because servers limit the
-    number of images in a request.
+    number of images in a request. Among videos of that length, it has the largest one's size.
     """
-    task, params = max(planned, key=lambda each: each[1].frames / each[1].fps)
+    task, params = max(planned, key=lambda each: (each[1].frames / each[1].fps, each[1].pixels))
     still = np.asarray(params.fit(task.photo()))
     clip = Clip(np.broadcast_to(still, (params.frames, *still.shape)), params.fps)
     try:

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from labinstruct.caveats import Caveat, CaveatKind
-from labinstruct.runs.folder import RunFolder
+from labinstruct.runs.folder import FINAL, RunFolder
 from labinstruct.runs.metrics_file import MetricsFile, Row
 
 # Fewer groups than this can all tie, or all score 0, by chance.
@@ -111,15 +111,20 @@ def _no_movement(steps: Sequence[Row], recipe: Tables) -> str | None:
 
 
 def _weak_rollouts(steps: Sequence[Row], start: Row, recipe: Tables) -> str | None:
-    base = start.get(f"dev/{recipe['data'].get('level') or 'pooled'}/overall", 0)
+    # If dev is evaluated at the rollouts' size, only the final evaluation shows what that costs.
+    view = recipe["data"].get("level") or "pooled"
+    places = {"dev": "on dev", FINAL: "on test in the final evaluation"}
+    overalls = {split: start.get(f"{split}/{view}/overall", 0) for split in places}
+    split = max(overalls, key=overalls.__getitem__)
+    base = overalls[split]
     rollouts = _mean(steps, "pooled/overall")
     if rollouts > MIN_SHARE_OF_BASE * base or base - rollouts < MIN_FALL:
         return None
     return (
         f"The first rollouts are far worse than the model at its evaluation settings: Overall is "
-        f"{rollouts:.1f} in {_span(steps)}, and {base:.1f} on dev. Their settings may ruin the "
-        "videos. Look at them in rollouts/, and then raise rollout.steps, rollout.height and "
-        "rollout.width, or lower rollout.noise_level."
+        f"{rollouts:.1f} in {_span(steps)}, and {base:.1f} {places[split]}. Their settings may "
+        "ruin the videos. Look at them in rollouts/, and then raise rollout.steps, rollout.height "
+        "and rollout.width, or lower rollout.noise_level."
     )
 
 

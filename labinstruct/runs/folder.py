@@ -1,8 +1,10 @@
 """A run's folder: where its files are, what it recorded, and which round is best."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from pydantic import ConfigDict, Field
 
@@ -24,6 +26,9 @@ FORMAT = 1
 WEIGHTS = "the weights in model.path"
 INITIAL_ADAPTER = "the adapter in lora.init"
 HELD_OUT = ("dev", "test")
+FINAL = "final"
+"""The split that holds test at the settings of [final_eval]."""
+SCORED_SPLITS = (*HELD_OUT, FINAL)
 SECOND_JUDGE = "second_judge"
 SECOND_DEV = f"dev/{SECOND_JUDGE}"
 
@@ -78,6 +83,12 @@ class RunRecord(Record):
     """The Python snippet that loads the adapter, if the family has one."""
     objective: str | None = None
     """The objective's title."""
+    final_usage: str | None = None
+    """The same snippet as `usage`, with the settings of [final_eval]."""
+
+    def settings_of(self, split: str) -> dict[str, Any]:
+        """Return the table by which a split is evaluated. It is empty if the recipe lacks it."""
+        return getattr(self.recipe, "final_eval" if split == FINAL else "eval", None) or {}
 
     @property
     def dev_is_test(self) -> bool:
@@ -151,8 +162,19 @@ class RunFolder:
             caveats.append(CHOSEN_BY_TEST)  # an older run has no mark
         return caveats + [Caveat(kind=CaveatKind.ALARM, text=text) for text in self.alarms(round_)]
 
+    def has_scores(self, round_: int, split: str) -> bool:
+        return (self.evaluation(round_, split) / SCORES).exists()
+
     def is_evaluated(self, round_: int) -> bool:
-        return all((self.evaluation(round_, split) / SCORES).exists() for split in HELD_OUT)
+        """Dev is the only split that every round has."""
+        return self.has_scores(round_, "dev")
+
+    def skipped_test(self, round_: int) -> bool:
+        """Say whether a round lacks test scores because of eval.test_every, and not by a loss."""
+        if self.has_scores(round_, "test") or not (record := self.record()):
+            return False
+        rounds = record.recipe.model_dump()["train"]["rounds"]
+        return not is_tested(round_, rounds, record.settings_of("test").get("test_every", 1))
 
     def rollouts(self, round_: int, step: int) -> Path:
         return self.path / "rollouts" / f"round-{round_:04}" / f"step-{step:05}"
@@ -162,14 +184,34 @@ class RunFolder:
         return read_record(RunRecord, file, FORMAT) if file.exists() else None
 
 
-def evaluated_rounds(run: RunFolder) -> list[int]:
-    return [n for n in run.rounds_with_videos if run.is_evaluated(n)]
+def is_tested(round_: int, rounds: int, test_every: int) -> bool:
+    return round_ % test_every == 0 or round_ == rounds
 
 
-def require_scores_of(run: RunFolder, round_: int) -> None:
+def evaluated_rounds(run: RunFolder, split: str = "dev") -> list[int]:
+    return [n for n in run.rounds_with_videos if run.has_scores(n, split)]
+
+
+def reported_split(run: RunFolder, rounds: Iterable[int]) -> str:
+    """Return the split in which to show these rounds together, so that they share settings."""
+    return FINAL if all(run.has_scores(round_, FINAL) for round_ in rounds) else "test"
+
+
+def require_scores_of(run: RunFolder, round_: int, split: str = "dev") -> None:
     """Refuse a round whose scores are missing, or belong to another adapter than its own."""
     again = "Run the same `train` command again, which evaluates that round."
-    if not run.is_evaluated(round_):
+    if split == "test" and run.is_evaluated(round_) and run.skipped_test(round_):
+        tested = ", ".join(map(str, evaluated_rounds(run, "test")))
+        raise InputError(
+            f"Round {round_} of {run.path} has no test scores, because of eval.test_every. "
+            f"These rounds have them: {tested}."
+        )
+    if split == FINAL and not run.has_scores(round_, FINAL):
+        raise InputError(
+            f"Round {round_} of {run.path} has no final evaluation. With [final_eval], round 0 "
+            "gets one at the start of the run, and the round that dev chose at its end."
+        )
+    if not (run.is_evaluated(round_) and run.has_scores(round_, split)):
         raise InputError(f"The evaluation of round {round_} is missing from {run.path}. {again}")
     record = run.record()
     if record is None or (round_ and not run.checkpoint(round_).exists()):
@@ -180,12 +222,23 @@ def require_scores_of(run: RunFolder, round_: int) -> None:
     }
     if round_:
         expected["adapter"] = adapter_fingerprint(run.checkpoint(round_))
-    for split in HELD_OUT:
-        folder = run.evaluation(round_, split)
-        if (maker := saved_maker(folder)) and (changed := differences(maker, expected)):
+    for each in SCORED_SPLITS:
+        folder = run.evaluation(round_, each)
+        if not run.has_scores(round_, each) or not (maker := saved_maker(folder)):
+            continue
+        if changed := differences(maker, expected):
             raise InputError(
                 f"The scores in {folder} are not those of round {round_}'s weights: they were "
-                f"made with {changed}. Remove {folder.parent}. {again}"
+                f"made with {changed}. Remove {folder if each == FINAL else folder.parent}. {again}"
+            )
+        settings = record.settings_of(FINAL) if each == FINAL else {}
+        known = {
+            key: value for key, value in settings.items() if key in maker and value is not None
+        }
+        if changed := differences(maker, known):
+            raise InputError(
+                f"The scores in {folder} are not those of [final_eval]: they were made with "
+                f"{changed}. Remove {folder}. {again}"
             )
 
 

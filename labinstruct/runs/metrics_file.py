@@ -1,7 +1,6 @@
-"""A run's metrics.jsonl, which has one row for each step and one for each evaluation."""
+"""A run's metrics.jsonl, which has one row for each step and one for each evaluated round."""
 
 import json
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeAlias
 
@@ -22,14 +21,10 @@ class MetricsFile:
             raise InputError(f"{path} has a row that is not JSON ({error}). Remove it.") from None
 
     def evaluation(self, round_: int) -> Row | None:
-        return next((r for r in self.rows if r["round"] == round_ and "test/judged" in r), None)
+        return next((r for r in self.rows if r["round"] == round_ and _has_scores(r)), None)
 
-    def fully_judged_rounds(self, until: int, splits: Sequence[str]) -> set[int]:
-        return {
-            int(row["round"])
-            for row in self.rows
-            if row["step"] <= until and all(row.get(f"{s}/judge_failures") == 0 for s in splits)
-        }
+    def is_fully_judged(self, round_: int, split: str) -> bool:
+        return (self.evaluation(round_) or {}).get(f"{split}/judge_failures") == 0
 
     def describe_gap(self, steps_taken: int) -> str | None:
         logged = {row["step"] for row in self.rows if "train/reward" in row}
@@ -46,8 +41,8 @@ class MetricsFile:
         self._rewrite()
 
     def add(self, row: Row) -> None:
-        """A round's evaluation replaces an earlier one that left tasks unjudged."""
-        if "test/judged" in row and (earlier := self.evaluation(int(row["round"]))):
+        """Later scores of a round go into its row, and replace those of the same split."""
+        if _has_scores(row) and (earlier := self.evaluation(int(row["round"]))):
             earlier.update(row)
             self._rewrite()
             return
@@ -57,6 +52,10 @@ class MetricsFile:
 
     def _rewrite(self) -> None:
         write_text(self._path, "".join(map(_line, self.rows)))
+
+
+def _has_scores(row: Row) -> bool:
+    return any(key.endswith("/judged") for key in row)
 
 
 def _line(row: Row) -> str:

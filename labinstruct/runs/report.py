@@ -11,9 +11,17 @@ from labinstruct.eval.report.html_report import Background, write_report
 from labinstruct.eval.report.pages import PageKind
 from labinstruct.eval.summary import VIEW_TITLES, VIEWS, shown_views
 from labinstruct.runs.diagnosis import training_caveats
-from labinstruct.runs.folder import SECOND_DEV, RunFolder, RunRecord, best_round, evaluated_rounds
+from labinstruct.runs.folder import (
+    FINAL,
+    SCORED_SPLITS,
+    SECOND_DEV,
+    RunFolder,
+    RunRecord,
+    evaluated_rounds,
+    reported_split,
+)
 from labinstruct.runs.metrics_file import MetricsFile, Row
-from labinstruct.runs.results import open_round
+from labinstruct.runs.results import describe_settings, open_round, reported_round, stand_in_caveats
 
 COLLAPSE_METRICS = ("motion", "drift", "diversity")
 SAME_JUDGE = (
@@ -22,31 +30,37 @@ SAME_JUDGE = (
 )
 
 
-def before_and_after(run: RunFolder, reader: Reader, after: int | None = None) -> list[Entry]:
-    """Open round 0 and the round `after`, which is the last one by default."""
-    if after is None:
-        after = evaluated_rounds(run)[-1]
+def before_and_after(run: RunFolder, reader: Reader, after: int) -> list[Entry]:
+    """Open round 0 and the round `after`: their final evaluations, if both have one."""
     record = run.record()
     start = "Starting adapter" if record and record.recipe.lora.init else "Base model"
     names = {n: f"Round {n}" if n else start for n in (0, after)}
-    return [replace(open_round(run, n, reader), name=name) for n, name in names.items()]
+    split = reported_split(run, names)
+    return [replace(open_round(run, n, reader, split), name=name) for n, name in names.items()]
 
 
 def write_run_report(run: RunFolder, page: Path, reader: Reader, published: bool = False) -> None:
-    best = best_round(run) or 0
-    entries = before_and_after(run, reader, best)
-    facts, notes = {}, texts([*training_caveats(run), *_latest_caveats(run)])
+    shown, stand_in = reported_round(run), stand_in_caveats(run)
+    entries = before_and_after(run, reader, shown)
+    facts, notes = {}, texts([*stand_in, *training_caveats(run), *_latest_caveats(run)])
+    of_curves = ""
     if record := run.record():
         facts["Recipe"] = _recipe_summary(record)
-    if best:
-        last = evaluated_rounds(run)[-1]
-        facts["Checkpoint"] = f"Round {best} of {last}, the best checkpoint on the dev set"
+        if record.settings_of(FINAL):
+            split = reported_split(run, (0, shown))
+            source = "The final evaluation" if split == FINAL else "The rounds' evaluation"
+            facts["Scores"] = f"{source}, with {describe_settings(record, split)}"
+            of_curves = f", with {describe_settings(record, 'test')}"
+    if shown:
+        facts["Checkpoint"] = f"Round {shown} of {evaluated_rounds(run)[-1]}"
+        if not stand_in:
+            facts["Checkpoint"] += ", the best checkpoint on the dev set"
         notes.append(SAME_JUDGE)
     write_report(
         page,
         f"{run.path.resolve().name}: the test set",
         entries,
-        _charts(MetricsFile(run.metrics).rows, best),
+        _charts(MetricsFile(run.metrics).rows, shown, of_curves),
         published,
         kind=PageKind.RUN if page.parent.resolve() == run.path.resolve() else PageKind.REPORT,
         level=reader.level,
@@ -62,7 +76,7 @@ def background_of(entries: Sequence[Entry]) -> Background:
         run = next((run for run in map(RunFolder, folders) if run.record_file.exists()), None)
         if run and (record := run.record()):
             trained = [n for n in evaluated_rounds(run) if n]
-            if folders[0] in (run.evaluation(n, s) for n in trained for s in ("dev", "test")):
+            if folders[0] in (run.evaluation(n, s) for n in trained for s in SCORED_SPLITS):
                 recipes[entry.name] = _recipe_summary(record)
     return Background(
         {f"Recipe of {name}": recipe for name, recipe in recipes.items()},
@@ -89,7 +103,9 @@ def _recipe_summary(record: RunRecord) -> str:
     )
 
 
-def _charts(rows: Sequence[Row], shown_round: int) -> list[Chart]:
+def _charts(rows: Sequence[Row], shown_round: int, of_curves: str) -> list[Chart]:
+    """`of_curves` ends the titles of the held-out curves."""
+
     def points(*keys: str) -> list[tuple[float, ...]]:
         return sorted(tuple(row[key] for key in keys) for row in rows if keys[-1] in row)
 
@@ -98,7 +114,8 @@ def _charts(rows: Sequence[Row], shown_round: int) -> list[Chart]:
         keys = {VIEW_TITLES[view]: views[view] for view in ("pooled", "L1", "L2") if view in views}
         lines = {name: points("round", key) for name, key in keys.items()}
         bands = {name: points("round", f"{key}_low", f"{key}_high") for name, key in keys.items()}
-        return Chart(f"Overall on {split}", "round", lines, (0, 100), bands, shown_round or None)
+        title = f"Overall on {split}{of_curves}"
+        return Chart(title, "round", lines, (0, 100), bands, shown_round or None)
 
     def per_step(title: str, key: str, y_range: tuple[float, float] | None = None) -> Chart:
         return Chart(title, "step", {title: points("step", f"train/{key}")}, y_range)

@@ -3,37 +3,84 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
+from labinstruct.caveats import Caveat
 from labinstruct.errors import InputError
 from labinstruct.eval.entries import Entry, Reader
 from labinstruct.eval.evaluation import MANIFEST
-from labinstruct.runs.folder import RunFolder, best_round, evaluated_rounds, require_scores_of
+from labinstruct.runs.folder import (
+    FINAL,
+    RunFolder,
+    RunRecord,
+    best_round,
+    dev_overalls,
+    evaluated_rounds,
+    reported_split,
+    require_scores_of,
+)
 from labinstruct.schema import fold
 
-WITHIN_A_RUN = re.compile(r"(.*)/(?:eval|checkpoints)/round-(\d+)(?:/(dev|test))?")
+WITHIN_A_RUN = re.compile(r"(.*)/(?:eval|checkpoints)/round-(\d+)(?:/(dev|test|final))?")
 
 
-def open_results(reference: str, reader: Reader) -> list[Entry]:
-    path, choice = Path(reference), ""
-    if ":" in reference and not path.exists():
-        head, _, choice = reference.rpartition(":")
-        path = Path(head)
-    if RunFolder(path).record():
-        return [open_round(RunFolder(path), _round(RunFolder(path), choice.strip()), reader)]
-    within = WITHIN_A_RUN.fullmatch(path.resolve().as_posix())
-    if within and (run := RunFolder(Path(within[1]))).record():
-        return [open_round(run, _round(run, within[2]), reader, within[3] or "test")]
+@dataclass(frozen=True)
+class RoundReference:
+    run: RunFolder
+    choice: str
+    """The round as it was typed. It is empty for the round that stands for the run."""
+    split: str | None = None
 
+    @classmethod
+    def parse(cls, reference: str) -> Self | None:
+        path, choice = _path_and_choice(reference)
+        if RunFolder(path).record():
+            return cls(RunFolder(path), choice.strip())
+        within = WITHIN_A_RUN.fullmatch(path.resolve().as_posix())
+        if within and (run := RunFolder(Path(within[1]))).record():
+            return cls(run, within[2], within[3])
+        return None
+
+    def round(self) -> int:
+        run, choice = self.run, self.choice
+        if not (rounds := evaluated_rounds(run)):
+            raise InputError(f"{run.path} has no evaluated round yet. Let one finish.")
+        if not choice:
+            return reported_round(run)
+        if not choice.isdecimal() or int(choice) > rounds[-1]:
+            raise InputError(f"{run.path} has no evaluated round {choice}. Use 0 to {rounds[-1]}.")
+        return int(choice)
+
+    def open(self, reader: Reader, beside: Sequence[str]) -> Entry:
+        entry = open_round(self.run, self.round(), reader, self.split or self._shared_split(beside))
+        if self.choice:
+            return entry
+        return replace(entry, board=entry.board.with_caveats(stand_in_caveats(self.run)))
+
+    def _shared_split(self, beside: Sequence[str]) -> str:
+        """The rounds of one run that a command shows together have the same settings."""
+        others = filter(None, map(self.parse, beside))
+        same_run = [self, *(other for other in others if other.run.path.samefile(self.run.path))]
+        if any(each.split in ("dev", "test") for each in same_run):
+            return "test"
+        return reported_split(self.run, [each.round() for each in same_run])
+
+
+def open_results(reference: str, reader: Reader, beside: Sequence[str] = ()) -> list[Entry]:
+    """`beside` names the results that are shown with it."""
+    if round_ := RoundReference.parse(reference):
+        return [round_.open(reader, beside)]
+    path, choice = _path_and_choice(reference)
     entries = reader.entries(path)
     if not (chosen := [e for e in entries if not choice or fold(e.name) == fold(choice)]):
         raise InputError(f"{path} has no model {choice}. It has {_names(entries)}.")
     return chosen
 
 
-def open_one(reference: str, reader: Reader) -> Entry:
-    first, *others = entries = open_results(reference, reader)
+def open_one(reference: str, reader: Reader, beside: Sequence[str] = ()) -> Entry:
+    first, *others = entries = open_results(reference, reader, beside)
     if others:
         raise InputError(
             f"{reference} holds several models: {_names(entries)}. "
@@ -43,33 +90,73 @@ def open_one(reference: str, reader: Reader) -> Entry:
 
 
 def open_pair(first: str, second: str, reader: Reader) -> list[Entry]:
-    return _told_apart([(each, open_one(each, reader)) for each in (first, second)])
+    pair = (first, second)
+    return _told_apart([(each, open_one(each, reader, pair)) for each in pair])
 
 
 def open_all(references: Sequence[str], reader: Reader) -> list[Entry]:
-    return _told_apart([(r, e) for r in dict.fromkeys(references) for e in open_results(r, reader)])
+    unique = list(dict.fromkeys(references))
+    return _told_apart([(r, entry) for r in unique for entry in open_results(r, reader, unique)])
 
 
 def open_round(run: RunFolder, round_: int, reader: Reader, split: str = "test") -> Entry:
-    require_scores_of(run, round_)
+    require_scores_of(run, round_, split)
     folder, record = run.evaluation(round_, split), run.record()
     if record and not reader.data and not (folder / MANIFEST).exists():
-        reader = replace(reader, data=Path(getattr(record.recipe.data, split)))
+        data = getattr(record.recipe.data, "test" if split == FINAL else split)
+        reader = replace(reader, data=Path(data))
     name = f"{run.path.resolve().name}:{round_}"
     if split == "dev":
         name += " on dev"
     entry = reader.evaluation(folder, name)
-    return replace(entry, board=entry.board.with_caveats(run.caveats(round_)))
+    caveats = run.caveats(round_) + (settings_caveats(record, split) if record else [])
+    return replace(entry, board=entry.board.with_caveats(caveats))
 
 
-def _round(run: RunFolder, choice: str) -> int:
-    if not (rounds := evaluated_rounds(run)):
-        raise InputError(f"{run.path} has no evaluated round yet. Let one finish.")
-    if not choice:
-        return best_round(run) or 0
-    if not choice.isdecimal() or int(choice) > rounds[-1]:
-        raise InputError(f"{run.path} has no evaluated round {choice}. Use 0 to {rounds[-1]}.")
-    return int(choice)
+def reported_round(run: RunFolder) -> int:
+    """Return the best round on dev. Until that has test scores, the best that has them."""
+    best = best_round(run) or 0
+    if not run.skipped_test(best):
+        return best
+    dev = dev_overalls(run)
+    tested = (n for n in evaluated_rounds(run, "test") if n and n in dev)
+    return max(tested, key=dev.__getitem__, default=0)
+
+
+def stand_in_caveats(run: RunFolder) -> list[Caveat]:
+    """Say if `reported_round` is not the round that dev chose."""
+    if (best := best_round(run) or 0) == (shown := reported_round(run)):
+        return []
+    text = (
+        f"Round {best} is the best on dev, but gets test scores only at the end of the run. "
+        f"Round {shown} is shown instead."
+    )
+    return [Caveat(text=text)]
+
+
+def settings_caveats(record: RunRecord, split: str) -> list[Caveat]:
+    """Say if the run has a final evaluation, and these scores are not from it."""
+    if split == FINAL or not record.settings_of(FINAL):
+        return []
+    text = (
+        f"These scores are from the rounds' evaluation ({describe_settings(record, split)}), and "
+        f"not from the final evaluation ({describe_settings(record, FINAL)}), which only round 0 "
+        "and, at the end of the run, the best round on dev get."
+    )
+    return [Caveat(text=text)]
+
+
+def describe_settings(record: RunRecord, split: str) -> str:
+    table = record.settings_of(split)
+    size = f"{table['width']} x {table['height']}" if table["height"] else "the default size"
+    return f"{table['steps']} steps at {size}"
+
+
+def _path_and_choice(reference: str) -> tuple[Path, str]:
+    if ":" in reference and not Path(reference).exists():
+        head, _, choice = reference.rpartition(":")
+        return Path(head), choice
+    return Path(reference), ""
 
 
 def _told_apart(named: Sequence[tuple[str, Entry]]) -> list[Entry]:

@@ -139,7 +139,7 @@ class TrainSettings(Settings):
     objective: ObjectiveName = "grpo"
     """The training objective. Its own keys are in the table of the same name."""
     rounds: int = Field(10, ge=1, le=9999)
-    """Number of rounds. Each ends with a checkpoint and an evaluation of dev and test."""
+    """Number of rounds. Each ends with a checkpoint and an evaluation."""
     steps_per_round: int = Field(20, ge=1)
     """Number of steps in a round. A step samples rollouts, rewards them and updates the adapter."""
     updates_per_step: int = Field(2, ge=1)
@@ -171,6 +171,25 @@ class EvalSettings(GenerationSettings):
     """Number of videos for each task."""
     seed: int = 0
     """Seed of the evaluation noise, which is the same in every round and in `labinstruct eval`."""
+    test_every: int = Field(1, ge=1)
+    """Evaluate test after every this many rounds. Round 0, the last round and the round that dev
+    chooses always get test scores. Dev is evaluated after every round."""
+    reuse_base: str | None = None
+    """Folder of another run, or of a `labinstruct eval`, whose evaluation of the base model is
+    copied instead of being made again. Its origin must match."""
+
+
+class FinalEvalSettings(GenerationSettings):
+    """With this table, test alone is evaluated twice more: the base model at the start, and the
+    round that dev chose at the end. The run reports those scores. No key comes from `[eval]`, so
+    an empty table gives the paper's settings."""
+
+    limit: int | None = Field(None, ge=1)
+    """Evaluate only this many tasks of test, taken from both levels."""
+    samples: int = Field(1, ge=1, le=MAX_SAMPLES)
+    """Number of videos for each task."""
+    seed: int = 0
+    """Seed of the evaluation noise, as in `labinstruct eval`."""
 
 
 class AlarmSettings(Settings):
@@ -224,6 +243,7 @@ class CommonRecipe(Settings):
     rollout: RolloutSettings = RolloutSettings()
     train: TrainSettings = TrainSettings()
     eval: EvalSettings = EvalSettings()
+    final_eval: FinalEvalSettings | None = None
     wandb: WandbSettings = WandbSettings()
 
     @model_validator(mode="after")

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 
@@ -11,12 +12,13 @@ from labinstruct.eval.evaluation import Evaluation
 from labinstruct.models.adapter_files import adapter_fingerprint
 from labinstruct.models.pipeline_generator import PipelineGenerator
 from labinstruct.reward.evaluator import Evaluator
-from labinstruct.runs.folder import SECOND_DEV
+from labinstruct.runs.folder import FINAL, SECOND_DEV, best_round
+from labinstruct.runs.metrics_file import MetricsFile
 from labinstruct.train.checkpoint import Checkpoints
 from labinstruct.train.failures import stop_if_too_many
 from labinstruct.train.monitor.run_logger import RunLogger
 from labinstruct.train.monitor.second_judge import SecondJudge
-from labinstruct.train.plan import Plan
+from labinstruct.train.plan import EvaluationPlan, Plan
 from labinstruct.train.policy import Policy
 
 logger = logging.getLogger(__name__)
@@ -34,48 +36,88 @@ class HeldOutEvaluator:
     second_judge: SecondJudge | None
     """Only the main rank has it, and only if the recipe names one."""
 
-    def evaluate_round(self, round_: int, step: int) -> None:
-        """Evaluate the round that has just ended."""
-        self._evaluate(round_, step, can_generate=True)
+    def evaluate_round(self, round_: int, has_its_weights: bool) -> None:
+        """Do what a round's evaluation still lacks. The policy may be past that round."""
+        for planned in self.plan.evaluation_plans:
+            splits, unscored = self.world.broadcast(partial(self._unfinished, round_, planned))
+            if has_its_weights and splits:
+                self._evaluate(round_, splits, to_generate=splits)
+            elif splits:
+                self._evaluate_earlier(round_, splits, unscored)
 
-    def complete_round(self, round_: int, step: int) -> None:
-        """Complete the evaluation of an earlier round, as far as its files allow."""
-        run, initial = self.plan.folder, self.plan.recipe.lora.init
-        if self.world.broadcast(lambda: run.is_evaluated(round_)):
-            self._evaluate(round_, step, can_generate=False)
-        elif round_ == 0 or run.checkpoint(round_).exists():
+    def evaluate_chosen_round(self) -> None:
+        """Give the round that dev chose the test scores that it lacks. Call it after the last."""
+        run, final = self.plan.folder, self.plan.final
+        if (chosen := self.world.broadcast(partial(best_round, run))) is None:
+            return
+        for split in ("test", FINAL) if final else ("test",):
+            if not self.world.broadcast(partial(run.has_scores, chosen, split)):
+                self._evaluate_earlier(chosen, [split], unscored=[split])
+                if self.run_logger:
+                    self.run_logger.write_report()
+        if self.run_logger and final:
+            self.run_logger.result(chosen)
+
+    def _unfinished(self, round_: int, planned: EvaluationPlan) -> tuple[list[str], list[str]]:
+        """Return the round's splits unless all are fully judged, and those that have no scores."""
+        run, due = self.plan.folder, self.plan.splits_of(round_)
+        splits = [
+            split for split in planned.splits if split in due or run.has_scores(round_, split)
+        ]
+        judged = [*splits, SECOND_DEV] if self.second_judge and "dev" in splits else splits
+        logged = MetricsFile(run.metrics)
+        if all(run.has_scores(round_, s) and logged.is_fully_judged(round_, s) for s in judged):
+            return [], []
+        return splits, [split for split in splits if not run.has_scores(round_, split)]
+
+    def _evaluate_earlier(self, round_: int, splits: list[str], unscored: list[str]) -> None:
+        """Generate the unscored splits with the round's own adapter, if that is still there."""
+        initial, checkpoint = self.plan.recipe.lora.init, self.plan.folder.checkpoint(round_)
+        if unscored and (round_ == 0 or self.world.broadcast(checkpoint.exists)):
             with self.checkpoints.weights_of(round_, Path(initial) if initial else None):
-                self._evaluate(round_, step, can_generate=True)
-        elif self.world.is_main:
-            logger.warning(f"Round {round_} has lost both its evaluation and its checkpoint.")
+                self._evaluate(round_, splits, to_generate=unscored)
+            return
+        if unscored and self.world.is_main:
+            logger.warning(
+                f"Round {round_} has lost both its evaluation and its checkpoint."
+                if "dev" in unscored
+                else f"Round {round_} cannot get test scores, because its checkpoint is gone."
+            )
+        if scored := [split for split in splits if split not in unscored]:
+            self._evaluate(round_, scored, to_generate=[])
 
-    def _evaluate(self, round_: int, step: int, can_generate: bool) -> None:
-        """Without `can_generate`, only the unjudged videos are judged again."""
-        started, recipe = perf_counter(), self.plan.recipe
-        evaluations = {split: self.plan.evaluation(round_, split) for split in self.plan.held_out}
-        if can_generate:
-            generator = self._generator(round_)
-            self._generate_and_judge([*evaluations.values()], generator, recipe.eval.seed)
-        elif self.world.is_main:
-            for whole in evaluations.values():
-                whole.judge_the_unjudged(self.evaluator)
+    def _evaluate(self, round_: int, splits: list[str], to_generate: list[str]) -> None:
+        """The splits share their settings. Of the others, only unjudged videos are judged again."""
+        started, planned = perf_counter(), self.plan.evaluation_plan(splits[0])
+        evaluations = {split: self.plan.evaluation(round_, split) for split in splits}
+        if to_generate:
+            generator = self._generator(round_, planned)
+            fresh = [evaluations[split] for split in to_generate]
+            self._generate_and_judge(fresh, generator, planned.settings.seed)
+        for split in splits:
+            if self.world.is_main and split not in to_generate:
+                evaluations[split].judge_the_unjudged(self.evaluator)
         self.world.barrier()
         if not self.run_logger:
             return
 
         boards = {split: evaluation.scoreboard() for split, evaluation in evaluations.items()}
-        if self.second_judge:
+        second_judge = self.second_judge if "dev" in splits else None
+        if second_judge:
             evaluations[SECOND_DEV] = self.plan.second_evaluation(round_)
-            boards[SECOND_DEV] = self.second_judge.judge(round_)
-        if can_generate:
-            for split, board in boards.items():
-                reasons, where = list(board.unjudged.values()), f"round {round_}'s {split} set"
-                stop_if_too_many(reasons, len(board.samples), where, recipe.reward)
+            boards[SECOND_DEV] = second_judge.judge(round_)
         for split, board in boards.items():
-            evaluations[split].save(board)
-        extra = self.second_judge.compare(round_) if self.second_judge else {}
-        extra["time/evaluation"] = perf_counter() - started
-        self.run_logger.evaluation(round_, step, boards, extra)
+            if ("dev" if split == SECOND_DEV else split) in to_generate:
+                reasons, where = list(board.unjudged.values()), f"round {round_}'s {split} set"
+                stop_if_too_many(reasons, len(board.samples), where, self.plan.recipe.reward)
+        # Dev's scores come last, because they make the round count as evaluated.
+        for split in sorted(boards, key=lambda split: split == "dev"):
+            evaluations[split].save(boards[split])
+        extra = second_judge.compare(round_) if second_judge else {}
+        extra["time/final_evaluation" if FINAL in splits else "time/evaluation"] = (
+            perf_counter() - started
+        )
+        self.run_logger.evaluation(round_, boards, extra)
 
     def _generate_and_judge(
         self, evaluations: Sequence[Evaluation], generator: PipelineGenerator, seed: int
@@ -84,8 +126,10 @@ class HeldOutEvaluator:
         for own in [whole.share(self.world, generator) for whole in evaluations]:
             own.run(generator, self.evaluator, seed)
 
-    def _generator(self, round_: int) -> PipelineGenerator:
+    def _generator(self, round_: int, planned: EvaluationPlan) -> PipelineGenerator:
         recipe, family = self.plan.recipe, self.policy.family
         adapter = self.plan.folder.checkpoint(round_) if round_ else recipe.lora.init
         name = self.world.broadcast(lambda: adapter_fingerprint(Path(adapter)) if adapter else None)
-        return PipelineGenerator(self.plan.model, recipe.eval, name, lambda: family, recipe.model)
+        return PipelineGenerator(
+            planned.model, planned.settings, name, lambda: family, recipe.model
+        )

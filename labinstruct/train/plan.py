@@ -11,7 +11,7 @@ from labinstruct.benchmark.groups import source_of
 from labinstruct.benchmark.leaks import Leaks, Split, find_leaks
 from labinstruct.benchmark.splits import split_sources
 from labinstruct.benchmark.task import Task
-from labinstruct.caveats import CHOSEN_BY_TEST, CONTAMINATED, Caveat
+from labinstruct.caveats import CHOSEN_BY_TEST, CONTAMINATED, Caveat, texts
 from labinstruct.errors import InputError
 from labinstruct.eval.evaluation import Evaluation
 from labinstruct.files import digest
@@ -19,12 +19,46 @@ from labinstruct.models.adapter_files import adapter_fingerprint, rank_and_alpha
 from labinstruct.models.registry import Model
 from labinstruct.models.settings import GenerationParams, params_per_level
 from labinstruct.reward.terms import RewardFunction
-from labinstruct.runs.folder import INITIAL_ADAPTER, SECOND_JUDGE, WEIGHTS, RunFolder
-from labinstruct.train.config import DataSettings, LoraSettings, Recipe
+from labinstruct.runs.folder import (
+    FINAL,
+    INITIAL_ADAPTER,
+    SECOND_JUDGE,
+    WEIGHTS,
+    RunFolder,
+    is_tested,
+)
+from labinstruct.train.config import (
+    DataSettings,
+    EvalSettings,
+    FinalEvalSettings,
+    LoraSettings,
+    Recipe,
+)
 from labinstruct.train.objectives import objective_class
 
 SPLITS = ("train", "dev", "test")
 MAX_DEV_SHARE = 0.2
+
+
+@dataclass(frozen=True)
+class EvaluationPlan:
+    """Held-out tasks, and the table of the recipe by which they are evaluated."""
+
+    table: str
+    settings: EvalSettings | FinalEvalSettings
+    model: Model
+    splits: Mapping[str, list[Task]]
+    caveats: list[Caveat]
+
+    @property
+    def tasks(self) -> list[Task]:
+        return [task for tasks in self.splits.values() for task in tasks]
+
+    def params(self, task: Task) -> GenerationParams:
+        return self.model.params(task, self.settings)
+
+    def only(self, splits: Sequence[str]) -> Self:
+        return replace(self, splits={split: self.splits[split] for split in splits})
 
 
 @dataclass(frozen=True)
@@ -36,7 +70,7 @@ class Plan:
     reward_function: RewardFunction
     training_tasks: list[Task]
     held_out: dict[str, list[Task]]
-    """The tasks of dev and of test that are evaluated."""
+    """The tasks of dev and of test that the rounds evaluate."""
     inputs: dict[str, str]
     """Fingerprints of what the recipe only names: tasks, weights, the judge's prompt and code."""
     leaks: list[str]
@@ -45,6 +79,8 @@ class Plan:
     overlap_with_test: list[str]
     """What dev shares with test. Any entry means that test helps to choose the checkpoint."""
     caveats: list[Caveat]
+    """The caveats on the rounds' evaluations."""
+    final: EvaluationPlan | None
 
     @classmethod
     def of(
@@ -90,11 +126,14 @@ class Plan:
         }
         recipe = recipe.model_copy(update=completed)
 
-        caveats = model.caveats(held_out["test"], recipe.eval)
-        if overlap:
-            caveats.insert(0, CHOSEN_BY_TEST)
-        if leaks:
-            caveats.insert(0, CONTAMINATED)
+        marks = [mark for mark, why in ((CONTAMINATED, leaks), (CHOSEN_BY_TEST, overlap)) if why]
+        final = None
+        if recipe.final_eval:
+            settings = model.complete(recipe.final_eval, "final_eval.")
+            recipe = recipe.model_copy(update={"final_eval": settings})
+            require_inputs(tasks := spread(splits["test"], settings.limit))
+            caveats = marks + model.caveats(tasks, settings)
+            final = EvaluationPlan("final_eval", settings, model, {FINAL: tasks}, caveats)
         return cls(
             recipe=recipe,
             folder=folder,
@@ -106,7 +145,8 @@ class Plan:
             leaks=leaks,
             leak_warnings=warnings,
             overlap_with_test=overlap,
-            caveats=caveats,
+            caveats=marks + model.caveats(held_out["test"], recipe.eval),
+            final=final,
         )
 
     def warnings(self) -> list[str]:
@@ -120,11 +160,39 @@ class Plan:
             *video_warnings(model, self.held_out_tasks, recipe.eval, "Evaluation videos"),
             *training_warnings(model, recipe.rollout, recipe.rollout.window),
         ]
+        if final := self.final:
+            warnings += video_warnings(model, final.tasks, final.settings, "The final videos")
         return list(dict.fromkeys(warnings))
 
+    @property
+    def notes(self) -> list[str]:
+        """The texts of the caveats. One that holds for only one of two tables names that table."""
+        plans = self.evaluation_plans
+        shared = [caveat for caveat in self.caveats if all(caveat in p.caveats for p in plans)]
+        own = (f"[{p.table}] {c.text}" for p in plans for c in p.caveats if c not in shared)
+        return [*texts(shared), *own]
+
+    @property
+    def evaluation_plans(self) -> list[EvaluationPlan]:
+        """That of the rounds, and then that of the final evaluation, if there is one."""
+        rounds = EvaluationPlan("eval", self.recipe.eval, self.model, self.held_out, self.caveats)
+        return [rounds, self.final] if self.final else [rounds]
+
+    def evaluation_plan(self, split: str) -> EvaluationPlan:
+        return next(each for each in self.evaluation_plans if split in each.splits)
+
+    def splits_of(self, round_: int) -> list[str]:
+        """Return the splits that a round evaluates, whichever round dev chooses."""
+        splits = ["dev"]
+        if is_tested(round_, self.recipe.train.rounds, self.recipe.eval.test_every):
+            splits.append("test")
+        if self.final and round_ == 0:
+            splits.append(FINAL)
+        return splits
+
     def evaluation(self, round_: int, split: str) -> Evaluation:
-        folder = self.folder.evaluation(round_, split)
-        return Evaluation(folder, self.held_out[split], self.caveats, self.recipe.eval.samples)
+        folder, planned = self.folder.evaluation(round_, split), self.evaluation_plan(split)
+        return Evaluation(folder, planned.splits[split], planned.caveats, planned.settings.samples)
 
     def second_evaluation(self, round_: int) -> Evaluation:
         """Return the second judge's evaluation of dev."""
@@ -132,9 +200,11 @@ class Plan:
         return replace(dev, folder=dev.folder / SECOND_JUDGE)
 
     def example_videos(self) -> list[tuple[Task, GenerationParams]]:
-        """Return a task and its parameters for each length of video that the run will make."""
-        rollouts = params_per_level(self.training_tasks, self.rollout_params)
-        return rollouts + params_per_level(self.held_out_tasks, self.evaluation_params)
+        """Return a task and its parameters for each kind of video that the run will make."""
+        videos = params_per_level(self.training_tasks, self.rollout_params)
+        for planned in self.evaluation_plans:
+            videos += params_per_level(planned.tasks, planned.params)
+        return videos
 
     @property
     def held_out_tasks(self) -> list[Task]:

@@ -10,7 +10,7 @@ from labinstruct.errors import InputError
 from labinstruct.models.base import GenerationFailed
 from labinstruct.models.settings import largest
 from labinstruct.train.objectives.sampling import sample_noise, seeded
-from labinstruct.train.plan import Plan
+from labinstruct.train.plan import EvaluationPlan, Plan
 from labinstruct.train.policy import Policy
 from labinstruct.train.rollout import encode
 
@@ -25,7 +25,8 @@ def preflight(plan: Plan, policy: Policy, world: TorchWorld) -> None:
     _train_on_the_largest_rollout(plan, policy)
     for weight in weights:
         weight.grad = None
-    _generate_the_largest_evaluation_video(plan, policy)
+    for planned in plan.evaluation_plans:
+        _generate_the_largest_evaluation_video(planned, policy)
     del moments
     world.barrier()
 
@@ -40,10 +41,11 @@ def _train_on_the_largest_rollout(plan: Plan, policy: Policy) -> None:
         flow.decode(latents)
 
 
-def _generate_the_largest_evaluation_video(plan: Plan, policy: Policy) -> None:
-    task, params = largest(plan.held_out_tasks, plan.evaluation_params)
-    brief = params.model_copy(update={"steps": plan.model.spec.min_steps})
-    with _naming_the_pass(f"An evaluation pass at {params.dimensions}", "eval.height and width"):
+def _generate_the_largest_evaluation_video(planned: EvaluationPlan, policy: Policy) -> None:
+    task, params = largest(planned.tasks, planned.params)
+    brief = params.model_copy(update={"steps": planned.model.spec.min_steps})
+    keys = f"{planned.table}.height and width"
+    with _naming_the_pass(f"An evaluation pass at {params.dimensions}", keys):
         policy.family.generate(task, brief, seed=0)
 
 

@@ -14,10 +14,10 @@ from labinstruct.schema import flatten, fold, nest, plain_values, split_commas, 
 from labinstruct.train.config import FORMAT, Recipe
 
 JUDGES = ("judge", "second_judge")
-VIDEO_TABLES = ("rollout", "eval")
+VIDEO_TABLES = ("rollout", "eval", "final_eval")
 BUILT_IN = ("sim", "sim-lenient", "sim-last-frame")
 PATHS = (
-    *("data.train", "data.dev", "data.test", "lora.init"),
+    *("data.train", "data.dev", "data.test", "lora.init", "eval.reuse_base"),
     *(f"{table}.negative_prompt_file" for table in VIDEO_TABLES),
     *(f"{judge}.{key}" for judge in JUDGES for key in ("prompt_file", "cache")),
 )
@@ -30,7 +30,8 @@ def load_recipe(path: Path, flags: Mapping[str, Any]) -> Recipe:
 
     Paths in the file are relative to the file, and paths in `flags` to the working directory.
     """
-    values = _folded(flatten(read_toml(path)), path)
+    document = read_toml(path)
+    values = _folded(flatten(document), path)
     if any(key.startswith("reward.terms.") for key in values):
         raise InputError(f"{path}: write [[reward.terms]], with two brackets, above each term.")
     if isinstance(version := values.get("format"), int):
@@ -43,7 +44,10 @@ def load_recipe(path: Path, flags: Mapping[str, Any]) -> Recipe:
     whole = values | changes
     values = _anchored(values, path.parent, whole) | _anchored(changes, Path(), whole)
     source = f"{path} with its flags" if flags else path
-    return validate(Recipe, nest(values, source), source)
+    tables = nest(values, source)
+    if "final_eval" in map(fold, [*document, *flags]):  # it counts even if it has no keys
+        tables.setdefault("final_eval", {})
+    return validate(Recipe, tables, source)
 
 
 def with_keys(recipe: Recipe, keys: Mapping[str, Any]) -> Recipe:

@@ -8,7 +8,13 @@ from labinstruct.errors import InputError
 from labinstruct.files import write_json
 from labinstruct.llm.usage import Limits
 from labinstruct.plugins import is_import_path, without_folder
-from labinstruct.runs.folder import RunRecord, StoredRecipe, evaluated_rounds, require_scores_of
+from labinstruct.runs.folder import (
+    FINAL,
+    RunRecord,
+    StoredRecipe,
+    evaluated_rounds,
+    require_scores_of,
+)
 from labinstruct.schema import flatten, validate
 from labinstruct.train.checkpoint import furthest_state
 from labinstruct.train.config import Recipe
@@ -27,6 +33,8 @@ FREE = (
     "rollout.batch_size",
     "rollout.keep_encodings",
     "rollout.keep_groups",
+    "eval.test_every",
+    "eval.reuse_base",  # it is checked against the videos that the run would make
     "model.gradient_checkpointing",
     "model.offload",
     "model.shard",
@@ -97,6 +105,7 @@ def record_run(plan: Plan) -> RunRecord:
         defaults=plan.model.edition,
         family=plan.model.family,
         usage=plan.model.usage(recipe.eval),
+        final_usage=plan.model.usage(recipe.final_eval) if recipe.final_eval else None,
         objective=objective_class(recipe.train.objective).title,
         reward_code=plan.reward_function.code,
     )
@@ -127,6 +136,10 @@ def _changed_settings(plan: Plan, record: RunRecord, earlier: Recipe) -> Iterato
     has_trained, free = plan.folder.has_trained, FREE + FINGERPRINTED
     if not has_trained:
         free += FREE_UNTIL_FIRST_STEP
+    if not any(plan.folder.evaluation(n, FINAL).exists() for n in plan.folder.rounds_with_videos):
+        free += ("final_eval",)
+    elif earlier.final_eval and not plan.recipe.final_eval:
+        yield "[final_eval] was removed"
     old, new = _by_key(earlier), _by_key(plan.recipe)
     for key in new:
         if not key.startswith(free) and old.get(key) != new[key]:

@@ -2,8 +2,8 @@
 
 import gc
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from labinstruct.eval.entries import Reader
 from labinstruct.eval.run import Scores
 from labinstruct.extras import require_extra
 from labinstruct.progress import default_logging
-from labinstruct.runs.folder import best_round, evaluated_rounds
+from labinstruct.runs.folder import FINAL, best_round, evaluated_rounds
 from labinstruct.runs.results import open_round
 
 
@@ -21,12 +21,16 @@ class TrainResult:
     dev: dict[int, Scores]
     """The scores by round. Round 0 is the model before training."""
     test: dict[int, Scores]
+    """The scores at the settings of [eval], for the rounds that evaluated test."""
     best_round: int
     """The round whose checkpoint is best on dev."""
     checkpoint: Path
     """The folder of that checkpoint, which `evaluate` takes as `lora`."""
     is_main_process: bool
     """Under a launcher, every process gets the result, and this is true in only one."""
+    final: dict[int, Scores] = field(default_factory=dict)
+    """Test at the settings of [final_eval], for round 0 and `best_round`. It is empty if the
+    recipe has no such table."""
 
 
 def train(
@@ -51,6 +55,7 @@ def train(
     """
     require_extra("train", "Training")
     # These load torch and diffusers, so they wait until they are needed.
+    from labinstruct.train.base_evaluation import check_reusable
     from labinstruct.train.plan import Plan
     from labinstruct.train.recipe_file import load_recipe
     from labinstruct.train.resuming import check_resumable
@@ -58,6 +63,7 @@ def train(
     with default_logging():
         plan = Plan.of(load_recipe(Path(recipe), overrides or {}), Path(out), allow_leaks)
         check_resumable(plan)
+        check_reusable(plan)
 
         from labinstruct.distributed.torch_world import TorchWorld
         from labinstruct.train.setup import run_training
@@ -67,17 +73,18 @@ def train(
         world.close()
     gc.collect()  # in a notebook, the next call needs the GPU's memory
 
-    def scores(split: str) -> dict[int, Scores]:
-        rounds = evaluated_rounds(plan.folder)
+    def scores(split: str, among: Iterable[int]) -> dict[int, Scores]:
+        rounds = [n for n in among if plan.folder.has_scores(n, split)]
         entries = {n: open_round(plan.folder, n, Reader(), split) for n in rounds}
         return {n: Scores.of(entries[n].board, plan.folder.evaluation(n, split)) for n in rounds}
 
-    best = best_round(plan.folder) or 0
+    best, evaluated = best_round(plan.folder) or 0, evaluated_rounds(plan.folder)
     return TrainResult(
         folder=plan.folder.path,
-        dev=scores("dev"),
-        test=scores("test"),
+        dev=scores("dev", evaluated),
+        test=scores("test", evaluated),
         best_round=best,
         checkpoint=plan.folder.checkpoint(best),
         is_main_process=world.is_main,
+        final=scores(FINAL, (0, best)),
     )

@@ -6,18 +6,18 @@ from contextlib import ExitStack
 import torch
 
 from labinstruct.benchmark.contamination import mark
-from labinstruct.caveats import CHOSEN_BY_TEST, texts
+from labinstruct.caveats import CHOSEN_BY_TEST
 from labinstruct.distributed.torch_world import TorchWorld
 from labinstruct.errors import InputError
-from labinstruct.eval.evaluation import SCORES
 from labinstruct.eval.judging import try_judge
 from labinstruct.files import locked, remove_leftovers
 from labinstruct.models.host_memory import require_host_memory
 from labinstruct.progress import printable
 from labinstruct.reward.evaluator import Evaluator
 from labinstruct.reward.judges.shared import open_judge
-from labinstruct.runs.folder import SECOND_DEV, SECOND_JUDGE
+from labinstruct.runs.folder import SECOND_JUDGE
 from labinstruct.runs.metrics_file import MetricsFile
+from labinstruct.train.base_evaluation import copy_base_evaluation
 from labinstruct.train.checkpoint import Checkpoints
 from labinstruct.train.curriculum import Curriculum
 from labinstruct.train.evaluation import HeldOutEvaluator
@@ -60,12 +60,12 @@ def run_training(plan: Plan, world: TorchWorld) -> None:
         checkpoints = Checkpoints(plan.folder, policy.lora, updater.optimizer, state)
         steps_taken = checkpoints.restore()
         _require_one_folder(world.gather([steps_taken]), plan)
-        fully_judged = world.broadcast(lambda: _fully_judged_rounds(plan, steps_taken))
 
         run_logger = None
         if world.is_main:
             _announce(plan, world, steps_taken)
             run_logger = _start_logging(plan, evaluator, steps_taken, stack)
+            copy_base_evaluation(plan)
         world.barrier()  # no rank writes before the run is recorded
 
         Trainer(
@@ -80,7 +80,7 @@ def run_training(plan: Plan, world: TorchWorld) -> None:
             held_out=HeldOutEvaluator(
                 plan, world, policy, evaluator, checkpoints, run_logger, second_judge
             ),
-        ).run(steps_taken, fully_judged)
+        ).run(steps_taken)
 
 
 def _open_second_judge(plan: Plan, stack: ExitStack) -> SecondJudge | None:
@@ -94,8 +94,12 @@ def _open_second_judge(plan: Plan, stack: ExitStack) -> SecondJudge | None:
 
 def _try_the_judge(plan: Plan, evaluator: Evaluator) -> None:
     """A run that resumes has passed the trial, and does not pay for it again."""
-    earlier = earlier_recipe(plan)
-    if earlier is None or earlier.rollout.of_videos() != plan.recipe.rollout.of_videos():
+    earlier, recipe = earlier_recipe(plan), plan.recipe
+    if (
+        earlier is None
+        or earlier.rollout.of_videos() != recipe.rollout.of_videos()
+        or earlier.final_eval != recipe.final_eval
+    ):
         try_judge(evaluator, plan.example_videos())
     elif plan.recipe.judge.base_url:
         plan.recipe.judge.check()
@@ -107,16 +111,6 @@ def _require_one_folder(steps_taken: list[int], plan: Plan) -> None:
             f"The processes find different checkpoints in {plan.folder.path}. "
             "Put --out on a file system that all nodes share."
         )
-
-
-def _fully_judged_rounds(plan: Plan, steps_taken: int) -> set[int]:
-    metrics_file = MetricsFile(plan.folder.metrics)
-    splits = [*plan.held_out, SECOND_DEV] if plan.recipe.second_judge else [*plan.held_out]
-    return {
-        round_
-        for round_ in metrics_file.fully_judged_rounds(steps_taken, splits)
-        if all((plan.folder.evaluation(round_, split) / SCORES).exists() for split in splits)
-    }
 
 
 def _announce(plan: Plan, world: TorchWorld, steps_taken: int) -> None:
@@ -133,7 +127,7 @@ def _announce(plan: Plan, world: TorchWorld, steps_taken: int) -> None:
 def _start_logging(
     plan: Plan, evaluator: Evaluator, steps_taken: int, stack: ExitStack
 ) -> RunLogger:
-    notes = texts(plan.caveats)
+    notes = plan.notes
     for note in notes:
         logger.warning(note)
     if judges_note := evaluator.identity.caveat:

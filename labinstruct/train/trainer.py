@@ -31,7 +31,7 @@ class Trainer:
     """Only the main rank has it."""
     held_out: HeldOutEvaluator
 
-    def run(self, steps_taken: int, fully_judged: set[int]) -> None:
+    def run(self, steps_taken: int) -> None:
         """Round 0 has no steps. It evaluates the model as it was before training."""
         settings = self.plan.recipe.train
         for round_ in range(settings.rounds + 1):
@@ -43,15 +43,12 @@ class Trainer:
             weights_are_this_rounds = steps_taken == last_step
             if weights_are_this_rounds and round_:
                 self._save_round(round_, last_step)
-            if round_ not in fully_judged:
-                if weights_are_this_rounds:
-                    self.held_out.evaluate_round(round_, last_step)
-                else:
-                    self.held_out.complete_round(round_, last_step)
+            self.held_out.evaluate_round(round_, weights_are_this_rounds)
             if self.run_logger and weights_are_this_rounds:
                 self.run_logger.write_report()
                 self.checkpoints.prune(settings.keep_checkpoints)
                 self._stop_at_alarm(round_)
+        self.held_out.evaluate_chosen_round()
 
     def _step(self, round_: int, step: int) -> None:
         rollouts = Rollouts(self.plan, self.policy, self.world, self.evaluator)

@@ -74,7 +74,8 @@ def test_without_noise_the_sampler_follows_the_stock_pipeline(wan, data):
 
 def test_the_benchmark_prints_each_phase_beside_its_rehearsal(wan, tmp_path, capsys):
     """It runs here so that the weights are saved once. Its figures are printed, not judged."""
-    small = {f"{table}.{key}": n for table in ("rollout", "eval") for key, n in wan.video.items()}
+    tables = ("rollout", "eval", "final_eval")
+    small = {f"{table}.{key}": n for table in tables for key, n in wan.video.items()}
     table = compare(wan.folder, tmp_path, DEVICE, {} if wan.is_real else small)
     phases = [line.split()[0] for line in table.splitlines()[1:5]]
     assert phases == ["rollouts", "decoding", "update", "evaluation"]

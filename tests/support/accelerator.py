@@ -9,9 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 from labinstruct.distributed.torch_world import TorchWorld
+from labinstruct.train.evaluation import HeldOutEvaluator
 from labinstruct.train.planning.accelerator import DEVICE, FakeAccelerator
 from labinstruct.train.rollout import Rollouts
-from labinstruct.train.trainer import Trainer
 from labinstruct.train.update import Updater
 
 aten = torch.ops.aten
@@ -63,7 +63,7 @@ def counting_a_run():
     methods = {
         "rollouts": (Rollouts, "sample"),
         "updates": (Updater, "update"),
-        "evaluation": (Trainer, "_evaluate"),
+        "evaluation": (HeldOutEvaluator, "_evaluate"),
     }
     counts = {phase: FlopCount() for phase in methods}
 

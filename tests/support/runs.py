@@ -77,7 +77,7 @@ class Run:
 
     @property
     def evaluations(self):
-        return [row for row in self.rows if "test/judged" in row]
+        return [row for row in self.rows if "dev/judged" in row]
 
     @property
     def untimed_rows(self):

@@ -1,14 +1,17 @@
 """A paired comparison of two models, or two rounds, on the same tasks."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import combinations
 
 from labinstruct.benchmark.coverage import describe_coverage, is_whole_benchmark
 from labinstruct.benchmark.folder import short_list
 from labinstruct.benchmark.task import Task
 from labinstruct.errors import InputError
 from labinstruct.eval.entries import Entry
+from labinstruct.eval.generating import video_path
 from labinstruct.eval.report.document import Cell, Document, Number, Record, Table
 from labinstruct.eval.report.score_tables import (
     instruction_notes,
@@ -26,6 +29,8 @@ from labinstruct.eval.summary import (
     shown_summaries,
     views_to_json,
 )
+from labinstruct.models.settings import GenerationParams
+from labinstruct.origin import read_meta
 from labinstruct.reward.scoring import METRICS
 
 SIGNED = "+.1f"
@@ -56,6 +61,34 @@ def can_be_paired(first: Entry, second: Entry) -> bool:
     with suppress(InputError):
         return bool(shared_tasks(first, second))
     return False
+
+
+def settings_notes(entries: Sequence[Entry]) -> list[str]:
+    """Name each result that was generated with other settings than an earlier one of its model."""
+    notes: dict[str, str] = {}
+    for first, second in combinations(entries, 2):
+        if second.name not in notes and (keys := _unlike_settings(first, second)):
+            notes[second.name] = (
+                f"{first.name} and {second.name} were generated with different settings "
+                f"({', '.join(keys)}), which may cause a difference in the scores."
+            )
+    return list(notes.values())
+
+
+def _unlike_settings(first: Entry, second: Entry) -> list[str]:
+    """Different models are expected to differ, so only results of one base model are compared."""
+    revision = first.board.maker.get("revision")
+    if not (first.videos and second.videos and revision):
+        return []
+    if revision != second.board.maker.get("revision"):
+        return []
+    ids = {task.id for task in second.board.tasks}
+    unlike = []
+    for task in {task.level: task for task in first.board.tasks if task.id in ids}.values():
+        one, other = (read_meta(video_path(each, task)) for each in (first.videos, second.videos))
+        if one and other:
+            unlike += [k for k in GenerationParams.model_fields if one.get(k) != other.get(k)]
+    return list(dict.fromkeys(unlike))
 
 
 @dataclass(frozen=True)
@@ -129,7 +162,7 @@ class Comparison:
         notes = [note for board in boards for note in board.notes]
         if boards[0].judges != boards[1].judges:
             notes.insert(0, "The judges differ, so they may cause a difference in the scores.")
-        notes = [*instruction_notes(boards), *notes]
+        notes = [*settings_notes([self.first, self.second]), *instruction_notes(boards), *notes]
         if not is_whole_benchmark(self.tasks):
             notes.append(describe_coverage(self.tasks))
         if alone := len(boards[0].judged.keys() ^ boards[1].judged.keys()):

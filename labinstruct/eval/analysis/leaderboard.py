@@ -7,6 +7,7 @@ from math import inf
 from statistics import fmean
 from typing import Any
 
+from labinstruct.eval.analysis.comparison import settings_notes
 from labinstruct.eval.analysis.published import (
     CREDIT,
     HUMAN,
@@ -161,7 +162,7 @@ def _by_overall(row: Row) -> list[float]:
 
 def _warnings(entries: Sequence[Entry]) -> list[str]:
     boards = [entry.board for entry in entries]
-    notes = instruction_notes(boards)
+    notes = settings_notes(entries) + instruction_notes(boards)
     if any(a.judges != b.judges for a, b in combinations(boards, 2)):
         notes.append("These models had different judges, which may affect their order.")
     scored = {frozenset((t.id, t.checklist) for t in b.tasks if t.id in b.judged) for b in boards}

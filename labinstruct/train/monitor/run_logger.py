@@ -14,6 +14,7 @@ from labinstruct.eval.summary import VIEWS, mean_metrics
 from labinstruct.progress import printable
 from labinstruct.reward.terms import Reward
 from labinstruct.runs.diagnosis import diagnose
+from labinstruct.runs.folder import FINAL
 from labinstruct.runs.metrics_file import MetricsFile, Row
 from labinstruct.runs.report import write_run_report
 from labinstruct.train.monitor.wandb_logger import WandbLogger, sample_table
@@ -24,6 +25,7 @@ from labinstruct.train.update import Advantages, has_signal
 logger = logging.getLogger(__name__)
 
 RECENT_STEPS = 20
+SAMPLE_TABLES = {"test": "samples", FINAL: "final_samples"}
 
 
 @dataclass(frozen=True)
@@ -70,16 +72,18 @@ class RunLogger:
                 f"The first reason: {failures[0]}"
             )
 
-    def evaluation(
-        self, round_: int, step: int, boards: Mapping[str, Scoreboard], extra: Row
-    ) -> None:
-        row: Row = {"round": round_, "step": step}
+    def evaluation(self, round_: int, boards: Mapping[str, Scoreboard], extra: Row) -> None:
+        row: Row = {"round": round_, "step": round_ * self.plan.recipe.train.steps_per_round}
         for split, board in boards.items():
             row |= _prefixed(split, _evaluation_metrics(board))
         row |= extra
         self.metrics_file.add(row)
-        videos = self.plan.evaluation(round_, "test").videos
-        self.wandb.log(row | {"samples": sample_table(round_, boards["test"], videos)})
+        tables = {
+            name: sample_table(round_, boards[split], self.plan.evaluation(round_, split).videos)
+            for split, name in SAMPLE_TABLES.items()
+            if split in boards
+        }
+        self.wandb.log(row | tables)
 
         overalls = (
             f"{split} {board.views['pooled'].number()} "
@@ -87,10 +91,19 @@ class RunLogger:
             for split, board in boards.items()
         )
         logger.info(f"Round {round_}, Overall: {', '.join(overalls)}")
-        for alarm in self.plan.folder.alarms(round_):
+        for alarm in self.plan.folder.alarms(round_) if "dev" in boards else ():
             logger.warning(alarm)
             self.wandb.alert("The reward and the second judge disagree", alarm)
         self._warn_if_not_learning(row)
+
+    def result(self, chosen: int) -> None:
+        """Put the final scores in W&B's summary. Its own last values may be of another round."""
+        summary: Row = {"round": chosen}
+        for name, round_ in (("before", 0), ("after", chosen)):
+            row = self.metrics_file.evaluation(round_) or {}
+            final = (key for key in row if key.startswith(f"{FINAL}/"))
+            summary |= {name + key.removeprefix(FINAL): row[key] for key in final}
+        self.wandb.summarise(_prefixed("result", summary))
 
     def write_report(self) -> None:
         try:
@@ -115,10 +128,12 @@ class RunLogger:
         steps = [_seconds(row) for row in rows if "time/rollout" in row]
         # An evaluation that was resumed is short, so the longest one is the best guess.
         evaluation = max(row.get("time/evaluation", 0) for row in rows)
+        final = max(row.get("time/final_evaluation", 0) for row in rows)
         rounds_left = self.plan.recipe.train.rounds - now["round"] + 1
         return (
             fmean(steps[-RECENT_STEPS:]) * (self.plan.steps - now["step"])
             + rounds_left * evaluation
+            + final
         )
 
     def _warn_if_not_learning(self, row: Row) -> None:

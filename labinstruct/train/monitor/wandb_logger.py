@@ -29,6 +29,7 @@ AXES = {
     "time/*": "step",
     "dev/*": "round",
     "test/*": "round",
+    "final/*": "round",
 }
 
 
@@ -72,6 +73,9 @@ class WandbLogger:
 
     def log(self, row: Mapping[str, Any]) -> None:
         self._run.log(dict(row))
+
+    def summarise(self, values: Mapping[str, Any]) -> None:
+        self._run.summary.update(dict(values))
 
     def alert(self, title: str, text: str) -> None:
         """An alert reaches only those who are online and subscribed, so the summary has it too."""

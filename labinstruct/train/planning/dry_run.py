@@ -15,12 +15,14 @@ from labinstruct.eval.forecast import Forecast
 from labinstruct.eval.run import EvalOptions, prepare, tasks_to_generate
 from labinstruct.models.hosted.generator import HostedGenerator
 from labinstruct.progress import console, printable
+from labinstruct.train.base_evaluation import check_reusable
 from labinstruct.train.config import Recipe
 from labinstruct.train.plan import Plan
 from labinstruct.train.planning.assumptions import Assumptions
 from labinstruct.train.planning.hardware import Hardware
 from labinstruct.train.planning.judge_load import JudgeLoad, Phase
 from labinstruct.train.planning.workload import Workload
+from labinstruct.train.recipe_file import VIDEO_TABLES
 from labinstruct.train.resuming import check_resumable
 
 if TYPE_CHECKING:
@@ -45,6 +47,10 @@ def dry_run_training(
     with _assuming() as assumptions:
         plan = plan_with(assumptions, recipe, out or assumptions.folder, allow_leaks)
         check_resumable(plan)
+        if not assumptions.notes:
+            check_reusable(plan)
+        elif recipe.eval.reuse_base:
+            assumptions.notes.append("With these assumptions, eval.reuse_base cannot be checked.")
         workload = Workload.of(plan)
 
         from labinstruct.train.planning.projection import project_training  # slow to import
@@ -103,8 +109,9 @@ def dry_run_evaluation(
 
 def plan_with(assumptions: Assumptions, recipe: Recipe, out: Path, allow_leaks: bool) -> Plan:
     filled = {
-        "rollout": assumptions.negative_prompt(recipe.rollout, recipe.model.path, recipe.model),
-        "eval": assumptions.negative_prompt(recipe.eval, recipe.model.path, recipe.model),
+        table: assumptions.negative_prompt(settings, recipe.model.path, recipe.model)
+        for table in VIDEO_TABLES
+        if (settings := getattr(recipe, table))
     }
     recipe = recipe.model_copy(update=filled)
     return Plan.of(recipe, out, allow_leaks, assumptions.splits(recipe))

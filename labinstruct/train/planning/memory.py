@@ -48,7 +48,7 @@ class Memory:
             "rollouts": (in_a_step, [work for g in groups for work in (g.encoding, g.sampling)]),
             "updates": (in_a_step, [rehearsal.optimizer_step, *(g.update for g in groups)]),
             "decoding": (in_a_step, [group.decoding for group in groups]),
-            "evaluation": (always, [*rehearsal.videos.values()]),
+            "evaluation": (always, [*rehearsal.videos.values(), *rehearsal.final_videos.values()]),
         }
         return cls._of(rehearsal, recipe.model, phases)
 

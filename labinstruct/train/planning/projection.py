@@ -30,10 +30,12 @@ from labinstruct.train.planning.memory import (
 from labinstruct.train.planning.rehearsal import (
     ParamsByLevel,
     Rehearsal,
+    Work,
     rehearse_evaluation,
     rehearse_training,
 )
 from labinstruct.train.planning.schedule import BlockCosts, Schedule
+from labinstruct.train.planning.workload import evaluations_of
 
 PHASES = ("rollouts", "updates", "decoding", "evaluation")
 GPUS_PER_NODE = 8
@@ -117,22 +119,27 @@ def project_training(plan: Plan, hardware: Hardware) -> Projection:
     recipe = plan.recipe
     rollout_params = _largest_by_level(plan.training_tasks, plan.rollout_params)
     video_params = _largest_by_level(plan.held_out_tasks, plan.evaluation_params)
+    final_params = _largest_by_level(plan.final.tasks, plan.final.params) if plan.final else {}
 
     def rehearse(recipe: Recipe) -> Rehearsal:
-        return rehearse_training(plan.model, recipe, rollout_params, video_params)
+        return rehearse_training(plan.model, recipe, rollout_params, video_params, final_params)
 
     rehearsal = rehearse(recipe)
     groups, drawn = rehearsal.groups, tasks_of_run(plan)
     by_level = Counter(task.level for task in drawn)
     encoded = {task.id: task for task in drawn}.values() if recipe.rollout.keep_encodings else drawn
     encoding = sum(groups[task.level].encoding.flops.sum() for task in encoded)
-    evaluations = (recipe.train.rounds + 1) * recipe.eval.samples
+    works = {"eval": rehearsal.videos, "final_eval": rehearsal.final_videos}
+    evaluations = [
+        (planned, times * planned.settings.samples, works[planned.table])
+        for planned, times in evaluations_of(plan)
+    ]
     flops = {
         "rollouts": sum(n * groups[level].sampling.flops.sum() for level, n in by_level.items())
         + encoding,
         "updates": sum(n * groups[level].update.flops.sum() for level, n in by_level.items()),
         "decoding": sum(n * groups[level].decoding.flops.sum() for level, n in by_level.items()),
-        "evaluation": evaluations * _evaluation_flops(rehearsal, plan.held_out_tasks),
+        "evaluation": sum(n * _evaluation_flops(work, each.tasks) for each, n, work in evaluations),
     }
 
     schedule = Schedule(hardware.gpus, sharded=recipe.model.shard and hardware.gpus > 1)
@@ -140,8 +147,11 @@ def project_training(plan: Plan, hardware: Hardware) -> Projection:
     step = schedule.step(
         plan, lambda task: rolling_out[task.level], lambda task: groups[task.level].update.flops
     )
-    evaluation = schedule.evaluation([*plan.held_out.values()], recipe.eval, _video(rehearsal))
-    critical = plan.steps * sum(step) + evaluations * evaluation + encoding / hardware.gpus
+    evaluation = sum(
+        n * schedule.evaluation([*each.splits.values()], each.settings, _video(work))
+        for each, n, work in evaluations
+    )
+    critical = plan.steps * sum(step) + evaluation + encoding / hardware.gpus
 
     judges, notes = _local_judges_memory(
         rehearsal, recipe.model, [recipe.judge, recipe.second_judge]
@@ -168,8 +178,10 @@ def project_evaluation(
         return rehearse_evaluation(generator.model, loading, rank, video_params)
 
     rehearsal = rehearse(loading)
-    flops = {"evaluation": samples * _evaluation_flops(rehearsal, tasks)}
-    one_sample = Schedule(hardware.gpus).evaluation([tasks], generator.settings, _video(rehearsal))
+    flops = {"evaluation": samples * _evaluation_flops(rehearsal.videos, tasks)}
+    one_sample = Schedule(hardware.gpus).evaluation(
+        [tasks], generator.settings, _video(rehearsal.videos)
+    )
 
     judges, notes = _local_judges_memory(rehearsal, loading, [judge])
     memory, remedy = Memory.of_evaluation(rehearsal, loading, judges), None
@@ -187,12 +199,12 @@ def _largest_by_level(
     return {level: largest(some, params) for level, some in by_level.items() if some}
 
 
-def _video(rehearsal: Rehearsal) -> Callable[[Task], BlockCosts]:
-    return lambda task: rehearsal.videos[task.level].flops
+def _video(videos: Mapping[Level, Work]) -> Callable[[Task], BlockCosts]:
+    return lambda task: videos[task.level].flops
 
 
-def _evaluation_flops(rehearsal: Rehearsal, tasks: Sequence[Task]) -> float:
-    return float(sum(rehearsal.videos[task.level].flops.sum() for task in tasks))
+def _evaluation_flops(videos: Mapping[Level, Work], tasks: Sequence[Task]) -> float:
+    return float(sum(videos[task.level].flops.sum() for task in tasks))
 
 
 def _local_judges_memory(

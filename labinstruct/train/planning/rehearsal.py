@@ -68,6 +68,8 @@ class Rehearsal:
     optimizer_step: Work = field(default_factory=Work)
     state_bytes: int = 0
     """The memory of the optimiser's state and of the objective's."""
+    final_videos: Mapping[Level, Work] = field(default_factory=dict)
+    """The videos of a run's final evaluation."""
 
     def weight_bytes(self, loading: LoadingSettings, shards: int) -> float:
         """Return the size of the weights that stay on each GPU."""
@@ -90,7 +92,11 @@ class Rehearsal:
 
 
 def rehearse_training(
-    model: Model, recipe: Recipe, rollouts: ParamsByLevel, videos: ParamsByLevel
+    model: Model,
+    recipe: Recipe,
+    rollouts: ParamsByLevel,
+    videos: ParamsByLevel,
+    final_videos: ParamsByLevel | None = None,
 ) -> Rehearsal:
     family = load_weightless(model, DEVICE, recipe.model.dtype, recipe.model)
     with init_empty_weights():
@@ -112,7 +118,10 @@ def rehearse_training(
             for level, each in rollouts.items()
         }
         generated = {level: _video(counter, family, *each) for level, each in videos.items()}
-    return Rehearsal(model, family, generated, groups, optimizer_step, state_bytes)
+        final = {
+            level: _video(counter, family, *each) for level, each in (final_videos or {}).items()
+        }
+    return Rehearsal(model, family, generated, groups, optimizer_step, state_bytes, final)
 
 
 def rehearse_evaluation(

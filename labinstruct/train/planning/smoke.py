@@ -1,11 +1,12 @@
-"""A smoke run measures one group on each GPU and one evaluation video, on the real weights."""
+"""A smoke run measures one group on each GPU and one video of each evaluation, on real weights."""
 
 import logging
 import resource
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from itertools import count, cycle, islice
 from pathlib import Path
 from time import perf_counter
@@ -30,10 +31,12 @@ from labinstruct.reward.judges import Judge
 from labinstruct.reward.judges.settings import CACHE
 from labinstruct.reward.judges.shared import open_judge
 from labinstruct.runs.folder import RunFolder
+from labinstruct.train.base_evaluation import check_reusable
 from labinstruct.train.config import Recipe
-from labinstruct.train.plan import Plan
+from labinstruct.train.plan import EvaluationPlan, Plan
 from labinstruct.train.planning.contact_sheet import write_contact_sheet
 from labinstruct.train.planning.schedule import Cost, Schedule
+from labinstruct.train.planning.workload import evaluations_of
 from labinstruct.train.policy import Policy
 from labinstruct.train.preflight import preflight
 from labinstruct.train.resuming import check_resumable
@@ -57,12 +60,22 @@ class GroupTimes:
 
 
 @dataclass(frozen=True)
+class VideoTimes:
+    """The seconds that one evaluation video took, and the reason if it is unjudged."""
+
+    making: float
+    judging: float
+    unjudged: dict[str, str]
+
+
+@dataclass(frozen=True)
 class Smoke:
     folder: Path
     group_seconds: float
     step_seconds: float
     """The time of a whole step, projected from that of one group."""
     video_seconds: float
+    final_video_seconds: float | None
     training_hours: float
     evaluation_hours: float
     peak_gpu_gb: float | None
@@ -80,9 +93,11 @@ class Smoke:
 
     def __str__(self) -> str:
         gpu = f"{self.peak_gpu_gb:.1f} GB on the GPU, " if self.peak_gpu_gb else ""
+        seconds = self.final_video_seconds
+        final = f" A video of the final evaluation took {seconds:,.1f} s." if seconds else ""
         lines = [
             f"One group took {self.group_seconds:,.1f} s, and one evaluation video "
-            f"{self.video_seconds:,.1f} s.",
+            f"{self.video_seconds:,.1f} s.{final}",
             f"Peak memory of a process: {gpu}{self.peak_host_gb:.1f} GB on the host.",
             f"Projected: {self.step_seconds:,.1f} s a step, and {self.hours:,.2f} hours in all, "
             f"of which {self.evaluation_hours:,.2f} are evaluation.",
@@ -96,6 +111,7 @@ def smoke(recipe: Recipe, out: Path, allow_leaks: bool) -> Smoke | None:
     """Return the measurements on the main process, and None on the others."""
     plan = Plan.of(recipe, out, allow_leaks)
     check_resumable(plan)
+    check_reusable(plan)
     world = TorchWorld.join(recipe.train.hang_timeout)
     with locked(plan.folder.path) if world.is_main else nullcontext():
         # A local second judge takes memory, so it is loaded although nothing is asked of it.
@@ -122,7 +138,10 @@ def _measure(plan: Plan, judge: Judge, world: TorchWorld) -> Smoke:
         policy = Policy.load(plan, world)
         preflight(plan, policy, world)
         group, unjudged = _one_group_each(plan, policy, evaluator, world)
-        making, judging, failures = world.broadcast(lambda: _longest_video(plan, policy, evaluator))
+        videos = {
+            each.table: world.broadcast(partial(_longest_video, plan, each, policy, evaluator))
+            for each in plan.evaluation_plans
+        }
     if world.is_main:
         write_contact_sheet(folder / CONTACT_SHEET, _videos_to_show(folder))
 
@@ -132,22 +151,36 @@ def _measure(plan: Plan, judge: Judge, world: TorchWorld) -> Smoke:
         for seconds in (group.rollouts, group.update)
     )
     step_seconds = sum(schedule.step(plan, rollouts, update)) + group.judge
-    # Judging overlaps generation, so the slower of the two sets the pace.
-    pace = max(making, judging / settings.concurrency)
-    video = _by_frames(pace, plan.held_out_tasks, recipe.eval)
-    sample_seconds = schedule.evaluation([*plan.held_out.values()], recipe.eval, video)
+    for video in videos.values():
+        unjudged |= video.unjudged
     gpu, host = map(max, zip(*world.gather([_peak_gb(world.device)]), strict=True))
     return Smoke(
         folder=folder,
         group_seconds=group.rollouts + group.judge + group.update,
         step_seconds=step_seconds,
-        video_seconds=making,
+        video_seconds=videos["eval"].making,
+        final_video_seconds=videos["final_eval"].making if plan.final else None,
         training_hours=plan.steps * step_seconds / 3600,
-        evaluation_hours=(recipe.train.rounds + 1) * recipe.eval.samples * sample_seconds / 3600,
+        evaluation_hours=_evaluation_seconds(plan, schedule, videos) / 3600,
         peak_gpu_gb=gpu or None,
         peak_host_gb=host,
-        unjudged=unjudged | failures,
+        unjudged=unjudged,
     )
+
+
+def _evaluation_seconds(plan: Plan, schedule: Schedule, videos: Mapping[str, VideoTimes]) -> float:
+    """`videos` has the times by the recipe's table."""
+    costs = {}
+    for each in plan.evaluation_plans:
+        # Judging overlaps generation, so the slower of the two sets the pace.
+        video = videos[each.table]
+        pace = max(video.making, video.judging / plan.recipe.judge.concurrency)
+        costs[each.table] = _by_frames(pace, each.tasks, each.settings)
+    seconds = 0.0
+    for each, times in evaluations_of(plan):
+        once = schedule.evaluation([*each.splits.values()], each.settings, costs[each.table])
+        seconds += times * each.settings.samples * once
+    return seconds
 
 
 def _one_group_each(
@@ -182,7 +215,11 @@ def _by_frames(seconds_of_longest: float, tasks: Sequence[Task], video: Generati
 
 
 def _videos_to_show(folder: Path) -> dict[str, Path]:
-    shown = {f"Evaluation: {video.parent.name}": video for video in folder.glob("eval/**/*.mp4")}
+    shown = {
+        f"{title}: {video.parent.name}": video
+        for table, title in (("eval", "Evaluation"), ("final_eval", "Final evaluation"))
+        for video in folder.glob(f"{table}/**/*.mp4")
+    }
     # Show every group's first video before any group's second.
     rollouts = sorted(folder.glob("rollouts/**/*.mp4"), key=lambda video: (video.name, video))
     for video in sorted(rollouts[:ROLLOUTS_SHOWN]):
@@ -198,20 +235,18 @@ def _with_signal(advantages: Advantages) -> Advantages:
 
 
 def _longest_video(
-    plan: Plan, policy: Policy, evaluator: Evaluator
-) -> tuple[float, float, dict[str, str]]:
-    """Return the seconds to generate the video and to judge it, and the reason for any failure."""
-    recipe = plan.recipe
-    task = max(plan.held_out_tasks, key=recipe.eval.frames_of)
-    evaluation = Evaluation(plan.folder.path / "eval", [task])
+    plan: Plan, planned: EvaluationPlan, policy: Policy, evaluator: Evaluator
+) -> VideoTimes:
+    task = max(planned.tasks, key=planned.settings.frames_of)
+    evaluation = Evaluation(plan.folder.path / planned.table, [task])
     generator = PipelineGenerator(
-        plan.model, recipe.eval, "smoke", lambda: policy.family, recipe.model
+        plan.model, planned.settings, "smoke", lambda: policy.family, plan.recipe.model
     )
     started = perf_counter()
-    list(generate_videos(generator, [task], evaluation.videos, recipe.eval.seed))
+    list(generate_videos(generator, [task], evaluation.videos, planned.settings.seed))
     made = perf_counter()
     evaluation.judge_the_unjudged(evaluator)
-    return made - started, perf_counter() - made, evaluation.scoreboard().unjudged
+    return VideoTimes(made - started, perf_counter() - made, evaluation.scoreboard().unjudged)
 
 
 def _peak_gb(device: torch.device) -> tuple[float, float]:

@@ -4,12 +4,29 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Self
 
-from labinstruct.caveats import texts
 from labinstruct.eval.forecast import Forecast
 from labinstruct.llm.usage import Usage
-from labinstruct.runs.folder import SECOND_JUDGE
+from labinstruct.runs.folder import FINAL, SECOND_JUDGE
+from labinstruct.train.base_evaluation import reused_splits
 from labinstruct.train.curriculum import tasks_of_run
-from labinstruct.train.plan import Plan
+from labinstruct.train.plan import EvaluationPlan, Plan
+
+
+def evaluations_of(plan: Plan) -> list[tuple[EvaluationPlan, int]]:
+    """Return each set of splits that the run generates together, and how many times it does."""
+    by_round = [plan.splits_of(round_) for round_ in range(plan.recipe.train.rounds + 1)]
+    # Dev may choose a round that has no test scores, so the count allows for that.
+    chosen = [FINAL] if all("test" in splits for splits in by_round) else ["test", FINAL]
+    reused = reused_splits(plan)
+    by_round[0] = [split for split in by_round[0] if split not in reused]
+    counted = []
+    for planned in plan.evaluation_plans:
+        together = Counter(
+            tuple(split for split in planned.splits if split in splits)
+            for splits in [*by_round, chosen]
+        )
+        counted += [(planned.only(splits), times) for splits, times in together.items() if splits]
+    return counted
 
 
 @dataclass(frozen=True)
@@ -28,14 +45,15 @@ class Workload:
         for task in plan.training_tasks:
             if videos := groups[task.id] * recipe.rollout.group_size:
                 training.add_planned(task, plan.rollout_params(task), videos)
-        videos = (recipe.train.rounds + 1) * recipe.eval.samples
-        for task in plan.held_out_tasks:
-            evaluation.add_planned(task, plan.evaluation_params(task), videos)
+        for planned, times in evaluations_of(plan):
+            for task in planned.tasks:
+                evaluation.add_planned(task, planned.params(task), times * planned.settings.samples)
         second = None
         if recipe.second_judge:
             second = Forecast(
                 recipe.second_judge, recipe.second_judge.identity(), plan.folder.path / SECOND_JUDGE
             )
+            videos = (recipe.train.rounds + 1) * recipe.eval.samples
             for task in plan.held_out["dev"]:
                 second.add_planned(task, plan.evaluation_params(task), videos)
         return cls(plan, training, evaluation, second)
@@ -43,6 +61,14 @@ class Workload:
     @property
     def usage(self) -> Usage:
         return self.training.usage + self.evaluation.usage
+
+    @property
+    def final_videos(self) -> int:
+        """How many of the evaluation's videos have the settings of [final_eval]."""
+        return sum(
+            times * planned.settings.samples * len(planned.splits.get(FINAL, ()))
+            for planned, times in evaluations_of(self.plan)
+        )
 
     @property
     def evaluation_share(self) -> dict[str, float]:
@@ -57,6 +83,7 @@ class Workload:
             "steps": self.plan.steps,
             "rollouts": self.training.videos,
             "evaluation_videos": self.evaluation.videos,
+            "final_evaluation_videos": self.final_videos,
             **judge.to_record(self.usage),
             "training": judge.to_record(self.training.usage),
             "evaluation": judge.to_record(self.evaluation.usage),
@@ -71,14 +98,17 @@ class Workload:
             notes.append(f"This estimate exceeds judge.{cap}, so the run would stop early.")
         if self.plan.folder.latest.exists():
             notes.append("These numbers include the steps that the run has already taken.")
-        return [*notes, *texts(self.plan.caveats), *self.plan.warnings()]
+        if self.plan.recipe.eval.reuse_base:
+            notes.append("The videos that eval.reuse_base provides are not included.")
+        return [*notes, *self.plan.notes, *self.plan.warnings()]
 
     def __str__(self) -> str:
         describe, share = self.plan.recipe.judge.describe, self.evaluation_share
+        final = f" The final evaluation makes {self.final_videos:,} of them."
         lines = [
             f"Training: {self.training.videos:,} rollouts in {self.plan.steps:,} steps.",
             f"Evaluation: {self.evaluation.videos:,} videos, "
-            f"in rounds 0 to {self.plan.recipe.train.rounds}.",
+            f"in rounds 0 to {self.plan.recipe.train.rounds}.{final if self.plan.final else ''}",
             f"The judge: {describe(self.usage)}.",
             f"Evaluation's share: {share['requests']:.0%} of the requests and "
             f"{share['tokens']:.0%} of the tokens.",

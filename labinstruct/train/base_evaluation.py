@@ -1,0 +1,130 @@
+"""Take the evaluation of the base model from the folder that eval.reuse_base names.
+
+The videos and verdicts are copied into round 0, which then resumes from them. So the run scores
+them itself, judges what was unjudged, and does not need the other folder again.
+"""
+
+import logging
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from labinstruct.benchmark.folder import short_list
+from labinstruct.benchmark.task import Task
+from labinstruct.errors import InputError
+from labinstruct.eval.evaluation import MANIFEST, SCORES, Evaluation
+from labinstruct.eval.generating import video_path, why_no_video
+from labinstruct.eval.judging import verdict_file
+from labinstruct.eval.samples import sample_seed
+from labinstruct.files import sampled_digest, staged
+from labinstruct.models.pipeline_generator import PipelineGenerator
+from labinstruct.origin import META, differences, maker_in, read_meta
+from labinstruct.runs.folder import FINAL, RunFolder
+from labinstruct.train.plan import Plan
+
+logger = logging.getLogger(__name__)
+
+
+def reused_splits(plan: Plan) -> dict[str, Path]:
+    """Return the folder that each split of round 0 is taken from.
+
+    A run gives all of them. A single evaluation gives the one whose scores this run reports.
+    """
+    if not plan.recipe.eval.reuse_base:
+        return {}
+    source = RunFolder(Path(plan.recipe.eval.reuse_base))
+    if source.record_file.exists():
+        return {split: source.evaluation(0, split) for split in plan.splits_of(0)}
+    return {FINAL if plan.final else "test": source.path}
+
+
+def check_reusable(plan: Plan) -> None:
+    """Refuse an evaluation that is not the one that this run would make."""
+    for split, source in _still_to_copy(plan).items():
+        if mismatch := next(_mismatches(plan, split, source), None):
+            raise InputError(
+                f"eval.reuse_base: {source} cannot stand for this run's {split} evaluation, which "
+                f"follows [{plan.evaluation_plan(split).table}]: {mismatch}. Name another folder, "
+                "or pass --eval.reuse-base '' to evaluate the base model in this run."
+            )
+
+
+def copy_base_evaluation(plan: Plan) -> None:
+    check_reusable(plan)  # again, because loading the weights took minutes
+    for split, source in _still_to_copy(plan).items():
+        ours, theirs = plan.evaluation(0, split), Evaluation.saved_in(source)
+        for number, (videos, verdicts) in ours.by_sample.items():
+            their_videos, their_verdicts = theirs.by_sample[number]
+            for task in _lacking(ours, videos):
+                if (judged := verdict_file(their_verdicts, task).path).exists():
+                    _copy(judged, verdicts)
+                # The video, or the reason why there is none, comes last: it marks the task as done.
+                video = video_path(their_videos, task)
+                for file in (video.with_name(META), video, video.with_suffix(".failed")):
+                    if file.exists():
+                        _copy(file, videos / task.id)
+        logger.info(f"Round 0's {split} evaluation is copied from {source}.")
+
+
+def _still_to_copy(plan: Plan) -> dict[str, Path]:
+    pending = {}
+    for split, source in reused_splits(plan).items():
+        ours = plan.evaluation(0, split)
+        lacks_videos = any(_lacking(ours, videos) for videos, _ in ours.by_sample.values())
+        if lacks_videos and not plan.folder.has_scores(0, split):
+            pending[split] = source
+    return pending
+
+
+def _lacking(evaluation: Evaluation, videos: Path) -> list[Task]:
+    """Return the tasks that have neither a video nor a reason for having none."""
+    tasks = evaluation.tasks
+    return [t for t in tasks if not (video_path(videos, t).exists() or why_no_video(videos, t))]
+
+
+def _mismatches(plan: Plan, split: str, source: Path) -> Iterator[str]:
+    if not ((source / SCORES).exists() and (source / MANIFEST).exists()):
+        yield f"it is not a finished evaluation, which has {SCORES} and {MANIFEST}"
+        return
+    ours, theirs = plan.evaluation(0, split), Evaluation.saved_in(source)
+    checklists = {task.id: task.checklist for task in theirs.tasks}
+    if absent := [task.id for task in ours.tasks if task.id not in checklists]:
+        yield f"it lacks the tasks {short_list(absent)}"
+    elif unlike := [task.id for task in ours.tasks if task.checklist != checklists[task.id]]:
+        yield f"it has other checklists for {short_list(unlike)}"
+    elif theirs.samples != ours.samples:
+        yield f"it was made with samples {theirs.samples}, not {ours.samples}"
+    else:
+        yield from _video_mismatches(plan, split, theirs)
+        judge = plan.recipe.judge.identity()
+        for _, verdicts in theirs.by_sample.values():
+            for task in ours.tasks:
+                if (stored := verdict_file(verdicts, task).read()) and stored.identity != judge:
+                    yield f"it was judged by {stored.identity}, not by {judge}"
+
+
+def _video_mismatches(plan: Plan, split: str, theirs: Evaluation) -> Iterator[str]:
+    recipe, planned = plan.recipe, plan.evaluation_plan(split)
+    adapter = Path(recipe.lora.init) if recipe.lora.init else None
+    generator = PipelineGenerator.open(plan.model, planned.settings, adapter, recipe.model)
+    for number, (videos, _) in theirs.by_sample.items():
+        seed = sample_seed(planned.settings.seed, number)
+        for task in planned.splits[split]:
+            if why_no_video(videos, task):  # the run tries to generate it again
+                continue
+            video = video_path(videos, task)
+            if not video.exists():
+                yield f"{video} is missing"
+            elif not (meta := read_meta(video)):
+                yield f"{video} comes from another tool"
+            elif meta.get("video") not in (None, sampled_digest(video)):
+                yield f"{video} was replaced after it was generated"
+            else:
+                wanted = dict.fromkeys(maker_in(meta)) | generator.provenance(task) | {"seed": seed}
+                if changed := differences(meta, wanted):
+                    yield f"its video of {task.id} was made with {changed}"
+
+
+def _copy(file: Path, folder: Path) -> None:
+    with staged(folder / file.name) as stage:
+        shutil.copyfile(file, stage)
