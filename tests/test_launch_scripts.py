@@ -46,6 +46,7 @@ def test_node_sh_starts_behind_a_proxy_and_keeps_the_answers_in_flight_at_slurms
     with JudgeServer() as proxy:
         variables = {
             "PATH": f"{Path(sys.executable).parent}:{tmp_path}:{os.environ['PATH']}",
+            "JUDGE": "vlm",  # no Hub id, so that the dry run looks nothing up
             "JUDGE_PORT": server.url.split(":")[-1].removesuffix("/v1"),
             "TRAIN_GPUS": "98,99",  # which no machine has, so that it runs on the CPU
             "RENDEZVOUS": f"--master-addr 127.0.0.1 --master-port {free_port()}",
