@@ -113,6 +113,7 @@ class HunyuanVideo15:
             num_frames=params.frames,
             num_inference_steps=params.steps,
             generator=torch.Generator().manual_seed(seed),
+            output_type="pt",
         ).frames
         return Clip.of(frames, params.fps)
 
@@ -188,7 +189,7 @@ class HunyuanFlow:
     def decode(self, latents: Tensor) -> list[Clip]:
         vae = self._pipeline.vae
         pixels = vae.decode(latents.to(vae.dtype) / vae.config.scaling_factor).sample
-        videos = self._pipeline.video_processor.postprocess_video(pixels, "np")
+        videos = self._pipeline.video_processor.postprocess_video(pixels, "pt")
         return [Clip.of(frames, self._params.fps) for frames in videos]
 
     def _predict(self, latents: Tensor, step: int, row: int) -> Tensor:

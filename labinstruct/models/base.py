@@ -128,6 +128,8 @@ class ModelSpec:
     """Further modules that the model needs, each with the argument for `pip install`."""
     usage: str | None = None
     """A Jinja template of the model card's Python snippet. usage.py lists its variables."""
+    allows_tf32: bool = True
+    """Set it to False if one of the model's float32 matrix products needs its full precision."""
 
     # Only built-in families use the fields below. They are not part of the public interface.
     first_edition_canvas: Canvas | None = None
@@ -135,6 +137,8 @@ class ModelSpec:
     json_captions: bool = False
     """The model was trained on JSON captions, and the paper rewrote its instructions as such."""
     two_experts: bool = False
+    masks_attention: bool = False
+    """The transformer passes a mask to its attention, which some back ends cannot take."""
     check_safety_checker: Callable[[], None] | None = None
     """It is set if the checkpoint runs a safety checker, and raises if that cannot run here."""
     training_warnings: Callable[[ReadConfig, GenerationSettings, range], list[str]] | None = None

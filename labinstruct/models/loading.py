@@ -10,6 +10,7 @@ from labinstruct.liveness import waiting
 from labinstruct.models.base import Family
 from labinstruct.models.registry import Model
 from labinstruct.models.settings import PLAIN, LoadingSettings
+from labinstruct.models.speed import choose_tf32, require_attention_backend, speed_up
 
 
 class IncompleteFamily(InputError):
@@ -32,16 +33,20 @@ def load_family(
 ) -> Family:
     """Load onto the CPU, in the dtype for `device`. Add any adapter, and then call `place`."""
     hide_loading_bars()
+    weights_dtype = precision(dtype, device)
+    require_attention_backend(model.spec, device, weights_dtype, loading)
+    choose_tf32(model.spec, device, weights_dtype)
     pinned = loading.model_copy(update={"revision": model.commit})
     try:
         with waiting():
-            family = model.family_class.load(model.name, precision(dtype, device), pinned)
+            family = model.family_class.load(model.name, weights_dtype, pinned)
     except (ImportError, OSError, ValueError, SafetensorError) as error:
         raise InputError(f"{model.name} cannot be loaded: {error}") from error
     _check_attributes(family, model.family)
     family.pipeline.set_progress_bar_config(disable=True)
     if loading.vae_tiling:
         family.pipeline.vae.enable_tiling()
+    speed_up(family, loading)
     return family
 
 

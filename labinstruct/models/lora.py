@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from diffusers.loaders.lora_base import LoraBaseMixin
 from peft import LoraConfig, get_peft_model_state_dict
+from peft.tuners.lora import Linear as LoraLinear
 from safetensors.torch import load_file
 
 from labinstruct.errors import InputError
@@ -16,6 +17,26 @@ from labinstruct.models.adapter_files import WEIGHTS, adapter_file, adapter_file
 from labinstruct.models.base import Family
 
 MAX_LAYERS_SHOWN = 16
+
+
+class CastingLinear(torch.nn.Linear):
+    """One of an adapter's matrices. Its float32 weight is cast to the input's dtype at each use.
+
+    Autocast would do the same, but it caches the cast weight, and so would miss a swap of the
+    adapter. Around a whole pass, it would also reach the layers that a model keeps in float32.
+    """
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.linear(input, self.weight.to(input.dtype))
+
+
+def compute_in_base_precision(transformer: torch.nn.Module) -> None:
+    """Make each adapter compute in the dtype of the layer that it adapts."""
+    for layer in transformer.modules():
+        if isinstance(layer, LoraLinear):
+            layer.cast_input_dtype_enabled = False  # peft would cast the input to float32
+            for matrix in (layer.lora_A["default"], layer.lora_B["default"]):
+                matrix.__class__ = CastingLinear
 
 
 class Lora:
@@ -41,13 +62,14 @@ class Lora:
             for transformer in family.transformers.values():
                 transformer.requires_grad_(False)
                 transformer.add_adapter(config)
+                compute_in_base_precision(transformer)
         self.weights: dict[str, torch.nn.Parameter] = {
             f"{owner}.{name}".replace(".default.", "."): weight
             for owner, transformer in family.transformers.items()
             for name, weight in transformer.named_parameters()
             if weight.requires_grad
         }
-        # In bf16, most of a small update would be rounded away.
+        # These are the master weights. In bf16, most of a small update would be rounded away.
         for weight in self.weights.values():
             weight.data = weight.data.float()
 

@@ -28,6 +28,7 @@ from labinstruct.models.lora import load_adapter
 from labinstruct.models.placement import place
 from labinstruct.models.registry import Model
 from labinstruct.models.settings import PLAIN, GenerationParams, GenerationSettings, LoadingSettings
+from labinstruct.models.speed import store_in_float8
 from labinstruct.video.clip import Clip
 
 
@@ -59,6 +60,7 @@ class PipelineGenerator:
                 loaded = load_family(model, device, "auto", loading)
                 if lora:
                     _load_adapter(loaded, lora, model)
+                store_in_float8(loaded, loading)
                 share_converted_weights(loaded, model, device, loading)
                 place(loaded, model.spec, device, loading)
             return loaded
@@ -75,6 +77,8 @@ class PipelineGenerator:
             **self.params(task).model_dump(exclude=set(self.model.spec.unused)),
             # The usual value of these is null, so that older records, which lack them, match.
             "vae_tiling": self.loading.vae_tiling or None,
+            "float8_weights": self.loading.float8_weights or None,
+            "quantised_attention": self.loading.quantised_attention,
             "safety_checker": self.model.is_checked(self.loading) or None,
             "defaults": self.model.edition if self.model.edition > 1 else None,
             "family": None if self.model.is_built_in else self.model.family,
@@ -85,7 +89,7 @@ class PipelineGenerator:
         return self.model.params(task, self.settings)
 
     def caveats(self, tasks: Sequence[Task]) -> list[Caveat]:
-        return self.model.caveats(tasks, self.settings)
+        return self.model.caveats(tasks, self.settings) + self.loading.caveats()
 
     def warnings(self, tasks: Sequence[Task]) -> list[str]:
         return video_warnings(self.model, tasks, self.settings)

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self, get_args
 
 from PIL import Image, ImageOps
 from pydantic import Field, model_validator
 
 from labinstruct.benchmark.folder import spread
 from labinstruct.benchmark.task import Level, Task
+from labinstruct.caveats import Caveat, not_comparable
 from labinstruct.schema import Settings, validate
 from labinstruct.video.clip import MAX_FPS
 
@@ -21,6 +22,21 @@ Size = tuple[int, int]
 """(width, height)"""
 Canvas = Callable[[Size, int], Size]
 """Takes the photo's size and the model's `side_multiple`, and returns the video's size."""
+
+# These are the names of diffusers. The exact back ends differ from each other only by rounding.
+ExactAttention = Literal[
+    "native",
+    "_native_cudnn",
+    "_native_efficient",
+    "_native_flash",
+    "flash",
+    "flash_hub",
+    "_flash_3",
+    "_flash_3_hub",
+    "flash_4_hub",
+    "xformers",
+]
+QuantisedAttention = Literal["sage", "sage_hub"]
 
 
 def same_area(photo: Size, multiple: int) -> Size:
@@ -150,6 +166,8 @@ def params_per_level(
 
 
 class LoadingSettings(Settings):
+    is_trained: ClassVar[bool] = False
+
     family: str | None = None
     """The model's family: a built-in name, or your own class as file.py:Name or
     package.module:Name. By default, it is detected from the model's configuration."""
@@ -161,6 +179,42 @@ class LoadingSettings(Settings):
     """Run the VAE in tiles. This saves memory, and changes the pixels a little."""
     safety_checker: bool = True
     """Run Cosmos3's safety checker, if configured. Read NVIDIA's licence before disabling it."""
+    attention_backend: Literal[ExactAttention, QuantisedAttention] | None = None
+    """The transformer's attention kernel, by its name in diffusers. By default, torch chooses.
+    The sage kernels compute in 8 bits: they change the pixels, and cannot train."""
+    compile: bool = False
+    """Compile the transformer's repeated blocks with torch.compile. The first passes are slow."""
+    float8_weights: bool = False
+    """Store the transformer's frozen weights in 8 bits. This halves their memory, and changes the
+    pixels."""
+
+    @model_validator(mode="after")
+    def _compiled_weights_stay_as_they_are(self) -> Self:
+        if self.compile and (self.float8_weights or self.offload == "all"):
+            other = "float8_weights" if self.float8_weights else "offload = 'all'"
+            raise ValueError(
+                f"compile cannot be combined with {other}, which replaces each layer's weights "
+                "during a pass. Leave one of them out."
+            )
+        return self
+
+    @property
+    def quantised_attention(self) -> str | None:
+        is_quantised = self.attention_backend in get_args(QuantisedAttention)
+        return self.attention_backend if is_quantised else None
+
+    def caveats(self) -> list[Caveat]:
+        reasons = []
+        if self.float8_weights:
+            reasons.append("The weights are stored in 8 bits")
+        if self.quantised_attention:
+            reasons.append("Attention is computed in 8 bits")
+        return [not_comparable(reason) for reason in reasons]
 
 
 PLAIN = LoadingSettings()
+# diffusers replaces a weight's memory around each layer, so FSDP could not free or refill it.
+FLOAT8_CANNOT_SHARD = (
+    "float8_weights cannot be combined with sharding. Leave it out: sharding over two or more "
+    "GPUs saves at least as much memory."
+)

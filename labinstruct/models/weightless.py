@@ -39,9 +39,11 @@ def load_weightless(
 ) -> Family:
     """Like `load_family`, but parameters are on the meta device. Buffers are on the CPU."""
     folder = configuration_folder(model.name, model.commit)
-    unchecked = loading.model_copy(update={"safety_checker": False})
+    # These need packages or a real device, and change neither the weights nor the FLOPs.
+    left_out = {"safety_checker": False, "attention_backend": None, "compile": False}
+    plain = loading.model_copy(update=left_out)
     with _from_configuration(folder), torch.random.fork_rng(devices=[]):
-        return load_family(replace(model, name=str(folder)), device, dtype, unchecked)
+        return load_family(replace(model, name=str(folder)), device, dtype, plain)
 
 
 def weightless_judge(name: str) -> Any:

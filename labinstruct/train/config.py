@@ -1,6 +1,6 @@
 """A recipe: every setting of a training run. The docstrings are its --help and its manual."""
 
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from pydantic import Field, create_model, field_validator, model_validator
 
@@ -8,7 +8,7 @@ from labinstruct.benchmark.task import Level
 from labinstruct.errors import InputError
 from labinstruct.eval.samples import MAX_SAMPLES
 from labinstruct.liveness import HANG_TIMEOUT, MAX_HANG_TIMEOUT
-from labinstruct.models.settings import GenerationSettings, LoadingSettings
+from labinstruct.models.settings import FLOAT8_CANNOT_SHARD, GenerationSettings, LoadingSettings
 from labinstruct.reward.judges.settings import JudgeSettings
 from labinstruct.reward.terms import RewardSettings
 from labinstruct.schema import Names, Settings
@@ -25,16 +25,30 @@ else:
 class ModelSettings(LoadingSettings):
     """These keys choose the base model, and how it is loaded."""
 
+    is_trained: ClassVar[bool] = True
+
     path: str = Field(min_length=1)
     """The base model: a folder, a Hub id, or a short name such as wan2.2."""
     offload: Literal["none", "encoders"] = "none"
     """With encoders, the text and image encoders and the VAE stay on the CPU while idle."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
-    """Precision of the frozen weights. On a GPU, auto is bfloat16. The adapter is float32."""
+    """Precision of the frozen weights and of the passes. On a GPU, auto is bfloat16. The adapter's
+    weights are kept in float32."""
     gradient_checkpointing: bool = False
     """Compute each transformer block again in the backward pass, which saves memory."""
     shard: bool = False
     """Shard the transformer's frozen weights over the processes, with FSDP2."""
+
+    @model_validator(mode="after")
+    def _eight_bits_can_train(self) -> Self:
+        if self.quantised_attention:
+            raise ValueError(
+                f"model.attention_backend is {self.attention_backend!r}, which has no backward "
+                "pass. Choose another, and use this one only in `eval` and `generate`."
+            )
+        if self.float8_weights and self.shard:
+            raise ValueError(FLOAT8_CANNOT_SHARD)
+        return self
 
 
 class LoraSettings(Settings):

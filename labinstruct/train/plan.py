@@ -127,6 +127,7 @@ class Plan:
         recipe = recipe.model_copy(update=completed)
 
         marks = [mark for mark, why in ((CONTAMINATED, leaks), (CHOSEN_BY_TEST, overlap)) if why]
+        marks += recipe.model.caveats()
         final = None
         if recipe.final_eval:
             settings = model.complete(recipe.final_eval, "final_eval.")

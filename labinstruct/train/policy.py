@@ -7,11 +7,14 @@ from typing import Any, Self
 import torch
 
 from labinstruct.distributed.torch_world import TorchWorld
+from labinstruct.errors import InputError
 from labinstruct.models.base import Family
 from labinstruct.models.host_memory import share_converted_weights, turn_to_load
 from labinstruct.models.loading import load_family, precision
 from labinstruct.models.lora import Lora
 from labinstruct.models.placement import place
+from labinstruct.models.settings import FLOAT8_CANNOT_SHARD
+from labinstruct.models.speed import store_in_float8
 from labinstruct.seeds import derive_seed
 from labinstruct.train.config import Recipe
 from labinstruct.train.objectives import objective_class
@@ -29,6 +32,8 @@ class Policy:
     def load(cls, plan: Plan, world: TorchWorld) -> Self:
         recipe, model, device = plan.recipe, plan.model, world.device
         mesh = world.mesh() if world.shards(recipe.model.shard) else None
+        if mesh and recipe.model.float8_weights:  # a launcher may ask for sharding too
+            raise InputError(FLOAT8_CANNOT_SHARD)
         with turn_to_load():
             family = load_family(model, device, recipe.model.dtype, recipe.model)
             lora = add_adapter(family, recipe)
@@ -46,6 +51,7 @@ class Policy:
 def add_adapter(family: Family, recipe: Recipe) -> Lora:
     settings, seed = recipe.lora, derive_seed(recipe.seed, "lora")
     lora = Lora(family, settings.rank, settings.alpha, seed, settings.target_modules)
+    store_in_float8(family, recipe.model)
     if recipe.model.gradient_checkpointing:
         for transformer in family.transformers.values():
             transformer.enable_gradient_checkpointing()

@@ -35,6 +35,8 @@ FREE = (
     "rollout.keep_groups",
     "eval.test_every",
     "eval.reuse_base",  # it is checked against the videos that the run would make
+    "model.attention_backend",  # a recipe cannot name one that is quantised
+    "model.compile",
     "model.gradient_checkpointing",
     "model.offload",
     "model.shard",

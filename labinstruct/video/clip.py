@@ -35,6 +35,8 @@ class Clip:
                 f"fps is {fps}, but the frames that a judge sees depend on it. "
                 f"Pass the video's frame rate, above 0 and at most {MAX_FPS}."
             )
+        if _is_tensor(frames) and frames.is_floating_point():
+            return cls(_as_bytes_on_device(_channels_last(frames.detach())), float(fps))
         return cls(_as_bytes(_channels_last(_as_array(frames))), float(fps))
 
     def to_mp4(self) -> bytes:
@@ -54,6 +56,11 @@ class Clip:
         return file.getvalue()
 
 
+def _is_tensor(frames: Any) -> bool:
+    """Scoring must not import torch."""
+    return hasattr(frames, "detach")
+
+
 def _as_array(frames: Any) -> NDArray[Any]:
     if isinstance(frames, Image.Image):
         return np.asarray(frames.convert("RGB"))
@@ -62,20 +69,24 @@ def _as_array(frames: Any) -> NDArray[Any]:
         if len({picture.shape for picture in pictures}) != 1:
             raise InputError("A list of frames needs at least one frame, and all of one size.")
         return np.stack(pictures)
-    if hasattr(frames, "detach"):  # a tensor; numpy has no bfloat16
+    if _is_tensor(frames):  # numpy has no bfloat16
         tensor = frames.detach().cpu()
         frames = tensor.float() if tensor.is_floating_point() else tensor
     return np.asarray(frames)
 
 
-def _channels_last(array: NDArray[Any]) -> NDArray[Any]:
-    if array.ndim == 4 and array.size:
-        if array.shape[3] == 3:
-            return array
-        if (array.shape[0] == 3) != (array.shape[1] == 3):
-            return np.moveaxis(array, array.shape.index(3), 3)
+def _channels_last(video: Any) -> Any:
+    """Take an array or a tensor, and return a view of it."""
+    shape = tuple(video.shape)
+    if len(shape) == 4 and all(shape):
+        if shape[3] == 3:
+            return video
+        if (shape[0] == 3) != (shape[1] == 3):
+            for axis in range(shape.index(3), 3):
+                video = video.swapaxes(axis, axis + 1)
+            return video
     raise InputError(
-        f"A video of shape {array.shape} has no single colour axis. Pass [frames, height, "
+        f"A video of shape {shape} has no single colour axis. Pass [frames, height, "
         "width, 3], [frames, 3, height, width] or [3, frames, height, width]."
     )
 
@@ -83,13 +94,24 @@ def _channels_last(array: NDArray[Any]) -> NDArray[Any]:
 def _as_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
     if array.dtype == np.uint8:
         return array
-    low, high = array.min(), array.max()
-    if array.dtype.kind != "f" or not -FLOAT_TOLERANCE <= low <= high <= 1 + FLOAT_TOLERANCE:
+    _require_unit_range(array, is_float=array.dtype.kind == "f")
+    return np.asarray(np.rint(array.clip(0, 1) * 255), np.uint8)
+
+
+def _as_bytes_on_device(tensor: Any) -> NDArray[np.uint8]:
+    """Round as `_as_bytes` does, but on the tensor's device, so that only bytes are copied."""
+    _require_unit_range(tensor, is_float=True)
+    pixels = tensor.float().clamp(0, 1).mul_(255).round_().byte()
+    return np.asarray(pixels.contiguous().cpu())
+
+
+def _require_unit_range(video: Any, is_float: bool) -> None:
+    low, high = video.min().item(), video.max().item()
+    if not is_float or not -FLOAT_TOLERANCE <= low <= high <= 1 + FLOAT_TOLERANCE:
         raise InputError(
-            f"A video has {array.dtype} values from {low:g} to {high:g}. Pass uint8, or floats "
+            f"A video has {video.dtype} values from {low:g} to {high:g}. Pass uint8, or floats "
             "from 0 to 1; for floats from -1 to 1, pass (video + 1) / 2."
         )
-    return np.asarray(np.rint(array.clip(0, 1) * 255), np.uint8)
 
 
 def _encodable(pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:

@@ -85,6 +85,7 @@ SPEC = ModelSpec(
     ),
     unused=("text_tokens",),
     usage=USAGE,
+    allows_tf32=False,  # its rotary embedding is a matrix product, and TF32 would merge positions
 )
 
 
@@ -132,6 +133,8 @@ class Cosmos:
                 num_inference_steps=params.steps,
                 guidance_scale=params.guidance,
                 generator=torch.Generator().manual_seed(seed),
+                # For its checker, the pipeline would truncate a tensor's values, not round them.
+                output_type="pt" if self.pipeline.safety_checker is None else "pil",
             ).video
         return Clip.of(frames, params.fps)
 

@@ -221,6 +221,12 @@ def _refuse_unsupported_options(loading: LoadingSettings) -> None:
             "offload is 'all', but LingBot Video reads its experts' weights directly, "
             "so they would stay on the CPU. Use 'encoders'."
         )
+    for key in ("attention_backend", "compile", "float8_weights"):
+        if getattr(loading, key):
+            raise InputError(
+                f"{key} is set, but LingBot Video's transformer is not one of diffusers' own, "
+                "and is not known to support it. Leave it out."
+            )
 
 
 def _require_gradients() -> None:

@@ -79,6 +79,7 @@ SPEC = ModelSpec(
     min_steps=2,  # the schedule of a single step is 0 / 0
     offloadable=("text_encoder", "connectors", "vae"),
     usage=USAGE,
+    masks_attention=True,
 )
 # Spatio-temporal guidance (STG) steers away from a pass that skips these blocks.
 SKIPPED_BLOCKS = [28]
@@ -162,7 +163,7 @@ class Ltx:
             num_inference_steps=params.steps,
             max_sequence_length=params.text_tokens,
             generator=torch.Generator().manual_seed(seed),
-            output_type="np",
+            output_type="pt",
             spatio_temporal_guidance_blocks=SKIPPED_BLOCKS,
             **Guidance.of(params).pipeline_arguments(),
         ).frames
@@ -259,7 +260,7 @@ class LtxFlow:
         ).to(vae.dtype)
         timestep = video.new_zeros(len(video)) if vae.config.timestep_conditioning else None
         pixels = vae.decode(video, timestep).sample
-        videos = self._pipeline.video_processor.postprocess_video(pixels, "np")
+        videos = self._pipeline.video_processor.postprocess_video(pixels, "pt")
         return [Clip.of(frames, self._params.fps) for frames in videos]
 
     def _split(self, latents: Tensor) -> tuple[Tensor, Tensor]:

@@ -95,7 +95,7 @@ class MiniMax:
         [frames] = self.pipeline(
             image=params.fit(task.photo()),
             generator=torch.Generator().manual_seed(seed),
-            output_type="np",
+            output_type="pt",
             output="videos",
             **self._prepare(task, params),
         )
@@ -182,7 +182,7 @@ class MiniMaxFlow:
 
     def decode(self, latents: Tensor) -> list[Clip]:
         _, video, _ = unpack(latents, self._shapes, "b *")
-        state = PipelineState({"latents": video, "output_type": "np"})
+        state = PipelineState({"latents": video, "output_type": "pt"})
         decoders.MiniMaxH3VideoDecodeStep()(self._pipeline, state)
         return [Clip.of(frames, self._pipeline.fps) for frames in state.videos]
 

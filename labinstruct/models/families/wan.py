@@ -163,6 +163,7 @@ class Wan:
             guidance_scale=params.guidance,
             max_sequence_length=params.text_tokens,
             generator=torch.Generator().manual_seed(seed),
+            output_type="pt",
         ).frames
         return Clip.of(frames, params.fps)
 

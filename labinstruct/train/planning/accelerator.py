@@ -175,6 +175,8 @@ class FakeAccelerator(TorchDispatchMode):
         storage = tensor.untyped_storage()
         if (key := id(storage)) in self._storages or not tensor.is_meta:
             return
+        if tensor.dtype == torch.float8_e4m3fn:
+            return  # a stored weight, which diffusers makes again after each use
         size = storage.nbytes()
 
         def free(_: object) -> None:

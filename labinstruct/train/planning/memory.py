@@ -91,7 +91,9 @@ def training_remedy(
     rehearse: Callable[[Recipe], Rehearsal],
 ) -> Remedy | None:
     """Find a change that makes the run fit, with the fewest extra GPUs and then the fewest keys."""
-    weight_savers = _unset(recipe, {"model.offload": "encoders", "model.shard": True})
+    weight_savers = _unset(recipe, {"model.offload": "encoders"})
+    if not recipe.model.float8_weights:  # which cannot be sharded
+        weight_savers |= _unset(recipe, {"model.shard": True})
     smallest = Memory.of_training(
         rehearsal, with_keys(recipe, weight_savers), hardware.gpus, judge_bytes
     )
@@ -120,8 +122,12 @@ def evaluation_remedy(
     judge_bytes: float,
     rehearse: Callable[[LoadingSettings], Rehearsal],
 ) -> Remedy | None:
+    offloads: list[Keys] = [{}, {"offload": "encoders"}]
+    if not loading.compile:  # a compiled transformer cannot be offloaded
+        offloads.append({"offload": "all"})
+
     def options(rehearsal: Rehearsal, keys: Keys) -> Iterator[Remedy]:
-        for offload in ({}, {"offload": "encoders"}, {"offload": "all"}):
+        for offload in offloads:
             changed = loading.model_copy(update=keys | offload)
             memory = Memory.of_evaluation(rehearsal, changed, judge_bytes)
             yield Remedy(keys | offload, hardware.gpus, memory.peak_gb)

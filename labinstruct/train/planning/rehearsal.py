@@ -19,6 +19,7 @@ from labinstruct.models.lora import Lora
 from labinstruct.models.placement import networks, offloaded, place
 from labinstruct.models.registry import Model
 from labinstruct.models.settings import GenerationParams, LoadingSettings
+from labinstruct.models.speed import store_in_float8
 from labinstruct.models.weightless import load_weightless, weight_bytes
 from labinstruct.train.config import Recipe
 from labinstruct.train.objectives.base import Objective
@@ -133,6 +134,7 @@ def rehearse_evaluation(
             lora = Lora(family, lora_rank, lora_rank, seed=0)
         for weight in lora.weights.values():  # the loader of diffusers rounds them too
             weight.data = weight.data.to(precision("auto", DEVICE))
+    store_in_float8(family, loading)
     with _counting(model, family) as counter:
         generated = {level: _video(counter, family, *each) for level, each in videos.items()}
     return Rehearsal(model, family, generated)
