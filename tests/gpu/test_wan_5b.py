@@ -8,7 +8,7 @@ import pytest
 import torch
 from diffusers import FlowMatchEulerDiscreteScheduler
 
-from benchmarks.gpu_rollouts import compare
+from benchmarks.gpu_rollouts import SPEED_KEYS, compare, compare_speed_keys
 from labinstruct import load_tasks
 from labinstruct.models.families.wan import Wan
 from labinstruct.models.registry import Model
@@ -25,6 +25,12 @@ class Saved:
     folder: Path
     video: dict[str, int]
     is_real: bool
+
+    @property
+    def benchmark_keys(self):
+        tables = ("rollout", "eval", "final_eval")
+        small = {f"{table}.{key}": n for table in tables for key, n in self.video.items()}
+        return {} if self.is_real else small
 
 
 @pytest.fixture(scope="module", params=[pytest.param("real", marks=needs_gpu), "shrunk"])
@@ -74,14 +80,27 @@ def test_without_noise_the_sampler_follows_the_stock_pipeline(wan, data):
 
 def test_the_benchmark_prints_each_phase_beside_its_rehearsal(wan, tmp_path, capsys):
     """It runs here so that the weights are saved once. Its figures are printed, not judged."""
-    tables = ("rollout", "eval", "final_eval")
-    small = {f"{table}.{key}": n for table in tables for key, n in wan.video.items()}
-    table = compare(wan.folder, tmp_path, DEVICE, {} if wan.is_real else small)
+    table = compare(wan.folder, tmp_path, DEVICE, wan.benchmark_keys)
     phases = [line.split()[0] for line in table.splitlines()[1:5]]
     assert phases == ["rollouts", "decoding", "update", "evaluation"]
     if wan.is_real:
         with capsys.disabled():
             print(f"\n{torch.cuda.get_device_name()}\n{table}")
+
+
+@pytest.mark.thorough
+def test_the_benchmark_times_each_speed_key_against_stock(wan, tmp_path, capsys, monkeypatch):
+    if not wan.is_real:  # compiling takes minutes on a CPU, and test_speed.py covers it
+        monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    table = compare_speed_keys(wan.folder, tmp_path, DEVICE, wan.benchmark_keys, SPEED_KEYS)
+    if wan.is_real:
+        with capsys.disabled():
+            print(f"\n{torch.cuda.get_device_name()}\n{table}")
+    rows = {line[:15].strip(): line[15:].split() for line in table.splitlines()[1:-1]}
+    assert list(rows) == ["stock", *SPEED_KEYS]
+    assert (rows["stock"][1], rows["stock"][3]) == ("1.00", "1.00")
+    refused = [name for name, cells in rows.items() if cells[0] == "refused:"]
+    assert refused == ([] if DEVICE.type == "cuda" else ["cudnn"])
 
 
 @needs_gpu
