@@ -16,6 +16,8 @@ def mark(folder: Path, reasons: Sequence[str], caveat: Caveat = CONTAMINATED) ->
 def reasons_in(folder: Path | None, caveat: Caveat = CONTAMINATED) -> list[str]:
     """Return why the folder has this mark. The list is empty if it does not."""
     name = MARKS[caveat.kind]
+    if folder and folder.is_file():  # an adapter may be named by its file
+        folder = folder.parent
     if not (folder and (folder / name).is_file()):
         return []
     _, *reasons = read_text(folder / name).splitlines() or [""]  # the first line explains the file

@@ -52,7 +52,7 @@ def run(
         data: A data folder with first frames. It is required, except for a dry run.
         out: The folder for videos/, verdicts/, scores.json and report.html. It is required, except
             for a dry run.
-        lora: The folder of a checkpoint or an export, whose adapter is added to the model.
+        lora: The adapter to add to the model: a checkpoint, an export or a .safetensors file.
         level: Evaluate only the tasks of this level.
         seed: The seed of the noise, which also depends on each task's id.
         samples: The number of videos for each task.

@@ -48,7 +48,7 @@ def run(
         model: A folder, a Hub id, or a short name such as wan2.2 or seedance2.0.
         data: A data folder with first frames.
         out: The folder for the videos.
-        lora: The folder of a checkpoint or an export, whose adapter is added to the model.
+        lora: The adapter to add to the model: a checkpoint, an export or a .safetensors file.
         level: Generate only for the tasks of this level.
         seed: The seed of the noise, which also depends on each task's id.
         samples: The number of videos for each task. The second goes in OUT/sample-2/, and so on.

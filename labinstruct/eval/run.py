@@ -114,7 +114,7 @@ def evaluate(
         data: A data folder with first frames.
         judge: A judge object, or a name as `--judge.model` takes it.
         out: The folder for videos/, verdicts/, scores.json and report.html.
-        lora: The folder of a checkpoint or an export.
+        lora: A checkpoint, an export or a .safetensors file.
         level: "L1" or "L2", to evaluate only that level.
         seed: The seed of the noise, which also depends on each task's id.
         samples: The number of videos for each task.

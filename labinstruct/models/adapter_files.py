@@ -1,13 +1,65 @@
-"""Read an adapter's files in a checkpoint or an export, without torch."""
+"""Find and read an adapter's files, without torch.
+
+An adapter is a .safetensors file, or a folder with one. A second expert's file is in a subfolder.
+"""
 
 import json
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pydantic import Field
+
 from labinstruct.errors import InputError
-from labinstruct.files import digest
+from labinstruct.files import digest, read_json
+from labinstruct.schema import Record, validate
 
 WEIGHTS = "pytorch_lora_weights.safetensors"
+PEFT_WEIGHTS, PEFT_CONFIG = "adapter_model.safetensors", "adapter_config.json"
+# The first matrix of a layer, as peft, kohya and older releases of diffusers name it.
+DOWN_NAMES = (".lora_A.", ".lora_down.", ".lora.down.")
+
+
+class Scaling(Record):
+    """The settings of peft that decide what an adapter's tensors do."""
+
+    r: int | None = Field(None, gt=0)
+    lora_alpha: int | float | None = None
+    alpha_pattern: dict[str, float] | None = None
+    use_rslora: bool | None = None
+    use_dora: bool | None = None
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.alpha_pattern or self.use_rslora or self.use_dora)
+
+
+@dataclass(frozen=True)
+class AdapterFile:
+    tensors: dict[str, Any]
+    """The dtype, shape and place of each tensor, by its name."""
+    data: bytes
+    config: dict[str, Any]
+    """The whole peft configuration, if diffusers has stored it in the file's header."""
+    scaling: Scaling
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """All that the header and adapter_config.json state."""
+        return self.config | self.scaling.model_dump(exclude_none=True)
+
+    @property
+    def ranks(self) -> set[int]:
+        down = (name for name in self.tensors if any(part in name for part in DOWN_NAMES))
+        return {self.tensors[name]["shape"][0] for name in down}
+
+    @property
+    def fingerprint(self) -> str:
+        """The header is not hashed as it is, because its key order changes with each save."""
+        if self.config and self.scaling.is_plain:  # as `train` writes it; results store this hash
+            return digest(self.data, repr(self.settings.get("lora_alpha")))
+        tables = json.dumps([self.tensors, self.settings], sort_keys=True)
+        return digest(self.data, tables)
 
 
 def adapter_file(folder: Path, transformer: str) -> Path:
@@ -15,49 +67,95 @@ def adapter_file(folder: Path, transformer: str) -> Path:
     return folder / WEIGHTS if transformer == "transformer" else folder / transformer / WEIGHTS
 
 
-def adapter_files(folder: Path) -> list[Path]:
-    if not (folder / WEIGHTS).is_file():
-        raise InputError(
-            f"{folder} holds no {WEIGHTS}. Name a folder such as RUN/checkpoints/round-0001."
-        )
-    return [folder / WEIGHTS, *sorted(folder.glob(f"transformer_*/{WEIGHTS}"))]
+def adapter_files(adapter: Path) -> list[Path]:
+    """One file for each expert."""
+    if adapter.is_file():
+        if adapter.name != WEIGHTS:
+            return [adapter]
+        adapter = adapter.parent
+    experts = sorted(adapter.glob("transformer_[2-9]"))
+    return [_only_adapter_in(folder) for folder in (adapter, *experts)]
 
 
-def adapter_fingerprint(folder: Path) -> str:
-    """Hash the tensors and alpha, but not the header, whose key order changes with each save."""
-    parts = map(_read, adapter_files(folder))
-    return digest(*(digest(data, repr(config.get("lora_alpha"))) for _, config, data in parts))
+def adapter_fingerprint(adapter: Path) -> str:
+    return digest(*(read_adapter(file).fingerprint for file in adapter_files(adapter)))
 
 
 def tensor_names(file: Path) -> set[str]:
-    tensors, _, _ = _read(file)
-    return set(tensors)
+    return set(read_adapter(file).tensors)
 
 
-def rank_and_alpha(folder: Path) -> tuple[int, float]:
-    file = adapter_files(folder)[0]
-    tensors, config, _ = _read(file)
-    ranks = {entry["shape"][0] for name, entry in tensors.items() if "lora_A" in name}
-    if len(ranks) != 1 or any(map(config.get, ("use_rslora", "use_dora", "alpha_pattern"))):
+def largest_rank(adapter: Path) -> int | None:
+    return max(read_adapter(adapter_files(adapter)[0]).ranks, default=None)
+
+
+def rank_and_alpha(adapter: Path) -> tuple[int, float]:
+    """Without a stated alpha, it is the rank: diffusers multiplies kohya's into the weights."""
+    files = [read_adapter(file) for file in adapter_files(adapter)]
+    found = {
+        (rank, rank if file.scaling.lora_alpha is None else file.scaling.lora_alpha)
+        for file in files
+        for rank in file.ranks
+    }
+    if len(found) != 1 or not all(file.scaling.is_plain for file in files):
         raise InputError(
-            f"{file} is not a plain peft LoRA with one rank and one alpha. "
+            f"{adapter} is not a plain LoRA with one rank and one alpha. "
             "Use an adapter without rsLoRA, DoRA or per-layer settings."
         )
-    rank = ranks.pop()
-    return rank, config.get("lora_alpha", rank)
+    return found.pop()
 
 
-def _read(file: Path) -> tuple[dict[str, Any], dict[str, Any], bytes]:
-    """Return a safetensors file's table of tensors, its LoRA settings and its data."""
+def read_adapter(file: Path) -> AdapterFile:
+    if file.suffix.lower() != ".safetensors":
+        raise InputError(
+            f"{file} is not a .safetensors file. Other formats can run code when they are "
+            "loaded, so convert it first."
+        )
     content = file.read_bytes()
     start = 8 + int.from_bytes(content[:8], "little")
     try:
         tensors = json.loads(content[8:start])
-        config = json.loads(tensors.pop("__metadata__", {}).get("lora_adapter_metadata", "{}"))
+        header = tensors.pop("__metadata__", None) or {}
+        stored = json.loads(header.get("lora_adapter_metadata", "{}"))
+        config = {key.removeprefix("transformer."): value for key, value in stored.items()}
         whole = start + max(entry["data_offsets"][1] for entry in tensors.values()) == len(content)
     except (ValueError, AttributeError, KeyError, TypeError):
         whole = False
     if not whole:
         raise InputError(f"{file} is cut off, or is not a safetensors file. Copy it again.")
-    settings = {key.removeprefix("transformer."): value for key, value in config.items()}
-    return tensors, settings, content[start:]
+    # kohya's format has an alpha beside each layer's weights, and diffusers applies that one.
+    has_alphas = any(name.endswith(".alpha") for name in tensors)
+    scaling = Scaling() if has_alphas else _scaling(file, config, header.get("alpha"))
+    return AdapterFile(tensors, content[start:], config, scaling)
+
+
+def _scaling(file: Path, config: dict[str, Any], alpha: str | None) -> Scaling:
+    in_header = validate(Scaling, config or {"lora_alpha": alpha}, file)
+    if not (beside := file.with_name(PEFT_CONFIG)).exists():
+        return in_header
+    in_config = validate(Scaling, read_json(beside), beside)
+    for key, value in in_config.model_dump(exclude_none=True).items():
+        if (own := getattr(in_header, key)) not in (None, value):
+            raise InputError(
+                f"{key} is {value} in {beside}, but {own} in the header of {file.name}. "
+                f"Correct {PEFT_CONFIG}, or remove it."
+            )
+    return in_header.model_copy(update=in_config.model_dump(exclude_none=True))
+
+
+def _only_adapter_in(folder: Path) -> Path:
+    for name in (WEIGHTS, PEFT_WEIGHTS):
+        if (folder / name).is_file():
+            return folder / name
+    files = [f for f in sorted(folder.glob("[!.]*.safetensors")) if "optimizer" not in f.name]
+    if not files:
+        raise InputError(
+            f"{folder} holds no {WEIGHTS}. Name a folder such as RUN/checkpoints/round-0001, "
+            "or a .safetensors file."
+        )
+    if len(files) > 1:
+        raise InputError(
+            f"{folder} holds several adapters, such as {files[0].name} and {files[1].name}. Name "
+            "one file. For two experts, put the low-noise expert's file in transformer_2/."
+        )
+    return files[0]

@@ -7,15 +7,13 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from safetensors import SafetensorError
 
 from labinstruct.benchmark.task import Task
 from labinstruct.caveats import (
     Caveat,
 )
-from labinstruct.errors import InputError
 from labinstruct.files import digest
-from labinstruct.models.adapter_files import adapter_files, adapter_fingerprint
+from labinstruct.models.adapter_files import adapter_fingerprint
 from labinstruct.models.advice import video_warnings
 from labinstruct.models.base import Family, GenerationFailed, VideoRequest, VideoResult
 from labinstruct.models.host_memory import (
@@ -58,7 +56,7 @@ class PipelineGenerator:
             with turn_to_load():
                 loaded = load_family(model, device, "auto", loading)
                 if lora:
-                    _load_adapter(loaded, lora, model)
+                    load_adapter(loaded, lora)
                 share_converted_weights(loaded, model, device, loading)
                 place(loaded, model.spec, device, loading)
             return loaded
@@ -99,17 +97,3 @@ class PipelineGenerator:
 
     def generate(self, task: Task, seed: int) -> Clip:
         return self.family().generate(task, self.params(task), seed)
-
-
-def _load_adapter(family: Family, folder: Path, model: Model) -> None:
-    if len(adapter_files(folder)) > len(family.transformers):
-        raise InputError(
-            f"{folder} holds adapters for more experts than {model.name} has. "
-            "Name the model that the adapter was trained on."
-        )
-    try:
-        load_adapter(family, folder)
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-        raise InputError(
-            f"{folder} is not an adapter for {model.name}: {str(error)[:300]}"
-        ) from None

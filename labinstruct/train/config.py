@@ -48,7 +48,7 @@ class LoraSettings(Settings):
     """The layers to adapt, as ends of their names (such as to_q) or as regular expressions. By
     default, the attention and feed-forward layers are adapted."""
     init: str | None = None
-    """Folder of a checkpoint or an export, from whose adapter training starts."""
+    """The adapter from which training starts: a checkpoint, an export or a .safetensors file."""
 
 
 class DataSettings(Settings):

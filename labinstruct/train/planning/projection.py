@@ -9,7 +9,7 @@ from typing import Any
 
 from labinstruct.benchmark.task import Level, Task
 from labinstruct.eval.evaluation import Evaluation
-from labinstruct.models.adapter_files import rank_and_alpha
+from labinstruct.models.adapter_files import largest_rank
 from labinstruct.models.host_memory import HostMemory
 from labinstruct.models.pipeline_generator import PipelineGenerator
 from labinstruct.models.settings import GenerationParams, LoadingSettings, largest
@@ -162,7 +162,7 @@ def project_evaluation(
 ) -> Projection:
     tasks, samples = evaluation.tasks, evaluation.samples
     video_params, loading = _largest_by_level(tasks, generator.params), generator.loading
-    rank = rank_and_alpha(lora)[0] if lora else None
+    rank = largest_rank(lora) if lora else None
 
     def rehearse(loading: LoadingSettings) -> Rehearsal:
         return rehearse_evaluation(generator.model, loading, rank, video_params)
