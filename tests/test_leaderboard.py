@@ -106,6 +106,16 @@ def test_a_task_judged_on_one_side_is_left_out_of_both(ask, tmp_path):
     assert "different tasks" in ask("leaderboard", "vlm").out
 
 
+def test_a_sample_unjudged_on_one_side_is_left_out_of_both(ask, tmp_path):
+    for model in "ab":
+        write_verdicts(tmp_path / model)
+        write_verdicts(tmp_path / model / "sample-2", zeros(*range(12)))
+    for name in NAMES[:8]:
+        (tmp_path / "b" / "sample-2" / f"{name}.json").unlink()
+    result = ask("compare", "a", "b", "--json").json
+    assert (result["pooled"]["overall"], len(result["tied"])) == (0, 12)
+
+
 ONE_LEVEL = [
     ["score", "--verdicts", "vlm/weak"],
     ["leaderboard", "vlm"],

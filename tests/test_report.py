@@ -6,7 +6,10 @@ import shutil
 
 import pytest
 
-from labinstruct.files import locked
+from labinstruct.eval.entries import Reader
+from labinstruct.eval.report.html_report import write_report
+from labinstruct.files import locked, read_json, write_json
+from labinstruct.models.adapter_files import adapter_fingerprint
 from tests.support.data import reply, write_video
 from tests.support.reports import files_in, linked_videos
 from tests.support.results import NAMES, write_benchmark, write_verdicts, zeros
@@ -70,6 +73,19 @@ def test_each_caveat_stands_once_above_the_scores(report, tmp_path, models):
     for words in ("subset, or other data", "Contaminated: this model", "gpt-5.6-sol"):
         assert (top.count(words), rest.count(words)) == (1, 0)
     assert "subset or other data" not in top + rest
+
+
+def test_each_model_is_shown_with_its_own_instruction(tmp_path):
+    entries = []
+    for name in "ab":
+        data = write_benchmark(tmp_path / "data" / name)
+        spec = data / "specs" / f"{NAMES[0]}_spec.json"
+        write_json(spec, read_json(spec) | {"prompt_for_gen": f"Pour {name}."})
+        entries += Reader(data).entries(write_verdicts(tmp_path / name))
+    write_report(tmp_path / "report.html", "Two prompts", entries)
+    text = text_of(tmp_path / "report.html")
+    assert "a: Pour a. b: Pour b." in text
+    assert text.count("different instructions") == 1
 
 
 def test_fewer_models_leave_only_their_own_videos_and_the_users_files(report, tmp_path):
@@ -183,6 +199,7 @@ def test_a_runs_page_shows_its_best_round_on_dev(cli, train, run, server, tmp_pa
     assert cli("leaderboard", run.path, "--json").json["models"][0]["model"] == "run:1"
     assert "Round 1 of 2, the best checkpoint on the dev set" in top
     assert "Pooled +0.0 100.0 → 100.0" in top
+    assert f"Adapter of Round 1 fingerprint {adapter_fingerprint(run.checkpoint(1))}" in top
     assert "LoRA rank 4, learning rate 0.01" in top
     assert top.count("also gave the reward") == top.count("Alarm: after the best round.") == 1
     assert {video.parts[-5] for video in linked_videos(page)} == {"round-0000", "round-0001"}

@@ -1,7 +1,7 @@
 """A paired comparison of two models, or two rounds, on the same tasks."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from labinstruct.benchmark.coverage import describe_coverage, is_whole_benchmark
@@ -70,28 +70,36 @@ class Comparison:
         return shared_tasks(self.first, self.second)
 
     @cached_property
+    def boards(self) -> dict[str, Scoreboard]:
+        """Each side's results, by its name, without the videos that the other side lacks."""
+        sides = (self.first, self.second)
+        unjudged = {name for side in sides for name in side.board.unjudged}
+        kept = [[s for s in side.board.samples if s.name not in unjudged] for side in sides]
+        shared = set.intersection(*({s.task.id for s in samples} for samples in kept))
+        return {
+            side.name: replace(
+                side.board,
+                tasks=[task for task in side.board.tasks if task.id in shared],
+                samples=[sample for sample in samples if sample.task.id in shared],
+            )
+            for side, samples in zip(sides, kept, strict=True)
+        }
+
+    @cached_property
     def differences(self) -> dict[str, Metrics]:
-        before, after = self.first.board.judged, self.second.board.judged
+        before, after = (self.boards[side.name].judged for side in (self.first, self.second))
         return {
             # Rounded, because equal scores may have been summed in different orders.
             task.id: {
                 name: round(after[task.id][name] - before[task.id][name], 9) for name in METRICS
             }
             for task in self.tasks
-            if task.id in before and task.id in after
+            if task.id in before
         }
 
     @cached_property
     def views(self) -> dict[str, Summary]:
         return {view: Summary.of(in_view(self.tasks, view), self.differences) for view in VIEWS}
-
-    @cached_property
-    def boards(self) -> dict[str, Scoreboard]:
-        """Each side's results on the tasks judged on both sides, by the side's name."""
-        return {
-            e.name: e.board.of_tasks([t for t in e.board.tasks if t.id in self.differences])
-            for e in (self.first, self.second)
-        }
 
     def outcomes(self, view: str = "pooled") -> dict[str, list[str]]:
         """List the tasks that the second won, lost and tied on Overall, largest margin first."""
@@ -155,12 +163,11 @@ class Comparison:
         return Document(json, records, tables, self.notes, subset, contaminated)
 
     def _margins(self, outcome: str, ids: list[str]) -> Table:
-        sides = (self.first, self.second)
         rows: list[list[Cell]] = [
-            [id_, *(Number(entry.board.judged[id_]["overall"]) for entry in sides)]
+            [id_, *(Number(board.judged[id_]["overall"]) for board in self.boards.values())]
             for id_ in ids[:TASKS_SHOWN]
         ]
         title = (
             f"Tasks {outcome} by {self.second.name}: the {len(rows)} largest margins of {len(ids)}"
         )
-        return Table(title, ["", *(entry.name for entry in sides)], rows)
+        return Table(title, ["", *self.boards], rows)

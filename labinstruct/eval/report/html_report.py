@@ -29,7 +29,10 @@ from labinstruct.eval.report.score_tables import (
     notes_on,
 )
 from labinstruct.eval.report.task_cards import median_card, task_cards
+from labinstruct.eval.scoreboard import Scoreboard
 from labinstruct.eval.summary import INTERVAL_NOTE
+
+SHOWN_SETTINGS = ("steps", "guidance", "shift", "fps", "resolution")
 
 
 @dataclass(frozen=True)
@@ -103,24 +106,24 @@ def _kind(page: Path, entries: Sequence[Entry]) -> PageKind:
 
 def _facts(entries: Sequence[Entry]) -> dict[str, str]:
     """State a fact once if all the results share it, and otherwise once for each result."""
-    by_label = {
-        "Model": {entry.name: _model(entry) for entry in entries},
-        "Judge": {entry.name: "; ".join(map(str, entry.board.judges)) for entry in entries},
-    }
+    by_name = {entry.name: _origin_of(entry.board) for entry in entries}
     facts = {}
-    for label, by_name in by_label.items():
-        if len(set(by_name.values())) == 1:
-            facts[label] = by_name[entries[0].name]
+    for label, first in by_name[entries[0].name].items():
+        if all(own[label] == first for own in by_name.values()):
+            facts[label] = first
         else:
-            facts |= {f"{label} of {name}": text for name, text in by_name.items()}
+            facts |= {f"{label} of {name}": own[label] for name, own in by_name.items()}
     return {label: text for label, text in facts.items() if text}
 
 
-def _model(entry: Entry) -> str:
-    from labinstruct.eval.generating import resume_info_in
-
-    info = resume_info_in(entry.videos) if entry.videos else None
-    return info.model if info else ""
+def _origin_of(board: Scoreboard) -> dict[str, str]:
+    maker = board.maker
+    return {
+        "Model": maker.get("model", ""),
+        "Adapter": f"fingerprint {maker['adapter']}" if "adapter" in maker else "",
+        "Settings": ", ".join(f"{key} {maker[key]}" for key in SHOWN_SETTINGS if key in maker),
+        "Judge": "; ".join(map(str, board.judges)),
+    }
 
 
 def _document(entries: Sequence[Entry], pair: Comparison | None, published: bool) -> Document:
@@ -129,9 +132,9 @@ def _document(entries: Sequence[Entry], pair: Comparison | None, published: bool
     notes: Sequence[str] = pair.notes if pair else notes_on(list(boards.values()))
     tables, scope = [], ""
     if pair:
-        # Tables that stand side by side must cover the same tasks.
-        if any(len(board.judged) > len(pair.differences) for board in boards.values()):
-            boards, scope = pair.boards, ", on the tasks judged in both"
+        # Tables that stand side by side must cover the same videos.
+        if any(b.causes != pair.boards[name].causes for name, b in boards.items()):
+            boards, scope = pair.boards, ", on the videos judged in both"
         tables.append(pair.differences_table())
     if published or (len(entries) > 1 and not pair):
         ranking = leaderboard(entries, published)
