@@ -307,7 +307,7 @@ def test_the_csv_holds_the_jsons_scores(ask):
         (["compare", "vlm", "vlm/weak"], "vlm:strong"),
         (["compare", "vlm:other", "vlm/weak"], "strong, weak"),
         (["agree", "vlm"], "two"),
-        (["explain", "vlm/weak", "--task", "1"], NAMES[0]),
+        (["explain", "vlm/weak", "--task", "99"], NAMES[0]),
     ],
 )
 def test_a_wrong_name_is_explained(ask, command, said):
