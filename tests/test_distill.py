@@ -7,8 +7,9 @@ import torch
 from examples.rewrite_instructions import train_rewriter
 from labinstruct import ApiJudge, ChecklistReward, InputError, LocalJudge, load_tasks
 from labinstruct.distill.packing import IGNORE_INDEX, can_pack, pack
+from labinstruct.files import locked
 from labinstruct.reward.judges.vlm import VisionLanguageModel
-from tests.support.data import IDS, numbered_frames, reply, scene
+from tests.support.data import IDS, numbered_frames, reply, scene, write_video
 from tests.support.language import save_tiny_llama, save_tiny_qwen_vl
 from tests.support.rating import rate_all, rating
 from tests.support.runs import arbitrary
@@ -96,6 +97,25 @@ def test_people_replace_the_teacher_and_any_model_can_be_trained(
     [human] = [row for row in dataset(tmp_path) if row["labelled_by"] == "human"]
     assert human["verdicts"] == ["unjudgeable"] + ["yes"] * 6
     assert [row["video"] for row in dataset(tmp_path)].count(human["video"]) == 1
+
+
+@pytest.mark.thorough
+def test_a_rollout_that_changed_after_it_was_judged_is_left_out(train, run, distill, tmp_path):
+    train("--rollout.group-size", 2, "--train.steps-per-round", 1)
+    videos = sorted(run.path.glob("rollouts/**/*.mp4"))
+    with locked(tmp_path / "judge"):
+        assert "Another command is writing" in distill().err
+    for video in videos[::2]:
+        write_video(video)
+    result = distill()
+    used = [run.path / row["video"] for row in dataset(tmp_path)]
+    assert (result.status, sorted(used)) == (0, videos[1::2])
+    assert any(note.startswith("Rollouts left out") for note in result.json["notes"])
+
+    for video in videos:
+        video.write_bytes(b"")
+    result = distill()
+    assert (result.status, "verdicts are on other frames" in result.err) == (2, True)
 
 
 def test_verdicts_on_held_out_tasks_are_refused(train, run, distill, tmp_path):

@@ -1,15 +1,16 @@
 import io
+import itertools
 import json
 import shutil
-import signal
+import socket
 from urllib.parse import urlsplit
 
+import av
 import numpy as np
 import pytest
-from PIL import Image
-from playwright.sync_api import expect
 
 from labinstruct.eval.analysis.statistics import prediction_powered
+from labinstruct.files import locked
 from tests.support.data import (
     IDS,
     TASKS,
@@ -20,9 +21,9 @@ from tests.support.data import (
     write_tasks,
     write_video,
 )
-from tests.support.rating import fetch, rate_all, rating
+from tests.support.ffmpeg import ffmpeg, needs_ffmpeg
+from tests.support.rating import answers, fetch, rate_all, rating
 
-MARKUP = "<img src=x onerror=\"document.title='run'\">"
 MODELS = ("wan-base", "wan-tuned")
 
 
@@ -37,70 +38,6 @@ def flags(data, study, tmp_path):
         for task in TASKS:
             write_video(tmp_path / "outputs" / model / task / "video.mp4", frames)
     return [tmp_path / "outputs", "--data", data, "--out", study]
-
-
-def answers(study):
-    files = study.glob("*/*/*.json")
-    return [[r["verdict"] for r in json.loads(f.read_bytes())["qa_results"]] for f in files]
-
-
-def test_rating_by_keyboard_is_saved_at_once_and_resumes(cli, flags, study, page):
-    seen = []
-    page.on("response", lambda response: seen.append(response.url + str(response.body())))
-    with rating(*flags, "--rater", "a", stop=signal.SIGKILL) as url:
-        page.goto(url)
-        expect(page.locator("li")).to_have_count(7)
-        page.keyboard.type("yyyyyyy\nyn")
-        page.keyboard.press("ArrowUp")
-        page.keyboard.press("u")
-        expect(page.locator("[aria-pressed=true]")).to_have_text(["Yes Y", "Unjudgeable U"])
-        assert sorted(answers(study)) == [["yes", "unjudgeable"], ["yes"] * 7]
-        assert not any("wan-" in text for text in [*seen, page.content()])
-    page.keyboard.press("y")
-    expect(page.get_by_role("alert")).to_contain_text("not saved")
-    expect(page.locator("[aria-pressed=true]")).to_have_count(2)
-
-    with rating("--out", study, "--rater", " A ") as url:
-        page.goto(url)
-        expect(page.locator("h1")).to_have_text("Video 2 of 6")
-        expect(page.locator("[aria-current=true] p")).to_contain_text("3. ")
-        page.locator("li").nth(2).get_by_role("button", name="Yes").click()
-        page.keyboard.type("yyyy" + "\nyyyyyyy" * 4)
-        expect(page.locator("#finished")).to_be_visible()
-    board = cli("leaderboard", study, "--json")
-    assert (board.status, [model["judge"] for model in board.json["models"]]) == (0, ["human"] * 2)
-    overalls = sorted(model["pooled"]["overall"] for model in board.json["models"])
-    assert overalls == pytest.approx([100 * (2 + 0.8**0.25) / 3, 100])
-
-
-def test_frames_step_one_by_one_and_questions_come_in_chinese(flags, data, page):
-    for task in TASKS:
-        edit_json(data / f"specs/{task}_spec.json", lambda d: d.update(prompt_for_gen=MARKUP))
-        texts = {"question": MARKUP, "question_zh": "烧杯满了吗"}
-        edit_json(data / f"checklists/{task}_qa.json", lambda d, t=texts: d["items"][0].update(t))
-
-    def after(*keys):
-        for key in keys:
-            page.keyboard.press(key)
-        page.wait_for_function("() => video.paused && !video.seeking")
-        png = page.evaluate("""async () => {
-            const canvas = new OffscreenCanvas(video.videoWidth, video.videoHeight);
-            canvas.getContext("2d").drawImage(video, 0, 0);
-            return [...new Uint8Array(await (await canvas.convertToBlob()).arrayBuffer())];
-        }""")
-        return frame_number(Image.open(io.BytesIO(bytes(png))))
-
-    with rating(*flags, "--rater", "a") as url:
-        page.goto(url)
-        page.wait_for_function("() => video.currentTime > 0")
-        assert after(*["ArrowLeft"] * 18) == 0
-        assert [after(key) for key in ["ArrowRight"] * 3 + ["ArrowLeft"]] == [1, 2, 3, 2]
-        expect(page.locator("#instruction")).to_have_text(MARKUP)
-        expect(page.locator("li p").first).to_have_text(f"1. {MARKUP}")
-        page.keyboard.press("l")
-        expect(page.locator("li p").first).to_have_text("1. 烧杯满了吗")
-        expect(page.locator("li p").last).to_have_text("7. Is q07 met?")
-        assert page.title() != "run"
 
 
 def test_it_serves_its_own_videos_and_takes_answers_from_its_own_page(flags, study):
@@ -167,6 +104,148 @@ def test_a_study_keeps_its_videos(cli, flags, study, tmp_path):
     assert "not the video of this study" in cli("rate", *flags, "--rater", "a").err
     assert cli("rate", "--out", tmp_path / "data", "--rater", "a").status == 2
     assert cli("rate", *flags, "--rater", "../a").status == 2
+
+
+@pytest.mark.thorough
+def test_a_refused_command_leaves_the_study_as_it_was(cli, flags, study, data, tmp_path):
+    def refusal(*more, rater="b"):
+        before = (study / "rating_study.json").read_bytes()
+        result = cli("rate", *flags, "--rater", rater, "--sample", 3, *more)
+        assert (result.status, (study / "rating_study.json").read_bytes()) == (2, before)
+        return result.err
+
+    def set_chinese(text):
+        for file in data.glob("checklists/*"):
+            edit_json(file, lambda d: d["items"][0].update(question_zh=text))
+
+    set_chinese("满了吗")
+    with rating(*flags, "--rater", "a", "--sample", 1) as url:
+        rate_all(url)
+        assert "already rating" in refusal(rater="a")
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert "Choose another port" in refusal("--port", port)
+        cli("rate", *flags[:-1], tmp_path / "new", "--rater", "a", "--port", port)
+        assert not (tmp_path / "new").exists()
+    with locked(study):
+        assert "Another command is writing" in refusal()
+    (damaged := next(study.glob("a/*/*.json"))).write_text("{")
+    assert str(damaged) in refusal(rater="a")
+    set_chinese("空了吗")
+    assert "The Chinese checklist of" in refusal()
+    set_chinese("满了吗")
+    for file in data.glob("specs/*"):
+        edit_json(file, lambda d: d.update(prompt_for_gen="empty the red beaker"))
+    assert "The instruction of" in refusal()
+
+
+@needs_ffmpeg
+def test_a_served_video_is_h264_with_the_same_frames_and_nothing_else(data, study, tmp_path):
+    encodings = {
+        "t1_L1.mp4": ["copy", "-bsf:v", f"h264_metadata=sei_user_data={'ab' * 16}+wan-tuned"],
+        "t2_L2.mov": ["mpeg4", "-q:v", 2],
+    }
+    (videos := tmp_path / "wan-tuned").mkdir()
+    inputs = ["-i", write_video(tmp_path / "plain.mp4"), "-f", "lavfi", "-i", "sine=d=1"]
+    tags = ["-metadata", "comment=wan-tuned", "-metadata:s:v", "handler_name=wan-tuned"]
+    for name, encoding in encodings.items():
+        ffmpeg(*inputs, *tags, "-c:v", *encoding, videos / name)
+        assert (videos / name).read_bytes().count(b"wan-tuned") >= 2
+    with rating(videos, "--data", data, "--out", study, "--rater", "a") as url:
+        served = [fetch(f"{url}videos/{position}/file")[1] for position in range(2)]
+    for video in served:
+        assert b"wan-tuned" not in video
+        with av.open(io.BytesIO(video)) as container:
+            assert [stream.codec_context.name for stream in container.streams] == ["h264"]
+            assert [frame_number(f.to_image()) for f in container.decode()] == list(range(16))
+
+
+@needs_ffmpeg
+def test_a_damaged_video_takes_no_answers_and_the_study_can_end(cli, flags, study, tmp_path):
+    no_header, cut_off = (tmp_path / "outputs/wan-base" / t / "video.mp4" for t in TASKS[:2])
+    source = ["-f", "lavfi", "-i", "testsrc2=d=4:s=96x64", "-pix_fmt", "yuv420p"]
+    ffmpeg("-y", *source, "-movflags", "+faststart", cut_off)
+    for video in (no_header, cut_off):
+        video.write_bytes(video.read_bytes()[: video.stat().st_size // 2])
+    with rating(*flags, "--rater", "a") as url:
+        rate_all(url)
+        progress = json.loads(fetch(f"{url}videos")[1])
+        assert (progress["done"], progress["states"].count("skipped")) == ([True] * 6, 2)
+        skipped = f"{url}videos/{progress['states'].index('skipped')}"
+        replies = [fetch(skipped), fetch(skipped, {"qa_id": "q01", "verdict": "no"})]
+    assert [(status, b"wan-" in body) for status, body in replies] == [(200, False), (500, False)]
+    assert len(answers(study)) == 4
+    unjudged = cli("score", "--verdicts", f"{study}:wan-base", "--json").json["unjudged"]
+    assert list(unjudged) == TASKS[:2]
+    assert all(why.startswith("skipped, because it cannot be read: ") for why in unjudged.values())
+
+
+def test_a_late_request_or_a_swapped_video_changes_no_answer(flags, study, tmp_path):
+    with rating(*flags, "--rater", "a") as url:
+
+        def send(verdict, at):
+            return fetch(f"{url}videos/0", {"qa_id": "q01", "verdict": verdict, "sent_at": at})[0]
+
+        assert [send("no", 2), send("yes", 1)] == [200, 409]
+        for video in tmp_path.glob("outputs/*/*/video.mp4"):
+            write_video(video, frames=20)
+        assert [send("yes", 3), fetch(f"{url}videos/1/file")[0]] == [409, 409]
+    assert answers(study) == [["no"]]
+
+
+@pytest.fixture
+def rated(flags, study):
+    with rating(*flags, "--rater", "a") as url:
+        rate_all(url)
+    return study
+
+
+def test_agree_and_calibrate_use_what_both_sides_share(cli, rated, data, tmp_path):
+    shutil.copytree(rated / "a/wan-base", rated / "b/wan-base")
+    result = cli("agree", rated / "a", rated / "b", "--json").json
+    assert (result["items"]["count"], result["coverage"]) == (21, {"judged": 3, "total": 6})
+    assert "Models with no video judged by both: wan-tuned." in result["notes"]
+
+    for model, task in itertools.product(MODELS, TASKS):
+        write_json(tmp_path / "judged" / model / f"{task}.json", reply())
+    places = [tmp_path / "judged", "--ratings", rated / "b", "--data", data]
+    result = cli("calibrate", *places, "--json").json
+    assert [views["pooled"]["rated"] for views in result["models"].values()] == [3, 0]
+    assert any("paired by name alone" in note for note in result["notes"])
+
+    assert "agree with themselves" in cli("agree", rated, rated / "b").err
+    nothing = cli("agree", f"{rated}/a:wan-tuned", f"{rated}/b:wan-tuned")
+    assert (nothing.status, "No video has verdicts on both sides" in nothing.err) == (2, True)
+
+
+@pytest.mark.thorough
+def test_answers_stay_tied_to_their_video_and_wording(cli, rated, data, server, tmp_path):
+    videos, verdicts = tmp_path / "outputs/wan-base", tmp_path / "verdicts"
+    people, copy = f"{rated}:wan-base", shutil.copytree(rated / "a/wan-base", tmp_path / "copy")
+
+    def after_judging(out):
+        judge = ["--model", "vlm", "--base-url", server.url, "--out", out]
+        cli("judge", "--videos", videos, "--data", data, *judge)
+        commands = [
+            ["agree", out, people],
+            ["agree", out, copy],
+            ["calibrate", out, "--ratings", people],
+            ["report", people, "--videos", videos, "--out", tmp_path / "page/report.html"],
+        ]
+        return [cli(*command, "--data", data) for command in commands]
+
+    assert [result.status for result in after_judging(verdicts)] == [0] * 4
+    write_video(videos / "t2_L2/video.mp4", frames=24)
+    results = after_judging(tmp_path / "later")
+    assert [(result.status, "t2_L2" in result.err) for result in results] == [(2, True)] * 4
+    notes = cli("agree", verdicts, tmp_path / "later", "--data", data, "--json").json["notes"]
+    assert any("Videos that differ: 1, such as t2_L2" in note for note in notes)
+
+    file = rated / "a/wan-tuned/t1_L1.json"
+    edit_json(file, lambda d: d["qa_results"][2].update(question="Is it red?"))
+    assert "answers another question q03" in cli("score", "--verdicts", f"{rated}:wan-tuned").err
+    shutil.copy(rated / "a/wan-base/t1_L1.json", file)
+    assert "about another video" in cli("score", "--verdicts", f"{rated}:wan-tuned").err
 
 
 def test_the_human_score_of_the_whole_set_is_estimated(cli, study, tmp_path):

@@ -1,16 +1,16 @@
 import logging
 import re
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from labinstruct.cli.flags import LevelFlag
 from labinstruct.errors import InputError, require_within
 from labinstruct.eval.entries import Reader
-from labinstruct.files import sole_use
+from labinstruct.files import locked, sole_use
 from labinstruct.rating.candidates import find_candidates
-from labinstruct.rating.selection import MAX_VIDEOS, open_study
+from labinstruct.rating.selection import MAX_VIDEOS, plan_study
 from labinstruct.rating.server import RatingServer
-from labinstruct.rating.session import RatingSession
+from labinstruct.rating.session import RatingSession, State
 
 logger = logging.getLogger(__name__)
 
@@ -49,23 +49,28 @@ def run(
         require_within("--sample", sample, 1, MAX_VIDEOS)
         if not results:
             raise InputError("--sample needs results to draw videos from. Give them as arguments.")
-    session = RatingSession(
-        open_study(out, find_candidates(results, Reader(data, level)), sample), rater
-    )
+    candidates = find_candidates(results, Reader(data, level))
 
     busy = f"{rater} is already rating in {out}. Stop that command, or choose another --rater."
-    with sole_use(out / f".{rater}.lock", busy), RatingServer(session, port) as server:
-        _print_progress(session)
+    with RatingServer(port) as server, ExitStack() as held:
+        with locked(out):
+            study = plan_study(out, candidates, sample)
+            held.enter_context(sole_use(out / f".{rater}.lock", busy))
+            session = RatingSession(study, rater)
+            _print_progress(session)
+            study.save()  # last, so that a refused command leaves the study as it was
         logger.info(
             "Open this URL in a browser. Each answer is saved at once. Press Ctrl-C to stop."
         )
-        print(server.url, flush=True)
         with suppress(KeyboardInterrupt):
-            server.serve_forever()
+            print(server.url, flush=True)
+            server.serve(session)
     _print_progress(session)
     return 0
 
 
 def _print_progress(session: RatingSession) -> None:
-    done = session.progress()["done"]
-    logger.info(f"{sum(done)} of {len(done)} videos are fully rated.")
+    states = session.states()
+    logger.info(f"{states.count(State.RATED)} of {len(states)} videos are fully rated.")
+    for video, reason in session.skipped().items():
+        logger.warning(f"{video} was skipped, because {reason}.")

@@ -1,6 +1,5 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 from labinstruct.benchmark.task import Level
@@ -87,4 +86,4 @@ def _with_videos(entry: Entry, videos: Path | None, models: int) -> Entry:
     own = videos if models == 1 and not (videos / entry.name).is_dir() else videos / entry.name
     if not own.is_dir():
         raise InputError(f"--videos: {own} is not a folder, so {entry.name} has no videos.")
-    return replace(entry, videos=own)
+    return entry.with_videos(own)

@@ -62,6 +62,7 @@ def agreement_with_teacher(
         "Trained on {training_videos:,} videos, {human_ratings:,} of them rated by people. Tested "
         "on {unseen_items:,} items of {unseen_videos:,} videos, from {unseen_tasks:,} tasks that "
         "were not in the training set.".format(**counts),
+        *dataset.notes,
         NOTE,
     ]
     rows: list[list[Cell]] = [

@@ -17,9 +17,11 @@ from labinstruct.eval.rating_study import STUDY, Study
 from labinstruct.files import sampled_digest
 from labinstruct.reward.judges import Identity
 from labinstruct.reward.verdict_files import VerdictFile
-from labinstruct.reward.verdicts import Answer, Failure
+from labinstruct.reward.verdicts import Answer, JudgeError
 from labinstruct.runs.folder import RunFolder, kept_rollouts
 from labinstruct.seeds import derive_seed
+from labinstruct.video.decoding import VideoError
+from labinstruct.video.sampling import sample
 
 UNSEEN_SHARE = 0.2
 MAX_UNSEEN_VIDEOS = 300
@@ -42,6 +44,8 @@ class DistillDataset:
     training: list[Example]
     unseen: list[Example]
     """The test set. The teacher labelled it, and it shares no source video with `training`."""
+    stale: Sequence[Path] = ()
+    """The rollouts that were left out, because their verdicts' fingerprints do not match them."""
 
     @classmethod
     def of(cls, run: RunFolder, ratings: Sequence[Path], limit: int | None, seed: int) -> Self:
@@ -68,19 +72,23 @@ class DistillDataset:
         rollouts.sort(key=lambda r: derive_seed(seed, "lesson", *r[1].parts[-4:]))
         total = limit or len(rollouts)
         test_size = min(MAX_UNSEEN_VIDEOS, max(1, round(UNSEEN_SHARE * total)))
-        unseen = list(
-            islice(_judged([r for r in rollouts if source_of(r[0]) in test_sources]), test_size)
-        )
+        stale: list[Path] = []
+        test_rollouts = [r for r in rollouts if source_of(r[0]) in test_sources]
+        unseen = list(islice(_judged(test_rollouts, stale), test_size))
         rated = {example.video for example in human}
         others = [r for r in rollouts if source_of(r[0]) not in test_sources and r[1] not in rated]
-        training = list(islice(_judged(others), total - len(unseen)))
+        training = list(islice(_judged(others, stale), total - len(unseen)))
         training += [example for example in human if source_of(example.task) not in test_sources]
         if not (training and unseen):
             raise InputError(
                 f"{run.path} has too few judged rollouts for both a training set and a test set. "
-                "Train for more steps first."
+                + (_describe_stale(stale) if stale else "Train for more steps first.")
             )
-        return cls(training, unseen)
+        return cls(training, unseen, stale)
+
+    @property
+    def notes(self) -> list[str]:
+        return [_describe_stale(self.stale)] if self.stale else []
 
     @property
     def teacher(self) -> Identity:
@@ -124,12 +132,28 @@ def _checked_rollouts(run: RunFolder) -> list[tuple[Task, Path]]:
     return rollouts
 
 
-def _judged(rollouts: Sequence[tuple[Task, Path]]) -> Iterator[Example]:
+def _judged(rollouts: Sequence[tuple[Task, Path]], stale: list[Path]) -> Iterator[Example]:
+    """Yield the rollouts that have verdicts. Add to `stale` those that changed after judging."""
     for task, video in rollouts:
-        if stored := VerdictFile(video.with_suffix(".json"), task).read():
-            answers = stored.answers_to(task)
-            if not isinstance(answers, Failure):
-                yield Example(task, video, answers, stored.identity)
+        file = VerdictFile(video.with_suffix(".json"), task)
+        if not (stored := file.read()):
+            continue
+        try:
+            answers = file.answers_of(stored.identity, sample(video))
+        except (VideoError, JudgeError):
+            answers = None
+        if answers:
+            yield Example(task, video, answers, stored.identity)
+        else:
+            stale.append(video)
+
+
+def _describe_stale(stale: Sequence[Path]) -> str:
+    return (
+        f"Rollouts left out, because their verdicts are on other frames or another checklist: "
+        f"{len(stale):,}, such as {stale[0]}. Their videos or tasks have changed, or another "
+        "version of PyAV decodes them differently."
+    )
 
 
 def _rated(folder: Path, rollouts: Sequence[tuple[Task, Path]]) -> Iterator[Example]:
@@ -146,5 +170,12 @@ def _rated(folder: Path, rollouts: Sequence[tuple[Task, Path]]) -> Iterator[Exam
                     f"{folder} rates {video.path}, which is not a rollout of this run and may be "
                     f"held-out. {WHY_REFUSED} Run `rate RUN/rollouts` with a new --out."
                 )
-            for sample in study.ratings(raters, model, video):
-                yield Example(*own[video.task, video.digest], sample.answers, None)
+            task, path = own[video.task, video.digest]
+            if task.checklist != model.task_by_id[video.task].checklist:
+                raise InputError(
+                    f"The checklist of {task.id} has changed since it was rated in {folder}. "
+                    "Restore it, or leave out these --ratings."
+                )
+            for rating in study.ratings(raters, model, video):
+                if rating.answers:
+                    yield Example(task, path, rating.answers, None)

@@ -1,6 +1,7 @@
 """Test the base model, fine-tune it, and test the saved judge. A rerun skips finished work."""
 
 import gc
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from labinstruct.distill.dataset import DistillDataset, Example
 from labinstruct.distill.settings import DistillSettings
 from labinstruct.errors import InputError
 from labinstruct.eval.report.document import Document
-from labinstruct.files import digest, require_writable, staged, write_json, write_text
+from labinstruct.files import digest, locked, staged, write_json, write_text
 from labinstruct.progress import track
 from labinstruct.reward.evaluator import Evaluator, Outcome
 from labinstruct.reward.judges.local import DISTILLED, FORMAT, Distilled, LocalJudge, check_local
@@ -18,6 +19,8 @@ from labinstruct.reward.judges.settings import CACHE
 from labinstruct.reward.verdicts import Failure
 from labinstruct.runs.folder import RunFolder
 from labinstruct.schema import read_record
+
+logger = logging.getLogger(__name__)
 
 DATASET, AGREEMENT = "dataset.jsonl", "agreement.json"
 
@@ -30,12 +33,18 @@ def distill(
     if Path(settings.model).is_dir():
         # The adapter stores this path, and must load from any working directory.
         settings = settings.model_copy(update={"model": str(Path(settings.model).resolve())})
-    dataset = DistillDataset.of(run, ratings, settings.limit, settings.seed)
-    jsonl = dataset.to_jsonl(run)
+    with locked(out):
+        logger.info("Checking the rollouts against their verdicts.")
+        dataset = DistillDataset.of(run, ratings, settings.limit, settings.seed)
+        for note in dataset.notes:
+            logger.warning(note)
+        return _distill(dataset, dataset.to_jsonl(run), settings, out)
+
+
+def _distill(dataset: DistillDataset, jsonl: str, settings: DistillSettings, out: Path) -> Document:
     origin = digest(jsonl, settings.model_dump_json())
     _refuse_other_content(out, origin)
     check_local(settings.model)
-    require_writable(out)
 
     before = _verdicts(settings.model, dataset.unseen, out)
     if len(failures := [o.reason for o in before if isinstance(o, Failure)]) == len(before):

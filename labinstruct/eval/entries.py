@@ -4,16 +4,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Self
 
 from labinstruct.benchmark.folder import load_tasks, of_level
 from labinstruct.benchmark.task import Task
 from labinstruct.caveats import Caveat, CaveatKind
 from labinstruct.errors import InputError
 from labinstruct.eval.evaluation import MANIFEST, SCORES, Evaluation, saved_scores
+from labinstruct.eval.judging import find_video
 from labinstruct.eval.rating_study import Study
 from labinstruct.eval.ratings_file import read_ratings
-from labinstruct.eval.samples import sample_name, samples_in
+from labinstruct.eval.samples import Sample, sample_folder, sample_name, samples_in
 from labinstruct.eval.scoreboard import Scoreboard
+from labinstruct.files import sampled_digest
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,30 @@ class Entry:
     videos: Path | None = None
     digests: Mapping[str, str] = field(default_factory=dict)
     """The digest of each video that people rated, by the video's name."""
+    raters: frozenset[Path] = frozenset()
+    """The folders of the people whose answers these are."""
+
+    def digest_of(self, sample: Sample) -> str | None:
+        """Return the digest of the video that was rated, or else of the one in `videos`."""
+        return self.digests.get(sample.name) or self._digest_on_disk(sample)
+
+    def with_videos(self, folder: Path) -> Self:
+        """Attach a folder of videos. It must not hold other videos than those that were rated."""
+        entry = replace(self, videos=folder)
+        for sample in self.board.samples:
+            rated = self.digests.get(sample.name)
+            if rated and entry._digest_on_disk(sample) not in (None, rated):
+                raise InputError(
+                    f"{folder} holds another video of {sample.name} than the one that was rated "
+                    f"for {self.name}. Give the folder of the videos that were rated."
+                )
+        return entry
+
+    def _digest_on_disk(self, sample: Sample) -> str | None:
+        if not self.videos:
+            return None
+        video = find_video(sample_folder(self.videos, sample.number), sample.task)
+        return sampled_digest(video) if video.is_file() else None
 
 
 def unjudged_in(entries: Sequence[Entry]) -> dict[str, str]:
@@ -82,7 +109,8 @@ class Reader:
             board = study.scoreboard(raters, model)
             digests = {sample_name(v.task, v.number): v.digest for v in model.videos}
             board = board.of_tasks(of_level(board.tasks, self.level, path))
-            entries.append(Entry(model.name, board, digests=digests))
+            folders = frozenset(study.folder / rater / model.name for rater in raters)
+            entries.append(Entry(model.name, board, digests=digests, raters=folders))
         return entries
 
     def _entry(self, folder: Path) -> Entry | None:

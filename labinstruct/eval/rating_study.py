@@ -1,26 +1,28 @@
 """A rating study on disk: the videos that people rate, and each rater's verdicts on them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from labinstruct.benchmark.task import Task
+from labinstruct.benchmark.task import Item, Task
 from labinstruct.caveats import Caveat
+from labinstruct.errors import InputError
 from labinstruct.eval.evaluation import StoredTask
-from labinstruct.eval.judging import verdict_file
 from labinstruct.eval.ratings_file import HUMAN
 from labinstruct.eval.samples import Sample, sample_folder
 from labinstruct.eval.scoreboard import Scoreboard
-from labinstruct.files import write_json
-from labinstruct.reward.verdict_files import VerdictFile
-from labinstruct.reward.verdicts import Failure
-from labinstruct.schema import Record, read_record
+from labinstruct.files import read_text, sampled_digest, write_json, write_text
+from labinstruct.reward.verdict_files import FORMAT as VERDICTS_FORMAT
+from labinstruct.reward.verdict_files import Stored, results_of
+from labinstruct.reward.verdicts import Answer, Failure, Result, Verdict
+from labinstruct.schema import Record, fold, read_record
 
 FORMAT = 2
 STUDY = "rating_study.json"
+NOT_RATED = Failure("not fully rated")
 
 
 class StoredVideo(Record):
@@ -29,6 +31,9 @@ class StoredVideo(Record):
     """Its number among the task's videos, from 1."""
     path: Path
     digest: str
+
+    def is_at(self, path: Path) -> bool:
+        return path.is_file() and sampled_digest(path) == self.digest
 
 
 class RatedModel(Record):
@@ -50,6 +55,87 @@ class StudyFile(Record):
     format: int = FORMAT
     subjects: list[RatedModel]
     """The rated models."""
+
+
+class StoredRating(Stored):
+    video_digest: str | None = None
+    """Older files lack this. They belong to the video that their study lists."""
+
+
+@dataclass(frozen=True)
+class RatingFile:
+    """One rater's answers about one video. A `.failed` file beside it says why it was skipped."""
+
+    path: Path
+    rater: str
+    task: Task
+    video: StoredVideo
+
+    def verdicts(self) -> dict[Item, Verdict]:
+        """Return the answers so far."""
+        results = stored.qa_results if (stored := self._read()) else []
+        return {self._item(result): result.verdict for result in results}
+
+    def sample(self) -> Sample:
+        """A video counts only if all its questions are answered, and it was not skipped."""
+        task, number, stored = self.task, self.video.number, self._read()
+        if reason := self.why_skipped():
+            return Sample(task, number, Failure.of(f"skipped, because {reason}"))
+        if not stored or isinstance(answers := stored.answers_to(task), Failure):
+            return Sample(task, number, NOT_RATED)
+        return Sample(task, number, answers, stored.fingerprint)
+
+    def write(self, verdicts: Mapping[Item, Verdict], fingerprint: str) -> None:
+        answers = [Answer(item, verdicts[item]) for item in self.task.checklist if item in verdicts]
+        document = {
+            "format": VERDICTS_FORMAT,
+            "task_id": self.task.id,
+            "task_level": self.task.level,
+            "qa_results": results_of(answers),
+            "judge_model": HUMAN.model,
+            "rater": self.rater,
+            "video_digest": self.video.digest,
+            "fingerprint": fingerprint,
+        }
+        write_json(self.path, document)
+
+    def why_skipped(self) -> str | None:
+        return read_text(self._skip_file).strip() if self._skip_file.exists() else None
+
+    def skip(self, reason: str) -> None:
+        write_text(self._skip_file, f"{reason}\n")
+
+    def undo_skip(self) -> None:
+        self._skip_file.unlink(missing_ok=True)
+
+    def _read(self) -> StoredRating | None:
+        if not self.path.exists():
+            return None
+        stored = read_record(StoredRating, self.path, VERDICTS_FORMAT)
+        is_own_task = fold(stored.task_id or self.task.id) == fold(self.task.id)
+        if not is_own_task or stored.video_digest not in (None, self.video.digest):
+            raise InputError(
+                f"{self.path} holds answers about another video than the one in this study. "
+                "Move it out of the study."
+            )
+        for result in stored.qa_results:
+            self._item(result)
+        return stored
+
+    def _item(self, result: Result) -> Item:
+        """Return the question that a result answers, which must have the same wording."""
+        for item in self.task.checklist:
+            is_reworded = fold(result.question or item.question) != fold(item.question)
+            if item.qa_id.casefold() == result.qa_id.casefold() and not is_reworded:
+                return item
+        raise InputError(
+            f"{self.path} answers another question {result.qa_id} than the one in this study. "
+            "Move it out of the study."
+        )
+
+    @property
+    def _skip_file(self) -> Path:
+        return self.path.with_suffix(".failed")
 
 
 def model_folder_name(name: str) -> str:
@@ -76,28 +162,22 @@ class Study:
         folders = sorted(self.folder.glob("[!.]*/"))
         return [f.name for f in folders if any((f / s.name).is_dir() for s in self.models)]
 
-    def file(self, rater: str, model: RatedModel, video: StoredVideo) -> VerdictFile:
+    def file(self, rater: str, model: RatedModel, video: StoredVideo) -> RatingFile:
         folder = sample_folder(self.folder / rater / model.name, video.number)
-        return verdict_file(folder, model.task_by_id[video.task])
+        task = model.task_by_id[video.task]
+        return RatingFile(folder / f"{task.id}.json", rater, task, video)
 
     def ratings(self, raters: Sequence[str], model: RatedModel, video: StoredVideo) -> list[Sample]:
-        """Return one sample for each rater who has answered every question about the video."""
-        task = model.task_by_id[video.task]
-        files = (self.file(rater, model, video).read() for rater in raters)
-        samples = (
-            Sample(task, video.number, stored.answers_to(task)) for stored in files if stored
-        )
-        return [sample for sample in samples if sample.answers]
+        """Return one sample for each rater who finished the video, or one that says why not."""
+        samples = [self.file(rater, model, video).sample() for rater in raters]
+        if finished := [sample for sample in samples if sample.answers]:
+            return finished
+        skipped = (sample for sample in samples if sample.outcome != NOT_RATED)
+        return [next(skipped, Sample(model.task_by_id[video.task], video.number, NOT_RATED))]
 
     def scoreboard(self, raters: Sequence[str], model: RatedModel) -> Scoreboard:
         """Average the raters' scores. A majority vote would turn a disagreement into a miss."""
-        samples = []
-        for video in model.videos:
-            if ratings := self.ratings(raters, model, video):
-                samples += ratings
-            else:
-                task = model.task_by_id[video.task]
-                samples.append(Sample(task, video.number, Failure("not fully rated")))
+        samples = [each for video in model.videos for each in self.ratings(raters, model, video)]
         who = f"Rated by {', '.join(raters) or 'no one yet'}."
         if len(raters) > 1:
             who += " A video's scores are means over the raters who finished it."

@@ -1,42 +1,42 @@
 """Select the videos of a rating study. A study can gain videos, but never loses one."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from labinstruct.benchmark.folder import short_list
+from labinstruct.benchmark.task import Task
 from labinstruct.errors import InputError
 from labinstruct.eval.evaluation import StoredTask
 from labinstruct.eval.rating_study import RatedModel, StoredVideo, Study, model_folder_name
-from labinstruct.files import sampled_digest, sole_use
+from labinstruct.files import sampled_digest
 from labinstruct.rating.candidates import Candidates
 from labinstruct.seeds import derive_seed
 
 MAX_VIDEOS = 10_000
 
 
-def open_study(out: Path, candidates: Sequence[Candidates], sample: int | None) -> Study:
-    """Create the study in `out`, or add videos to the study that is there."""
-    if not Study.saved_in(out) and (not candidates or any(out.glob("[!.]*"))):
+def plan_study(out: Path, candidates: Sequence[Candidates], sample: int | None) -> Study:
+    """Return the study in `out` with the selected videos added to it. Nothing is saved yet."""
+    saved = Study.saved_in(out)
+    if not saved and (not candidates or any(out.glob("[!.]*"))):
         raise InputError(
             f"{out} holds no rating study. To start one, give the videos to rate and a new --out."
         )
     names = [candidate.name for candidate in candidates]
     if len({model_folder_name(name).casefold() for name in names}) < len(names):
         raise InputError(f"Two of {short_list(names)} would share a folder name. Rename one.")
-    with sole_use(out / ".lock", f"Another process is adding videos to {out}. Try again."):
-        study = Study.saved_in(out) or Study(out, [])
-        models = {model.name: model for model in study.models}
-        for candidate in candidates:
-            name = model_folder_name(candidate.name)
-            models[name] = _extended(models.get(name), candidate, sample)
-        if (count := sum(len(model.videos) for model in models.values())) > MAX_VIDEOS:
-            raise InputError(
-                f"The study would have {count:,} videos, which is over the limit of "
-                f"{MAX_VIDEOS:,}. Use --sample to rate fewer."
-            )
-        study = Study(out, list(models.values()))
-        _refuse_changed_videos(study)
-        study.save()
+    models = {model.name: model for model in saved.models} if saved else {}
+    for candidate in candidates:
+        name = model_folder_name(candidate.name)
+        models[name] = _extended(models.get(name), candidate, sample)
+    if (count := sum(len(model.videos) for model in models.values())) > MAX_VIDEOS:
+        raise InputError(
+            f"The study would have {count:,} videos, which is over the limit of "
+            f"{MAX_VIDEOS:,}. Use --sample to rate fewer."
+        )
+    study = Study(out, list(models.values()))
+    _refuse_changed_videos(study)
     return study
 
 
@@ -51,11 +51,8 @@ def _extended(earlier: RatedModel | None, candidate: Candidates, sample: int | N
     target = sample or len(listed) or len(candidate.videos)
     for task, number in sorted(candidate.videos, key=lambda key: derive_seed(0, key[0].id, key[1])):
         path, key = candidate.videos[task, number].resolve(), (task.id, number)
-        if task.id in tasks and tasks[task.id].checklist != task.checklist:
-            raise InputError(
-                f"The checklist of {task.id} has changed since the study began. "
-                "Choose another --out."
-            )
+        if task.id in tasks:
+            task = _with_same_wording(tasks[task.id], task)
         if key in listed:  # the video may have moved
             listed[key] = listed[key].model_copy(update={"path": path})
         elif len(listed) < target:
@@ -65,10 +62,26 @@ def _extended(earlier: RatedModel | None, candidate: Candidates, sample: int | N
             tasks[task.id] = task
     return RatedModel(
         name=model_folder_name(candidate.name),
-        caveats=list(candidate.caveats),
+        caveats=list(dict.fromkeys([*(earlier.caveats if earlier else []), *candidate.caveats])),
         tasks=[StoredTask.of(tasks[id_]) for id_ in sorted(tasks)],
         videos=[listed[key] for key in sorted(listed)],
     )
+
+
+def _with_same_wording(earlier: Task, task: Task) -> Task:
+    """All raters must read the same words. A translation may be added, but not changed."""
+    merged = replace(task, chinese={**earlier.chinese, **task.chinese})
+    changes = {
+        "checklist": task.checklist != earlier.checklist,
+        "instruction": task.instruction != earlier.instruction,
+        "Chinese checklist": not earlier.chinese.items() <= merged.chinese.items(),
+    }
+    for part, has_changed in changes.items():
+        if has_changed:
+            raise InputError(
+                f"The {part} of {task.id} has changed since the study began. Choose another --out."
+            )
+    return merged
 
 
 def _refuse_changed_videos(study: Study) -> None:
@@ -77,7 +90,7 @@ def _refuse_changed_videos(study: Study) -> None:
             raise InputError(
                 f"{video.path} no longer exists. If the results have moved, give their new path."
             )
-        if sampled_digest(video.path) != video.digest:
+        if not video.is_at(video.path):
             raise InputError(
                 f"{video.path} has changed, and is not the video of this study. "
                 "Choose another --out."

@@ -5,6 +5,7 @@ browser do not have it either, and their Host and Origin headers are also refuse
 """
 
 import json
+import logging
 import re
 import secrets
 from contextlib import suppress
@@ -14,9 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from labinstruct.errors import InputError
-from labinstruct.rating.session import RatingSession
-from labinstruct.reward.verdicts import Result
+from labinstruct.rating.session import RatingSession, Refused, SentAnswer
 from labinstruct.video.decoding import VideoError
+
+logger = logging.getLogger(__name__)
 
 STATIC = Path(__file__).with_name("static")
 PAGE = {
@@ -32,21 +34,26 @@ HEADERS = {
 }
 # Any port is allowed, because an SSH tunnel can change it.
 OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost)(:[0-9]+)?")
-VIDEO = re.compile(r"videos/([0-9]{1,6})(/file)?")
+VIDEO = re.compile(r"videos/([0-9]{1,6})(/file|/skip)?")
 MAX_ANSWER_BYTES = 4096
 
 
 class RatingServer(ThreadingHTTPServer):
-    def __init__(self, session: RatingSession, port: int) -> None:
+    session: RatingSession
+
+    def __init__(self, port: int) -> None:
         try:
             super().__init__(("127.0.0.1", port), Handler)
         except OSError as error:
             raise InputError(
                 f"--port is {port}, which cannot be opened: {error.strerror}. Choose another port."
             ) from None
-        self.session = session
         self.root = f"/{secrets.token_urlsafe(16)}/"
         self.url = f"http://127.0.0.1:{self.server_port}{self.root}"
+
+    def serve(self, session: RatingSession) -> None:
+        self.session = session
+        self.serve_forever()
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -71,14 +78,21 @@ class Handler(BaseHTTPRequestHandler):
         try:
             handle = self._post if writes else self._get
             handle(self.path.removeprefix(root))
+        except Refused as reason:
+            self._refuse(HTTPStatus.CONFLICT, str(reason))
+        except VideoError:
+            self._refuse(HTTPStatus.INTERNAL_SERVER_ERROR, "The video cannot be read.")
         except LookupError:
             self._refuse(HTTPStatus.NOT_FOUND, "This page does not exist.")
+        # The full messages go only to the terminal, because their paths would reveal the model.
+        except InputError as error:
+            logger.warning(error)
+            self._refuse(HTTPStatus.BAD_REQUEST, "A saved answer is not valid. See the terminal.")
         except ValueError:
-            self._refuse(HTTPStatus.BAD_REQUEST, "This answer or a saved answer is not valid.")
-        except (OSError, VideoError) as error:
-            # Do not send the full message, because its path would reveal the model.
-            reason = error.strerror if isinstance(error, OSError) else "The video cannot be read"
-            self._refuse(HTTPStatus.INTERNAL_SERVER_ERROR, f"{reason}.")
+            self._refuse(HTTPStatus.BAD_REQUEST, "This answer is not valid.")
+        except OSError as error:
+            logger.warning(error)
+            self._refuse(HTTPStatus.INTERNAL_SERVER_ERROR, f"{error.strerror}.")
         return None
 
     def _get(self, route: str) -> None:
@@ -88,19 +102,24 @@ class Handler(BaseHTTPRequestHandler):
         elif not (found := VIDEO.fullmatch(route)):
             name, kind = PAGE[route]
             self._send((STATIC / name).read_bytes(), kind)
+        elif found[2] == "/file":
+            self._send(session.video(int(found[1])), "video/mp4")
         elif found[2]:
-            self._send(session.video(int(found[1])).read_bytes(), "video/mp4")
+            raise KeyError(route)
         else:
             self._send_json(session.questions(int(found[1])))
 
     def _post(self, route: str) -> None:
-        if not (found := VIDEO.fullmatch(route)) or found[2]:
+        if not (found := VIDEO.fullmatch(route)) or found[2] == "/file":
             raise KeyError(route)
         if not 0 < (length := int(self.headers.get("Content-Length", 0))) <= MAX_ANSWER_BYTES:
             raise ValueError(length)
-        answer = Result.model_validate_json(self.rfile.read(length))
-        self.server.session.answer(int(found[1]), answer)
-        self._send_json({})
+        session, position, body = self.server.session, int(found[1]), self.rfile.read(length)
+        if found[2]:
+            session.skip(position)
+        else:
+            session.answer(position, SentAnswer.model_validate_json(body))
+        self._send_json({"state": session.state(position)})
 
     def _refuse(self, status: HTTPStatus, reason: str) -> None:
         self._send(reason.encode(), "text/plain", status)

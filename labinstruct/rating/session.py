@@ -4,17 +4,35 @@ The page refers to a video only by its position in that order, so it never sees 
 """
 
 import threading
+from enum import StrEnum
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from labinstruct.errors import InputError
-from labinstruct.eval.rating_study import Study
-from labinstruct.eval.ratings_file import HUMAN
-from labinstruct.files import write_json
-from labinstruct.reward.verdict_files import FORMAT, results_of
-from labinstruct.reward.verdicts import Answer, Result, Verdict
+from labinstruct.eval.rating_study import RatingFile, Study
+from labinstruct.rating.blinding import BlindCopy, blind_copy
+from labinstruct.reward.verdict_files import fingerprint
+from labinstruct.reward.verdicts import Result
 from labinstruct.seeds import derive_seed
-from labinstruct.video.cutting import frame_rate
+from labinstruct.video.decoding import VideoError
+from labinstruct.video.sampling import sample
+
+VIDEOS_IN_MEMORY = 4
+
+
+class State(StrEnum):
+    UNFINISHED = "unfinished"
+    RATED = "rated"
+    SKIPPED = "skipped"
+
+
+class SentAnswer(Result):
+    sent_at: float | None = None
+    """The browser's clock. A delayed request must not overwrite a later correction."""
+
+
+class Refused(Exception):
+    """The message is shown to the rater, so it names no file and no model."""
 
 
 class RatingSession:
@@ -24,47 +42,87 @@ class RatingSession:
             key=lambda each: derive_seed(0, rater, each[0].name, each[1].task, each[1].number),
         )
         self._rater = rater
-        self._videos = [video.path for _, video in listed]
         self._files = [study.file(rater, model, video) for model, video in listed]
+        self._prepare = lru_cache(VIDEOS_IN_MEMORY)(_prepare)
+        self._sent_at: dict[tuple[int, str], float] = {}
         self._saving = threading.Lock()
 
-    def progress(self) -> dict[str, Any]:
-        done = [None not in self._verdicts(position) for position in range(len(self._files))]
-        return {"rater": self._rater, "done": done}
+    def state(self, position: int) -> State:
+        file = self._files[position]
+        if file.sample().answers:
+            return State.RATED
+        return State.SKIPPED if file.why_skipped() else State.UNFINISHED
 
-    def video(self, position: int) -> Path:
-        return self._videos[position]
+    def states(self) -> list[State]:
+        return [self.state(position) for position in range(len(self._files))]
+
+    def skipped(self) -> dict[Path, str]:
+        """Return the reason for each skipped video."""
+        return {file.video.path: why for file in self._files if (why := file.why_skipped())}
+
+    def progress(self) -> dict[str, Any]:
+        states = self.states()
+        done = [state is not State.UNFINISHED for state in states]
+        return {"rater": self._rater, "done": done, "states": states}
+
+    def video(self, position: int) -> bytes:
+        copy, _ = self._open(position)
+        return copy.mp4
 
     def questions(self, position: int) -> dict[str, Any]:
-        task = self._files[position].task
-        items = [
-            {"id": i.qa_id, "en": i.question, "zh": task.chinese.get(i.qa_id), "verdict": verdict}
-            for i, verdict in zip(task.checklist, self._verdicts(position), strict=True)
-        ]
-        fps = frame_rate(self.video(position))
-        return {"instruction": task.instruction, "fps": fps, "items": items}
-
-    def answer(self, position: int, result: Result) -> None:
+        """Opening a skipped video tries it again. If it cannot be read, it has no questions."""
         file = self._files[position]
-        ids = [item.qa_id for item in file.task.checklist]
-        if result.qa_id not in ids:
-            raise InputError("This video has no such question.")
+        task, fps, items = file.task, 1.0, []
+        try:
+            copy, _ = self._open(position)
+        except VideoError as error:
+            file.skip(str(error).replace(str(file.video.path), "it"))
+        else:
+            file.undo_skip()
+            fps, given = copy.fps, file.verdicts()
+            items = [
+                {
+                    "id": item.qa_id,
+                    "en": item.question,
+                    "zh": task.chinese.get(item.qa_id),
+                    "verdict": given.get(item),
+                }
+                for item in task.checklist
+            ]
+        return {
+            "instruction": task.instruction,
+            "fps": fps,
+            "items": items,
+            "state": self.state(position),
+            "why_skipped": file.why_skipped(),
+        }
+
+    def answer(self, position: int, sent: SentAnswer) -> None:
+        file = self._files[position]
+        if not (item := next((i for i in file.task.checklist if i.qa_id == sent.qa_id), None)):
+            raise ValueError(sent.qa_id)
+        _, seen = self._open(position)
         with self._saving:
-            verdicts = self._verdicts(position)
-            verdicts[ids.index(result.qa_id)] = result.verdict
-            given = zip(file.task.checklist, verdicts, strict=True)
-            document = {
-                "format": FORMAT,
-                "task_id": file.task.id,
-                "task_level": file.task.level,
-                "qa_results": results_of([Answer(item, v) for item, v in given if v]),
-                "judge_model": HUMAN.model,
-                "rater": self._rater,
-            }
-            write_json(file.path, document)
+            if sent.sent_at is not None:
+                if sent.sent_at < self._sent_at.get((position, item.qa_id), 0):
+                    raise Refused("A later answer to this question is already saved.")
+                self._sent_at[position, item.qa_id] = sent.sent_at
+            file.write(file.verdicts() | {item: sent.verdict}, seen)
 
-    def _verdicts(self, position: int) -> list[Verdict | None]:
+    def skip(self, position: int) -> None:
+        self._files[position].skip("the rater's browser cannot play it")
+
+    def _open(self, position: int) -> tuple[BlindCopy, str]:
         file = self._files[position]
-        results = stored.qa_results if (stored := file.read()) else []
-        given = {result.qa_id: result.verdict for result in results}
-        return [given.get(item.qa_id) for item in file.task.checklist]
+        if not file.video.is_at(file.video.path):
+            raise Refused(
+                "This video's file was changed or removed after the study began. "
+                "Start `labinstruct rate` again to see which file it is."
+            )
+        return self._prepare(file)
+
+
+def _prepare(file: RatingFile) -> tuple[BlindCopy, str]:
+    """Return the copy to show, and the fingerprint that a judge's verdicts on it would have."""
+    seen = fingerprint(file.task, sample(file.video.path))
+    return blind_copy(file.video.path), seen

@@ -37,3 +37,9 @@ def rate_all(url, **verdicts):
         for item in json.loads(fetch(f"{url}videos/{position}")[1])["items"]:
             answer = {"qa_id": item["id"], "verdict": verdicts.get(item["id"], "yes")}
             assert fetch(f"{url}videos/{position}", answer)[0] == 200
+
+
+def answers(study):
+    """The saved verdicts on each video."""
+    files = study.glob("*/*/*.json")
+    return [[r["verdict"] for r in json.loads(f.read_bytes())["qa_results"]] for f in files]

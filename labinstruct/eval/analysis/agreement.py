@@ -1,6 +1,5 @@
 """How well two judges agree, on single checklist items and on Overall scores."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import TypeAlias
@@ -8,19 +7,13 @@ from typing import TypeAlias
 from labinstruct.benchmark.coverage import describe_coverage, is_whole_benchmark
 from labinstruct.benchmark.task import Dimension
 from labinstruct.caveats import texts
-from labinstruct.errors import InputError
-from labinstruct.eval.analysis.comparison import shared_tasks
+from labinstruct.eval.analysis.pairing import Pair, pair_results
 from labinstruct.eval.analysis.published import CREDIT, HUMAN, VLM, published_models
 from labinstruct.eval.analysis.statistics import cohens_kappa, pearson, ranks, spearman
 from labinstruct.eval.entries import Entry
-from labinstruct.eval.judging import find_video
-from labinstruct.eval.rating_study import model_folder_name
 from labinstruct.eval.report.document import Cell, Document, Number, Record, Table
-from labinstruct.eval.samples import Sample, sample_folder
 from labinstruct.eval.summary import VIEW_TITLES, VIEWS, shown_views
-from labinstruct.files import sampled_digest
 from labinstruct.reward.verdicts import Answer, Verdict
-from labinstruct.schema import fold
 
 MIN_MODELS = 3
 """With this many models, scores are correlated over models. With fewer, over videos."""
@@ -42,7 +35,6 @@ ITEM_COLUMNS = {
 }
 
 Measures: TypeAlias = dict[str, float | None]
-Pair: TypeAlias = tuple[Sample, Sample]
 
 
 def published_agreement() -> Document:
@@ -64,8 +56,9 @@ def published_agreement() -> Document:
 
 def agreement(first: Sequence[Entry], second: Sequence[Entry]) -> Document:
     """Compare two judges. Each side holds one judge's verdicts on one or more models."""
-    models = match_models(first, second)
-    by_model = [paired_videos(*entries) for entries in models]
+    pairing = pair_results(first, second)
+    models = [model for model in pairing.models if model.videos]
+    by_model = [model.videos for model in models]
     videos = [pair for pairs in by_model for pair in pairs]
     over_models = len(models) >= MIN_MODELS
     over = "models" if over_models else "videos"
@@ -82,7 +75,7 @@ def agreement(first: Sequence[Entry], second: Sequence[Entry]) -> Document:
     tasks = list({a.task.id: a.task for a, _ in videos}.values())
     coverage = {
         "judged": sum(len({a.name for a, _ in pairs}) for pairs in by_model),
-        "total": sum(len({sample.name for sample in a.board.samples}) for a, _ in models),
+        "total": sum(len({s.name for s in m.first.board.samples}) for m in pairing.models),
     }
     judges = [
         "; ".join(dict.fromkeys(str(j) for e in side for j in e.board.judges))
@@ -96,7 +89,8 @@ def agreement(first: Sequence[Entry], second: Sequence[Entry]) -> Document:
         notes.append(describe_coverage(tasks))
     notes += [
         f"Videos judged by both: {coverage['judged']} of {coverage['total']}.",
-        f"Models: {', '.join(a.name for a, _ in models)}.",
+        f"Models: {', '.join(model.first.name for model in models)}.",
+        *pairing.notes,
         f"First judge: {judges[0]}. Second judge: {judges[1]}.",
         "Leniency is the first judge's share of yes answers minus the second judge's share.",
     ]
@@ -116,53 +110,6 @@ def agreement(first: Sequence[Entry], second: Sequence[Entry]) -> Document:
     records = _records("items", items) + _records(over, shown)
     contaminated = any(board.is_contaminated for board in boards)
     return Document(json, records, tables, notes, subset, contaminated)
-
-
-def match_models(first: Sequence[Entry], second: Sequence[Entry]) -> list[tuple[Entry, Entry]]:
-    """Pair the entries of the two sides by name. If each side has one entry, pair those."""
-    if len(first) == len(second) == 1:
-        return [(first[0], second[0])]
-    pairs = [
-        (a, b)
-        for a in first
-        for b in second
-        if fold(model_folder_name(a.name)) == fold(model_folder_name(b.name))
-    ]
-    if not pairs:
-        names = [", ".join(entry.name for entry in side) for side in (first, second)]
-        raise InputError(
-            f"No model is on both sides: the first has {names[0]}, and the second has "
-            f"{names[1]}. Choose one model on each side, as PATH:MODEL."
-        )
-    return pairs
-
-
-def paired_videos(first: Entry, second: Entry) -> list[Pair]:
-    """Pair both sides' verdicts on each video. A video has one pair for each of its raters."""
-    shared_tasks(first, second)
-    others = defaultdict(list)
-    for sample in filter(lambda sample: sample.answers, second.board.samples):
-        others[sample.name].append(sample)
-    pairs = [(s, other) for s in first.board.samples if s.answers for other in others[s.name]]
-    if first.digests or second.digests:
-        for sample, _ in pairs:
-            _refuse_other_video(sample, first, second)
-    return pairs
-
-
-def _refuse_other_video(sample: Sample, first: Entry, second: Entry) -> None:
-    def digest(entry: Entry) -> str | None:
-        if entry.videos:
-            video = find_video(sample_folder(entry.videos, sample.number), sample.task)
-            if video.is_file():
-                return sampled_digest(video)
-        return entry.digests.get(sample.name)
-
-    if len({digest(first), digest(second)} - {None}) > 1:
-        raise InputError(
-            f"{first.name} and {second.name} have different videos of {sample.name}. "
-            "Give the evaluation or round whose videos were rated."
-        )
 
 
 def _overalls(units: Sequence[Sequence[Pair]], view: str) -> list[tuple[float, float]]:

@@ -6,9 +6,10 @@ from statistics import fmean
 from typing import Any
 
 from labinstruct.caveats import CONTAMINATED
-from labinstruct.eval.analysis.agreement import match_models, paired_videos
+from labinstruct.eval.analysis.pairing import PairedModel, pair_results
 from labinstruct.eval.analysis.statistics import MIN_RATED, prediction_powered
 from labinstruct.eval.entries import Entry
+from labinstruct.eval.ratings_file import HUMAN
 from labinstruct.eval.report.document import Cell, Document, Number, Record, Table
 from labinstruct.eval.summary import VIEW_TITLES, VIEWS, shown_views
 
@@ -24,14 +25,17 @@ NOTES = (
 
 
 def calibration(judged: Sequence[Entry], rated: Sequence[Entry]) -> Document:
-    pairs = match_models(judged, rated)
-    models = {first.name: _estimates(first, second) for first, second in pairs}
+    pairing = pair_results(judged, rated)
+    pairs = [(model.first, model.second) for model in pairing.models]
+    models = {model.first.name: _estimates(model) for model in pairing.models}
     # Either side can carry the mark: a study keeps it even if the verdicts' folder has none.
     contaminated = any(entry.board.is_contaminated for pair in pairs for entry in pair)
     notes = [note for first, _ in pairs for note in first.board.notes]
     if contaminated:
         notes.append(CONTAMINATED.text)
-    notes = [*dict.fromkeys(notes), *NOTES]
+    if any(judge != HUMAN for _, second in pairs for judge in second.board.judges):
+        notes.append("These ratings come from a judge model, so 'People' means that judge.")
+    notes = [*dict.fromkeys(notes), *pairing.notes, *NOTES]
     shown = {name: shown_views(v, lambda found: found["judged"]) for name, v in models.items()}
     records: list[Record] = [
         {"model": name, "level": view}
@@ -47,13 +51,13 @@ def calibration(judged: Sequence[Entry], rated: Sequence[Entry]) -> Document:
     )
 
 
-def _estimates(judged: Entry, rated: Entry) -> dict[str, dict[str, Any]]:
+def _estimates(model: PairedModel) -> dict[str, dict[str, Any]]:
     by_people = defaultdict(list)
-    for _, rating in paired_videos(judged, rated):
+    for _, rating in model.videos:
         by_people[rating.name].append((rating.metrics or {})["overall"])
 
     def estimate_for(view: str) -> dict[str, Any]:
-        samples = (s for s in judged.board.samples if view in ("pooled", s.task.level))
+        samples = (s for s in model.first.board.samples if view in ("pooled", s.task.level))
         judge = {s.name: s.metrics["overall"] for s in samples if s.metrics}
         human = {name: fmean(by_people[name]) for name in judge if name in by_people}
         estimate, interval = prediction_powered(
@@ -69,7 +73,7 @@ def _estimates(judged: Entry, rated: Entry) -> dict[str, dict[str, Any]]:
         }
 
     views = {view: estimate_for(view) for view in VIEWS}
-    if _is_imbalanced(views["L1"], views["pooled"]):
+    if model.videos and _is_imbalanced(views["L1"], views["pooled"]):
         views["pooled"] |= {"estimate": None, "interval": None}
     return views
 
