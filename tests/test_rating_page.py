@@ -77,6 +77,10 @@ def expect_saved(page, count):
     expect(page.locator("[aria-pressed=true]")).to_have_count(count)
 
 
+def dropping(qa_id):
+    return lambda r: r.abort() if qa_id in (r.request.post_data or "") else r.continue_()
+
+
 def button(page, question, name):
     return page.locator("li").nth(question - 1).get_by_role("button", name=name)
 
@@ -170,7 +174,7 @@ def test_a_failed_correction_is_never_called_saved(study, page):
 
 def test_each_key_stays_with_its_question_when_a_request_is_dropped(study, page):
     study.open(page)
-    page.route(QUESTIONS, lambda r: r.abort() if "q02" in r.request.post_data else r.continue_())
+    page.route(QUESTIONS, dropping("q02"))
     page.keyboard.type("ynyu")
     expect(page.locator("[aria-pressed=true]")).to_have_count(3)
     expect(button(page, 4, "Unjudgeable")).to_have_attribute("aria-pressed", "true")
@@ -269,6 +273,8 @@ def test_a_video_that_the_browser_cannot_play_takes_no_answers(study, page, cli)
 def test_the_video_stays_in_view_beside_a_long_official_checklist(official, tmp_path, page):
     write_video(tmp_path / "wan/121_L2_013_materials_science.mp4")
     out = tmp_path / "ratings"
+    page.route(QUESTIONS, dropping("q19"))
+    page.on("dialog", lambda dialog: dialog.accept())
     with rating(tmp_path / "wan", "--data", official, "--out", out, "--rater", "a") as url:
         for width, height in SCREENS:
             shutil.rmtree(out / "a", ignore_errors=True)
@@ -276,8 +282,8 @@ def test_the_video_stays_in_view_beside_a_long_official_checklist(official, tmp_
             Served(url, out).open(page)
             expect(page.locator("#instruction")).to_be_in_viewport()
             page.keyboard.type("y" * 19)
-            expect_saved(page, 19)
-            for part in ("video", "#forward", "#unfinished", "#notice", "li:last-child"):
+            expect(page.get_by_role("alert")).to_contain_text("question 19.")
+            for part in ("video", "#unfinished", "#problem", "li:last-child"):
                 expect(page.locator(part)).to_be_in_viewport(ratio=0.99)
             assert page.locator("video").bounding_box()["height"] >= 160
             assert page.evaluate("() => document.documentElement.scrollWidth") == width

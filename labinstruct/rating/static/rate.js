@@ -2,7 +2,7 @@ const SAVE_TIMEOUT_MS = 5000;
 const LOAD_TIMEOUT_MS = 120_000;
 const RETRY_MS = 1500;
 const TYPING_PAUSE_MS = 600;
-const NO_SERVER = "The server does not answer. If `labinstruct rate` has stopped, start it again and open its new address.";
+const NO_SERVER = "The server does not answer. If it has stopped, start it again and open its new address.";
 
 const $ = (id) => document.getElementById(id);
 const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
@@ -19,6 +19,7 @@ let language = localStorage.language ?? "en";
 let loading = new AbortController();
 let ignored = ""; // why the last key did nothing
 let ignoredAt = -Infinity;
+let usesKeys = false;
 
 async function request(route, read, options) {
   const noServer = () => Promise.reject(new Error(NO_SERVER));
@@ -92,7 +93,7 @@ function showItems(shown) {
   const open = items.findIndex((_, index) => !answerTo(index).verdict);
   current = open < 0 ? items.length : open;
   draw();
-  for (const id of ["reading", "task", "items"]) $(id).scrollTop = 0;
+  for (const id of ["reading", "instruction", "checklist"]) $(id).scrollTop = 0;
   if (open > 0) scrollToCurrent();
 }
 
@@ -218,7 +219,7 @@ function problemText() {
     const numbers = given.map((each) => each.index + 1).sort((a, b) => a - b);
     return `video ${at + 1}, question ${numbers.join(", ")}`;
   });
-  return `These answers are not saved: ${places.join("; ")}. ${problem} This page keeps trying. On a new page, give them again.`;
+  return `These answers are not saved: ${places.join("; ")}. ${problem} This page keeps trying, but a new page needs them again.`;
 }
 
 function finishedText() {
@@ -228,7 +229,7 @@ function finishedText() {
 }
 
 function noticeText() {
-  if (unsaved().length) return `Saving ${plural(unsaved().length, "answer")}.`;
+  if (unsaved().length && !problemText()) return `Saving ${plural(unsaved().length, "answer")}.`;
   if (!items.length) return "";
   const open = [...items.keys()].filter((index) => !answerTo(index).verdict);
   if (!open.length) return "All questions about this video are answered.";
@@ -308,8 +309,13 @@ addEventListener("keydown", (event) => {
     // Otherwise, the next Enter would press a button of a question that the rater has left.
     document.activeElement.blur();
     scrollToCurrent();
+    usesKeys = true;
   }
 });
+
+// A message that appears must not cover the question that the next key answers.
+addEventListener("pointerdown", () => (usesKeys = false));
+new ResizeObserver(() => usesKeys && scrollToCurrent()).observe(document.querySelector("footer"));
 
 // A clicked button gives up the focus, so that Enter and Space keep their usual meanings.
 addEventListener("click", (event) => event.detail && event.target.closest("button")?.blur());
