@@ -83,7 +83,7 @@ class RatingFile:
             return Sample(task, number, Failure.of(f"skipped, because {reason}"))
         if not stored or isinstance(answers := stored.answers_to(task), Failure):
             return Sample(task, number, NOT_RATED)
-        return Sample(task, number, answers, stored.fingerprint)
+        return Sample(task, number, answers, fingerprint=stored.fingerprint)
 
     def write(self, verdicts: Mapping[Item, Verdict], fingerprint: str) -> None:
         answers = [Answer(item, verdicts[item]) for item in self.task.checklist if item in verdicts]
