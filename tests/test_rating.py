@@ -223,7 +223,7 @@ def test_answers_stay_tied_to_their_video_and_wording(cli, rated, data, server, 
     videos, verdicts = tmp_path / "outputs/wan-base", tmp_path / "verdicts"
     people, copy = f"{rated}:wan-base", shutil.copytree(rated / "a/wan-base", tmp_path / "copy")
 
-    def after_judging(out):
+    def after_judging(videos, out):
         judge = ["--model", "vlm", "--base-url", server.url, "--out", out]
         cli("judge", "--videos", videos, "--data", data, *judge)
         commands = [
@@ -234,9 +234,10 @@ def test_answers_stay_tied_to_their_video_and_wording(cli, rated, data, server, 
         ]
         return [cli(*command, "--data", data) for command in commands]
 
-    assert [result.status for result in after_judging(verdicts)] == [0] * 4
-    write_video(videos / "t2_L2/video.mp4", frames=24)
-    results = after_judging(tmp_path / "later")
+    assert [result.status for result in after_judging(videos, verdicts)] == [0] * 4
+    other = shutil.copytree(videos, tmp_path / "other")
+    write_video(other / "t2_L2/video.mp4", frames=24)
+    results = after_judging(other, tmp_path / "later")
     assert [(result.status, "t2_L2" in result.err) for result in results] == [(2, True)] * 4
     notes = cli("agree", verdicts, tmp_path / "later", "--data", data, "--json").json["notes"]
     assert any("Videos that differ: 1, such as t2_L2" in note for note in notes)
@@ -246,6 +247,28 @@ def test_answers_stay_tied_to_their_video_and_wording(cli, rated, data, server, 
     assert "answers another question q03" in cli("score", "--verdicts", f"{rated}:wan-tuned").err
     shutil.copy(rated / "a/wan-base/t1_L1.json", file)
     assert "about another video" in cli("score", "--verdicts", f"{rated}:wan-tuned").err
+
+
+def test_ratings_are_scored_with_the_checklists_in_data(cli, flags, study, data):
+    with rating(*flags, "--rater", "a") as url:
+        rate_all(url, q02="no")
+    edit_json(
+        data / "checklists/t1_L1_qa.json", lambda d: d["items"][1].update(importance="critical")
+    )
+    edit_json(data / "checklists/t2_L2_qa.json", lambda d: d["items"][1].update(question="Red?"))
+    stored, edited = (
+        cli("score", "--verdicts", f"{study}:wan-base", "--json", *more).json
+        for more in ([], ["--data", data])
+    )
+    assert edited["L1"]["overall"] < stored["L1"]["overall"]
+    assert edited["unjudged"] == {"t2_L2": "q02 was reworded after it was judged"}
+
+
+def test_two_models_are_not_rated_as_one(cli, flags, tmp_path):
+    for task, lora in zip(TASKS, ["a", "a", "b"], strict=True):
+        meta = {"format": 1, "model": "wan", "lora": lora}
+        write_json(tmp_path / "outputs/wan-tuned" / task / "meta.json", meta)
+    assert "One score cannot mix them" in cli("rate", *flags, "--rater", "a").err
 
 
 def test_the_human_score_of_the_whole_set_is_estimated(cli, study, tmp_path):

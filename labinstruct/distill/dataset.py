@@ -171,11 +171,6 @@ def _rated(folder: Path, rollouts: Sequence[tuple[Task, Path]]) -> Iterator[Exam
                     f"held-out. {WHY_REFUSED} Run `rate RUN/rollouts` with a new --out."
                 )
             task, path = own[video.task, video.digest]
-            if task.checklist != model.task_by_id[video.task].checklist:
-                raise InputError(
-                    f"The checklist of {task.id} has changed since it was rated in {folder}. "
-                    "Restore it, or leave out these --ratings."
-                )
-            for rating in study.ratings(raters, model, video):
-                if rating.answers:
+            for rating in study.ratings(raters, model, video, task):
+                if rating.answers:  # not if a question was reworded after it was rated
                     yield Example(task, path, rating.answers, None)

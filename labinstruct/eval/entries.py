@@ -1,7 +1,7 @@
 """Read results from disk, whether labinstruct or the benchmark's official tools wrote them."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -14,9 +14,8 @@ from labinstruct.eval.evaluation import MANIFEST, SCORES, Evaluation, saved_scor
 from labinstruct.eval.judging import find_video
 from labinstruct.eval.rating_study import Study
 from labinstruct.eval.ratings_file import read_ratings
-from labinstruct.eval.samples import Sample, sample_folder, sample_name, samples_in
+from labinstruct.eval.samples import sample_folder, samples_in
 from labinstruct.eval.scoreboard import Scoreboard
-from labinstruct.files import sampled_digest
 
 
 @dataclass(frozen=True)
@@ -26,32 +25,19 @@ class Entry:
     name: str
     board: Scoreboard
     videos: Path | None = None
-    digests: Mapping[str, str] = field(default_factory=dict)
-    """The digest of each video that people rated, by the video's name."""
     raters: frozenset[Path] = frozenset()
     """The folders of the people whose answers these are."""
 
-    def digest_of(self, sample: Sample) -> str | None:
-        """Return the digest of the video that was rated, or else of the one in `videos`."""
-        return self.digests.get(sample.name) or self._digest_on_disk(sample)
-
     def with_videos(self, folder: Path) -> Self:
-        """Attach a folder of videos. It must not hold other videos than those that were rated."""
-        entry = replace(self, videos=folder)
+        """Attach a folder of videos, which must be the ones that the verdicts are about."""
         for sample in self.board.samples:
-            rated = self.digests.get(sample.name)
-            if rated and entry._digest_on_disk(sample) not in (None, rated):
+            video = find_video(sample_folder(folder, sample.number), sample.task)
+            if sample.origin and sample.origin.is_outdated_by(video):
                 raise InputError(
-                    f"{folder} holds another video of {sample.name} than the one that was rated "
-                    f"for {self.name}. Give the folder of the videos that were rated."
+                    f"{video} is not the video that was judged or rated for {self.name}. "
+                    "Give the folder of those videos."
                 )
-        return entry
-
-    def _digest_on_disk(self, sample: Sample) -> str | None:
-        if not self.videos:
-            return None
-        video = find_video(sample_folder(self.videos, sample.number), sample.task)
-        return sampled_digest(video) if video.is_file() else None
+        return replace(self, videos=folder)
 
 
 def unjudged_in(entries: Sequence[Entry]) -> dict[str, str]:
@@ -87,7 +73,9 @@ class Reader:
 
     def evaluation(self, folder: Path, name: str) -> Entry:
         if (folder / MANIFEST).exists():
-            whole = self._with_own_data(Evaluation.saved_in(folder))
+            saved = Evaluation.saved_in(folder)
+            tasks, caveats = self._own_tasks(saved.tasks, folder)
+            whole = replace(saved, tasks=tasks, caveats=[*saved.caveats, *caveats])
         else:
             whole = self._without_manifest(folder)
         chosen = replace(whole, tasks=of_level(whole.tasks, self.level, folder))
@@ -106,11 +94,10 @@ class Reader:
         for model in study.models:
             if len(parts) == 2 and model.name != parts[1]:
                 continue
-            board = study.scoreboard(raters, model)
-            digests = {sample_name(v.task, v.number): v.digest for v in model.videos}
-            board = board.of_tasks(of_level(board.tasks, self.level, path))
+            tasks, caveats = self._own_tasks(list(model.task_by_id.values()), path)
+            board = study.scoreboard(raters, model, of_level(tasks, self.level, path))
             folders = frozenset(study.folder / rater / model.name for rater in raters)
-            entries.append(Entry(model.name, board, digests=digests, raters=folders))
+            entries.append(Entry(model.name, board.with_caveats(caveats), raters=folders))
         return entries
 
     def _entry(self, folder: Path) -> Entry | None:
@@ -123,21 +110,20 @@ class Reader:
             return Entry(name, Scoreboard.read(tasks, folder, per_task=samples_in(folder)))
         return None
 
-    def _with_own_data(self, saved: Evaluation) -> Evaluation:
+    def _own_tasks(self, saved: Sequence[Task], path: Path) -> tuple[list[Task], list[Caveat]]:
         """Score with the checklists in `data`, if it is given, instead of the stored ones."""
         if self.data is None:
-            return saved
-        stored = {task.id: task.checklist for task in saved.tasks}
+            return list(saved), []
+        stored = {task.id: task.checklist for task in saved}
         if not (tasks := [task for task in self._tasks if task.id in stored]):
             raise InputError(
-                f"{saved.folder} has no verdicts on the tasks of {self.data}. Check --data, or "
+                f"{path} has no verdicts on the tasks of {self.data}. Check --data, or "
                 "leave it out."
             )
-        caveats = list(saved.caveats)
         if changed := sum(task.checklist != stored[task.id] for task in tasks):
             text = f"Tasks whose checklist in --data differs from the one judged: {changed}."
-            caveats.append(Caveat(text=text))
-        return replace(saved, tasks=tasks, caveats=caveats)
+            return tasks, [Caveat(text=text)]
+        return tasks, []
 
     def _without_manifest(self, folder: Path) -> Evaluation:
         """Read an evaluation that has no manifest. Its scores.json lists its tasks and caveats."""

@@ -15,8 +15,9 @@ from labinstruct.eval.ratings_file import HUMAN
 from labinstruct.eval.samples import Sample, sample_folder
 from labinstruct.eval.scoreboard import Scoreboard
 from labinstruct.files import read_text, sampled_digest, write_json, write_text
+from labinstruct.origin import VideoOrigin
 from labinstruct.reward.verdict_files import FORMAT as VERDICTS_FORMAT
-from labinstruct.reward.verdict_files import Stored, results_of
+from labinstruct.reward.verdict_files import Stored, VerdictFile, results_of
 from labinstruct.reward.verdicts import Answer, Failure, Result, Verdict
 from labinstruct.schema import Record, fold, read_record
 
@@ -57,11 +58,6 @@ class StudyFile(Record):
     """The rated models."""
 
 
-class StoredRating(Stored):
-    video_digest: str | None = None
-    """Older files lack this. They belong to the video that their study lists."""
-
-
 @dataclass(frozen=True)
 class RatingFile:
     """One rater's answers about one video. A `.failed` file beside it says why it was skipped."""
@@ -76,16 +72,22 @@ class RatingFile:
         results = stored.qa_results if (stored := self._read()) else []
         return {self._item(result): result.verdict for result in results}
 
-    def sample(self) -> Sample:
-        """A video counts only if all its questions are answered, and it was not skipped."""
-        task, number, stored = self.task, self.video.number, self._read()
+    def sample(self, task: Task) -> Sample:
+        """Score the answers with `task`, whose importances may differ from the study's.
+
+        A video counts only if all its questions are answered, and it was not skipped.
+        """
+        number, stored = self.video.number, self._read()
         if reason := self.why_skipped():
             return Sample(task, number, Failure.of(f"skipped, because {reason}"))
-        if not stored or isinstance(answers := stored.answers_to(task), Failure):
+        if not stored or len(stored.qa_results) < len(self.task.checklist):
             return Sample(task, number, NOT_RATED)
-        return Sample(task, number, answers, fingerprint=stored.fingerprint)
+        # Older files record no origin. They are about the video that the study lists.
+        listed = VideoOrigin(file=str(self.video.path), fingerprint=self.video.digest, maker={})
+        return Sample(task, number, stored.answers_to(task), stored.video_origin or listed)
 
-    def write(self, verdicts: Mapping[Item, Verdict], fingerprint: str) -> None:
+    def write(self, verdicts: Mapping[Item, Verdict]) -> None:
+        origin = VideoOrigin.of(self.video.path, self.path.parent)
         answers = [Answer(item, verdicts[item]) for item in self.task.checklist if item in verdicts]
         document = {
             "format": VERDICTS_FORMAT,
@@ -94,8 +96,7 @@ class RatingFile:
             "qa_results": results_of(answers),
             "judge_model": HUMAN.model,
             "rater": self.rater,
-            "video_digest": self.video.digest,
-            "fingerprint": fingerprint,
+            "video_origin": origin.model_dump(mode="json"),
         }
         write_json(self.path, document)
 
@@ -108,12 +109,10 @@ class RatingFile:
     def undo_skip(self) -> None:
         self._skip_file.unlink(missing_ok=True)
 
-    def _read(self) -> StoredRating | None:
-        if not self.path.exists():
+    def _read(self) -> Stored | None:
+        if not (stored := VerdictFile(self.path, self.task).read()):
             return None
-        stored = read_record(StoredRating, self.path, VERDICTS_FORMAT)
-        is_own_task = fold(stored.task_id or self.task.id) == fold(self.task.id)
-        if not is_own_task or stored.video_digest not in (None, self.video.digest):
+        if stored.video_origin and stored.video_origin.fingerprint != self.video.digest:
             raise InputError(
                 f"{self.path} holds answers about another video than the one in this study. "
                 "Move it out of the study."
@@ -167,19 +166,26 @@ class Study:
         task = model.task_by_id[video.task]
         return RatingFile(folder / f"{task.id}.json", rater, task, video)
 
-    def ratings(self, raters: Sequence[str], model: RatedModel, video: StoredVideo) -> list[Sample]:
+    def ratings(
+        self, raters: Sequence[str], model: RatedModel, video: StoredVideo, task: Task
+    ) -> list[Sample]:
         """Return one sample for each rater who finished the video, or one that says why not."""
-        samples = [self.file(rater, model, video).sample() for rater in raters]
+        samples = [self.file(rater, model, video).sample(task) for rater in raters]
         if finished := [sample for sample in samples if sample.answers]:
             return finished
-        skipped = (sample for sample in samples if sample.outcome != NOT_RATED)
-        return [next(skipped, Sample(model.task_by_id[video.task], video.number, NOT_RATED))]
+        with_reason = (sample for sample in samples if sample.outcome != NOT_RATED)
+        return [next(with_reason, Sample(task, video.number, NOT_RATED))]
 
-    def scoreboard(self, raters: Sequence[str], model: RatedModel) -> Scoreboard:
+    def scoreboard(
+        self, raters: Sequence[str], model: RatedModel, tasks: Sequence[Task]
+    ) -> Scoreboard:
         """Average the raters' scores. A majority vote would turn a disagreement into a miss."""
-        samples = [each for video in model.videos for each in self.ratings(raters, model, video)]
+        by_id = {task.id: task for task in tasks}
+        samples = []
+        for video in model.videos:
+            if task := by_id.get(video.task):
+                samples += self.ratings(raters, model, video, task)
         who = f"Rated by {', '.join(raters) or 'no one yet'}."
         if len(raters) > 1:
             who += " A video's scores are means over the raters who finished it."
-        tasks = list(model.task_by_id.values())
         return Scoreboard(tasks, samples, [HUMAN], [*model.caveats, Caveat(text=who)])

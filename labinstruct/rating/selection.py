@@ -10,6 +10,7 @@ from labinstruct.errors import InputError
 from labinstruct.eval.evaluation import StoredTask
 from labinstruct.eval.rating_study import RatedModel, StoredVideo, Study, model_folder_name
 from labinstruct.files import sampled_digest
+from labinstruct.origin import VideoOrigin, one_maker
 from labinstruct.rating.candidates import Candidates
 from labinstruct.seeds import derive_seed
 
@@ -37,6 +38,9 @@ def plan_study(out: Path, candidates: Sequence[Candidates], sample: int | None) 
         )
     study = Study(out, list(models.values()))
     _refuse_changed_videos(study)
+    for name in map(model_folder_name, names):
+        makers = ((v.path, VideoOrigin.of(v.path, out).maker) for v in models[name].videos)
+        one_maker(makers, "Give each model's folder of videos its own name.")
     return study
 
 

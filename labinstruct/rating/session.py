@@ -9,13 +9,11 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from labinstruct.eval.rating_study import RatingFile, Study
+from labinstruct.eval.rating_study import Study
 from labinstruct.rating.blinding import BlindCopy, blind_copy
-from labinstruct.reward.verdict_files import fingerprint
 from labinstruct.reward.verdicts import Result
 from labinstruct.seeds import derive_seed
 from labinstruct.video.decoding import VideoError
-from labinstruct.video.sampling import sample
 
 VIDEOS_IN_MEMORY = 4
 
@@ -43,13 +41,13 @@ class RatingSession:
         )
         self._rater = rater
         self._files = [study.file(rater, model, video) for model, video in listed]
-        self._prepare = lru_cache(VIDEOS_IN_MEMORY)(_prepare)
+        self._blind_copy = lru_cache(VIDEOS_IN_MEMORY)(blind_copy)
         self._sent_at: dict[tuple[int, str], float] = {}
         self._saving = threading.Lock()
 
     def state(self, position: int) -> State:
         file = self._files[position]
-        if file.sample().answers:
+        if file.sample(file.task).answers:
             return State.RATED
         return State.SKIPPED if file.why_skipped() else State.UNFINISHED
 
@@ -66,15 +64,14 @@ class RatingSession:
         return {"rater": self._rater, "done": done, "states": states}
 
     def video(self, position: int) -> bytes:
-        copy, _ = self._open(position)
-        return copy.mp4
+        return self._open(position).mp4
 
     def questions(self, position: int) -> dict[str, Any]:
         """Opening a skipped video tries it again. If it cannot be read, it has no questions."""
         file = self._files[position]
         task, fps, items = file.task, 1.0, []
         try:
-            copy, _ = self._open(position)
+            copy = self._open(position)
         except VideoError as error:
             file.skip(str(error).replace(str(file.video.path), "it"))
         else:
@@ -101,28 +98,22 @@ class RatingSession:
         file = self._files[position]
         if not (item := next((i for i in file.task.checklist if i.qa_id == sent.qa_id), None)):
             raise ValueError(sent.qa_id)
-        _, seen = self._open(position)
+        self._open(position)  # a changed or damaged video takes no answers
         with self._saving:
             if sent.sent_at is not None:
                 if sent.sent_at < self._sent_at.get((position, item.qa_id), 0):
                     raise Refused("A later answer to this question is already saved.")
                 self._sent_at[position, item.qa_id] = sent.sent_at
-            file.write(file.verdicts() | {item: sent.verdict}, seen)
+            file.write(file.verdicts() | {item: sent.verdict})
 
     def skip(self, position: int) -> None:
         self._files[position].skip("the rater's browser cannot play it")
 
-    def _open(self, position: int) -> tuple[BlindCopy, str]:
+    def _open(self, position: int) -> BlindCopy:
         file = self._files[position]
         if not file.video.is_at(file.video.path):
             raise Refused(
                 "This video's file was changed or removed after the study began. "
                 "Start `labinstruct rate` again to see which file it is."
             )
-        return self._prepare(file)
-
-
-def _prepare(file: RatingFile) -> tuple[BlindCopy, str]:
-    """Return the copy to show, and the fingerprint that a judge's verdicts on it would have."""
-    seen = fingerprint(file.task, sample(file.video.path))
-    return blind_copy(file.video.path), seen
+        return self._blind_copy(file.video.path)

@@ -83,35 +83,27 @@ def _paired(first: Entry, second: Entry) -> PairedModel:
 def _check_videos(model: PairedModel) -> list[str]:
     """Refuse to pair a person's answers with another video's verdicts. Judges get a note."""
     first, second = model.first, model.second
-    is_same = {pair[0].name: _is_same_video(model, pair) for pair in model.videos}
-    different = [name for name, same in is_same.items() if same is False]
+    different, unknown = set(), set()
+    for one, other in model.videos:
+        if not (one.origin and other.origin):
+            unknown.add(one.name)
+        elif one.origin.fingerprint != other.origin.fingerprint:
+            different.add(one.name)
     if HUMAN not in (*first.board.judges, *second.board.judges):
         if not different:
             return []
         return [
             f"{first.name} and {second.name} have different videos, so this is not the agreement "
-            f"of two judges. Videos that differ: {len(different)}, such as {different[0]}."
+            f"of two judges. Videos that differ: {len(different)}, such as {min(different)}."
         ]
     if different:
         raise InputError(
-            f"{first.name} and {second.name} have different videos of {different[0]}, or saw "
-            "different checklists. Give the evaluation or round whose videos were rated."
+            f"{first.name} and {second.name} have different videos of {min(different)}. "
+            "Give the evaluation or round whose videos were rated."
         )
-    if unknown := sum(same is None for same in is_same.values()):
+    if unknown:
         return [
             f"Videos of {first.name} that were paired by name alone, because one side does not "
-            f"record which video it saw: {unknown}."
+            f"record which video it saw: {len(unknown)}."
         ]
     return []
-
-
-def _is_same_video(model: PairedModel, pair: Pair) -> bool | None:
-    """Return None if it cannot be known.
-
-    Digests come first, because a fingerprint also depends on the version of the video decoder.
-    """
-    digests = model.first.digest_of(pair[0]), model.second.digest_of(pair[1])
-    for first, second in (digests, (pair[0].fingerprint, pair[1].fingerprint)):
-        if first and second:
-            return first == second
-    return None
