@@ -187,7 +187,9 @@ class HunyuanFlow:
     @torch.no_grad()
     def decode(self, latents: Tensor) -> list[Clip]:
         vae = self._pipeline.vae
-        pixels = vae.decode(latents.to(vae.dtype) / vae.config.scaling_factor).sample
+        scaled = latents.to(vae.dtype) / vae.config.scaling_factor
+        # This VAE's attention mask has the right shape only for a single video.
+        pixels = torch.cat([vae.decode(one).sample for one in scaled.split(1)])
         videos = self._pipeline.video_processor.postprocess_video(pixels, "np")
         return [Clip.of(frames, self._params.fps) for frames in videos]
 

@@ -149,7 +149,7 @@ def test_a_smoke_run_whose_rollouts_are_all_unjudged_projects_nothing(train, ser
     server.respond = lambda request: error(500) if server.requests[1:] else completion(reply())
     result = train("--smoke")
     assert (result.status, result.out) == (1, "")
-    assert "No rollout has verdicts" in result.err
+    assert "No rollout got a reward" in result.err
 
 
 @pytest.mark.parametrize(

@@ -168,6 +168,12 @@ def test_results_for_other_instructions_are_compared_with_a_note(cli, do, fresh,
         assert "different instructions" not in cli(command, fresh / "base", fresh / "tuned").out
 
 
+def test_a_report_refuses_other_videos_than_were_judged(cli, fresh, tmp_path):
+    command = ["report", fresh / "base/verdicts", "--data", fresh / "data", "--out", tmp_path]
+    assert "is not the video that" in cli(*command, "--videos", fresh / "tuned/videos").err
+    assert cli(*command, "--videos", fresh / "base/videos").status == 0
+
+
 def test_an_evaluation_replaces_neither_a_run_nor_scores_on_other_tasks(do, fresh, tmp_path):
     shutil.copytree(fresh / "base", do.out)
     do.data = ["--data", write_tasks(tmp_path / "other", "u", ["L1"])]

@@ -265,11 +265,16 @@ def test_verdicts_are_marked_without_their_evaluation(released):
 @pytest.mark.parametrize("name", OUTPUTS["evaluations"])
 def test_an_evaluation_that_is_run_again_keeps_its_work(released, same_codecs, server, name):
     folder = Path("evals", name)
-    earlier = contents(folder, "videos/**/video.mp4", "videos/**/meta.json", "verdicts/**/*.json")
+    earlier = contents(folder, "videos/**/video.mp4", "videos/**/meta.json")
+    verdicts = contents(folder, "verdicts/**/*.json")
     stored = json.loads((folder / "scores.json").read_bytes())
     shutil.rmtree(folder / ".judge")  # its cache would hide a verdict that is not recognised
     released(OUTPUTS["evaluations"][name])
     assert (server.requests, changed(earlier)) == ([], [])
+    for file, content in verdicts.items():  # they gain their videos' fingerprints, and lose nothing
+        tied = json.loads(file.read_bytes())
+        assert tied.pop("video_origin")["fingerprint"]
+        assert tied == json.loads(content)
     found = json.loads((folder / "scores.json").read_bytes())
     assert_same_figures(found, stored)
     assert marks_in(str(found["notes"])) == marks_in(str(stored["notes"]))

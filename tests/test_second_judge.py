@@ -82,7 +82,7 @@ def test_a_second_judge_that_fails_is_not_passed_over(train, run, second):
     second.respond = lambda _: error(500)
     assert (train(*second.flags).status, (run.path / "eval").exists()) == (2, False)
     second.respond = lambda _: error(500) if (run.path / "eval").exists() else completion(reply())
-    assert "round 0's dev/second_judge set have no verdicts" in train(*second.flags).err
+    assert "round 0's dev/second_judge set got no score" in train(*second.flags).err
 
 
 def test_wrong_settings(train):

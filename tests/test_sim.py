@@ -10,10 +10,10 @@ from labinstruct import ChecklistReward, load_tasks
 from labinstruct.benchmark.task import Dimension
 from labinstruct.sim import SimJudge, world
 from labinstruct.sim.data import scenarios, write_data
-from labinstruct.sim.demo import prepare_demo
+from labinstruct.sim.demo import RECIPE, prepare_demo
 from labinstruct.sim.demonstrations import Fault, add_fault
 from labinstruct.sim.pretraining import Effort, build_base_model
-from labinstruct.train.recipe_file import save_recipe
+from labinstruct.train.recipe_file import load_recipe, save_recipe
 from labinstruct.video.likeness import Gallery, Thumbnail
 from tests.support.processes import finish, start_ranks
 from tests.support.runs import Run
@@ -124,6 +124,7 @@ def test_the_demo_runs_from_end_to_end_on_a_barely_trained_model(cli, tmp_path, 
     result = cli("demo", *flags, "--seed", 3)
     assert result.status == 0
     assert "Difference" in result.out
+    assert "Warning" not in result.err
     assert "Simulated lab" in result.out
     assert "Simulated lab" in (tmp_path / "report.html").read_text()
     assert [row["round"] for row in Run(tmp_path).evaluations] == [0, 1]
@@ -132,7 +133,8 @@ def test_the_demo_runs_from_end_to_end_on_a_barely_trained_model(cli, tmp_path, 
 
 def test_the_demos_recipe_learns_on_two_ranks(tmp_path):
     """Its first round, on the real base model. Most of the time goes into building that."""
-    save_recipe(recipe := tmp_path / "recipe.toml", prepare_demo(tmp_path, 5, {}))
+    overrides = prepare_demo(tmp_path, 5, {})
+    save_recipe(recipe := tmp_path / "recipe.toml", load_recipe(RECIPE, overrides))
     run = Run(tmp_path / "run")
     finish(start_ranks(2, tmp_path, "train", recipe, "--out", run.path, "--train.rounds", 1))
     before, after = run.evaluations

@@ -19,7 +19,7 @@ from labinstruct.eval.causes import Causes
 from labinstruct.eval.judging import find_video, verdict_file
 from labinstruct.eval.samples import Metrics, Sample, sample_folder, sample_numbers
 from labinstruct.eval.summary import VIEWS, Summary, in_view, mean_metrics, views_to_json
-from labinstruct.files import digest
+from labinstruct.files import digest, json_bytes
 from labinstruct.origin import Maker, VideoOrigin, one_maker
 from labinstruct.reward.evaluator import Outcome
 from labinstruct.reward.judges import Identity
@@ -103,6 +103,10 @@ class Scoreboard:
     @cached_property
     def causes(self) -> Causes:
         return Causes.of([sample.answers for sample in self.samples if sample.answers])
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(json_bytes([self.maker, list(map(str, self.judges)), self.judged]))
 
     @property
     def instructions(self) -> dict[str, str]:

@@ -57,7 +57,12 @@ def write_report(
     """Show one model's scores, a paired comparison of two models, or a leaderboard of more."""
     names = tuple(entry.name for entry in entries)
     chosen = Level(level) if level else None
-    origin = PageOrigin(kind=kind or _kind(page, entries), results=names, level=chosen)
+    origin = PageOrigin(
+        kind=kind or _kind(page, entries),
+        results=names,
+        fingerprints=tuple(entry.board.fingerprint for entry in entries),
+        level=chosen,
+    )
     refuse_other_page(page, origin)  # before any video is copied
     background = background or Background()
     videos = PageVideos(page)

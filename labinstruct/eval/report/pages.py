@@ -49,6 +49,8 @@ class PageOrigin(Record):
     format: int = FORMAT
     kind: PageKind
     results: tuple[str, ...] = ()
+    fingerprints: tuple[str, ...] = ()
+    """One for each result, of what made it and of its scores."""
     level: Level | None = None
     """The level that `report --level` chose."""
 
