@@ -2,6 +2,7 @@
 
 import csv
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -32,15 +33,11 @@ def read_rows(path: Path, width: int) -> list[Row]:
     splits = [_split(lines, separator) for separator in SEPARATORS]
     rows = max(splits, key=lambda rows: sum(len(row.cells) >= width for row in rows))
     if broken := next((row for row in rows if row.has_open_quote), None):
-        raise open_quote(path, broken.line)
+        raise InputError(
+            f'{path}, line {broken.line}: a quote (") opens a cell that would take in the rows '
+            "below. Close the quote on this line, or remove it."
+        )
     return rows
-
-
-def open_quote(path: Path, line: int) -> InputError:
-    return InputError(
-        f'{path}, line {line}: a quote (") opens a cell and is not closed, so the rows below '
-        "would become part of that cell. Close the quote, or remove it."
-    )
 
 
 def read_records(
@@ -66,7 +63,8 @@ def read_records(
 
 def seconds(cell: str) -> float | None:
     """Parse a time such as `83.5`, `1:23.5` or `00:01:23,5`. Return None for anything else."""
-    if not (match := TIME.fullmatch(cell)):
+    # A Chinese or Japanese keyboard types wide digits and colons.
+    if not (match := TIME.fullmatch(unicodedata.normalize("NFKC", cell))):
         return None
     hours, minutes, rest = (float(part.replace(",", ".")) for part in match.groups("0"))
     return 3600 * hours + 60 * minutes + rest
@@ -77,8 +75,7 @@ def _split(lines: Sequence[str], separator: str) -> list[Row]:
     rows, start = [], 0
     try:
         for cells in reader:
-            own = lines[start : reader.line_num]
-            is_open = len(own) > 1 and not _quotes_are_closed(own, separator)
+            is_open = _has_open_quote(lines[start : reader.line_num], cells, separator)
             rows.append(Row(start + 1, [cell.strip() for cell in cells], is_open))
             start = reader.line_num
     except csv.Error:  # a cell has outgrown the reader's limit of 128 kB
@@ -86,14 +83,19 @@ def _split(lines: Sequence[str], separator: str) -> list[Row]:
     return [row for row in rows if any(row.cells) or row.has_open_quote]
 
 
-def _quotes_are_closed(lines: Sequence[str], separator: str) -> bool:
-    """Strict reading is only for rows of several lines. It would refuse `"A" is brine`."""
+def _has_open_quote(lines: Sequence[str], cells: Sequence[str], separator: str) -> bool:
+    """Whether a line break in one of a row's cells comes from a mistake in its quotes."""
+    if not any("\n" in cell for cell in cells):
+        return False
+    # Two stray quotes, such as ditto marks, are valid CSV. But each line is then a whole row.
+    if len(cells) > 2 and all(line.count(separator) == len(cells) - 1 for line in lines):
+        return True
     tight = (re.sub('" +', '"', line) for line in lines)
     try:
         list(csv.reader(tight, delimiter=separator, skipinitialspace=True, strict=True))
     except csv.Error:
-        return False
-    return True
+        return True
+    return False
 
 
 def _column_names(

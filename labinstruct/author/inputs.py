@@ -16,7 +16,7 @@ from labinstruct.benchmark.task import Level
 from labinstruct.errors import InputError, Problems
 from labinstruct.files import read_text
 from labinstruct.schema import Record, fold
-from labinstruct.sheets import NO_HEADING, open_quote, read_records, seconds
+from labinstruct.sheets import NO_HEADING, read_records, seconds
 from labinstruct.video.cutting import duration
 from labinstruct.video.decoding import END_SLACK_SECONDS, VideoError
 
@@ -35,8 +35,6 @@ ALIASES = {
     "source": "source(?:_video(?:_id)?)?",
 }
 MEDIA_SUFFIXES = (*VIDEO_SUFFIXES, *PICTURE_SUFFIXES)
-# Two stray quotes, such as ditto marks, are valid CSV. Their cell then holds the rows between them.
-SWALLOWED_ROW = re.compile(rf"(?i)\.(?:{'|'.join(s[1:] for s in MEDIA_SUFFIXES)}) *[,;\t]")
 LEVEL = re.compile(r"(?:l|level)?_?([12])")
 
 InputRow: TypeAlias = tuple[str, Path, dict[str, str]]
@@ -109,8 +107,6 @@ def _table_rows(path: Path) -> Iterator[InputRow]:
                 f"{where}: {cells[NO_HEADING]!r} is in a column without a heading. Put quotes "
                 "around a cell that contains a comma, or separate the cells with semicolons."
             )
-        if any(SWALLOWED_ROW.search(cell) for cell in cells.values() if "\n" in cell):
-            raise open_quote(path, line)
         yield where, path.parent, cells
     _name_unknown_columns(path, [*records.values()])
 

@@ -19,7 +19,6 @@ from labinstruct.author.draft import (
     Draft,
     failing_this_task_only,
 )
-from labinstruct.author.inputs import MAX_CUT_SECONDS
 from labinstruct.author.model_requests import (
     request_checklist,
     request_instruction,
@@ -97,7 +96,7 @@ class Stages:
 
     def _cut(self) -> bytes:
         task_input = self.draft.input
-        start, end = task_input.cut or (0, duration(task_input.file) or MAX_CUT_SECONDS)
+        start, end = task_input.cut or (0, duration(task_input.file))
         with TemporaryDirectory() as folder:
             cut_clip(task_input.file, start, end, clip := Path(folder, CLIP))
             return clip.read_bytes()

@@ -2,11 +2,14 @@
 
 import hashlib
 import json
+import logging
 from dataclasses import dataclass
 from itertools import cycle, islice
 from pathlib import Path
 
 from labinstruct.files import read_json, read_text
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -31,4 +34,6 @@ def read_negative_prompt(file: Path) -> str:
     """Return the file's text. A JSON file becomes one line, as in NVIDIA's own code."""
     if file.suffix.lower() == ".json":
         return json.dumps(read_json(file))
-    return read_text(file).strip()
+    if not (text := read_text(file).strip()):
+        logger.warning(f"{file} is empty, so the videos get no negative prompt.")
+    return text

@@ -37,7 +37,7 @@ def cut_clip(source: Path, start: float, end: float, out: Path) -> None:
     """Write what a player shows from `start` until `end` seconds, as H.264 without audio."""
     length = duration(source)
     with _decoded_from_before(source, start) as (container, frames):
-        if length and end > length + END_SLACK_SECONDS:
+        if end > length + END_SLACK_SECONDS:
             raise VideoError(
                 f"it lasts {length:.1f} s, and the cut ends at {end:g}. Is it the right video?"
             )
@@ -61,7 +61,8 @@ def duration(video: Path) -> float:
         if stated:
             with suppress(av.FFmpegError):  # the packets are then read from the start
                 container.seek(start + stated)
-        times = (p.pts * p.time_base for p in packets(container, stream) if p.pts is not None)
+        shown = (packet for packet in packets(container, stream) if not packet.is_discard)
+        times = (packet.pts * packet.time_base for packet in shown if packet.pts is not None)
         last = max(times, default=Fraction(0)) - Fraction(start, av.time_base)
         return max(stated / av.time_base, float(last + 1 / (stream.guessed_rate or MAX_STILL_FPS)))
 
