@@ -137,7 +137,8 @@ def filtered(
     graph.link_nodes(source, *(graph.add(*step) for step in filters), graph.add("buffersink"))
     graph.configure()
     # A recording of a stream or a screen can change its size, and a filter graph cannot.
-    alike = (frame.reformat(first.width, first.height, first.format, threads=1) for frame in frames)
+    shape = (first.width, first.height, first.format.name)
+    alike = (frame.reformat(*shape, threads=1) for frame in frames)
     for frame in chain([first], alike, [None]):
         graph.vpush(frame)
         while True:
