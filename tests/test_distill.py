@@ -9,7 +9,7 @@ from labinstruct import ApiJudge, ChecklistReward, InputError, LocalJudge, load_
 from labinstruct.distill.packing import IGNORE_INDEX, can_pack, pack
 from labinstruct.files import locked
 from labinstruct.reward.judges.vlm import VisionLanguageModel
-from tests.support.data import IDS, numbered_frames, reply, scene, write_video
+from tests.support.data import IDS, numbered_frames, reply, scene, write_tasks, write_video
 from tests.support.language import save_tiny_llama, save_tiny_qwen_vl
 from tests.support.rating import rate_all, rating
 from tests.support.runs import arbitrary
@@ -100,8 +100,12 @@ def test_people_replace_the_teacher_and_any_model_can_be_trained(
 
 
 @pytest.mark.thorough
-def test_a_rollout_that_changed_after_it_was_judged_is_left_out(train, run, distill, tmp_path):
-    train("--rollout.group-size", 2, "--train.steps-per-round", 1)
+def test_a_run_without_a_dev_folder_is_distilled_except_for_changed_rollouts(
+    train, recipe, run, distill, tmp_path
+):
+    recipe.write_text(recipe.read_text().replace('dev = "dev"\n', ""))
+    many = write_tasks(tmp_path / "many", "m", ["L1"] * 5)
+    train("--data.train", many, "--rollout.group-size", 2, "--train.steps-per-round", 1)
     videos = sorted(run.path.glob("rollouts/**/*.mp4"))
     with locked(tmp_path / "judge"):
         assert "Another command is writing" in distill().err

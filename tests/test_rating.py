@@ -160,6 +160,7 @@ def test_a_served_video_is_h264_with_the_same_frames_and_nothing_else(data, stud
             assert [frame_number(f.to_image()) for f in container.decode()] == list(range(16))
 
 
+@pytest.mark.thorough
 @needs_ffmpeg
 def test_a_damaged_video_takes_no_answers_and_the_study_can_end(cli, flags, study, tmp_path):
     no_header, cut_off = (tmp_path / "outputs/wan-base" / t / "video.mp4" for t in TASKS[:2])
@@ -249,6 +250,7 @@ def test_answers_stay_tied_to_their_video_and_wording(cli, rated, data, server, 
     assert "about another video" in cli("score", "--verdicts", f"{rated}:wan-tuned").err
 
 
+@pytest.mark.thorough
 def test_ratings_are_scored_with_the_checklists_in_data(cli, flags, study, data):
     with rating(*flags, "--rater", "a") as url:
         rate_all(url, q02="no")

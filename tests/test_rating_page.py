@@ -251,6 +251,7 @@ def test_enter_and_space_press_a_button_that_was_reached_with_tab(study, page):
     assert study.answers == ["n", "nyu"]
 
 
+@pytest.mark.thorough
 def test_a_video_that_the_browser_cannot_play_takes_no_answers(study, page, cli):
     page.route(FILE, lambda route: route.fulfill(body=b"no video"), times=1)
     page.goto(study.url)

@@ -119,12 +119,13 @@ def _checked_rollouts(run: RunFolder) -> list[tuple[Task, Path]]:
         )
     if reasons := reasons_in(run.path):
         raise InputError(f"{run.path} is contaminated: {reasons[0]}. {WHY_REFUSED}")
-    train, *held_out = (Path(getattr(record.recipe.data, s)) for s in ("train", "dev", "test"))
+    data = record.recipe.data
+    train = Path(data.train)
     rollouts = kept_rollouts(run, train)
     tasks = list({task.id: task for task, _ in rollouts}.values())
-    splits = {
-        name: Split(load_tasks(f), f) for name, f in zip(("dev", "test"), held_out, strict=True)
-    }
+    # Without data.dev, the run itself kept its dev tasks apart from the rollouts.
+    folders = {name: Path(f) for name, f in (("dev", data.dev), ("test", data.test)) if f}
+    splits = {name: Split(load_tasks(folder), folder) for name, folder in folders.items()}
     if (leaks := find_leaks(Split(tasks, train), splits)).pairs:
         raise InputError(
             f"These rollouts share material with held-out tasks:\n{leaks}\n{WHY_REFUSED}"
