@@ -167,14 +167,17 @@ def _roll_out_and_update(
     family, params, watch = policy.family, plan.rollout_params(task), Stopwatch(device)
     flow = family.flow(task, params, family.encode(task, params))
     with watch.timing("rollouts"):
-        trajectories = list(policy.objective.sample(flow, 0, range(videos)))
+        started = policy.objective.start_group(flow, 0, range(videos))
+        trajectories = [policy.objective.sample(flow, batch) for batch in started]
     with watch.timing("decoding"):
         for trajectory in trajectories:
             flow.decode(trajectory.latents)
     advantages = torch.linspace(-1, 1, videos, device=device)
     with watch.timing("update"):
-        for loss in policy.objective.losses(flow, trajectories, advantages, on_policy=False):
-            loss.values.sum().backward()
+        for example in (each for trajectory in trajectories for each in trajectory.examples):
+            own = advantages[list(example.members)]
+            for loss in policy.objective.losses(flow, example, own, on_policy=False):
+                loss.values.sum().backward()
     return watch
 
 

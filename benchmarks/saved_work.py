@@ -39,9 +39,10 @@ def passes(demo: Path, group_sizes: list[int]) -> Counter[str]:
 
     family.transformers["transformer"].register_forward_hook(count)
     for size in group_sizes:
-        trajectories = list(grpo.sample(flow, 0, range(size)))
-        for loss in grpo.losses(flow, trajectories, torch.randn(size), on_policy=True):
-            loss.values.sum().backward()
+        for started in grpo.start_group(flow, 0, range(size)):
+            for example in grpo.sample(flow, started).examples:
+                [loss] = grpo.losses(flow, example, torch.randn(len(example.members)), True)
+                loss.values.sum().backward()
     return counts
 
 

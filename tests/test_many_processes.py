@@ -15,7 +15,8 @@ import pytest
 import torch
 from torch.distributed.tensor import DTensor
 
-from labinstruct.models.families.wan import WanFlow
+from labinstruct.models.base import GenerationFailed
+from labinstruct.models.families.wan import Wan, WanFlow
 from labinstruct.models.placement import networks
 from labinstruct.train.policy import Policy
 from labinstruct.train.update import Updater
@@ -82,10 +83,12 @@ def spy(file):
 def same_update(train, run, ranks, job, tmp_path, monkeypatch):
     """Runs one process, and then a job with `only_job` added. Returns the job's processes."""
 
-    def compare(*flags, only_job=(), count=2):
+    def compare(*flags, only_job=(), count=2, prepare=spy):
         monkeypatch.setattr(Updater, "apply_gradients", record_gradients(tmp_path / "one"))
         assert train(*flags).status == 0
-        processes = ranks(*flags, *only_job, count=count, prepare=partial(spy, tmp_path / "many"))
+        processes = ranks(
+            *flags, *only_job, count=count, prepare=partial(prepare, tmp_path / "many")
+        )
         finish(processes)
         one, many = (torch.load(tmp_path / name) for name in ("one", "many"))
         assert one[0].any()
@@ -126,10 +129,42 @@ def test_two_ranks_with_half_the_model_each_make_the_update_of_one(
         torch.testing.assert_close(*second, atol=1e-4, rtol=0)
 
 
-def test_a_rank_without_any_work_serves_its_shards(same_update):
+def test_a_rank_without_any_work_pads(same_update):
     one_of_each = ["--rollout.tasks-per-step", 1, "--train.steps-per-round", 1, "--eval.limit", 1]
     [main, *_] = same_update(*one_of_each, only_job=SHARD, count=3)
-    assert "2 processes get no group" in main.output
+    assert "1 processes get no video" in main.output
+
+
+def on_nodes_of_two(file):
+    os.environ["LOCAL_WORLD_SIZE"] = "2"
+    spy(file)
+
+
+def test_two_nodes_each_hold_a_copy_and_make_the_update_of_one(same_update, tiny):
+    flags = [*UNEQUAL, "--model.path", tiny.folder("a14b"), "--rollout.batch-size", 3]
+    main, *_ = same_update(*flags, only_job=SHARD, count=4, prepare=on_nodes_of_two)
+    assert "sharded over 2 processes" in main.output
+
+
+def refuse_level_1():
+    flow, generate = Wan.flow, Wan.generate
+
+    def refusing(work):
+        def call(family, task, *arguments, **options):
+            if task.level == "L1":
+                raise GenerationFailed("blocked")
+            return work(family, task, *arguments, **options)
+
+        return call
+
+    Wan.flow, Wan.generate = refusing(flow), refusing(generate)
+
+
+def test_no_hang_when_the_model_refuses_tasks(ranks, job):
+    flags = [*SHARD, "--reward.max-failure-share", 0.6, "--train.steps-per-round", 1]
+    finish(ranks(*flags, prepare=refuse_level_1), status=1)
+    assert [row["test/judged"] for row in job.evaluations] == [1, 1]
+    assert (job.steps[0]["train/judge_failures"], job.steps[0]["train/updates"]) == (4, 1)
 
 
 def test_no_hang_when_one_rank_loses_its_group_to_the_judge(same_update, server, job):
@@ -160,15 +195,19 @@ def test_micro_batches_make_the_update_of_a_whole_group(train, tmp_path, monkeyp
     assert all((each - gradients[0]).norm() < 1e-3 * gradients[0].norm() for each in gradients)
 
 
-@pytest.mark.parametrize("command", ["eval", "generate"])
-def test_ranks_make_each_video_once_from_the_same_noise(cli, tiny_wan, server, tmp_path, command):
+@pytest.mark.parametrize(
+    ("command", "flags"), [("eval", []), ("eval", ["--shard", 1]), ("generate", ["--shard", 1])]
+)
+def test_ranks_make_each_video_once_from_the_same_noise(
+    cli, tiny_wan, server, tmp_path, command, flags
+):
     data = write_tasks(tmp_path / "data", "t", ["L1", "L2", "L1", "L1", "L2", "L1", "L1"])
     judge = ["--judge.model", "vlm", "--judge.base-url", server.url] * (command == "eval")
     arguments = [command, "--model", tiny_wan(), "--data", data, "--samples", 2, *judge, "--out"]
     assert cli(*arguments, tmp_path / "one").status == 0
     asked = Counter(request.task for request in server.requests)
     server.requests.clear()
-    main, *others = processes = start_ranks(3, tmp_path, *arguments, tmp_path / "many")
+    main, *others = processes = start_ranks(3, tmp_path, *arguments, tmp_path / "many", *flags)
     finish(processes)
 
     def videos(name):
@@ -270,12 +309,12 @@ def test_the_cap_and_the_rate_hold_for_the_whole_job(ranks, server):
 
 
 def test_a_run_goes_on_with_another_number_of_ranks_and_sharded(train, run, ranks, job):
-    one_step = ["--train.steps-per-round", 1]
+    one_step = ["--train.steps-per-round", 1, "--rollout.window-size", 1]
     assert train(*one_step, "--train.rounds", 3).status == 0
     assert train(*one_step, out=job.path).status == 0
     finish(ranks(*one_step, "--train.rounds", 2, *SHARD))
     assert train(*one_step, "--train.rounds", 3, out=job.path).status == 0
-    # With one group in each update, the sum over ranks adds only zeros.
+    # With one example in each update, the sum over ranks adds only zeros.
     assert_same_training(run, job, 3)
 
 
@@ -298,7 +337,8 @@ def test_the_launchers(train, run, recipe, job, launcher):
             *["--config_file", LAUNCH / "fsdp.yaml"],
         ],
     }[launcher]
-    command = ["-m", "labinstruct", "train", recipe, "--out", job.path, "--json"]
+    flags = ["--json", "--rollout.window-size", "1"]  # one example a group, so no sum is reordered
+    command = ["-m", "labinstruct", "train", recipe, "--out", job.path, *flags]
     result = subprocess.run(
         [sys.executable, "-m", *launch, *command],
         env=os.environ | ON_CPU_AND_LOOPBACK,
@@ -307,7 +347,7 @@ def test_the_launchers(train, run, recipe, job, launcher):
         timeout=600,
     )
     assert result.returncode == 0, result.stderr
-    assert json.loads(result.stdout) == train("--json").json
+    assert json.loads(result.stdout) == train(*flags).json
     assert ("is sharded over 2" in result.stderr) == (launcher == "accelerate")
     assert_same_training(run, job, 1)
 

@@ -16,7 +16,12 @@ from labinstruct.train.objectives.nft import Nft, NftSettings
 from tests.support.data import reply, write_tasks
 from tests.support.families import MODELS, TinyModels
 from tests.support.runs import Run, arbitrary, assert_same_training
-from tests.support.sampling import flow_of, gain_from_training_for_redness, rollout_settings
+from tests.support.sampling import (
+    flow_of,
+    gain_from_training_for_redness,
+    rollout_settings,
+    sample_group,
+)
 from tests.support.server import completion
 
 
@@ -66,18 +71,18 @@ def test_nft_samples_with_the_lagging_adapter_and_an_average_video_moves_nothing
     family, task, params = tiny.load("5b")
     flow, lora = flow_of(family, task, params), Lora(family, rank=4, alpha=12, seed=0)
     nft = Nft(NftSettings(kl=0, lag=0.75), rollout_settings(range(1, 2)), lora, 1e-3)
-    [start] = nft.sample(flow, 0, [1, 2])
-    [loss] = nft.losses(flow, [start], torch.zeros(2), on_policy=True)
+    [start] = sample_group(nft, flow, 0, [1, 2])
+    [loss] = nft.losses(flow, *start.examples, torch.zeros(2), on_policy=True)
     loss.values.sum().backward()
     assert all(weight.grad.abs().max() < 1e-6 for weight in lora.weights.values())
 
     before = {name: weight.detach().clone() for name, weight in lora.weights.items()}
     for weight in lora.weights.values():
         weight.data += 0.1
-    assert torch.equal(next(nft.sample(flow, 0, [1, 2])).latents, start.latents)
+    assert torch.equal(sample_group(nft, flow, 0, [1, 2])[0].latents, start.latents)
     nft.finish_step()
     torch.testing.assert_close(nft.state, {name: old + 0.025 for name, old in before.items()})
-    assert not torch.equal(next(nft.sample(flow, 0, [1, 2])).latents, start.latents)
+    assert not torch.equal(sample_group(nft, flow, 0, [1, 2])[0].latents, start.latents)
 
 
 def test_tasks_whose_groups_disagree_are_drawn_more_often(train, run, server, tmp_path):

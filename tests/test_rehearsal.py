@@ -70,15 +70,15 @@ def test_hours_follow_from_the_flops_and_the_gpus(rehearse, tmp_path):
     assert one["gpu_hours"] == pytest.approx(sum(one["pflop"].values()) * 500 / 3600)
     assert one["wall_hours"] == pytest.approx(one["gpu_hours"])
 
-    # A step has two groups, and each update one of them. Dev and test have a video each.
-    two = rehearse(*data, "--tflops", 2, "--gpus", 2)
-    hours = {phase: pflop * 500 / 3600 for phase, pflop in two["pflop"].items()}
-    alone = hours["updates"] + hours["evaluation"]
-    assert two["wall_hours"] == pytest.approx(alone + (hours["rollouts"] + hours["decoding"]) / 2)
-    assert two["gpu_hours"] == one["gpu_hours"]
+    # Each update has a group of two equal batches, and dev and test have a video each.
+    even = [*data, "--tflops", 2, "--train.objective", "nft", "--gpus"]
+    two, many = rehearse(*even, 2), rehearse(*even, 8)
+    assert two["wall_hours"] == pytest.approx(two["gpu_hours"] / 2)
+    assert many["wall_hours"] > two["wall_hours"] / 2
+    assert many["gpu_hours"] == two["gpu_hours"]
 
 
-def test_sharding_saves_memory_and_makes_every_block_a_barrier(rehearse, tiny):
+def test_sharding_saves_memory_and_makes_every_turn_as_long_as_its_longest_job(rehearse, tiny):
     mixed = ["--model.path", tiny.folder("ltx-deep"), "--gpus", 2, "--rollout.tasks-per-step", 6]
     mixed += ["--rollout.steps", 2, "--rollout.window-size", 1, "--eval.limit", 1]
     whole, sharded = rehearse(*mixed), rehearse(*mixed, "--model.shard", "true")

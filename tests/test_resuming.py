@@ -9,6 +9,7 @@ from functools import partial
 
 import pytest
 
+from labinstruct.background import Background
 from labinstruct.models.families.wan import Wan, WanFlow
 from labinstruct.reward.evaluator import Evaluator
 from labinstruct.train import checkpoint
@@ -41,6 +42,9 @@ def signal_at(place, call, number):
         if len(calls) == call:
             if place == "saving" and number == signal.SIGKILL:
                 os.truncate(arguments[1], 100)
+            if threading.current_thread() is threading.main_thread():
+                for background in backgrounds:
+                    background.wait()
             for future in futures:
                 future.result()
             os.kill(os.getpid(), number)
@@ -48,6 +52,8 @@ def signal_at(place, call, number):
 
     submit, futures = Evaluator.submit, []
     Evaluator.submit = lambda *given: futures.append(submit(*given)) or futures[-1]
+    enter, backgrounds = Background.__enter__, []
+    Background.__enter__ = lambda background: backgrounds.append(background) or enter(background)
     setattr(owner, name, signalled)
 
 

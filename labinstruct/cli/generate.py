@@ -1,15 +1,16 @@
 import logging
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 from labinstruct.benchmark.contamination import carry_mark
+from labinstruct.benchmark.task import Task
 from labinstruct.caveats import texts
 from labinstruct.cli.flags import GenerationFlags, HostingFlags, LevelFlag, LoadingFlags, given
 from labinstruct.distributed.world import join_world
 from labinstruct.eval.generating import (
+    VideoFolder,
     generate_videos,
-    own_tasks,
-    refuse_other_videos,
     resume_info_in,
     video_path,
     why_no_video,
@@ -57,6 +58,7 @@ def run(
             many seconds.
     """
     tasks = tasks_to_generate(data, level, only_prepared)
+    world = join_world(hang_timeout)
     generator = open_generator(
         model,
         validate(GenerationSettings, nest(FrameCounts.spelt_out(given(video)), "flags"), "flags"),
@@ -64,26 +66,28 @@ def run(
         validate(LoadingSettings, given(loading), "flags"),
         validate(Hosting, given(hosted), "flags"),
         resume_info_in(out),
+        world,
     )
-    world = join_world(hang_timeout)
     if world.is_main:
         for note in texts(generator.caveats(tasks)) + generator.warnings(tasks):
             logger.warning(printable(note))
 
-    folders = {number: sample_folder(out, number) for number in sample_numbers(samples)}
+    def when_done(folder: Path, task: Task) -> None:
+        carry_mark(lora, out)  # with the first video, since there may be no last
+        if reason := why_no_video(folder, task):
+            logger.warning(f"Failed: {(folder / task.id).relative_to(out)}: {reason}")
+
+    paths = {number: sample_folder(out, number) for number in sample_numbers(samples)}
+    folders = [
+        VideoFolder(path, tasks, sample_seed(seed, number), partial(when_done, path))
+        for number, path in paths.items()
+    ]
     with locked(out) if world.is_main else nullcontext():
-        for number, folder in folders.items():
-            refuse_other_videos(generator, tasks, folder, sample_seed(seed, number))
-        own = own_tasks(world, generator, tasks, list(folders.values()))
-        for number, folder in folders.items():
-            for task in generate_videos(generator, own, folder, sample_seed(seed, number)):
-                carry_mark(lora, out)  # with the first video, since there may be no last
-                if reason := why_no_video(folder, task):
-                    logger.warning(f"Failed: {(folder / task.id).relative_to(out)}: {reason}")
+        generate_videos(generator, folders, world)
         world.close()
     if not world.is_main:
         return 0
 
-    made = [video_path(folder, task).exists() for folder in folders.values() for task in tasks]
+    made = [video_path(folder, task).exists() for folder in paths.values() for task in tasks]
     print(f"{sum(made)} of {len(made)} videos are in {out}")
     return int(not all(made))

@@ -4,6 +4,7 @@ import atexit
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import fields, is_dataclass, replace
 from datetime import timedelta
 from typing import Any, Self, TypeVar
 
@@ -13,15 +14,17 @@ from accelerate import PartialState
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from labinstruct.distributed.sharding import ShardedBlocks
+from labinstruct.distributed.sharding import shard_blocks
 from labinstruct.distributed.watchdog import Watchdog
-from labinstruct.distributed.world import balance
+from labinstruct.distributed.world import Job, Turn, schedule
 from labinstruct.errors import InputError, RunStopped
 from labinstruct.liveness import MAX_HANG_TIMEOUT, waiting
 
 # The timeout is long, because a rank may wait for a slow judge, or for hours of evaluation. A rank
 # that dies closes its sockets, and a rank that hangs is found by the watchdog.
 COLLECTIVE_TIMEOUT = timedelta(seconds=MAX_HANG_TIMEOUT)
+
+CPU = torch.device("cpu")
 
 T = TypeVar("T")
 
@@ -31,9 +34,12 @@ class TorchWorld:
         """Create the world of a single process. Under a launcher, use `join` instead."""
         self.device, self.rank, self.size = device, rank, size
         self.is_main = rank == 0
+        self.is_sharded = False
+        self.shards = 1
+        """The number of ranks that together hold one copy of the weights."""
+        self._mesh: DeviceMesh | None = None
         self._cpu_group: Any = None
         self._cleanup = ExitStack()
-        self._shards = ShardedBlocks(self._exchange)
 
     @classmethod
     def join(cls, hang_timeout: float) -> Self:
@@ -54,16 +60,43 @@ class TorchWorld:
             atexit.register(watchdog.stop)  # it must also stop after an error
         return world
 
-    def assign(self, items: Sequence[T], cost: Callable[[T], float], phases: int = 1) -> list[T]:
-        """Return the items that this rank works on."""
-        owners = balance(list(map(cost, items)), self.size, phases)
-        return [item for n, item in enumerate(items) if owners[n] == self.rank]
+    def assign(self, items: Sequence[T]) -> list[T]:
+        """Return this rank's share of items that every rank has, and that need no transformer."""
+        return list(items[self.rank :: self.size])
+
+    def distribute(self, own_jobs: Sequence[Job[T]]) -> Iterator[Turn[T]]:
+        """Pool the jobs of all ranks, and yield those that this rank must do.
+
+        With sharding, the caller must make the passes of a padding turn too.
+        """
+        described = [
+            Job(job.order, job.cost, job.passes, (self.rank, index))
+            for index, job in enumerate(own_jobs)
+        ]
+        jobs = sorted(self.gather(described), key=lambda job: job.order)
+        queues = schedule(jobs, self.size, self.is_sharded)
+
+        outgoing: list[dict[int, T]] = [{} for _ in queues]
+        for rank, queue in enumerate(queues):
+            for position, _ in queue:
+                holder, index = jobs[position].item
+                if holder == self.rank != rank:
+                    outgoing[rank][position] = _copied_to(own_jobs[index].item, CPU)
+        received = self._exchange(outgoing)
+
+        for position, is_padding in queues[self.rank]:
+            if self.is_sharded:
+                self.barrier()  # so that the watchdog can tell who waits from who hangs
+            holder, index = jobs[position].item
+            if holder == self.rank:
+                yield Turn(own_jobs[index].item, is_padding)
+            else:
+                yield Turn(_copied_to(received.pop(position), self.device), is_padding)
 
     def gather(self, items: Sequence[T]) -> list[T]:
         """Return the items of all ranks, on every rank."""
         if self.size == 1:
             return list(items)
-        self.barrier()
         parts: list[Any] = [None] * self.size
         with _collective(), waiting():
             dist.all_gather_object(parts, list(items), self._cpu_group)
@@ -75,22 +108,23 @@ class TorchWorld:
         return made
 
     def barrier(self) -> None:
-        """Wait for all ranks. Meanwhile, serve this rank's shards to those that are working."""
-        if self.size > 1:
-            self._shards.serve()
+        self.gather([])
 
-    def shards(self, requested: bool) -> bool:
-        """Say whether weights are sharded, because the recipe or the launcher asks for it."""
-        return self.size > 1 and (requested or _launched_with("FSDP"))
+    def enable_sharding(self, requested: bool) -> None:
+        """Shard within each node, and replicate across nodes. All ranks call this together."""
+        self.is_sharded = self.size > 1 and (requested or _launched_with("FSDP"))
+        if not self.is_sharded:
+            return
+        sizes = set(self.gather([int(os.environ.get("LOCAL_WORLD_SIZE", self.size))]))
+        # Nodes of unequal size, or of one rank each, share a single copy.
+        self.shards = self.size if len(sizes) > 1 or sizes == {1} else sizes.pop()
+        shape, names = (self.size // self.shards, self.shards), ("replicate", "shard")
+        self._mesh = init_device_mesh(self.device.type, shape, mesh_dim_names=names)
 
-    def mesh(self) -> DeviceMesh:
-        """Create the device mesh. All ranks must call this together."""
-        self.barrier()
-        return init_device_mesh(self.device.type, (self.size,))
-
-    def shard(self, transformer: Any, block_classes: Sequence[str], mesh: DeviceMesh) -> None:
-        """Shard a transformer. This runs no collective, so ranks may do it one after another."""
-        self._shards.add(transformer, block_classes, mesh)
+    def shard(self, transformer: Any, block_classes: Sequence[str]) -> None:
+        """Shard a transformer if sharding is enabled. Ranks may do this one after another."""
+        if self._mesh is not None:
+            shard_blocks(transformer, block_classes, self._mesh)
 
     def sum_gradients(self, weights: Sequence[Tensor]) -> None:
         """All-reduce once per update, and not per pass as DDP does, so ranks may do unequal work.
@@ -110,11 +144,28 @@ class TorchWorld:
         self.barrier()
         self._cleanup.close()
 
-    def _exchange(self, number: int) -> list[int]:
-        numbers = [torch.tensor([0]) for _ in range(self.size)]
-        with _collective(), waiting():
-            dist.all_gather(numbers, torch.tensor([number]), self._cpu_group)
-        return list(map(int, numbers))
+    def _exchange(self, outgoing: list[dict[int, T]]) -> dict[int, T]:
+        """Send each rank its entry of `outgoing`, and merge what the ranks send to this one."""
+        received: dict[int, T] = {}
+        for source in range(self.size if self.size > 1 else 0):
+            part: list[Any] = [None]
+            with _collective(), waiting():
+                sent = outgoing if source == self.rank else None
+                dist.scatter_object_list(part, sent, source, self._cpu_group)
+            received |= part[0]
+        return received
+
+
+def _copied_to(nested: Any, device: torch.device) -> Any:
+    """Copy the tensors in a job. A copy of a slice leaves the rest of its storage behind."""
+    if isinstance(nested, Tensor):
+        return nested.to(device, copy=True)
+    if type(nested) in (list, tuple):
+        return type(nested)(_copied_to(each, device) for each in nested)
+    if is_dataclass(nested) and not isinstance(nested, type):
+        values = {field.name: getattr(nested, field.name) for field in fields(nested)}
+        return replace(nested, **{name: _copied_to(each, device) for name, each in values.items()})
+    return nested
 
 
 def _launched_with(plugin: str) -> bool:

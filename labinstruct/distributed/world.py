@@ -1,9 +1,11 @@
 """The processes of a job, and how work is divided among them. This file needs no torch."""
 
+import heapq
 import os
-from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import Protocol, TypeVar
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from labinstruct.errors import require_within
 from labinstruct.extras import require_extra
@@ -12,20 +14,48 @@ from labinstruct.liveness import MAX_HANG_TIMEOUT
 T = TypeVar("T")
 
 
+@dataclass(frozen=True)
+class Job(Generic[T]):
+    """A piece of work that runs the transformer, and that any rank can do."""
+
+    order: tuple[int, ...]
+    """Its place among the jobs of all ranks."""
+    cost: float
+    passes: Hashable
+    """Jobs with equal values make the same sequence of passes, though not at the same size."""
+    item: T
+
+
+class Turn(NamedTuple, Generic[T]):
+    item: T
+    is_padding: bool = False
+    """Another rank does this job too, and only that rank's result counts."""
+
+
 class World(Protocol):
-    """The operations that generation and evaluation need. Training needs all of `TorchWorld`."""
+    """What generation and evaluation need. Training needs all of `TorchWorld`."""
 
     size: int
     is_main: bool
+    is_sharded: bool
 
-    def assign(self, items: Sequence[T], cost: Callable[[T], float]) -> list[T]:
-        """Return the items that this rank works on."""
+    def assign(self, items: Sequence[T]) -> list[T]:
+        """Return this rank's share of items that every rank has, and that need no transformer."""
+
+    def distribute(self, own_jobs: Sequence[Job[T]]) -> Iterator[Turn[T]]:
+        """Pool the jobs of all ranks, and yield those that this rank must do."""
 
     def gather(self, items: Sequence[T]) -> list[T]:
         """Return the items of all ranks, on every rank."""
 
     def broadcast(self, make: Callable[[], T]) -> T:
         """Call `make` on the main rank, and return its result on every rank."""
+
+    def enable_sharding(self, requested: bool) -> None:
+        """All ranks call this together, before they load the model."""
+
+    def shard(self, transformer: Any, block_classes: Sequence[str]) -> None:
+        """Shard a transformer if sharding is enabled. Ranks may do this one after another."""
 
     def close(self) -> None:
         """Wait for all ranks, and leave the job."""
@@ -34,15 +64,25 @@ class World(Protocol):
 class SingleProcess:
     size = 1
     is_main = True
+    is_sharded = False
 
-    def assign(self, items: Sequence[T], cost: Callable[[T], float]) -> list[T]:
+    def assign(self, items: Sequence[T]) -> list[T]:
         return list(items)
+
+    def distribute(self, own_jobs: Sequence[Job[T]]) -> Iterator[Turn[T]]:
+        return (Turn(job.item) for job in own_jobs)
 
     def gather(self, items: Sequence[T]) -> list[T]:
         return list(items)
 
     def broadcast(self, make: Callable[[], T]) -> T:
         return make()
+
+    def enable_sharding(self, requested: bool) -> None:
+        pass
+
+    def shard(self, transformer: Any, block_classes: Sequence[str]) -> None:
+        pass
 
     def close(self) -> None:
         pass
@@ -64,18 +104,40 @@ def is_main_process() -> bool:
     return os.environ.get("WORLD_SIZE", "1") == "1" or os.environ.get("RANK", "0") == "0"
 
 
-def balance(costs: Sequence[float], ranks: int, phases: int = 1) -> list[int]:
-    """Return each item's rank. The costliest items go first, each to the least loaded rank.
+def video_cost(frames: int) -> float:
+    """At real size, attention makes three times the frames cost about four times as much."""
+    return float(frames**1.25)
 
-    Item n is needed again in phase n % `phases`, and all ranks wait for each phase to end. So
-    among equally loaded ranks, an item goes to the one with the fewest items in its phase.
+
+def schedule(jobs: Sequence[Job[Any]], ranks: int, sharded: bool) -> list[list[Turn[int]]]:
+    """Return each rank's turns, in which an item is a position in `jobs`."""
+    longest_first = sorted(range(len(jobs)), key=lambda n: -jobs[n].cost)
+    if sharded:
+        return _in_lockstep(jobs, longest_first, ranks)
+
+    queues: list[list[Turn[int]]] = [[] for _ in range(ranks)]
+    loads = [(0.0, rank) for rank in range(ranks)]
+    for n in longest_first:
+        load, rank = loads[0]
+        queues[rank].append(Turn(n))
+        heapq.heapreplace(loads, (load + jobs[n].cost, rank))
+    return [sorted(queue) for queue in queues]
+
+
+def _in_lockstep(
+    jobs: Sequence[Job[Any]], longest_first: Sequence[int], ranks: int
+) -> list[list[Turn[int]]]:
+    """FSDP needs every rank in every pass, so a turn has jobs of the same passes and like cost.
+
+    A rank for which a turn has no job repeats the turn's cheapest one.
     """
-    owners = [0] * len(costs)
-    totals, by_phase = [0.0] * ranks, Counter[tuple[int, int]]()
-    for item in sorted(range(len(costs)), key=lambda item: -costs[item]):
-        phase = item % phases
-        *_, owner = min((total, by_phase[n, phase], n) for n, total in enumerate(totals))
-        owners[item] = owner
-        totals[owner] += costs[item]
-        by_phase[owner, phase] += 1
-    return owners
+    by_passes = defaultdict(list)
+    for n in longest_first:
+        by_passes[jobs[n].passes].append(n)
+    queues: list[list[Turn[int]]] = [[] for _ in range(ranks)]
+    for alike in by_passes.values():
+        for start in range(0, len(alike), ranks):
+            turn = alike[start : start + ranks]
+            for rank, queue in enumerate(queues):
+                queue.append(Turn(turn[rank]) if rank < len(turn) else Turn(turn[-1], True))
+    return queues

@@ -1,7 +1,8 @@
 """An evaluation's folder: one model's videos, verdicts and scores on one set of tasks."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,8 +13,14 @@ from labinstruct.benchmark.groups import grouping_keys
 from labinstruct.benchmark.task import Item, Level, Task
 from labinstruct.caveats import Caveat
 from labinstruct.distributed.world import World
-from labinstruct.eval.generating import generate_videos, own_tasks, refuse_other_videos
-from labinstruct.eval.judging import judge_videos, refuse_other_judges, stored_makers
+from labinstruct.eval.generating import VideoFolder, generate_videos, refuse_other_videos
+from labinstruct.eval.judging import (
+    judge_videos,
+    refuse_other_judges,
+    stored_makers,
+    submit_video,
+    wait_for_verdicts,
+)
 from labinstruct.eval.samples import sample_folder, sample_numbers, sample_seed
 from labinstruct.eval.scoreboard import FORMAT as SCORES_FORMAT
 from labinstruct.eval.scoreboard import Scoreboard
@@ -119,17 +126,6 @@ class Evaluation:
             makers |= stored_makers(verdicts)
         one_maker(makers.items(), "Choose another --out.")
 
-    def share(self, world: World, generator: Generator) -> Self:
-        """Return the part that this process evaluates. Each task goes to exactly one process."""
-        folders = [videos for videos, _ in self.by_sample.values()]
-        return replace(self, tasks=own_tasks(world, generator, self.tasks, folders))
-
-    def run(self, generator: Generator, evaluator: Evaluator, seed: int) -> None:
-        """Generate and judge the videos, and keep those that are already done."""
-        for number, (videos, verdicts) in self.by_sample.items():
-            generated = generate_videos(generator, self.tasks, videos, sample_seed(seed, number))
-            judge_videos(evaluator, generated, videos, verdicts)
-
     def judge_the_unjudged(self, evaluator: Evaluator) -> None:
         """Try once more to judge each video that has no verdicts."""
         unjudged = [sample for sample in self.scoreboard().samples if sample.failure]
@@ -148,3 +144,25 @@ class Evaluation:
         manifest = Manifest(samples=self.samples, caveats=list(self.caveats), tasks=tasks)
         write_json(self.folder / MANIFEST, manifest.model_dump(mode="json"))
         write_json(self.folder / SCORES, board.to_json())
+
+
+def generate_and_judge(
+    evaluations: Sequence[Evaluation],
+    generator: Generator,
+    evaluator: Evaluator,
+    world: World,
+    seed: int,
+) -> None:
+    """Do what is missing, on all ranks. Each video is judged while the next is generated."""
+    submitted = []
+
+    def judge(videos: Path, verdicts: Path, task: Task) -> None:
+        submitted.append(submit_video(evaluator, task, videos, verdicts))
+
+    folders = [
+        VideoFolder(videos, each.tasks, sample_seed(seed, number), partial(judge, videos, verdicts))
+        for each in evaluations
+        for number, (videos, verdicts) in each.by_sample.items()
+    ]
+    generate_videos(generator, folders, world)
+    wait_for_verdicts(submitted)

@@ -1,11 +1,15 @@
 """Generate `<task>/video.mp4` for each task, and resume where an earlier attempt stopped."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
+from labinstruct.background import Background
 from labinstruct.benchmark.task import Task
-from labinstruct.distributed.world import World
+from labinstruct.distributed.world import Job, World, video_cost
 from labinstruct.errors import InputError
 from labinstruct.files import (
     check_format,
@@ -26,8 +30,27 @@ from labinstruct.origin import META, differences, maker_in, read_meta
 from labinstruct.progress import track
 from labinstruct.reward.verdicts import Failure
 from labinstruct.seeds import derive_seed
+from labinstruct.video.clip import Clip
 
 FORMAT = 1
+MAX_CLIPS_WAITING = 2
+
+
+@dataclass(frozen=True)
+class VideoFolder:
+    """A folder that needs one video of each task."""
+
+    path: Path
+    tasks: Sequence[Task]
+    seed: int
+    when_done: Callable[[Task], None]
+    """One rank calls it for each task, in a thread, once the video exists or has failed."""
+
+    def request(self, task: Task) -> VideoRequest:
+        """A video's noise depends only on the seed and on its task's id."""
+        return VideoRequest(
+            task, derive_seed(self.seed, "evaluation", task.id), self.path / task.id
+        )
 
 
 def video_path(folder: Path, task: Task) -> Path:
@@ -50,57 +73,68 @@ def resume_info_in(folder: Path) -> ResumeInfo | None:
     return ResumeInfo(found.get("model", ""), found.get("revision"), found.get("defaults") or 1)
 
 
-def own_tasks(
-    world: World, generator: Generator, tasks: Sequence[Task], folders: Sequence[Path]
-) -> list[Task]:
-    """Return this rank's tasks: an even share of the frames that `folders` still lack."""
-    if world.size == 1:
-        return list(tasks)
+def generate_videos(generator: Generator, folders: Sequence[VideoFolder], world: World) -> None:
+    """Make the videos that are missing. All ranks call this together, and share the work."""
+    exists = world.broadcast(lambda: _existing_videos(generator, folders))
+    videos = [(folder, task) for folder in folders for task in folder.tasks]
+    missing = [n for n in range(len(videos)) if not exists[n]]
 
-    def frames_to_make(task: Task) -> int:
-        missing = sum(not video_path(folder, task).exists() for folder in folders)
-        return missing * generator.params(task).frames
+    with Background(MAX_CLIPS_WAITING) as background:
+        for folder, task in world.assign([*compress(videos, exists)]):
+            background.submit(folder.when_done, task)
+        if not missing:
+            return
 
-    frames = world.broadcast(lambda: {task.id: frames_to_make(task) for task in tasks})
-    # A video that already exists costs 1, because it must still be judged.
-    return world.assign(tasks, lambda task: 1 + frames[task.id])
+        jobs = []
+        for number in world.assign(missing):
+            folder, task = videos[number]
+            # A refused task makes no passes, and the ranks that share its turn would wait for ever.
+            if world.is_sharded and (refusal := generator.refusal(task)):
+                background.submit(_save, generator, folder, folder.request(task), refusal)
+            else:
+                jobs.append(Job((number,), video_cost(generator.params(task).frames), None, number))
+
+        destinations: dict[Path, VideoFolder] = {}
+
+        def requests() -> Iterator[VideoRequest]:
+            for number, is_padding in world.distribute(jobs):
+                folder, task = videos[number]
+                request = folder.request(task)
+                if not is_padding:
+                    destinations[request.folder] = folder
+                yield request
+
+        results = generator.generate_all(requests())
+        for request, video in track(results, "Generating", math.ceil(len(missing) / world.size)):
+            if destination := destinations.get(request.folder):
+                background.submit(_save, generator, destination, request, video)
 
 
-def generate_videos(
-    generator: Generator, tasks: Sequence[Task], folder: Path, seed: int
-) -> Iterator[Task]:
-    """Yield each task as soon as its video is saved or has failed.
+def _existing_videos(generator: Generator, folders: Sequence[VideoFolder]) -> list[bool]:
+    for folder in folders:
+        refuse_other_videos(generator, folder.tasks, folder.path, folder.seed)
+        require_writable(folder.path)
+    return [video_path(folder.path, task).exists() for folder in folders for task in folder.tasks]
 
-    A video's noise depends only on `seed` and on its task's id.
-    """
-    refuse_other_videos(generator, tasks, folder, seed)
-    done = {task.id: task for task in tasks if video_path(folder, task).exists()}
-    require_writable(folder)
-    yield from done.values()
 
-    requests = [
-        VideoRequest(task, derive_seed(seed, "evaluation", task.id), folder / task.id)
-        for task in tasks
-        if task.id not in done
-    ]
-    if not requests:
-        return
-    for request, video in track(generator.generate_all(requests), "Generating", len(requests)):
-        failure = _failure_file(folder, request.task)
-        if isinstance(video, GenerationFailed):
-            write_text(failure, Failure.of(video).reason + "\n")
-        else:
-            caveats = [each.model_dump(mode="json") for each in generator.caveats([request.task])]
-            with staged(video_path(folder, request.task)) as stage:  # no video lacks its record
-                stage.write_bytes(video)
-                own = {
-                    "task_seed": request.seed,
-                    "video": sampled_digest(stage),
-                    "caveats": caveats,
-                }
-                write_json(request.folder / META, _expected(generator, request.task, seed) | own)
-            failure.unlink(missing_ok=True)
-        yield request.task
+def _save(
+    generator: Generator,
+    folder: VideoFolder,
+    request: VideoRequest,
+    video: Clip | bytes | GenerationFailed,
+) -> None:
+    task = request.task
+    failure = _failure_file(folder.path, task)
+    if isinstance(video, GenerationFailed):
+        write_text(failure, Failure.of(video).reason + "\n")
+    else:
+        caveats = [caveat.model_dump(mode="json") for caveat in generator.caveats([task])]
+        with staged(video_path(folder.path, task)) as stage:  # so that no video lacks its record
+            stage.write_bytes(video.to_mp4() if isinstance(video, Clip) else video)
+            own = {"task_seed": request.seed, "video": sampled_digest(stage), "caveats": caveats}
+            write_json(request.folder / META, _expected(generator, task, folder.seed) | own)
+        failure.unlink(missing_ok=True)
+    folder.when_done(task)
 
 
 def _failure_file(folder: Path, task: Task) -> Path:

@@ -1,7 +1,7 @@
 """Judge a folder of videos, and write the verdicts to another folder."""
 
 from collections.abc import Iterable, Sequence
-from concurrent.futures import as_completed
+from concurrent.futures import Future, as_completed
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,7 @@ from labinstruct.files import read_json
 from labinstruct.models.settings import GenerationParams
 from labinstruct.origin import Maker, VideoOrigin, one_maker
 from labinstruct.progress import track
-from labinstruct.reward.evaluator import Evaluator
+from labinstruct.reward.evaluator import Evaluator, Outcome
 from labinstruct.reward.judges import Identity
 from labinstruct.reward.verdict_files import VerdictFile
 from labinstruct.reward.verdicts import Failure, JudgeError
@@ -108,14 +108,22 @@ def try_judge(evaluator: Evaluator, planned: Sequence[tuple[Task, GenerationPara
 
 
 def judge_videos(evaluator: Evaluator, tasks: Iterable[Task], videos: Path, verdicts: Path) -> None:
-    """Submit each task as soon as `tasks` yields it, so that judging overlaps generation."""
-    pending = []
-    for task in tasks:
-        video, file = find_video(videos, task), verdict_file(verdicts, task)
-        file.tie_to(video)
-        if not video.exists() and (reason := why_no_video(videos, task)):
-            file.write_failure(Failure.of(reason))
-        else:
-            pending.append(evaluator.submit(task, video, file.path))
+    wait_for_verdicts([submit_video(evaluator, task, videos, verdicts) for task in tasks])
+
+
+def submit_video(
+    evaluator: Evaluator, task: Task, videos: Path, verdicts: Path
+) -> Future[Outcome] | None:
+    """Start judging a task's video. If the model gave none, record why, and return None."""
+    video, file = find_video(videos, task), verdict_file(verdicts, task)
+    file.tie_to(video)
+    if not video.exists() and (reason := why_no_video(videos, task)):
+        file.write_failure(Failure.of(reason))
+        return None
+    return evaluator.submit(task, video, file.path)
+
+
+def wait_for_verdicts(submitted: Sequence[Future[Outcome] | None]) -> None:
+    pending = [future for future in submitted if future]
     for future in track(as_completed(pending), "Judging", len(pending)):
         future.result()

@@ -15,10 +15,10 @@ from pydantic import Field
 from labinstruct.benchmark.contamination import caveats_of
 from labinstruct.benchmark.folder import load_tasks, prepared, require_inputs
 from labinstruct.benchmark.task import Task
-from labinstruct.distributed.world import join_world
+from labinstruct.distributed.world import World, join_world
 from labinstruct.errors import InputError
 from labinstruct.eval.entries import Entry
-from labinstruct.eval.evaluation import MANIFEST, Evaluation
+from labinstruct.eval.evaluation import MANIFEST, Evaluation, generate_and_judge
 from labinstruct.eval.generating import resume_info_in
 from labinstruct.eval.judging import refuse_other_judges, tie_verdicts, try_judge
 from labinstruct.eval.report.html_report import write_report
@@ -137,7 +137,7 @@ def evaluate(
             for folder in (out, out / "videos", out / "verdicts"):  # `generate` and `judge` too
                 stack.enter_context(locked(folder))
         generator, evaluation = prepare(
-            str(model), adapter, options, identity, tasks, samples, seed, out
+            str(model), adapter, options, identity, tasks, samples, seed, out, world
         )
         whole = world.broadcast(partial(_with_earlier_tasks, evaluation, Path(data), identity))
         world.broadcast(partial(tie_verdicts, tasks, [*evaluation.by_sample.values()]))
@@ -149,7 +149,7 @@ def evaluate(
         with opening as opened, options.judge.evaluator(opened, out, world.size) as evaluator:
             if world.is_main and not evaluation.scoreboard().judged:
                 try_judge(evaluator, params_per_level(tasks, generator.params))
-            evaluation.share(world, generator).run(generator, evaluator, seed)
+            generate_and_judge([evaluation], generator, evaluator, world, seed)
         world.close()
 
         board = whole.scoreboard()
@@ -205,13 +205,16 @@ def prepare(
     samples: int,
     seed: int,
     out: Path,
+    world: World,
 ) -> tuple[Generator, Evaluation]:
     """Check all that can be checked before any weights load, or any request is paid for."""
     if (out / "run.json").exists():
         raise InputError(f"{out} is a training run. Choose another --out.")
     evaluation = Evaluation(out, tasks, samples=samples)
     resume = resume_info_in(evaluation.videos)
-    generator = open_generator(model, options.video, lora, options.loading, options.hosted, resume)
+    generator = open_generator(
+        model, options.video, lora, options.loading, options.hosted, resume, world
+    )
     evaluation.refuse_other_origins(generator, judge, seed)
     return generator, replace(evaluation, caveats=caveats_of(lora) + generator.caveats(tasks))
 

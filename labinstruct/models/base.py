@@ -6,7 +6,7 @@ Evaluation knows a model only as a `Generator`. Training knows it only as a `Fam
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, Self, TypeAlias
@@ -93,7 +93,10 @@ class Flow(Protocol):
     """
 
     def velocity(self, latents: Tensor, step: int) -> Tensor:
-        """Predict noise minus data, after guidance: float32, in the shape of `latents`."""
+        """Predict noise minus data, after guidance: float32, in the shape of `latents`.
+
+        For sharding, the transformer's calls may depend on the step and on B, but not on the task.
+        """
 
     def decode(self, latents: Tensor) -> Sequence[Clip | GenerationFailed]:
         """Decode B videos. A video that a safety checker blocks is returned as a failure."""
@@ -201,8 +204,8 @@ class VideoRequest:
     """The task's own folder, where a generator may keep what it needs to resume."""
 
 
-VideoResult: TypeAlias = tuple[VideoRequest, bytes | GenerationFailed]
-"""A request with the content of its MP4 file, or with the reason why there is none."""
+VideoResult: TypeAlias = tuple[VideoRequest, Clip | bytes | GenerationFailed]
+"""A request with its frames or its MP4 file's content, or with the reason why there is none."""
 
 
 class Generator(Protocol):
@@ -220,5 +223,8 @@ class Generator(Protocol):
     def warnings(self, tasks: Sequence[Task]) -> list[str]:
         """Return warnings about settings that may spoil the videos."""
 
-    def generate_all(self, requests: Sequence[VideoRequest], /) -> Iterator[VideoResult]:
+    def refusal(self, task: Task) -> GenerationFailed | None:
+        """Say whether the model would refuse a task, without running the transformer."""
+
+    def generate_all(self, requests: Iterable[VideoRequest], /) -> Iterator[VideoResult]:
         """Yield one result for each request, in any order."""

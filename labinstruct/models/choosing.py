@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from labinstruct.distributed.world import World
 from labinstruct.errors import InputError
 from labinstruct.extras import require_extra
 from labinstruct.models.base import Generator, ResumeInfo
@@ -19,7 +20,8 @@ def open_generator(
     lora: Path | None,
     loading: LoadingSettings,
     hosting: Hosting,
-    resume: ResumeInfo | None = None,
+    resume: ResumeInfo | None,
+    world: World,
 ) -> Generator:
     """Refuse what the model cannot do, before any weights load or any job is paid for."""
     if (short_name := name.casefold()) in VENDORS:
@@ -35,7 +37,7 @@ def open_generator(
 
     from labinstruct.models.pipeline_generator import PipelineGenerator
 
-    return PipelineGenerator.open(model, settings, lora, loading)
+    return PipelineGenerator.open(model, settings, lora, loading, world)
 
 
 def _refuse_unused(settings: Settings, prefix: str, reason: str) -> None:

@@ -1,6 +1,6 @@
 """The generator of a local model, which calls its diffusers pipeline."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -12,6 +12,7 @@ from labinstruct.benchmark.task import Task
 from labinstruct.caveats import (
     Caveat,
 )
+from labinstruct.distributed.world import World
 from labinstruct.files import digest
 from labinstruct.models.adapter_files import adapter_fingerprint
 from labinstruct.models.advice import video_warnings
@@ -46,9 +47,13 @@ class PipelineGenerator:
         model: Model,
         settings: GenerationSettings,
         lora: Path | None,
-        loading: LoadingSettings = PLAIN,
+        loading: LoadingSettings,
+        world: World,
     ) -> Self:
         model.require_packages(loading)
+        world.enable_sharding(loading.shard)
+        if world.is_sharded:  # a launcher may ask for sharding too
+            loading.require_shardable()
 
         @cache
         def family() -> Family:
@@ -59,6 +64,8 @@ class PipelineGenerator:
                 if lora:
                     load_adapter(loaded, lora)
                 store_in_float8(loaded, loading)
+                for transformer in loaded.transformers.values():
+                    world.shard(transformer, loaded.block_classes)
                 share_converted_weights(loaded, model, device, loading)
                 place(loaded, model.spec, device, loading)
             return loaded
@@ -92,10 +99,19 @@ class PipelineGenerator:
     def warnings(self, tasks: Sequence[Task]) -> list[str]:
         return video_warnings(self.model, tasks, self.settings)
 
-    def generate_all(self, requests: Sequence[VideoRequest]) -> Iterator[VideoResult]:
+    def refusal(self, task: Task) -> GenerationFailed | None:
+        family, params = self.family(), self.params(task)
+        try:
+            family.flow(task, params, family.encode(task, params))
+        except GenerationFailed as refusal:
+            return refusal
+        return None
+
+    def generate_all(self, requests: Iterable[VideoRequest]) -> Iterator[VideoResult]:
+        self.family()  # before the first request, from which on sharded ranks wait for each other
         for request in requests:
             try:
-                yield request, self.generate(request.task, request.seed).to_mp4()
+                yield request, self.generate(request.task, request.seed)
             except GenerationFailed as failure:
                 yield request, failure
 

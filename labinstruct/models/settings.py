@@ -10,6 +10,7 @@ from pydantic import Field, model_validator
 from labinstruct.benchmark.folder import spread
 from labinstruct.benchmark.task import Level, Task
 from labinstruct.caveats import Caveat, not_comparable
+from labinstruct.errors import InputError
 from labinstruct.schema import Settings, validate
 from labinstruct.video.clip import MAX_FPS
 
@@ -175,6 +176,8 @@ class LoadingSettings(Settings):
     """Commit or tag of a Hub model. The default is the newest; resumed work keeps its own."""
     offload: Literal["none", "encoders", "all"] = "none"
     """Keep idle components on the CPU: the encoders and the VAE, or the transformers too (all)."""
+    shard: bool = False
+    """Shard the transformer's frozen weights over the processes of each node, with FSDP2."""
     vae_tiling: bool = False
     """Run the VAE in tiles. This saves memory, and changes the pixels a little."""
     safety_checker: bool = True
@@ -198,6 +201,21 @@ class LoadingSettings(Settings):
             )
         return self
 
+    @model_validator(mode="after")
+    def _can_shard_if_asked(self) -> Self:
+        if self.shard:
+            self.require_shardable()
+        return self
+
+    def require_shardable(self) -> None:
+        """Both keys replace a weight's memory around each layer, so FSDP could not manage it."""
+        if self.float8_weights or self.offload == "all":
+            key = "float8_weights" if self.float8_weights else "offload = 'all'"
+            raise InputError(
+                f"{key} cannot be combined with sharding. Leave it out, and add GPUs if the "
+                "model still does not fit."
+            )
+
     @property
     def quantised_attention(self) -> str | None:
         is_quantised = self.attention_backend in get_args(QuantisedAttention)
@@ -213,8 +231,3 @@ class LoadingSettings(Settings):
 
 
 PLAIN = LoadingSettings()
-# diffusers replaces a weight's memory around each layer, so FSDP could not free or refill it.
-FLOAT8_CANNOT_SHARD = (
-    "float8_weights cannot be combined with sharding. Leave it out: sharding over two or more "
-    "GPUs saves at least as much memory."
-)

@@ -10,6 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
+from labinstruct.background import Background
 from labinstruct.benchmark.contamination import carry_mark
 from labinstruct.errors import MAKE_ROOM, InputError, RunStopped
 from labinstruct.files import check_format, remove_whole, staged
@@ -28,17 +29,24 @@ class Checkpoints:
     optimizer: torch.optim.Optimizer
     extra_state: Mapping[str, torch.Tensor]
     """The other tensors that last from step to step. They are restored in place."""
+    background: Background
 
     def save_round(self, round_: int, step: int) -> None:
+        self.background.wait()  # so that one copy of the state is in memory at a time
         with staged(self.folder.checkpoint(round_)) as stage, _writing(stage):
             self.lora.save(stage)
             carry_mark(self.folder.path, stage)
-            self._save_state(stage / STATE, step)
+            self._write_state(stage / STATE, self._copy_of_state(), step)
 
     def save_latest(self, step: int) -> None:
-        """Everything goes in one file, because a file can be replaced atomically."""
-        with staged(self.folder.latest / STATE) as stage, _writing(stage):
-            self._save_state(stage, step)
+        """Copy the state now, and write it in the background. One file is replaced atomically."""
+
+        def write(state: dict[str, torch.Tensor]) -> None:
+            with staged(self.folder.latest / STATE) as stage, _writing(stage):
+                self._write_state(stage, state, step)
+
+        self.background.wait()
+        self.background.submit(write, self._copy_of_state())
 
     def prune(self, keep: int | None) -> None:
         """Call this only after the last round is evaluated, since that may be the best."""
@@ -78,13 +86,18 @@ class Checkpoints:
         record = self.folder.record()
         return record.id if record else ""
 
-    def _save_state(self, file: Path, step: int) -> None:
+    def _copy_of_state(self) -> dict[str, torch.Tensor]:
         tensors = dict(self.extra_state) | {
             f"{kind}/{name}": tensor
             for name, weight in self.lora.weights.items()
             for kind, tensor in {"weight": weight, **self.optimizer.state.get(weight, {})}.items()
         }
-        tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+        return {
+            name: tensor.detach().to("cpu", copy=True).contiguous()
+            for name, tensor in tensors.items()
+        }
+
+    def _write_state(self, file: Path, tensors: dict[str, torch.Tensor], step: int) -> None:
         header = {"format_version": str(FORMAT), "step": str(step), "run": self._run_id()}
         save_file(tensors, file, metadata=header)
 

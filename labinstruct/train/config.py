@@ -8,7 +8,7 @@ from labinstruct.benchmark.task import Level
 from labinstruct.errors import InputError
 from labinstruct.eval.samples import MAX_SAMPLES
 from labinstruct.liveness import HANG_TIMEOUT, MAX_HANG_TIMEOUT
-from labinstruct.models.settings import FLOAT8_CANNOT_SHARD, GenerationSettings, LoadingSettings
+from labinstruct.models.settings import GenerationSettings, LoadingSettings
 from labinstruct.reward.judges.settings import JudgeSettings
 from labinstruct.reward.terms import RewardSettings
 from labinstruct.schema import Names, Settings
@@ -36,8 +36,6 @@ class ModelSettings(LoadingSettings):
     weights are kept in float32."""
     gradient_checkpointing: bool = False
     """Compute each transformer block again in the backward pass, which saves memory."""
-    shard: bool = False
-    """Shard the transformer's frozen weights over the processes, with FSDP2."""
 
     @model_validator(mode="after")
     def _eight_bits_can_train(self) -> Self:
@@ -46,8 +44,6 @@ class ModelSettings(LoadingSettings):
                 f"model.attention_backend is {self.attention_backend!r}, which has no backward "
                 "pass. Choose another, and use this one only in `eval` and `generate`."
             )
-        if self.float8_weights and self.shard:
-            raise ValueError(FLOAT8_CANNOT_SHARD)
         return self
 
 
@@ -106,7 +102,8 @@ class RolloutSettings(GenerationSettings):
     keep_groups: int | None = Field(None, ge=0)
     """Number of groups of each step that stay on disk with their verdicts. By default, all stay."""
     keep_encodings: bool = True
-    """Cache each task's encoded text and photo on disk, so that it is encoded only once."""
+    """Keep each task's encoded text and photo on disk after its step, so that it is encoded only
+    once."""
 
     @field_validator("group_size")
     @classmethod

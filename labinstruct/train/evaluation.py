@@ -1,14 +1,13 @@
 """Evaluate a run's weights on its held-out tasks. Every rank makes the same calls."""
 
 import logging
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from time import perf_counter
 
 from labinstruct.distributed.torch_world import TorchWorld
-from labinstruct.eval.evaluation import Evaluation
+from labinstruct.eval.evaluation import generate_and_judge
 from labinstruct.models.adapter_files import adapter_fingerprint
 from labinstruct.models.pipeline_generator import PipelineGenerator
 from labinstruct.reward.evaluator import Evaluator
@@ -93,7 +92,7 @@ class HeldOutEvaluator:
         if to_generate:
             generator = self._generator(round_, planned)
             fresh = [evaluations[split] for split in to_generate]
-            self._generate_and_judge(fresh, generator, planned.settings.seed)
+            generate_and_judge(fresh, generator, self.evaluator, self.world, planned.settings.seed)
         for split in splits:
             if self.world.is_main and split not in to_generate:
                 evaluations[split].judge_the_unjudged(self.evaluator)
@@ -118,13 +117,6 @@ class HeldOutEvaluator:
             perf_counter() - started
         )
         self.run_logger.evaluation(round_, boards, extra)
-
-    def _generate_and_judge(
-        self, evaluations: Sequence[Evaluation], generator: PipelineGenerator, seed: int
-    ) -> None:
-        """All ranks come here together, with the same evaluations, and share their videos."""
-        for own in [whole.share(self.world, generator) for whole in evaluations]:
-            own.run(generator, self.evaluator, seed)
 
     def _generator(self, round_: int, planned: EvaluationPlan) -> PipelineGenerator:
         recipe, family = self.plan.recipe, self.policy.family

@@ -7,13 +7,11 @@ from typing import Any, Self
 import torch
 
 from labinstruct.distributed.torch_world import TorchWorld
-from labinstruct.errors import InputError
 from labinstruct.models.base import Family
 from labinstruct.models.host_memory import share_converted_weights, turn_to_load
 from labinstruct.models.loading import load_family, precision
 from labinstruct.models.lora import Lora
 from labinstruct.models.placement import place
-from labinstruct.models.settings import FLOAT8_CANNOT_SHARD
 from labinstruct.models.speed import store_in_float8
 from labinstruct.seeds import derive_seed
 from labinstruct.train.config import Recipe
@@ -31,17 +29,16 @@ class Policy:
     @classmethod
     def load(cls, plan: Plan, world: TorchWorld) -> Self:
         recipe, model, device = plan.recipe, plan.model, world.device
-        mesh = world.mesh() if world.shards(recipe.model.shard) else None
-        if mesh and recipe.model.float8_weights:  # a launcher may ask for sharding too
-            raise InputError(FLOAT8_CANNOT_SHARD)
+        world.enable_sharding(recipe.model.shard)
+        if world.is_sharded:  # a launcher may ask for sharding too
+            recipe.model.require_shardable()
         with turn_to_load():
             family = load_family(model, device, recipe.model.dtype, recipe.model)
             lora = add_adapter(family, recipe)
             if recipe.lora.init:
                 lora.start_from(Path(recipe.lora.init))
-            if mesh:
-                for transformer in family.transformers.values():
-                    world.shard(transformer, family.block_classes, mesh)
+            for transformer in family.transformers.values():
+                world.shard(transformer, family.block_classes)
             share_converted_weights(family, model, device, recipe.model)
             place(family, model.spec, device, recipe.model)
         world.barrier()

@@ -8,14 +8,17 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from random import Random
+from typing import Any
 
 import av
 import numpy as np
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 
+from labinstruct.background import Background
 from labinstruct.benchmark.task import Level, Task
 from labinstruct.distributed.torch_world import TorchWorld
+from labinstruct.distributed.world import Job, video_cost
 from labinstruct.errors import RunStopped
 from labinstruct.files import digest, write_bytes
 from labinstruct.models.base import Encoding, Family, Flow, GenerationFailed
@@ -27,31 +30,24 @@ from labinstruct.reward.verdict_files import VerdictFile
 from labinstruct.reward.verdicts import Failure
 from labinstruct.seeds import derive_seed
 from labinstruct.train.monitor.collapse import Thumbnails, collapse_metrics, thumbnails
-from labinstruct.train.objectives.base import Trajectory
+from labinstruct.train.objectives.base import Example, Trajectory
 from labinstruct.train.plan import Plan
 from labinstruct.train.policy import Policy
 from labinstruct.video.clip import Clip
 
 ENCODING_FORMAT = 1
+MAX_CLIPS_WAITING = 16
 
 
-@dataclass
-class Group:
-    """The videos of one task in one step. A group stays on the rank that sampled it."""
-
-    step: int
+@dataclass(frozen=True)
+class VideoReward:
     slot: int
-    """Its position among the step's groups, over all ranks."""
-    task: Task
-    folder: Path
-    flow: Flow | None = None
-    """This is None if the model refused the task."""
-    trajectories: list[Trajectory] = field(default_factory=list)
-    verdicts: list[Future[Outcome]] = field(default_factory=list)
-    thumbnails: list[Thumbnails] = field(default_factory=list)
-
-    def video(self, member: int) -> Path:
-        return self.folder / f"{member:03}.mp4"
+    """The position of its group in the step."""
+    member: int
+    """Its position in its group."""
+    reward: Reward | Failure
+    score: Score | None
+    thumbnails: Thumbnails | None
 
 
 @dataclass(frozen=True)
@@ -75,94 +71,151 @@ class GroupRewards:
         return [reward.reason for reward in self.rewards if isinstance(reward, Failure)]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Rollouts:
+    """The videos of one step. A group's videos may be sampled on different ranks."""
+
     plan: Plan
     policy: Policy
     world: TorchWorld
     evaluator: Evaluator
+    round: int
+    step: int
+    tasks: Sequence[Task]
+    """The task of each group, by slot."""
+    examples: list[Job[tuple[int, Example]]] = field(default_factory=list)
+    """What this rank has sampled for the update, each with its group's slot."""
+    _verdicts: dict[tuple[int, int], Future[Outcome] | Failure] = field(default_factory=dict)
+    _thumbnails: dict[tuple[int, int], Thumbnails] = field(default_factory=dict)
+    _last_flow: dict[int, Flow] = field(default_factory=dict)
 
-    def sample(self, round_: int, step: int, tasks: Sequence[Task]) -> list[Group]:
-        """Return this rank's groups once their videos are written. The judge works meanwhile."""
-        recipe, folder = self.plan.recipe, self.plan.folder.rollouts(round_, step)
-        frames = [recipe.rollout.frames_of(task) for task in tasks]
-        slots = self.world.assign(
-            range(len(tasks)), frames.__getitem__, phases=recipe.train.updates_per_step
-        )
-        groups = [Group(step, n, tasks[n], folder / f"group-{n:03}" / tasks[n].id) for n in slots]
-        for group in groups:
-            self._sample_group(group)
-        self.world.barrier()  # before waiting for the judge: others may need this rank's shards
-        return groups
+    def sample(self) -> None:
+        """Return once this rank's videos are written. The judge works meanwhile."""
+        self.world.barrier()  # the previous step's files are pruned
+        started = self._start_groups()
+        with Background(MAX_CLIPS_WAITING) as background:
+            for (slot, start), is_padding in self.world.distribute(started):
+                flow = self.flow(slot)
+                trajectory = self.policy.objective.sample(flow, start)
+                if is_padding:
+                    continue
+                self._keep_examples(slot, trajectory)
+                clips = flow.decode(trajectory.latents)
+                for member, clip in zip(trajectory.members, clips, strict=True):
+                    background.submit(self._save_and_judge, slot, member, clip)
 
-    def rewards(self, own_groups: Sequence[Group]) -> list[GroupRewards]:
-        """Wait for the judge, and return the rewards of every rank's groups in order of slot."""
-        everyones = self.world.gather([self._reward_group(group) for group in own_groups])
-        return sorted(everyones, key=lambda group: group.slot)
+    def rewards(self) -> list[GroupRewards]:
+        """Wait for the judge, and return the rewards of all groups in order of slot."""
+        own = [self._reward_video(slot, member) for slot, member in self._verdicts]
+        videos = sorted(self.world.gather(own), key=lambda video: (video.slot, video.member))
+        size = self.plan.recipe.rollout.group_size
+        return [self._reward_group(videos[n : n + size]) for n in range(0, len(videos), size)]
 
-    def prune(self, groups: Sequence[Group]) -> None:
-        keep = self.plan.recipe.rollout.keep_groups
-        for group in groups:
-            if keep is not None and group.slot >= keep:
-                shutil.rmtree(group.folder.parent)
+    def flow(self, slot: int) -> Flow:
+        """Return the model, conditioned on a group's task. Only the last one is kept."""
+        if slot not in self._last_flow:
+            family, task = self.policy.family, self.tasks[slot]
+            params = self.plan.rollout_params(task)
+            encoding = encode(family, task, params, self.plan.folder.encodings)
+            self._last_flow = {slot: family.flow(task, params, encoding)}
+        return self._last_flow[slot]
 
-    def _sample_group(self, group: Group) -> None:
-        recipe, family, task = self.plan.recipe, self.policy.family, group.task
-        params, members = self.plan.rollout_params(task), range(recipe.rollout.group_size)
-        cache = self.plan.folder.encodings if recipe.rollout.keep_encodings else None
+    def prune(self) -> None:
+        """Remove the files that the recipe does not keep. One rank calls this, after the update."""
+        settings = self.plan.recipe.rollout
+        if settings.keep_groups is not None:
+            for slot in range(settings.keep_groups, len(self.tasks)):
+                shutil.rmtree(self._video(slot, 0).parents[1])
+        if not settings.keep_encodings:
+            shutil.rmtree(self.plan.folder.encodings)
+
+    def _start_groups(self) -> list[Job[tuple[int, Trajectory[Any]]]]:
+        """Take the steps that a group shares, once for each group."""
+        seed, members = self.plan.recipe.seed, range(self.plan.recipe.rollout.group_size)
+        slots = [n for n in self.world.assign(range(len(self.tasks))) if self._is_accepted(n)]
+        groups = [Job((slot,), self._cost(slot), None, slot) for slot in slots]
+        started = []
+        for slot, is_padding in self.world.distribute(groups):
+            group_seed = derive_seed(seed, "first noise", self.step, slot)
+            seeds = [derive_seed(seed, "rollout", self.step, slot, member) for member in members]
+            batches = self.policy.objective.start_group(self.flow(slot), group_seed, seeds)
+            for batch in () if is_padding else batches:
+                size = len(batch.members)
+                order = (slot, batch.members.start)
+                started.append(Job(order, size * self._cost(slot), size, (slot, batch)))
+        return started
+
+    def _is_accepted(self, slot: int) -> bool:
+        """Encode a task for all ranks. A safety checker's refusal is known before any pass."""
         try:
-            group.flow = family.flow(task, params, encode(family, task, params, cache))
+            self.flow(slot)
         except GenerationFailed as refusal:
-            for _ in members:
-                self._submit(group, refusal)
-            return
+            for member in range(self.plan.recipe.rollout.group_size):
+                self._save_and_judge(slot, member, refusal)
+            return False
+        return True
 
-        group_seed = derive_seed(recipe.seed, "first noise", group.step, group.slot)
-        seeds = [derive_seed(recipe.seed, "rollout", group.step, group.slot, n) for n in members]
-        for trajectory in self.policy.objective.sample(group.flow, group_seed, seeds):
-            if not trajectory.latents.isfinite().all():
-                raise RunStopped(
-                    f"The model's output for {task.id} is not finite. Start again with a lower "
-                    "train.learning_rate."
-                )
-            group.trajectories.append(trajectory)
-            for clip in group.flow.decode(trajectory.latents):
-                self._submit(group, clip)
+    def _keep_examples(self, slot: int, trajectory: Trajectory[Any]) -> None:
+        if not trajectory.latents.isfinite().all():
+            raise RunStopped(
+                f"The model's output for {self.tasks[slot].id} is not finite. Start again with a "
+                "lower train.learning_rate."
+            )
+        for number, example in enumerate(trajectory.examples):
+            order = (slot, trajectory.members.start, number)
+            cost = example.batch_size * self._cost(slot)
+            self.examples.append(Job(order, cost, example.passes, (slot, example)))
 
-    def _submit(self, group: Group, clip: Clip | GenerationFailed) -> None:
+    def _save_and_judge(self, slot: int, member: int, clip: Clip | GenerationFailed) -> None:
         """A video that the model withheld leaves its group, like one that the judge failed on."""
-        video = group.video(len(group.verdicts))
+        task, video = self.tasks[slot], self._video(slot, member)
         verdict_file = video.with_suffix(".json")
         if isinstance(clip, GenerationFailed):
-            failure = Failure.of(clip)
-            VerdictFile(verdict_file, group.task).write_failure(failure)
-            group.verdicts.append(Future())
-            group.verdicts[-1].set_result(failure)
+            self._verdicts[slot, member] = failure = Failure.of(clip)
+            VerdictFile(verdict_file, task).write_failure(failure)
             return
-        group.thumbnails.append(thumbnails(clip))
+        self._thumbnails[slot, member] = thumbnails(clip)
         write_bytes(video, clip.to_mp4())
-        group.verdicts.append(self.evaluator.submit(group.task, video, verdict_file))
+        self._verdicts[slot, member] = self.evaluator.submit(task, video, verdict_file)
 
-    def _reward_group(self, group: Group) -> GroupRewards:
-        recipe, params = self.plan.recipe, self.plan.rollout_params(group.task)
-        rewards: list[Reward | Failure] = []
-        scores = []
-        for member, future in enumerate(group.verdicts):
-            answers = future.result()
-            if isinstance(answers, Failure):
-                rewards.append(answers)
-                continue
-            read_video = partial(_read_video, group.video(member), params)
-            rewards.append(self.plan.reward_function(group.task, read_video, answers))
-            scores.append(score(answers))
+    def _reward_video(self, slot: int, member: int) -> VideoReward:
+        task, verdicts = self.tasks[slot], self._verdicts[slot, member]
+        answers = verdicts if isinstance(verdicts, Failure) else verdicts.result()
+        small = self._thumbnails.get((slot, member))
+        if isinstance(answers, Failure):
+            return VideoReward(slot, member, answers, None, small)
+        read_video = partial(self._read_video, slot, member)
+        reward = self.plan.reward_function(task, read_video, answers)
+        return VideoReward(slot, member, reward, score(answers), small)
+
+    def _reward_group(self, videos: Sequence[VideoReward]) -> GroupRewards:
+        recipe, slot = self.plan.recipe, videos[0].slot
+        rewards = [video.reward for video in videos]
         if recipe.reward.shuffle:
-            _shuffle(rewards, derive_seed(recipe.seed, "shuffle", group.step, group.slot))
-        collapse = collapse_metrics(group.thumbnails)
-        return GroupRewards(group.slot, group.task.level, rewards, scores, collapse)
+            _shuffle(rewards, derive_seed(recipe.seed, "shuffle", self.step, slot))
+        scores = [video.score for video in videos if video.score]
+        collapse = collapse_metrics([v.thumbnails for v in videos if v.thumbnails is not None])
+        return GroupRewards(slot, self.tasks[slot].level, rewards, scores, collapse)
+
+    def _read_video(self, slot: int, member: int) -> Pixels:
+        """Read a rollout back, since a step's videos would take gigabytes to keep in memory."""
+        params = self.plan.rollout_params(self.tasks[slot])
+        with av.open(self._video(slot, member)) as container:
+            frames = [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
+        scale = len(frames[0]) // params.height  # a tiny video was enlarged to be encoded
+        video = np.stack(frames)[:, ::scale, ::scale][:, : params.height, : params.width]
+        return np.ascontiguousarray(video, np.uint8)
+
+    def _video(self, slot: int, member: int) -> Path:
+        group = self.plan.folder.rollouts(self.round, self.step) / f"group-{slot:03}"
+        return group / self.tasks[slot].id / f"{member:03}.mp4"
+
+    def _cost(self, slot: int) -> float:
+        return video_cost(self.plan.recipe.rollout.frames_of(self.tasks[slot]))
 
 
 def encode(family: Family, task: Task, params: GenerationParams, cache: Path | None) -> Encoding:
-    """Encode a task's text and photo. The cache is on disk, so memory does not grow with tasks.
+    """Encode a task's text and photo. The cache is on disk, where all ranks find it.
 
     The cache must lie within a run, whose model and tasks cannot change.
     """
@@ -181,15 +234,6 @@ def encode(family: Family, task: Task, params: GenerationParams, cache: Path | N
 def _contiguous(encoding: Encoding) -> Encoding:
     """Kernels round by memory layout, so a cached and a new encoding must have the same one."""
     return {name: tensor.cpu().contiguous().clone() for name, tensor in encoding.items()}
-
-
-def _read_video(file: Path, params: GenerationParams) -> Pixels:
-    """Read a rollout back, since a step's videos would take gigabytes to keep in memory."""
-    with av.open(file) as container:
-        frames = [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
-    scale = len(frames[0]) // params.height  # a tiny video was enlarged to be encoded
-    video = np.stack(frames)[:, ::scale, ::scale][:, : params.height, : params.width]
-    return np.ascontiguousarray(video, np.uint8)
 
 
 def _shuffle(rewards: list[Reward | Failure], seed: int) -> None:

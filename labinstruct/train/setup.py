@@ -1,10 +1,12 @@
 """Put a run together, with the cheap checks first, and start the trainer."""
 
 import logging
+import math
 from contextlib import ExitStack
 
 import torch
 
+from labinstruct.background import Background
 from labinstruct.benchmark.contamination import mark
 from labinstruct.caveats import CHOSEN_BY_TEST
 from labinstruct.distributed.torch_world import TorchWorld
@@ -57,7 +59,8 @@ def run_training(plan: Plan, world: TorchWorld) -> None:
         updater = Updater(policy.lora, policy.objective, recipe.train, world)
         state = {f"objective/{name}": tensor for name, tensor in policy.objective.state.items()}
         state["curriculum/disagreed"] = torch.from_numpy(curriculum.had_signal)
-        checkpoints = Checkpoints(plan.folder, policy.lora, updater.optimizer, state)
+        background = stack.enter_context(Background(backlog=4))
+        checkpoints = Checkpoints(plan.folder, policy.lora, updater.optimizer, state, background)
         steps_taken = checkpoints.restore()
         _require_one_folder(world.gather([steps_taken]), plan)
 
@@ -76,6 +79,7 @@ def run_training(plan: Plan, world: TorchWorld) -> None:
             curriculum=curriculum,
             updater=updater,
             checkpoints=checkpoints,
+            background=background,
             run_logger=run_logger,
             held_out=HeldOutEvaluator(
                 plan, world, policy, evaluator, checkpoints, run_logger, second_judge
@@ -114,10 +118,13 @@ def _require_one_folder(steps_taken: list[int], plan: Plan) -> None:
 
 
 def _announce(plan: Plan, world: TorchWorld, steps_taken: int) -> None:
-    if world.shards(plan.recipe.model.shard):
-        logger.info(f"The transformer is sharded over {world.size} processes.")
-    if (idle := world.size - plan.recipe.rollout.tasks_per_step) > 0:
-        logger.warning(f"{idle} processes get no group. Raise rollout.tasks_per_step.")
+    recipe = plan.recipe
+    if world.is_sharded:
+        logger.info(f"The transformer is sharded over {world.shards} processes.")
+    batches = math.ceil(recipe.rollout.group_size / recipe.rollout.batch_size)
+    groups = math.ceil(recipe.rollout.tasks_per_step / recipe.train.updates_per_step)
+    if (idle := world.size - groups * batches) > 0:
+        logger.warning(f"{idle} processes get no video in an update. Raise rollout.tasks_per_step.")
     if not plan.recipe.data.dev:
         logger.info(f"{len(plan.held_out['dev'])} tasks of data.train are held out as dev.")
     if steps_taken:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from time import perf_counter
 
+from labinstruct.background import Background
 from labinstruct.distributed.torch_world import TorchWorld
 from labinstruct.errors import RunStopped
 from labinstruct.reward.evaluator import Evaluator
@@ -27,6 +28,8 @@ class Trainer:
     curriculum: Curriculum
     updater: Updater
     checkpoints: Checkpoints
+    background: Background
+    """It saves the state and writes the report, while the next videos are sampled."""
     run_logger: RunLogger | None
     """Only the main rank has it."""
     held_out: HeldOutEvaluator
@@ -45,22 +48,23 @@ class Trainer:
                 self._save_round(round_, last_step)
             self.held_out.evaluate_round(round_, weights_are_this_rounds)
             if self.run_logger and weights_are_this_rounds:
-                self.run_logger.write_report()
-                self.checkpoints.prune(settings.keep_checkpoints)
+                self.background.submit(self.run_logger.write_report)
+                self.background.submit(self.checkpoints.prune, settings.keep_checkpoints)
                 self._stop_at_alarm(round_)
+        self.background.wait()
         self.held_out.evaluate_chosen_round()
 
     def _step(self, round_: int, step: int) -> None:
-        rollouts = Rollouts(self.plan, self.policy, self.world, self.evaluator)
         tasks = self.curriculum.draw(step)
+        rollouts = Rollouts(self.plan, self.policy, self.world, self.evaluator, round_, step, tasks)
         started = perf_counter()
 
-        # Roll out: this rank samples a group of G videos for each of its tasks.
-        groups = rollouts.sample(round_, step, tasks)
+        # Roll out: the ranks together sample a group of G videos for each task.
+        rollouts.sample()
         sampled = perf_counter()
 
         # Reward: every rank gets the rewards of all groups, [tasks, G].
-        rewards = rollouts.rewards(groups)
+        rewards = rollouts.rewards()
         failures = [reason for group in rewards for reason in group.failures]
         videos = len(tasks) * self.plan.recipe.rollout.group_size
         stop_if_too_many(failures, videos, f"step {step}", self.plan.recipe.reward)
@@ -70,15 +74,15 @@ class Trainer:
         advantages = [group_advantages(group.totals) for group in rewards]
         self.curriculum.record(tasks, [has_signal(group) for group in advantages])
 
-        # Update: the objective turns trajectories and advantages into a loss.
-        update_metrics = self.updater.update(step, groups, advantages)
+        # Update: the objective turns the sampled examples and advantages into a loss.
+        update_metrics = self.updater.update(step, rollouts, advantages)
         seconds = StepSeconds(sampled - started, rewarded - sampled, perf_counter() - rewarded)
 
-        with sigterm_deferred():
-            if self.run_logger:
+        if self.run_logger:
+            with sigterm_deferred():
                 self.run_logger.step(round_, step, rewards, advantages, update_metrics, seconds)
                 self.checkpoints.save_latest(step)
-            rollouts.prune(groups)
+                rollouts.prune()
 
     def _save_round(self, round_: int, step: int) -> None:
         if self.world.is_main and not self.plan.folder.checkpoint(round_).exists():

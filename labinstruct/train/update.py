@@ -9,10 +9,11 @@ import torch
 
 from labinstruct.distributed.torch_world import TorchWorld
 from labinstruct.errors import RunStopped
+from labinstruct.models.base import Flow
 from labinstruct.models.lora import Lora
 from labinstruct.train.config import TrainSettings
-from labinstruct.train.objectives.base import MAX_ADVANTAGE, Objective
-from labinstruct.train.rollout import Group
+from labinstruct.train.objectives.base import MAX_ADVANTAGE, Example, Objective
+from labinstruct.train.rollout import Rollouts
 
 EPSILON = 1e-4
 
@@ -50,10 +51,9 @@ class Updater:
         )
 
     def update(
-        self, step: int, own_groups: Sequence[Group], advantages: Sequence[Advantages]
+        self, step: int, rollouts: Rollouts, advantages: Sequence[Advantages]
     ) -> dict[str, float]:
         """Make a step's updates, and return their metrics. `advantages` has all ranks' groups."""
-        groups = {group.slot: group for group in own_groups}
         slots = [slot for slot, of_group in enumerate(advantages) if has_signal(of_group)]
         updates = min(self._settings.updates_per_step, len(slots))
         learning_rate = self._learning_rate(step)
@@ -65,9 +65,10 @@ class Updater:
             minibatch = slots[update::updates]
             videos = sum(a is not None for slot in minibatch for a in advantages[slot])
             self.optimizer.zero_grad()
-            for slot in minibatch:
-                if slot in groups:
-                    measured += self._backward(groups[slot], advantages[slot], videos, update == 0)
+            jobs = [job for job in rollouts.examples if job.item[0] in minibatch]
+            for (slot, example), is_padding in self._world.distribute(jobs):
+                own = [None if is_padding else advantages[slot][n] for n in example.members]
+                measured += self._backward(rollouts.flow(slot), example, own, videos, update == 0)
             measured.append(("grad_norm", self.apply_gradients()))
         self.optimizer.zero_grad()  # the next rollouts can use the memory
         self._objective.finish_step()
@@ -104,15 +105,13 @@ class Updater:
         return settings.learning_rate
 
     def _backward(
-        self, group: Group, advantages: Advantages, videos: int, on_policy: bool
+        self, flow: Flow, example: Example, advantages: Advantages, videos: int, on_policy: bool
     ) -> Iterator[Measurement]:
-        """Add one group's share of the mean loss over `videos` videos to the gradients."""
-        if group.flow is None:
-            return
-        # Videos without a reward stay in the pass, because GPU kernels round by batch shape.
-        filled = torch.tensor([a or 0.0 for a in advantages], device=self._world.device)  # [G]
-        for loss in self._objective.losses(group.flow, group.trajectories, filled, on_policy):
-            rows = [n for n, member in enumerate(loss.members) if advantages[member] is not None]
+        """Add one example's share of the mean loss over `videos` videos to the gradients."""
+        # Videos without an advantage stay in the pass, because GPU kernels round by batch shape.
+        filled = torch.tensor([a or 0.0 for a in advantages], device=self._world.device)
+        rows = [row for row, advantage in enumerate(advantages) if advantage is not None]
+        for loss in self._objective.losses(flow, example, filled, on_policy):
             (loss.values[rows].sum() / videos).backward()
             for name, values in loss.metrics.items():
                 yield from ((name, value) for value in values[rows].tolist())

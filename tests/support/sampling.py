@@ -41,10 +41,14 @@ def grpo_on(lora, window, **rollout):
     return Grpo(GrpoSettings(kl=0), rollout_settings(window, **rollout), lora, 1e-3)
 
 
+def sample_group(objective, flow, group_seed, seeds):
+    return [objective.sample(flow, each) for each in objective.start_group(flow, group_seed, seeds)]
+
+
 def with_noise(flow, seeds, window, batch_size=99, **rollout):
     """The latents, and the stochastic steps as they were taken."""
-    sampled = list(grpo_on(None, window, batch_size=batch_size, **rollout).sample(flow, 0, seeds))
-    transitions = [each for trajectory in sampled for each in trajectory.transitions]
+    sampled = sample_group(grpo_on(None, window, batch_size=batch_size, **rollout), flow, 0, seeds)
+    transitions = [each for trajectory in sampled for each in trajectory.examples]
     return torch.cat([trajectory.latents for trajectory in sampled]), transitions
 
 
@@ -57,11 +61,12 @@ def gain_from_training_for_redness(flow, lora, objective, steps, rate=2e-2):
     before = np.array(redness(without_noise(flow, *range(1000, 1016))))
     optimizer = torch.optim.AdamW(lora.weights.values(), lr=rate, weight_decay=0)
     for step in range(steps):
-        [sampled] = objective.sample(flow, step, range(8 * step, 8 * step + 8))
+        [sampled] = sample_group(objective, flow, step, range(8 * step, 8 * step + 8))
         advantages = torch.tensor(group_advantages(redness(sampled.latents)))
         optimizer.zero_grad()
-        for loss in objective.losses(flow, [sampled], advantages, True):
-            loss.values.mean().backward()
+        for example in sampled.examples:
+            for loss in objective.losses(flow, example, advantages, on_policy=True):
+                loss.values.mean().backward()
         optimizer.step()
         objective.finish_step()
     gains = redness(without_noise(flow, *range(1000, 1016))) - before

@@ -3,7 +3,7 @@
 import base64
 import io
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -101,7 +101,10 @@ class HostedGenerator:
     def warnings(self, tasks: Sequence[Task]) -> list[str]:
         return []
 
-    def generate_all(self, requests: Sequence[VideoRequest]) -> Iterator[VideoResult]:
+    def refusal(self, task: Task) -> None:
+        """A service refuses a task only when it gets the job."""
+
+    def generate_all(self, requests: Iterable[VideoRequest]) -> Iterator[VideoResult]:
         with httpx2.Client(timeout=self.hosting.timeout) as http, waiting():
             client = VendorClient(self.vendor, self.base_url, http)
             queue = JobQueue(client, self.hosting, self._submission)

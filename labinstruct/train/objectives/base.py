@@ -7,7 +7,7 @@ one video's latents.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -26,28 +26,53 @@ VELOCITY_TOLERANCE = {torch.bfloat16: 0.01, torch.float32: 0.001}
 
 
 @dataclass(frozen=True)
-class Trajectory:
-    """One batch of a group's videos, as sampled. An objective adds what its loss needs."""
+class Example:
+    """What one part of a group's loss needs. An objective adds its tensors.
+
+    Another rank may train on it, so it must hold only tensors, generators and plain values.
+    """
 
     members: range
-    """The videos' positions in their group."""
+    """The positions in their group of the videos that it stands for."""
+    step: int
+    """The first denoising step that it trains."""
+    x_t: Tensor
+    """The latents before that step: [B, *latent], or [1, *latent] if the videos share them."""
+
+    @property
+    def batch_size(self) -> int:
+        return len(self.x_t)
+
+    @property
+    def passes(self) -> tuple[int, int]:
+        """Examples with equal values must make the same passes. The step decides the expert."""
+        return self.step, self.batch_size
+
+
+E = TypeVar("E", bound=Example)
+
+
+@dataclass(frozen=True)
+class Trajectory(Generic[E]):
+    """One batch of a group's videos, as far as it is sampled."""
+
+    members: range
+    generators: list[torch.Generator]
+    """One for each video, from which all its noise is drawn."""
     latents: Tensor
-    """The denoised latents, [B, *latent]."""
+    """[B, *latent]"""
+    examples: list[E]
 
 
 @dataclass(frozen=True)
 class Loss:
-    """One part of a group's loss. Each tensor has one entry for each of `members`."""
+    """Each tensor has one entry for each of an example's `members`."""
 
-    members: range
     values: Tensor
     metrics: dict[str, Tensor]
 
 
-T = TypeVar("T", bound=Trajectory)
-
-
-class Objective(Protocol[T]):
+class Objective(Protocol[E]):
     title: ClassVar[str]
     """Its name on the model card."""
     settings_class: ClassVar[type[Settings]]
@@ -59,15 +84,17 @@ class Objective(Protocol[T]):
         self, settings: Any, rollout: "RolloutSettings", lora: "Lora", velocity_tolerance: float
     ) -> None: ...
 
-    def sample(self, flow: Flow, group_seed: int, seeds: Sequence[int]) -> Iterator[T]:
-        """Sample one video for each seed. Each batch is judged while the next is sampled."""
+    def start_group(self, flow: Flow, group_seed: int, seeds: Sequence[int]) -> list[Trajectory[E]]:
+        """Take the steps that a group shares, and divide its videos, one per seed, into batches."""
 
-    def losses(
-        self, flow: Flow, trajectories: Sequence[T], advantages: Tensor, on_policy: bool
-    ) -> Iterator[Loss]:
-        """Yield the group's loss in parts, so that only one part's activations are held.
+    def sample(self, flow: Flow, started: Trajectory[E]) -> Trajectory[E]:
+        """Denoise one batch to the end, and add the examples that the update needs."""
 
-        `advantages` is [G]. `on_policy` says that the weights are still those that sampled.
+    def losses(self, flow: Flow, sampled: E, advantages: Tensor, on_policy: bool) -> Iterator[Loss]:
+        """Yield an example's loss in parts, so that only one part's activations are held.
+
+        `advantages` has one entry for each of its members. `on_policy` says that the weights are
+        still those that sampled.
         """
 
     def finish_step(self) -> None:

@@ -5,7 +5,7 @@ A stochastic step is a Gaussian, so the latents that it drew have a log-probabil
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, ClassVar
 
@@ -16,7 +16,7 @@ from torch import Tensor
 from labinstruct.errors import RunStopped
 from labinstruct.models.base import Flow
 from labinstruct.schema import Settings
-from labinstruct.train.objectives.base import Loss, Trajectory, velocity_error
+from labinstruct.train.objectives.base import Example, Loss, Trajectory, velocity_error
 from labinstruct.train.objectives.sampling import batches, denoise, sample_noise, seeded
 
 if TYPE_CHECKING:
@@ -88,25 +88,15 @@ def clipped_loss(ratio: Tensor, advantages: Tensor, clip: float) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Transition:
-    """One stochastic step, as it was sampled."""
+class Transition(Example):
+    """One stochastic step, as it was sampled. The first is one example for the whole group."""
 
-    members: range
-    step: int
-    x_t: Tensor
-    """[B, *latent], or [1, *latent] at the first step, where the whole group is still alike."""
     velocity: Tensor
     """The prediction at `x_t`, of the same shape."""
     x_next: Tensor
     """[B, *latent], or [G, *latent] at the first step."""
     log_prob: Tensor
     """One for each row of `x_next`."""
-
-
-@dataclass(frozen=True)
-class GrpoTrajectory(Trajectory):
-    transitions: list[Transition]
-    """The first batch's list begins with the first step of the whole group."""
 
 
 class Grpo:
@@ -125,48 +115,33 @@ class Grpo:
         self._policy = partial(STOCHASTIC_STEPS[rollout.noise], level=rollout.noise_level)
         self.state: dict[str, Tensor] = {}
 
-    def sample(self, flow: Flow, group_seed: int, seeds: Sequence[int]) -> Iterator[GrpoTrajectory]:
+    def start_group(
+        self, flow: Flow, group_seed: int, seeds: Sequence[int]
+    ) -> list[Trajectory[Transition]]:
         """A group shares one trajectory until its first stochastic step, so that runs only once."""
-        generators, window = seeded(seeds), self._window
-        shared = denoise(flow, sample_noise(flow, seeded([group_seed])), stop=window.start)
-        first = self._transition(flow, shared, window.start, range(len(seeds)), generators)
+        generators, step = seeded(seeds), self._window.start
+        shared = denoise(flow, sample_noise(flow, seeded([group_seed])), stop=step)
+        first = self._transition(flow, shared, step, range(len(seeds)), generators)
+        started = []
         for members in batches(len(seeds), self._batch_size):
-            transitions = [first] if members.start == 0 else []
-            x_t = first.x_next[members.start : members.stop]
-            for step in window[1:]:
-                transitions.append(self._transition(flow, x_t, step, members, generators))
-                x_t = transitions[-1].x_next
-            yield GrpoTrajectory(members, denoise(flow, x_t, start=window.stop), transitions)
+            rows = slice(members.start, members.stop)
+            examples = [first] if members.start == 0 else []
+            started.append(Trajectory(members, generators[rows], first.x_next[rows], examples))
+        return started
+
+    def sample(self, flow: Flow, started: Trajectory[Transition]) -> Trajectory[Transition]:
+        x_t, transitions = started.latents, list(started.examples)
+        for step in self._window[1:]:
+            transitions.append(
+                self._transition(flow, x_t, step, started.members, started.generators)
+            )
+            x_t = transitions[-1].x_next
+        latents = denoise(flow, x_t, start=self._window.stop)
+        return replace(started, latents=latents, examples=transitions)
 
     def losses(
-        self,
-        flow: Flow,
-        trajectories: Sequence[GrpoTrajectory],
-        advantages: Tensor,
-        on_policy: bool,
+        self, flow: Flow, sampled: Transition, advantages: Tensor, on_policy: bool
     ) -> Iterator[Loss]:
-        for trajectory in trajectories:
-            for sampled in trajectory.transitions:
-                yield self._loss(flow, sampled, advantages[list(sampled.members)], on_policy)
-
-    def finish_step(self) -> None:
-        pass
-
-    @torch.no_grad()
-    def _transition(
-        self,
-        flow: Flow,
-        x_t: Tensor,
-        step: int,
-        members: range,
-        generators: Sequence[torch.Generator],
-    ) -> Transition:
-        policy = self._policy(flow, x_t, step)
-        noise = sample_noise(flow, [generators[member] for member in members])
-        x_next = policy.mean + policy.std * noise * flow.latent_mask
-        return Transition(members, step, x_t, policy.velocity, x_next, policy.log_prob(x_next))
-
-    def _loss(self, flow: Flow, sampled: Transition, advantages: Tensor, on_policy: bool) -> Loss:
         settings, reference = self._settings, None
         if settings.kl:
             with self._lora.disabled():
@@ -187,7 +162,23 @@ class Grpo:
             kl = policy.kl(reference).expand_as(loss)
             loss = loss + settings.kl * kl
             metrics["kl"] = kl.detach()
-        return Loss(sampled.members, loss / len(self._window), metrics)
+        yield Loss(loss / len(self._window), metrics)
+
+    def finish_step(self) -> None:
+        pass
+
+    @torch.no_grad()
+    def _transition(
+        self,
+        flow: Flow,
+        x_t: Tensor,
+        step: int,
+        members: range,
+        generators: Sequence[torch.Generator],
+    ) -> Transition:
+        policy = self._policy(flow, x_t, step)
+        x_next = policy.mean + policy.std * sample_noise(flow, generators) * flow.latent_mask
+        return Transition(members, step, x_t, policy.velocity, x_next, policy.log_prob(x_next))
 
     def _check_ratio(self, distance: float) -> None:
         if not distance <= self._settings.ratio_tolerance:

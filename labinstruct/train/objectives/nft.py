@@ -15,8 +15,14 @@ from torch import Tensor
 
 from labinstruct.models.base import Flow
 from labinstruct.schema import Settings
-from labinstruct.train.objectives.base import MAX_ADVANTAGE, Loss, Trajectory, velocity_error
-from labinstruct.train.objectives.sampling import batches, denoise, sample_noise, seeded
+from labinstruct.train.objectives.base import (
+    MAX_ADVANTAGE,
+    Example,
+    Loss,
+    Trajectory,
+    velocity_error,
+)
+from labinstruct.train.objectives.sampling import denoise, from_own_noise, sample_noise
 
 if TYPE_CHECKING:
     from labinstruct.models.lora import Lora
@@ -37,12 +43,12 @@ class NftSettings(Settings):
 
 
 @dataclass(frozen=True)
-class NftTrajectory(Trajectory):
-    generators: list[torch.Generator]
-    x_t: Tensor
-    """[B, *latent] before the window's first step. The update replays it to check its model."""
+class NftExample(Example):
     velocity: Tensor
-    """The prediction at `x_t`."""
+    """The prediction at `x_t`. The update repeats it to check its model."""
+    x_0: Tensor
+    """The denoised latents, [B, *latent]."""
+    generators: list[torch.Generator]
 
 
 class Nft:
@@ -60,47 +66,49 @@ class Nft:
         self._window, self._batch_size = rollout.window, rollout.batch_size
         self.state = {name: weight.detach().clone() for name, weight in lora.weights.items()}
         """The EMA of the adapter."""
+        self._has_replayed = False
 
-    def sample(self, flow: Flow, group_seed: int, seeds: Sequence[int]) -> Iterator[NftTrajectory]:
+    def start_group(
+        self, flow: Flow, group_seed: int, seeds: Sequence[int]
+    ) -> list[Trajectory[NftExample]]:
+        return from_own_noise(flow, seeds, self._batch_size)
+
+    def sample(self, flow: Flow, started: Trajectory[NftExample]) -> Trajectory[NftExample]:
         step = self._window.start
-        for members in batches(len(seeds), self._batch_size):
-            generators = seeded([seeds[member] for member in members])
-            with self._lora.replaced_by(self.state):
-                x_t = denoise(flow, sample_noise(flow, generators), stop=step)
-                velocity = flow.velocity(x_t, step)
-                x_next = x_t - (flow.sigmas[step] - flow.sigmas[step + 1]) * velocity
-                latents = denoise(flow, x_next, start=step + 1)
-            yield NftTrajectory(members, latents, generators, x_t, velocity)
+        with self._lora.replaced_by(self.state):
+            x_t = denoise(flow, started.latents, stop=step)
+            velocity = flow.velocity(x_t, step)
+            x_next = x_t - (flow.sigmas[step] - flow.sigmas[step + 1]) * velocity
+            x_0 = denoise(flow, x_next, start=step + 1)
+        example = NftExample(started.members, step, x_t, velocity, x_0, started.generators)
+        return replace(started, latents=x_0, examples=[example])
 
     def losses(
-        self,
-        flow: Flow,
-        trajectories: Sequence[NftTrajectory],
-        advantages: Tensor,
-        on_policy: bool,
+        self, flow: Flow, sampled: NftExample, advantages: Tensor, on_policy: bool
     ) -> Iterator[Loss]:
-        for sampled in trajectories:
-            reward_weight = 0.5 + advantages[list(sampled.members)] / (2 * MAX_ADVANTAGE)  # [B]
-            checked = {}
-            if on_policy and sampled.members.start == 0:  # a replay costs a pass, so only once
-                checked["fresh_velocity_error"] = self._replay_error(flow, sampled)
-            for step in self._window:
-                loss = self._loss(flow, sampled, step, reward_weight)
-                yield replace(loss, metrics=loss.metrics | checked)
+        reward_weight = 0.5 + advantages / (2 * MAX_ADVANTAGE)  # [B]
+        checked = {}
+        if on_policy and not self._has_replayed:  # a replay costs a pass, so only once a step
+            checked["fresh_velocity_error"] = self._replay_error(flow, sampled)
+            self._has_replayed = True
+        for step in self._window:
+            loss = self._loss(flow, sampled, step, reward_weight)
+            yield replace(loss, metrics=loss.metrics | checked)
 
     @torch.no_grad()
     def finish_step(self) -> None:
+        self._has_replayed = False
         for name, weight in self._lora.weights.items():
             self.state[name].lerp_(weight, 1 - self._settings.lag)
 
-    def _replay_error(self, flow: Flow, sampled: NftTrajectory) -> Tensor:
+    def _replay_error(self, flow: Flow, sampled: NftExample) -> Tensor:
         # With gradients, a pass takes the same path as in training.
         with self._lora.replaced_by(self.state), torch.enable_grad():
             replayed = flow.velocity(sampled.x_t, self._window.start).detach()
         return velocity_error(replayed, sampled.velocity, flow.latent_mask, self._tolerance)
 
-    def _loss(self, flow: Flow, sampled: NftTrajectory, step: int, reward_weight: Tensor) -> Loss:
-        sigma, beta, x_0 = flow.sigmas[step], self._settings.beta, sampled.latents
+    def _loss(self, flow: Flow, sampled: NftExample, step: int, reward_weight: Tensor) -> Loss:
+        sigma, beta, x_0 = flow.sigmas[step], self._settings.beta, sampled.x_0
         x_t = torch.lerp(x_0, sample_noise(flow, sampled.generators), sigma)  # [B, *latent]
         with self._lora.replaced_by(self.state):
             old = flow.velocity(x_t, step)
@@ -123,4 +131,4 @@ class Nft:
             distance = (velocity - reference)[:, flow.latent_mask].square().mean(dim=1)
             loss = loss + self._settings.kl * distance
             metrics["kl"] = distance.detach()
-        return Loss(sampled.members, loss / len(self._window), metrics)
+        return Loss(loss / len(self._window), metrics)

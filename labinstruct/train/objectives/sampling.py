@@ -1,15 +1,26 @@
 """Seeded noise and Euler steps, from which every objective builds its rollouts."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from labinstruct.models.base import Flow
+from labinstruct.train.objectives.base import Trajectory
 
 
 def batches(count: int, size: int) -> list[range]:
     return [range(first, min(first + size, count)) for first in range(0, count, size)]
+
+
+def from_own_noise(flow: Flow, seeds: Sequence[int], batch_size: int) -> list[Trajectory[Any]]:
+    """Start a group whose videos share nothing."""
+    started: list[Trajectory[Any]] = []
+    for members in batches(len(seeds), batch_size):
+        generators = seeded(seeds[members.start : members.stop])
+        started.append(Trajectory(members, generators, sample_noise(flow, generators), []))
+    return started
 
 
 def seeded(seeds: Sequence[int]) -> list[torch.Generator]:

@@ -1,8 +1,12 @@
 """The GPUs that a dry run plans for."""
 
+import math
+
 from pydantic import Field
 
 from labinstruct.schema import Settings
+
+GPUS_PER_NODE = 8
 
 
 class Hardware(Settings):
@@ -15,3 +19,9 @@ class Hardware(Settings):
 
     def hours(self, flops: float) -> float:
         return flops / (self.tflops * 1e12) / 3600
+
+
+def shards_among(gpus: int) -> int:
+    """Weights are sharded within a node, and a dry run assumes as few nodes as possible."""
+    nodes = math.ceil(gpus / GPUS_PER_NODE)
+    return gpus // nodes

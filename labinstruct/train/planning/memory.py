@@ -8,7 +8,7 @@ from typing import Any
 
 from labinstruct.models.settings import LoadingSettings
 from labinstruct.train.config import Recipe
-from labinstruct.train.planning.hardware import Hardware
+from labinstruct.train.planning.hardware import Hardware, shards_among
 from labinstruct.train.planning.rehearsal import Rehearsal, Work
 from labinstruct.train.recipe_file import with_keys
 
@@ -29,9 +29,11 @@ class Memory:
 
     @classmethod
     def of_evaluation(
-        cls, rehearsal: Rehearsal, loading: LoadingSettings, judge_bytes: float
+        cls, rehearsal: Rehearsal, loading: LoadingSettings, gpus: int, judge_bytes: float
     ) -> "Memory":
-        held = judge_bytes + rehearsal.weight_bytes(loading, shards=1)
+        held = judge_bytes + rehearsal.weight_bytes(
+            loading, shards_among(gpus) if loading.shard else 1
+        )
         return cls._of(rehearsal, loading, {"evaluation": (held, [*rehearsal.videos.values()])})
 
     @classmethod
@@ -39,7 +41,9 @@ class Memory:
         cls, rehearsal: Rehearsal, recipe: Recipe, gpus: int, judge_bytes: float
     ) -> "Memory":
         """`judge_bytes` is the memory that local judges take on the same GPU."""
-        weights = rehearsal.weight_bytes(recipe.model, gpus if recipe.model.shard else 1)
+        weights = rehearsal.weight_bytes(
+            recipe.model, shards_among(gpus) if recipe.model.shard else 1
+        )
         always = judge_bytes + weights + rehearsal.state_bytes
         groups = rehearsal.groups.values()
         per_gpu = math.ceil(recipe.rollout.tasks_per_step / gpus)
@@ -122,15 +126,17 @@ def evaluation_remedy(
     judge_bytes: float,
     rehearse: Callable[[LoadingSettings], Rehearsal],
 ) -> Remedy | None:
-    offloads: list[Keys] = [{}, {"offload": "encoders"}]
-    if not loading.compile:  # a compiled transformer cannot be offloaded
-        offloads.append({"offload": "all"})
+    savers: list[Keys] = [{}, {"offload": "encoders"}]
+    if not loading.float8_weights:
+        savers.append({"offload": "encoders", "shard": True})
+    if not loading.compile and not loading.shard:  # such a transformer cannot be offloaded
+        savers.append({"offload": "all"})
 
     def options(rehearsal: Rehearsal, keys: Keys) -> Iterator[Remedy]:
-        for offload in offloads:
-            changed = loading.model_copy(update=keys | offload)
-            memory = Memory.of_evaluation(rehearsal, changed, judge_bytes)
-            yield Remedy(keys | offload, hardware.gpus, memory.peak_gb)
+        for saver in savers:
+            changed = loading.model_copy(update=keys | saver)
+            memory = Memory.of_evaluation(rehearsal, changed, hardware.gpus, judge_bytes)
+            yield Remedy(keys | saver, hardware.gpus, memory.peak_gb)
 
     if remedy := _first_that_fits(options(rehearsal, {}), hardware):
         return remedy

@@ -18,7 +18,7 @@ from labinstruct.reward.judges.settings import JudgeSettings
 from labinstruct.train.config import Recipe
 from labinstruct.train.curriculum import tasks_of_run
 from labinstruct.train.plan import Plan
-from labinstruct.train.planning.hardware import Hardware
+from labinstruct.train.planning.hardware import GPUS_PER_NODE, Hardware
 from labinstruct.train.planning.memory import (
     GB,
     HEADROOM,
@@ -34,11 +34,10 @@ from labinstruct.train.planning.rehearsal import (
     rehearse_evaluation,
     rehearse_training,
 )
-from labinstruct.train.planning.schedule import BlockCosts, Schedule
+from labinstruct.train.planning.schedule import Schedule
 from labinstruct.train.planning.workload import evaluations_of
 
 PHASES = ("rollouts", "updates", "decoding", "evaluation")
-GPUS_PER_NODE = 8
 
 
 @dataclass(frozen=True)
@@ -128,27 +127,24 @@ def project_training(plan: Plan, hardware: Hardware) -> Projection:
     groups, drawn = rehearsal.groups, tasks_of_run(plan)
     by_level = Counter(task.level for task in drawn)
     encoded = {task.id: task for task in drawn}.values() if recipe.rollout.keep_encodings else drawn
-    encoding = sum(groups[task.level].encoding.flops.sum() for task in encoded)
+    encoding = sum(groups[task.level].encoding.flops for task in encoded)
     works = {"eval": rehearsal.videos, "final_eval": rehearsal.final_videos}
     evaluations = [
         (planned, times * planned.settings.samples, works[planned.table])
         for planned, times in evaluations_of(plan)
     ]
     flops = {
-        "rollouts": sum(n * groups[level].sampling.flops.sum() for level, n in by_level.items())
+        "rollouts": sum(n * groups[level].sampling.flops for level, n in by_level.items())
         + encoding,
-        "updates": sum(n * groups[level].update.flops.sum() for level, n in by_level.items()),
-        "decoding": sum(n * groups[level].decoding.flops.sum() for level, n in by_level.items()),
+        "updates": sum(n * groups[level].update.flops for level, n in by_level.items()),
+        "decoding": sum(n * groups[level].decoding.flops for level, n in by_level.items()),
         "evaluation": sum(n * _evaluation_flops(work, each.tasks) for each, n, work in evaluations),
     }
 
     schedule = Schedule(hardware.gpus, sharded=recipe.model.shard and hardware.gpus > 1)
-    rolling_out = {level: group.sampling_and_decoding for level, group in groups.items()}
-    step = schedule.step(
-        plan, lambda task: rolling_out[task.level], lambda task: groups[task.level].update.flops
-    )
+    step = schedule.step(plan, lambda task: groups[task.level].pieces)
     evaluation = sum(
-        n * schedule.evaluation([*each.splits.values()], each.settings, _video(work))
+        n * schedule.evaluation(each.tasks, each.settings, _video(work))
         for each, n, work in evaluations
     )
     critical = plan.steps * sum(step) + evaluation + encoding / hardware.gpus
@@ -179,16 +175,15 @@ def project_evaluation(
 
     rehearsal = rehearse(loading)
     flops = {"evaluation": samples * _evaluation_flops(rehearsal.videos, tasks)}
-    one_sample = Schedule(hardware.gpus).evaluation(
-        [tasks], generator.settings, _video(rehearsal.videos)
-    )
+    schedule = Schedule(hardware.gpus, sharded=loading.shard and hardware.gpus > 1)
+    critical = schedule.evaluation([*tasks] * samples, generator.settings, _video(rehearsal.videos))
 
     judges, notes = _local_judges_memory(rehearsal, loading, [judge])
-    memory, remedy = Memory.of_evaluation(rehearsal, loading, judges), None
+    memory, remedy = Memory.of_evaluation(rehearsal, loading, hardware.gpus, judges), None
     if memory.peak_gb > hardware.gpu_memory:
         remedy = evaluation_remedy(rehearsal, loading, hardware, judges, rehearse)
     host = _host_gb(rehearsal, loading, hardware)
-    return Projection(hardware, flops, samples * one_sample, memory, remedy, host, notes)
+    return Projection(hardware, flops, critical, memory, remedy, host, notes)
 
 
 def _largest_by_level(
@@ -199,12 +194,12 @@ def _largest_by_level(
     return {level: largest(some, params) for level, some in by_level.items() if some}
 
 
-def _video(videos: Mapping[Level, Work]) -> Callable[[Task], BlockCosts]:
+def _video(videos: Mapping[Level, Work]) -> Callable[[Task], float]:
     return lambda task: videos[task.level].flops
 
 
 def _evaluation_flops(videos: Mapping[Level, Work], tasks: Sequence[Task]) -> float:
-    return float(sum(videos[task.level].flops.sum() for task in tasks))
+    return float(sum(videos[task.level].flops for task in tasks))
 
 
 def _local_judges_memory(

@@ -2,18 +2,17 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import wraps
 from typing import Any
 
-import numpy as np
 import torch
 from accelerate import init_empty_weights
 
 from labinstruct.benchmark.task import Level, Task
 from labinstruct.distributed.sharding import weights_to_shard
 from labinstruct.distributed.torch_world import TorchWorld
-from labinstruct.models.base import Family
+from labinstruct.models.base import Family, Flow
 from labinstruct.models.loading import precision
 from labinstruct.models.lora import Lora
 from labinstruct.models.placement import networks, offloaded, place
@@ -22,14 +21,14 @@ from labinstruct.models.settings import GenerationParams, LoadingSettings
 from labinstruct.models.speed import store_in_float8
 from labinstruct.models.weightless import load_weightless, weight_bytes
 from labinstruct.train.config import Recipe
-from labinstruct.train.objectives.base import Objective
+from labinstruct.train.objectives.base import Example, Objective
 from labinstruct.train.planning.accelerator import DEVICE, CopiedToHost, FakeAccelerator
 from labinstruct.train.planning.layouts import from_layout, layout_of, signature
-from labinstruct.train.planning.schedule import BlockCosts
+from labinstruct.train.planning.schedule import GroupPieces, Piece
 from labinstruct.train.policy import add_adapter, objective_of
 from labinstruct.train.update import Updater
 
-# While a sharded block runs, a GPU holds its weights, the all-gather buffer and another's block.
+# While a sharded block runs, a GPU holds its weights, its all-gather buffer and the next block's.
 GATHERED_BLOCKS = 3
 
 ParamsByLevel = Mapping[Level, tuple[Task, GenerationParams]]
@@ -37,7 +36,7 @@ ParamsByLevel = Mapping[Level, tuple[Task, GenerationParams]]
 
 @dataclass
 class Work:
-    flops: BlockCosts = field(default_factory=lambda: np.zeros(0))
+    flops: float = 0
     peak_bytes: int = 0
     """The peak memory above what was allocated when the work began."""
     vae_peak_bytes: int = 0
@@ -52,10 +51,7 @@ class GroupWork:
     update: Work
     held_bytes: int
     """The memory that the group keeps from its rollouts until the step ends."""
-
-    @property
-    def sampling_and_decoding(self) -> BlockCosts:
-        return np.concatenate([self.sampling.flops, self.decoding.flops])
+    pieces: GroupPieces
 
 
 @dataclass(frozen=True)
@@ -155,38 +151,48 @@ def _group(
     task: Task,
     params: GenerationParams,
 ) -> GroupWork:
-    """The whole group is sampled, but only its first batch is decoded and trained on."""
-    held_before = counter.accelerator.live_bytes
+    """The whole group is sampled. Only one batch is decoded, and one of each kind is trained on."""
+    accelerator = counter.accelerator
     with counter.work() as encoding:
         flow = family.flow(task, params, family.encode(task, params))
+    held_before, trajectories, batch_flops = accelerator.live_bytes, [], []
     with counter.work() as sampling:
-        trajectories = list(objective.sample(flow, 0, range(size)))
-    held_bytes = counter.accelerator.live_bytes - held_before
-    first = trajectories[0]
+        flops_before = accelerator.flops
+        started = objective.start_group(flow, 0, range(size))
+        start = Piece(accelerator.flops - flops_before)
+        for batch in started:
+            flops_before = accelerator.flops
+            trajectories.append(objective.sample(flow, batch))
+            batch_flops.append(accelerator.flops - flops_before)
+    held_bytes = accelerator.live_bytes - held_before
+
     with counter.work() as decoding, suppress(CopiedToHost):
-        flow.decode(first.latents)
-    decoding.flops *= size / len(first.members)
+        flow.decode(trajectories[0].latents)
+    sizes = [len(trajectory.members) for trajectory in trajectories]
+    per_video = decoding.flops / sizes[0]
+    decoding.flops = per_video * size
+    batches = [Piece(f + per_video * n, n, n) for f, n in zip(batch_flops, sizes, strict=True)]
 
-    parts = []
-    losses = objective.losses(flow, [first], torch.ones(size, device=DEVICE), on_policy=False)
-    while True:
-        with counter.work() as part:
-            _add_gradients(lora)
-            if loss := next(losses, None):
-                loss.values.sum().backward()
-        for weight in lora.weights.values():
-            weight.grad = None
-        if loss is None:
-            break
-        parts.append(_repeated(part, size / len(loss.members)))
-    update = Work(np.concatenate([p.flops for p in parts]), max(p.peak_bytes for p in parts))
-    return GroupWork(encoding, sampling, decoding, update, held_bytes)
+    examples = [example for trajectory in trajectories for example in trajectory.examples]
+    by_passes = {example.passes: example for example in examples}
+    works = {key: _train_on(counter, lora, objective, flow, e) for key, e in by_passes.items()}
+    parts = [Piece(works[e.passes].flops, e.batch_size, e.passes) for e in examples]
+    update = Work(sum(part.duration for part in parts), max(w.peak_bytes for w in works.values()))
+    pieces = GroupPieces(start, batches, parts)
+    return GroupWork(encoding, sampling, decoding, update, held_bytes, pieces)
 
 
-def _repeated(work: Work, times: float) -> Work:
-    """Scale one batch's work to the group. `times` is fractional if the last batch is smaller."""
-    batches = int(np.ceil(times))
-    return replace(work, flops=np.tile(work.flops, batches) * times / batches)
+def _train_on(
+    counter: "Counter", lora: Lora, objective: Objective[Any], flow: Flow, example: Example
+) -> Work:
+    with counter.work() as work:
+        _add_gradients(lora)
+        advantages = torch.ones(len(example.members), device=DEVICE)
+        for loss in objective.losses(flow, example, advantages, on_policy=False):
+            loss.values.sum().backward()
+    for weight in lora.weights.values():
+        weight.grad = None
+    return work
 
 
 def _add_gradients(lora: Lora) -> None:
@@ -207,12 +213,8 @@ class Counter:
 
     def __init__(self, accelerator: FakeAccelerator, family: Family) -> None:
         self.accelerator = accelerator
-        self._block_starts: list[int] = []
         self._vae_peak = 0
         for transformer in family.transformers.values():
-            for module in transformer.modules():
-                if type(module).__name__ in family.block_classes:
-                    module.register_forward_pre_hook(self._note_block)
             adapted = [m for m in transformer.modules() if hasattr(m, "lora_A")][:1]
             transformer.forward = self._once_per_shape(transformer.forward, adapted)
         vae = family.pipeline.vae
@@ -224,14 +226,11 @@ class Counter:
         """Count the work in this context. The yielded object is filled in when the context ends."""
         accelerator, work = self.accelerator, Work()
         start = accelerator.peak_bytes = self._vae_peak = accelerator.live_bytes
-        self._block_starts = [accelerator.flops]
+        flops_before = accelerator.flops
         yield work
-        work.flops = np.diff(np.array([*self._block_starts, accelerator.flops], float))
+        work.flops = accelerator.flops - flops_before
         work.peak_bytes = accelerator.peak_bytes - start
         work.vae_peak_bytes = self._vae_peak - start
-
-    def _note_block(self, *_: object) -> None:
-        self._block_starts.append(self.accelerator.flops)
 
     def _counted_as_vae(self, call: Callable[..., Any]) -> Callable[..., Any]:
         def counted(*args: Any, **kwargs: Any) -> Any:
@@ -259,26 +258,24 @@ class Counter:
     ) -> Callable[..., Any]:
         """Memoise passes without gradients, because passes of one shape have the same cost."""
         accelerator = self.accelerator
-        seen: dict[Any, tuple[Any, list[int], int, int]] = {}
+        seen: dict[Any, tuple[Any, int, int]] = {}
 
         @wraps(forward)  # a pipeline may choose its arguments by the signature
         def counted(*args: Any, **kwargs: Any) -> Any:
             if torch.is_grad_enabled():
                 return forward(*args, **kwargs)
             key = signature((args, kwargs, [layer.disable_adapters for layer in adapted]))
-            start, held, blocks = accelerator.flops, accelerator.live_bytes, len(self._block_starts)
+            start, held = accelerator.flops, accelerator.live_bytes
             if key in seen:
-                layout, starts, flops, extra = seen[key]
-                self._block_starts += [start + offset for offset in starts]
+                layout, flops, extra = seen[key]
                 accelerator.flops += flops
                 accelerator.peak_bytes = max(accelerator.peak_bytes, held + extra)
                 return from_layout(layout)
 
             outside, accelerator.peak_bytes = accelerator.peak_bytes, held
             output = forward(*args, **kwargs)
-            starts = [flops - start for flops in self._block_starts[blocks:]]
             extra = accelerator.peak_bytes - held
-            seen[key] = layout_of(output), starts, accelerator.flops - start, extra
+            seen[key] = layout_of(output), accelerator.flops - start, extra
             accelerator.peak_bytes = max(outside, accelerator.peak_bytes)
             return output
 

@@ -1,25 +1,24 @@
 """A smoke run measures one group on each GPU and one video of each evaluation, on real weights."""
 
 import logging
+import math
 import resource
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from itertools import count, cycle, islice
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-import numpy as np
 import torch
 
 from labinstruct.benchmark.task import Task
 from labinstruct.distributed.torch_world import TorchWorld
 from labinstruct.errors import RunStopped
 from labinstruct.eval.evaluation import Evaluation
-from labinstruct.eval.generating import generate_videos
+from labinstruct.eval.generating import VideoFolder, generate_videos
 from labinstruct.eval.judging import try_judge
 from labinstruct.files import locked
 from labinstruct.models.host_memory import require_host_memory
@@ -35,7 +34,7 @@ from labinstruct.train.base_evaluation import check_reusable
 from labinstruct.train.config import Recipe
 from labinstruct.train.plan import EvaluationPlan, Plan
 from labinstruct.train.planning.contact_sheet import write_contact_sheet
-from labinstruct.train.planning.schedule import Cost, Schedule
+from labinstruct.train.planning.schedule import GroupPieces, Piece, Schedule
 from labinstruct.train.planning.workload import evaluations_of
 from labinstruct.train.policy import Policy
 from labinstruct.train.preflight import preflight
@@ -139,18 +138,14 @@ def _measure(plan: Plan, judge: Judge, world: TorchWorld) -> Smoke:
         preflight(plan, policy, world)
         group, unjudged = _one_group_each(plan, policy, evaluator, world)
         videos = {
-            each.table: world.broadcast(partial(_longest_video, plan, each, policy, evaluator))
+            each.table: _longest_video(plan, each, policy, evaluator, world)
             for each in plan.evaluation_plans
         }
     if world.is_main:
         write_contact_sheet(folder / CONTACT_SHEET, _videos_to_show(folder))
 
-    schedule = Schedule(world.size, world.shards(recipe.model.shard))
-    rollouts, update = (
-        _by_frames(seconds, plan.training_tasks, recipe.rollout)
-        for seconds in (group.rollouts, group.update)
-    )
-    step_seconds = sum(schedule.step(plan, rollouts, update)) + group.judge
+    schedule = Schedule(world.size, world.is_sharded)
+    step_seconds = sum(schedule.step(plan, _pieces(plan, group))) + group.judge
     for video in videos.values():
         unjudged |= video.unjudged
     gpu, host = map(max, zip(*world.gather([_peak_gb(world.device)]), strict=True))
@@ -178,7 +173,7 @@ def _evaluation_seconds(plan: Plan, schedule: Schedule, videos: Mapping[str, Vid
         costs[each.table] = _by_frames(pace, each.tasks, each.settings)
     seconds = 0.0
     for each, times in evaluations_of(plan):
-        once = schedule.evaluation([*each.splits.values()], each.settings, costs[each.table])
+        once = schedule.evaluation(each.tasks, each.settings, costs[each.table])
         seconds += times * each.settings.samples * once
     return seconds
 
@@ -190,28 +185,45 @@ def _one_group_each(
     frames = plan.recipe.rollout.frames_of
     most = max(map(frames, plan.training_tasks))
     longest = [task for task in plan.training_tasks if frames(task) == most]
-    rollouts = Rollouts(plan, policy, world, evaluator)
+    tasks = list(islice(cycle(longest), world.size))
+    rollouts = Rollouts(plan, policy, world, evaluator, round=1, step=1, tasks=tasks)
     all_at_once = plan.recipe.train.model_copy(update={"updates_per_step": 1})
     updater = Updater(policy.lora, policy.objective, all_at_once, world)
 
     started = perf_counter()
-    groups = rollouts.sample(1, 1, list(islice(cycle(longest), world.size)))
+    rollouts.sample()
+    world.barrier()
     sampled = perf_counter()
-    rewards = rollouts.rewards(groups)
+    rewards = rollouts.rewards()
     if all(total is None for group in rewards for total in group.totals):
         raise RunStopped(f"No rollout got a reward. The first reason: {rewards[0].failures[0]}.")
     rewarded = perf_counter()
-    updater.update(1, groups, [_with_signal(group_advantages(group.totals)) for group in rewards])
+    updater.update(1, rollouts, [_with_signal(group_advantages(group.totals)) for group in rewards])
     times = GroupTimes(sampled - started, rewarded - sampled, perf_counter() - rewarded)
     return times, {
         f"{len(g.failures)} of group {g.slot}": g.failures[0] for g in rewards if g.failures
     }
 
 
-def _by_frames(seconds_of_longest: float, tasks: Sequence[Task], video: GenerationSettings) -> Cost:
+def _pieces(plan: Plan, longest: GroupTimes) -> Callable[[Task], GroupPieces]:
+    """Divide the measured times evenly among a group's batches."""
+    settings = plan.recipe.rollout
+    count = math.ceil(settings.group_size / settings.batch_size)
+    sampling = _by_frames(longest.rollouts / count, plan.training_tasks, settings)
+    update = _by_frames(longest.update / count, plan.training_tasks, settings)
+
+    def pieces(task: Task) -> GroupPieces:
+        return GroupPieces(Piece(0), [Piece(sampling(task))] * count, [Piece(update(task))] * count)
+
+    return pieces
+
+
+def _by_frames(
+    seconds_of_longest: float, tasks: Sequence[Task], video: GenerationSettings
+) -> Callable[[Task], float]:
     """Scale a time by the frames. Attention is quadratic, so this overestimates shorter videos."""
     most = max(map(video.frames_of, tasks))
-    return lambda task: np.array([seconds_of_longest * video.frames_of(task) / most])
+    return lambda task: seconds_of_longest * video.frames_of(task) / most
 
 
 def _videos_to_show(folder: Path) -> dict[str, Path]:
@@ -235,7 +247,7 @@ def _with_signal(advantages: Advantages) -> Advantages:
 
 
 def _longest_video(
-    plan: Plan, planned: EvaluationPlan, policy: Policy, evaluator: Evaluator
+    plan: Plan, planned: EvaluationPlan, policy: Policy, evaluator: Evaluator, world: TorchWorld
 ) -> VideoTimes:
     task = max(planned.tasks, key=planned.settings.frames_of)
     evaluation = Evaluation(plan.folder.path / planned.table, [task])
@@ -243,9 +255,11 @@ def _longest_video(
         plan.model, planned.settings, "smoke", lambda: policy.family, plan.recipe.model
     )
     started = perf_counter()
-    list(generate_videos(generator, [task], evaluation.videos, planned.settings.seed))
+    folder = VideoFolder(evaluation.videos, [task], planned.settings.seed, lambda _: None)
+    generate_videos(generator, [folder], world)
+    world.barrier()
     made = perf_counter()
-    evaluation.judge_the_unjudged(evaluator)
+    world.broadcast(lambda: evaluation.judge_the_unjudged(evaluator))
     return VideoTimes(made - started, perf_counter() - made, evaluation.scoreboard().unjudged)
 
 
