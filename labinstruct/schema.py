@@ -73,11 +73,18 @@ class Settings(Record):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _true_is_not_one(cls, value: Any, info: ValidationInfo) -> Any:
+    def _as_people_type_it(cls, value: Any, info: ValidationInfo) -> Any:
         field = cls.model_fields[info.field_name or ""]
         if isinstance(value, bool) and field.annotation is not bool:
             raise ValueError("this key does not take true or false. Give it another value.")
-        return value
+        return _as_listed(value, field.annotation) if isinstance(value, str) else value
+
+
+def _as_listed(word: str, kind: Any) -> str:
+    """Return the choice that a word means in any letter case, or else the word itself."""
+    literals = [each for each in (kind, *get_args(kind)) if get_origin(each) is Literal]
+    choices = (str(choice) for literal in literals for choice in get_args(literal))
+    return next((choice for choice in choices if fold(choice) == fold(word)), word)
 
 
 def _with_field_names(model: type[BaseModel], document: dict[str, Any]) -> dict[str, Any]:

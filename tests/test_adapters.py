@@ -122,7 +122,6 @@ def test_each_expert_gets_its_own_file(save, matrices):
 def test_the_fingerprint_covers_what_decides_the_effect(save):
     ways = [
         {},
-        {"form": "transformer.other.{ours}"},
         {"header": header()},
         {"header": header(lora_alpha=8)},
         {"header": header(lora_alpha=8, use_rslora=True)},
@@ -134,6 +133,12 @@ def test_the_fingerprint_covers_what_decides_the_effect(save):
         {"config": CONFIG | {"use_rslora": True}},
     ]
     assert len({adapter_fingerprint(save(**how)) for how in ways}) == len(ways)
+
+
+def test_the_fingerprint_of_a_file_without_a_header_is_the_one_that_results_store(save):
+    content = (file := save()).read_bytes()
+    data = content[8 + int.from_bytes(content[:8], "little") :]
+    assert adapter_fingerprint(file) == digest(digest(data, "None"))
 
 
 def test_the_fingerprint_of_a_checkpoint_is_the_one_that_results_store(tmp_path):

@@ -88,3 +88,8 @@ def test_the_final_evaluation_needs_only_its_heading(recipe, tmp_path, heading):
     save_recipe(tmp_path / "saved.toml", load_recipe(recipe, {}))
     assert asked.final_eval is not None
     assert load_recipe(tmp_path / "saved.toml", {}) == asked
+
+
+def test_a_choice_may_be_typed_in_any_letter_case(recipe):
+    typed = load_recipe(recipe, {"train.objective": " NFT", "model.attention_backend": "Native"})
+    assert (typed.train.objective, typed.model.attention_backend) == ("nft", "native")

@@ -56,7 +56,9 @@ class AdapterFile:
     @property
     def fingerprint(self) -> str:
         """The header is not hashed as it is, because its key order changes with each save."""
-        if self.config and self.scaling.is_plain:  # as `train` writes it; results store this hash
+        in_diffusers_form = all(name.startswith("transformer.") for name in self.tensors)
+        states_no_alpha = in_diffusers_form and self.scaling.lora_alpha is None
+        if self.scaling.is_plain and (self.config or states_no_alpha):  # results store this hash
             return digest(self.data, repr(self.settings.get("lora_alpha")))
         tables = json.dumps([self.tensors, self.settings], sort_keys=True)
         return digest(self.data, tables)

@@ -16,7 +16,6 @@ from labinstruct.eval.forecast import Forecast
 from labinstruct.eval.run import EvalOptions, prepare, tasks_to_generate
 from labinstruct.models.hosted.generator import HostedGenerator
 from labinstruct.progress import console, printable
-from labinstruct.train.base_evaluation import check_reusable
 from labinstruct.train.config import Recipe
 from labinstruct.train.plan import Plan
 from labinstruct.train.planning.assumptions import Assumptions
@@ -24,7 +23,6 @@ from labinstruct.train.planning.hardware import Hardware
 from labinstruct.train.planning.judge_load import JudgeLoad, Phase
 from labinstruct.train.planning.workload import Workload
 from labinstruct.train.recipe_file import VIDEO_TABLES
-from labinstruct.train.resuming import check_resumable
 
 if TYPE_CHECKING:
     from labinstruct.models.pipeline_generator import PipelineGenerator
@@ -45,6 +43,10 @@ class DryRun:
 def dry_run_training(
     recipe: Recipe, out: Path | None, allow_leaks: bool, hardware: Hardware
 ) -> DryRun:
+    # These need the train extra, which the dry run of a hosted model does not.
+    from labinstruct.train.base_evaluation import check_reusable
+    from labinstruct.train.resuming import check_resumable
+
     with _assuming() as assumptions:
         plan = plan_with(assumptions, recipe, out or assumptions.folder, allow_leaks)
         check_resumable(plan)
