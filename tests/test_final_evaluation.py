@@ -15,6 +15,7 @@ from labinstruct.train.plan import Plan
 from labinstruct.train.planning.workload import Workload
 from labinstruct.train.recipe_file import load_recipe
 from tests.support.data import edit_json, reply
+from tests.support.processes import finish, start_ranks
 from tests.support.runs import Run, arbitrary, write_setup
 from tests.support.server import JudgeServer, completion
 
@@ -26,16 +27,16 @@ KEYS = {
     "train.keep_checkpoints": 1,
     "rollout.tasks_per_step": 1,
     "eval.height": 16,
-    "eval.width": 16,
+    "eval.width": 32,
     "eval.steps": 2,
     "eval.test_every": 2,
     "final_eval.seed": 0,
 }
-NOT_FINAL = "from the rounds' evaluation (2 steps at 16 x 16), and not from the final evaluation"
+NOT_FINAL = "from the rounds' evaluation (2 steps at 32 x 16), and not from the final evaluation"
 
 
 class Project:
-    """A recipe with its data, whose judge likes dev in one round, and only large test videos."""
+    """A recipe with its data, whose judge likes dev in one round, and only square test videos."""
 
     def __init__(self, folder, server):
         self.folder, self.server, self.run = folder, server, Run(folder / "run")
@@ -50,7 +51,7 @@ class Project:
             latest = max(self.run.path.glob("checkpoints/round-*"), default=None)
             passes = latest == self.run.checkpoint(self.good_round)
         else:
-            passes = request.images[0].height == 2 * 32  # frames are enlarged for the judge
+            passes = request.images[0].height == request.images[0].width
         return completion(reply(q01="yes" if passes else "no"))
 
     def train(self, keys=None, out="run"):
@@ -119,7 +120,7 @@ def test_every_result_shows_the_final_scores_and_the_curves_do_not(original, pro
     assert [row["pooled"]["overall"] for row in ranked["models"]] == [100, 100]
     page = (run.path / "report.html").read_text()
     assert "round-0001/final/videos" in page and "/test/videos" not in page
-    assert "Overall on test, with 2 steps at 16 x 16" in page
+    assert "Overall on test, with 2 steps at 32 x 16" in page
     cli("export", run.path, "--out", project.folder / "adapter")
     card = (project.folder / "adapter/README.md").read_text()
     assert "| this adapter | 100.0 | 100.0 | 100.0 | 2/2 |" in card
@@ -133,7 +134,7 @@ def test_scores_of_the_two_settings_are_never_paired_in_silence(project, cli):
     assert "different settings" not in str(rounds["notes"])
     for command in ("compare", "leaderboard"):
         mixed = cli(command, run / "eval/round-0000/final", f"{run}:2", "--json").json
-        assert "different settings (height, width, steps)" in mixed["notes"][0]
+        assert "different settings (height, steps)" in mixed["notes"][0]
     assert "has no final evaluation" in cli("leaderboard", run / "eval/round-0002/final").err
 
 
@@ -190,6 +191,15 @@ def test_final_scores_are_tied_to_their_adapter_and_settings(project, cli, other
     for command in (["leaderboard", run], ["export", run, "--out", project.folder / "adapter"]):
         result = cli(*command)
         assert (result.status, said in result.err) == (2, True)
+
+
+def test_two_sharded_ranks_complete_an_earlier_rounds_evaluations(original, project):
+    run = project.run.path
+    for lost in ("round-0000/final", "round-0001/test", "round-0001/final"):
+        shutil.rmtree(run / "eval" / lost)
+    flags = ["--out", run, "--model.shard", "true", "--eval.reuse-base", original.run.path]
+    finish(start_ranks(2, project.folder, "train", run / "recipe.toml", *flags))
+    assert videos_in(run / "eval") == videos_in(original.run.path / "eval")
 
 
 def test_a_sweep_evaluates_the_base_model_once(original, project):
