@@ -17,12 +17,13 @@ RECIPES = Path(__file__).parents[1] / "recipes"
 NODE = Hardware(gpus=6)  # what a node of eight has left beside a judge on two
 
 
-def rehearse(name: str, scratch: Path) -> Projection:
+def rehearse(name: str, scratch: Path, hardware: Hardware = NODE) -> Projection:
     """With the benchmark's mix, whatever data lies in the checkout."""
     keys = {f"data.{split}": str(scratch / split) for split in ("train", "dev", "test")}
     keys["model.path"] = str(write_configuration(scratch / "model", name))
     recipe = load_recipe(RECIPES / f"{name}.toml", keys)
-    return project_training(plan_with(Assumptions(scratch), recipe, scratch / "run", False), NODE)
+    plan = plan_with(Assumptions(scratch), recipe, scratch / "run", allow_leaks=False)
+    return project_training(plan, hardware)
 
 
 def table_row(name: str, projection: Projection) -> str:
@@ -42,8 +43,18 @@ def recipe_note(projection: Projection) -> str:
     )
 
 
+def scaling_row(projection: Projection) -> str:
+    gpus = projection.hardware.gpus
+    waiting = 1 - projection.gpu_hours / gpus / projection.wall_hours
+    days = projection.wall_hours / 24
+    return f"| {gpus} | {projection.memory.peak_gb:.0f} | {days:.1f} | {100 * waiting:.0f} % |"
+
+
 if __name__ == "__main__":
     for name in PIPELINES:
         with TemporaryDirectory() as temporary:
             projection = rehearse(name, Path(temporary))
         print(table_row(name, projection), recipe_note(projection), sep="\n", flush=True)
+    for gpus in (8, 16, 64):
+        with TemporaryDirectory() as temporary:
+            print(scaling_row(rehearse("wan2.2-i2v-a14b", Path(temporary), Hardware(gpus=gpus))))

@@ -13,6 +13,8 @@ MANUAL = RECIPES.parent / "docs" / "real-size.md"
 def test_a_recipe_fits_80_gb_with_a_tenth_to_spare_and_says_what_it_takes(name, tmp_path):
     projection = rehearse(name, tmp_path)
     assert projection.memory.peak_gb <= 72
+    if name == "wan2.2-i2v-a14b":
+        assert projection.wall_hours < 7 * 24
     # `python -m benchmarks.rehearsed_recipes` prints these lines.
     assert recipe_note(projection) in (RECIPES / f"{name}.toml").read_text()
     assert table_row(name, projection) in MANUAL.read_text()

@@ -4,6 +4,7 @@ The adapter is replicated on every rank, so FSDP's only collective is the all-ga
 weights before the block runs. Every rank must join it, which `world.schedule` ensures.
 """
 
+import warnings
 from collections.abc import Sequence
 from itertools import chain, pairwise
 from typing import Any
@@ -34,6 +35,8 @@ def shard_blocks(transformer: Any, block_classes: Sequence[str], mesh: DeviceMes
     for block in blocks:
         fully_shard(block, mesh=mesh, reshard_after_forward=True, ignored_params=whole)
     fully_shard(transformer, mesh=mesh, ignored_params=whole)
+    # FSDP warns against changing the output in place, but the root has no weights to gather.
+    warnings.filterwarnings("ignore", rf".*\({type(transformer).__name__}\) returned a view tensor")
     for block, following in pairwise(blocks):
         block.set_modules_to_forward_prefetch([following])
         following.set_modules_to_backward_prefetch([block])

@@ -26,6 +26,7 @@ def preflight(plan: Plan, policy: Policy, world: TorchWorld) -> None:
     for weight in weights:
         weight.grad = None
     for planned in plan.evaluation_plans:
+        world.barrier()  # if a rank has failed, the others learn it here, and not within a pass
         _generate_the_largest_evaluation_video(planned, policy)
     del moments
     world.barrier()
