@@ -190,6 +190,18 @@ def test_a_compiled_run_makes_the_same_update_and_may_resume_uncompiled(
     assert train(*flags, "--train.rounds", 2).status == 0
 
 
+@pytest.mark.slow
+def test_generated_kernels_round_alike_with_and_without_gradients(tiny):
+    """With the compiler's defaults, they differ by 0.005 in one block: half the tolerance."""
+    _, plain_lora, plain_flow = adapted(tiny, "5b", "bfloat16")
+    family, lora, flow = adapted(tiny, "5b", "bfloat16", LoadingSettings(compile=True))
+    family.pipeline.transformer.enable_gradient_checkpointing()
+    with torch.no_grad():
+        sampled = velocity(flow)
+    assert error(velocity(flow), sampled) < 1e-3
+    assert error(gradient(flow, lora), gradient(plain_flow, plain_lora)) < 1e-3
+
+
 def test_the_attention_back_end_is_the_one_that_runs(tiny, monkeypatch):
     attention, others_allowed = torch.nn.functional.scaled_dot_product_attention, set()
 

@@ -2,6 +2,7 @@
 
 import torch
 from diffusers.models.attention_dispatch import attention_backend, dispatch_attention_fn
+from torch._inductor import config as inductor_config
 from torch.fx.experimental import _config as shape_config
 
 from labinstruct.errors import InputError
@@ -76,6 +77,9 @@ def _configure_compiler() -> None:
     torch._dynamo.config.specialize_float = True
     # Otherwise, sizes that happen to be equal in the first video are assumed to stay so.
     shape_config.use_duck_shape = False
+    # Fused kernels would skip roundings to bfloat16, and other ones with gradients than without.
+    # An update would then not see the model that made its rollouts.
+    inductor_config.emulate_precision_casts = True
 
 
 def _unsupported(key: str, transformer: torch.nn.Module) -> InputError:
