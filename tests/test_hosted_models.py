@@ -276,14 +276,16 @@ def test_a_restart_never_pays_twice(generate, command, vendor, out, stop, during
 
 @one_vendor
 def test_two_runs_in_one_folder_do_not_both_submit(generate, command, vendor):
-    def let_another_run_finish(job):
-        reply = vendor.accept(job)
-        subprocess.run([sys.executable, "-m", "labinstruct", *command, "--level", "L2"], check=True)
-        return reply
+    others = []
 
-    vendor.on_submit = first(1, let_another_run_finish, vendor.accept)
-    assert "another run is using this --out" in generate().err
+    def start_another_run(job):
+        another = [sys.executable, "-m", "labinstruct", *command, "--level", "L2"]
+        others.append(subprocess.run(another, capture_output=True, text=True))
+        return vendor.accept(job)
+
+    vendor.on_submit = first(1, start_another_run, vendor.accept)
     assert (generate().status, len(vendor.jobs)) == (0, 3)
+    assert "Another command is writing" in others[0].stderr
 
 
 @one_vendor

@@ -20,7 +20,7 @@ ROOT = Path(__file__).parents[1]
         ("rank = 4", "rank = true", "lora.rank"),
         ("1e-2", "nan", "train.learning_rate"),
         ("1e-2", "0,01", "not valid TOML"),
-        ('dev = "dev"', "", "data.dev is missing"),
+        ('test = "test"', "", "data.test is missing"),
         ('dev = "dev"', 'dev = "nowhere"', "nowhere is not a data folder"),
         ("batch_size = 2", "window_start = 3", "rollout.steps is 4"),
         ("batch_size = 2", "frames = 8", "use 5 or 9"),

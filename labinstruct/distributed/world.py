@@ -88,11 +88,14 @@ class SingleProcess:
         pass
 
 
+ALONE = SingleProcess()
+
+
 def join_world(hang_timeout: float) -> World:
     """Join the processes that a launcher such as torchrun has started, if there are any."""
     require_within("--hang-timeout", hang_timeout, 1, MAX_HANG_TIMEOUT)
     if os.environ.get("WORLD_SIZE", "1") == "1":
-        return SingleProcess()
+        return ALONE
     require_extra("train", "A job of several processes")
     from labinstruct.distributed.torch_world import TorchWorld
 

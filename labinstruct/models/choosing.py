@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from labinstruct.distributed.world import World
+from labinstruct.distributed.world import ALONE, World
 from labinstruct.errors import InputError
 from labinstruct.extras import require_extra
 from labinstruct.models.base import Generator, ResumeInfo
@@ -20,8 +20,8 @@ def open_generator(
     lora: Path | None,
     loading: LoadingSettings,
     hosting: Hosting,
-    resume: ResumeInfo | None,
-    world: World,
+    resume: ResumeInfo | None = None,
+    world: World = ALONE,
 ) -> Generator:
     """Refuse what the model cannot do, before any weights load or any job is paid for."""
     if (short_name := name.casefold()) in VENDORS:

@@ -12,7 +12,7 @@ from labinstruct.benchmark.task import Task
 from labinstruct.caveats import (
     Caveat,
 )
-from labinstruct.distributed.world import World
+from labinstruct.distributed.world import ALONE, World
 from labinstruct.files import digest
 from labinstruct.models.adapter_files import adapter_fingerprint
 from labinstruct.models.advice import video_warnings
@@ -47,8 +47,8 @@ class PipelineGenerator:
         model: Model,
         settings: GenerationSettings,
         lora: Path | None,
-        loading: LoadingSettings,
-        world: World,
+        loading: LoadingSettings = PLAIN,
+        world: World = ALONE,
     ) -> Self:
         model.require_packages(loading)
         world.enable_sharding(loading.shard)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from labinstruct.benchmark.folder import of_level
 from labinstruct.caveats import texts
-from labinstruct.distributed.world import SingleProcess
+from labinstruct.distributed.world import ALONE
 from labinstruct.eval.forecast import Forecast
 from labinstruct.eval.run import EvalOptions, prepare, tasks_to_generate
 from labinstruct.models.hosted.generator import HostedGenerator
@@ -89,7 +89,7 @@ def dry_run_evaluation(
         options = assumptions.negative_prompt(options, model, options)
         judge, out = options.judge, out or assumptions.folder
         generator, evaluation = prepare(
-            model, lora, options, judge.identity(), tasks, samples, seed, out, SingleProcess()
+            model, lora, options, judge.identity(), tasks, samples, seed, out, ALONE
         )
         forecast = Forecast(judge, judge.identity(), evaluation.folder)
         forecast.add_evaluation(evaluation, generator.params)

@@ -23,7 +23,7 @@ from labinstruct.models.weightless import load_weightless, weight_bytes
 from labinstruct.train.config import Recipe
 from labinstruct.train.objectives.base import Example, Objective
 from labinstruct.train.planning.accelerator import DEVICE, CopiedToHost, FakeAccelerator
-from labinstruct.train.planning.layouts import from_layout, layout_of, signature
+from labinstruct.train.planning.layouts import from_layout, layout_of, map_tensors, signature
 from labinstruct.train.planning.schedule import GroupPieces, Piece
 from labinstruct.train.policy import add_adapter, objective_of
 from labinstruct.train.update import Updater
@@ -270,7 +270,8 @@ class Counter:
                 layout, flops, extra = seen[key]
                 accelerator.flops += flops
                 accelerator.peak_bytes = max(accelerator.peak_bytes, held + extra)
-                return from_layout(layout)
+                # A small tensor has real values, which must not be left unset.
+                return map_tensors(torch.Tensor.zero_, from_layout(layout))
 
             outside, accelerator.peak_bytes = accelerator.peak_bytes, held
             output = forward(*args, **kwargs)
