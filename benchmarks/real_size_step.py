@@ -38,7 +38,6 @@ BRIEF = {
     "rollout": VIDEO | {"tasks_per_step": 1, "group_size": 4, "window_size": 1},
     "train": {"rounds": 1, "steps_per_round": 1, "updates_per_step": 1},
     "eval": VIDEO,
-    "final_eval": VIDEO,
     "wandb": {"mode": "offline"},
 }
 
@@ -67,7 +66,9 @@ def write_inputs(official: Path, photo: Path, out: Path) -> Path:
     paths = {f"data.{split}": str(data) for split in ("train", "dev", "test")}
     keys = flatten(BRIEF) | paths | {"model.path": str(out / "model")}
     keys |= dict.fromkeys(("judge.temperature", "judge.max_completion_tokens"))
-    save_recipe(out / "recipe.toml", load_recipe(RECIPE, keys))
+    save_recipe(
+        out / "recipe.toml", load_recipe(RECIPE, keys).model_copy(update={"final_eval": None})
+    )
     return out / "recipe.toml"
 
 

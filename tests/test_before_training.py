@@ -60,7 +60,7 @@ def test_a_dry_run_needs_no_folder_and_warns_of_the_cap(cli, recipe):
     result = cli("train", recipe, "--dry-run", "--judge.max-total-tokens", 100)
     assert result.status == 0
     assert "16 rollouts in 2 steps" in result.out
-    assert "over judge.max_total_tokens (100)" in result.out
+    assert "exceeds judge.max_total_tokens (100)" in result.out
     assert "--out is missing" in cli("train", recipe).err
 
 
@@ -142,7 +142,7 @@ def test_a_smoke_run_goes_backward_through_the_longest_video_even_if_groups_tie(
     data = write_tasks(tmp_path / "mostly-short", "m", ["L1"] * 30 + ["L2"])
     assert train("--smoke", "--data.train", data, "--rollout.tasks-per-step", 1).status == 0
     assert [task.name for task in run.path.glob("smoke-1/rollouts/*/*/*/*")] == ["m31_L2"]
-    assert passes == [1]
+    assert len(passes) == 3  # the group's shared step, and the second step of both batches
 
 
 def test_a_smoke_run_whose_rollouts_are_all_unjudged_projects_nothing(train, server):

@@ -17,7 +17,6 @@ from labinstruct.eval.generating import video_path, why_no_video
 from labinstruct.eval.judging import verdict_file
 from labinstruct.eval.samples import sample_seed
 from labinstruct.files import sampled_digest, staged
-from labinstruct.models.pipeline_generator import PipelineGenerator
 from labinstruct.origin import META, differences, maker_in, read_meta
 from labinstruct.runs.folder import FINAL, RunFolder
 from labinstruct.train.plan import Plan

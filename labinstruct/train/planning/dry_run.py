@@ -16,6 +16,7 @@ from labinstruct.eval.forecast import Forecast
 from labinstruct.eval.run import EvalOptions, prepare, tasks_to_generate
 from labinstruct.models.hosted.generator import HostedGenerator
 from labinstruct.progress import console, printable
+from labinstruct.train.base_evaluation import check_reusable
 from labinstruct.train.config import Recipe
 from labinstruct.train.plan import Plan
 from labinstruct.train.planning.assumptions import Assumptions
@@ -43,9 +44,7 @@ class DryRun:
 def dry_run_training(
     recipe: Recipe, out: Path | None, allow_leaks: bool, hardware: Hardware
 ) -> DryRun:
-    # These need the train extra, which the dry run of a hosted model does not.
-    from labinstruct.train.base_evaluation import check_reusable
-    from labinstruct.train.resuming import check_resumable
+    from labinstruct.train.resuming import check_resumable  # it needs torch, unlike this file
 
     with _assuming() as assumptions:
         plan = plan_with(assumptions, recipe, out or assumptions.folder, allow_leaks)
