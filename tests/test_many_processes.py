@@ -303,7 +303,7 @@ def test_the_cap_and_the_rate_hold_for_the_whole_job(ranks, server):
     limits = ["--judge.max-total-tokens", 120_000, "--judge.requests-per-minute", 300]
     processes = ranks(*limits)
     finish(processes, status=1)
-    assert any("past max_total_tokens" in process.output for process in processes)
+    assert any("exceed max_total_tokens" in process.output for process in processes)
     assert 8 <= len(times) <= 12
     assert times[-1] - times[0] > (len(times) - 3) * 60 / 300
 

@@ -105,6 +105,9 @@ def _mismatches(plan: Plan, split: str, source: Path) -> Iterator[str]:
 def _video_mismatches(plan: Plan, split: str, theirs: Evaluation) -> Iterator[str]:
     recipe, planned = plan.recipe, plan.evaluation_plan(split)
     adapter = Path(recipe.lora.init) if recipe.lora.init else None
+
+    from labinstruct.models.pipeline_generator import PipelineGenerator  # it needs torch
+
     generator = PipelineGenerator.open(plan.model, planned.settings, adapter, recipe.model)
     for number, (videos, _) in theirs.by_sample.items():
         seed = sample_seed(planned.settings.seed, number)

@@ -50,7 +50,8 @@ def start(log, *arguments, environment=None, prepare=None):
 
 
 def start_ranks(count, folder, *arguments, prepare=None):
-    job = {"WORLD_SIZE": count, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    job = {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
+    job |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
 
     def environment(rank):
         return {k: str(v) for k, v in (job | {"RANK": rank, "LOCAL_RANK": rank}).items()}
