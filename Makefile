@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# These tests expect a CPU's exact arithmetic, so any GPU is hidden.
+PYTEST := CUDA_VISIBLE_DEVICES= $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo docs test test-all test-slow test-gpu lint
 
@@ -10,15 +12,14 @@ demo: $(VENV)/.installed
 docs: $(VENV)/.installed
 	$(BIN)/python -m docs.generate_recipes
 
-# These three expect a CPU's exact arithmetic, so they hide any GPU.
 test: lint
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow and not thorough'
+	$(PYTEST) -m 'not slow and not thorough'
 
-test-all: test
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest --numprocesses 2 --dist loadfile -m thorough
+test-all: lint
+	$(PYTEST)
 
 test-slow: $(VENV)/.installed
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -m slow
+	$(PYTEST) -m slow
 
 test-gpu: $(VENV)/.installed
 	$(BIN)/pytest tests/gpu --durations=0 -k 'not shrunk'

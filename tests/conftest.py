@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -17,6 +18,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 OFFICIAL = Path(__file__).parents[2] / "shared" / "data" / "official"
+
+
+def pytest_collection_modifyitems(items):
+    """Start the longest files first, so that no worker is left with one at the end."""
+    items.sort(key=lambda item: not item.parent.get_closest_marker("thorough"))
+    gc.freeze()  # every collection would otherwise walk through all that the tests import
 
 
 @dataclass
