@@ -43,7 +43,7 @@ TIES = 0.3
 FLAGS = shlex.split("""
 --rollout.tasks-per-step 24 --rollout.group-size 8 --rollout.batch-size 1 --rollout.steps 2
 --train.updates-per-step 4 --train.steps-per-round 1 --nft.kl 0 --grpo.kl 0 --eval.steps 2
---rollout.frames.l1 5 --rollout.frames.l2 13 --eval.frames.l1 5 --eval.frames.l2 13
+--rollout.frames.L1 5 --rollout.frames.L2 13 --eval.frames.L1 5 --eval.frames.L2 13
 """)
 
 

@@ -17,6 +17,8 @@ from tests.support.families import MODELS, TinyModels
 from tests.support.hub import serve_hub
 from tests.support.runs import Run, assert_same_training
 
+pytestmark = pytest.mark.thorough
+
 MARK = "Not the vendor's negative prompt: not comparable with the paper."
 TEXT = "静态 blue, empty"
 FIRST, SECOND = "1" * 40, "2" * 40

@@ -29,6 +29,7 @@ def weightless(tiny_wan, tmp_path):
     return ["--model.path", shutil.copytree(tiny_wan(), tmp_path / "weightless", ignore=ignore)]
 
 
+@pytest.mark.thorough
 def test_a_dry_run_counts_what_the_run_then_does(train, run, server, weightless):
     flags = ["--rollout.tasks-per-step", 3, "--train.steps-per-round", 1, "--eval.samples", 2]
     ahead = train(*flags, *PRICES, *weightless, "--judge.votes", 2, "--dry-run", "--json").json
@@ -41,6 +42,7 @@ def test_a_dry_run_counts_what_the_run_then_does(train, run, server, weightless)
     assert ahead["cost"] == (2 * ahead["input_tokens"] + 10 * ahead["output_tokens"]) / 1e6 > 0
 
 
+@pytest.mark.thorough
 def test_a_dry_run_charges_for_the_tasks_that_will_be_drawn(train, run):
     """Of two tasks with videos of unequal length, a run of one group draws one."""
     one_group = ["--rollout.tasks-per-step", 1, "--train.steps-per-round", 1]
@@ -78,6 +80,7 @@ def test_a_dry_run_refuses_what_the_run_would(train, flags, message):
     assert (result.status, message in result.err) == (2, True), result.err
 
 
+@pytest.mark.thorough
 def test_a_dry_run_finds_a_judge_that_is_down_or_refuses_the_key(train, server):
     server.listing_status = 401
     assert "Check OPENAI_API_KEY" in train("--dry-run").err
@@ -122,6 +125,7 @@ def test_a_smoke_run_shows_its_rollouts_below_an_evaluation_video(train, run):
         assert np.array_equal(row[-320:, -320:], last_frame)
 
 
+@pytest.mark.thorough
 def test_a_smoke_run_leaves_the_run_as_it_would_have_been(train, run, server, tmp_path):
     assert "Projected" in train("--smoke").out
     asked = len(server.requests)

@@ -35,6 +35,7 @@ def test_dev_is_carved_from_training_by_source_whatever_the_seed(without_dev, ru
     assert len(splits(**{"data.dev_tasks": 2})[1]) == 2
 
 
+@pytest.mark.thorough
 def test_a_run_without_a_dev_folder_trains_resumes_and_exports(
     cli, train, run, without_dev, tmp_path
 ):

@@ -15,6 +15,8 @@ from tests.support.rating import rate_all, rating
 from tests.support.runs import arbitrary
 from tests.support.server import completion, error
 
+pytestmark = pytest.mark.thorough
+
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
@@ -99,7 +101,6 @@ def test_people_replace_the_teacher_and_any_model_can_be_trained(
     assert [row["video"] for row in dataset(tmp_path)].count(human["video"]) == 1
 
 
-@pytest.mark.thorough
 def test_a_run_without_a_dev_folder_is_distilled_except_for_changed_rollouts(
     train, recipe, run, distill, tmp_path
 ):

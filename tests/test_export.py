@@ -1,5 +1,6 @@
 import shutil
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -13,6 +14,7 @@ def set_overalls(run, split, by_round):
         edit_json(file, lambda scores, tasks=tasks: scores.update(tasks=tasks))
 
 
+@pytest.mark.thorough
 def test_dev_chooses_on_the_tasks_that_every_round_has(cli, train, run, tmp_path, monkeypatch):
     train("--train.rounds", 3, "--train.steps-per-round", 1)
     dev = [{"a": 10, "b": 0}, {"a": 20, "b": 0}, {"a": 50, "b": 0}, {"a": 40}]
@@ -30,6 +32,7 @@ def test_dev_chooses_on_the_tasks_that_every_round_has(cli, train, run, tmp_path
     assert cli("export", run.path, "--out", result.out.strip()).status == 2
 
 
+@pytest.mark.thorough
 def test_the_card_has_the_scores(cli, train, run, tmp_path):
     train()
     cli("export", run.path, "--out", tmp_path / "adapter")
@@ -38,6 +41,7 @@ def test_the_card_has_the_scores(cli, train, run, tmp_path):
     assert "| this adapter | {:.1f} | {:.1f} | {:.1f} | 2/2 |".format(*figures) in card
 
 
+@pytest.mark.thorough
 def test_export_does_without_the_base_model(cli, train, run, tiny_wan, tmp_path):
     model = shutil.copytree(tiny_wan(), tmp_path / "model")
     train("--model.path", model)

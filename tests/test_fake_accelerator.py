@@ -112,6 +112,8 @@ def test_it_leaves_torch_as_it_was():
 import torch
 from labinstruct.train.planning.accelerator import FakeAccelerator
 
+pytestmark = pytest.mark.thorough
+
 with FakeAccelerator(), torch.device("meta"):
     torch.ones(1)
 with torch.device("meta"):

@@ -140,6 +140,7 @@ def test_a_flow_is_the_same_after_other_work(tiny, name):
     assert torch.equal(with_noise(flow_of(family, task, params), [1], range(1, 2))[0], before)
 
 
+@pytest.mark.thorough
 @every_model
 def test_training_raises_a_pixel_reward_and_changes_only_the_adapter(tiny, name):
     family, task, params = tiny.load(name)
@@ -155,6 +156,7 @@ def test_training_raises_a_pixel_reward_and_changes_only_the_adapter(tiny, name)
     assert len({key.split(".")[0] for key in start}) == (2 if name == "a14b" else 1)
 
 
+@pytest.mark.thorough
 @every_model
 def test_a_run_starts_at_ratio_one_and_its_card_gives_the_trained_models_video(
     tiny, name, cli, train, run, recipe, clips, tmp_path, monkeypatch

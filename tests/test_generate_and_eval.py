@@ -145,6 +145,7 @@ def test_bad_input_is_refused_before_anything_is_written(generate, data, tmp_pat
     assert not (tmp_path / "videos").exists()
 
 
+@pytest.mark.thorough
 def test_an_adapter_that_would_not_take_effect_is_refused(generate, train, run, tiny_wan):
     train()
     lora = ["--lora", run.checkpoint()]
@@ -160,6 +161,7 @@ def test_an_adapter_that_would_not_take_effect_is_refused(generate, train, run, 
     assert "cut off" in generate(*lora).err
 
 
+@pytest.mark.thorough
 def test_eval_gives_a_checkpoint_the_score_that_training_gave_it(train, run, evaluate, tmp_path):
     train("--seed", 5)
     result = evaluate("--lora", run.checkpoint(), "--json")

@@ -359,6 +359,7 @@ def test_the_judges_trial_is_as_long_and_large_as_the_vendors_video(vendor, data
     assert (len(trial.images), trial.images[0].height, vendor.log) == (16, 480, [])
 
 
+@pytest.mark.thorough
 @one_vendor
 def test_eval_scores_a_hosted_model_and_says_why_a_task_has_no_video(
     cli, command, vendor, server, out

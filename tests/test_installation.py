@@ -27,6 +27,7 @@ def test_help_imports_nothing_heavy():
     assert not loaded & {"av", "numpy", "openai", "pydantic", "rich", "torch", "tyro"}
 
 
+@pytest.mark.thorough
 def test_no_command_loads_a_model_library_before_it_has_checked_its_input():
     def imports(names):
         return "; ".join(f"import labinstruct.cli.{name.replace(' ', '_')}" for name in names)
@@ -49,6 +50,7 @@ def test_an_unknown_command(cli):
     assert (cli("trian").status, cli().status) == (2, 2)
 
 
+@pytest.mark.thorough
 def test_the_wheel_without_extras_scores_and_says_what_training_needs(data, tmp_path):
     source = tmp_path / "source"
     shutil.copytree(ROOT / "labinstruct", source / "labinstruct")

@@ -316,6 +316,7 @@ def test_a_wrong_name_is_explained(ask, command, said):
     assert said in result.err
 
 
+@pytest.mark.thorough
 def test_a_run_stands_for_its_best_round_on_dev(cli, train, tmp_path):
     assert train("--train.rounds", 2).status == 0
     folder = tmp_path / "run"

@@ -151,6 +151,7 @@ def test_the_official_sources_have_81_addresses(official):
     assert sum(a.is_same(b) for a in addresses for b in addresses) == len(addresses) == 81
 
 
+@pytest.mark.thorough
 def test_the_override_marks_everything_that_is_made_from_the_run(cli, train, run, server, tmp_path):
     shutil.copy(photo(tmp_path, "test1_L1"), photo(tmp_path, "train1_L1"))
     assert "(contaminated" in train("--allow-leaks").out
@@ -195,6 +196,7 @@ def test_the_override_marks_nothing_where_nothing_leaks(check):
     assert "ontaminated" not in check("--allow-leaks").out
 
 
+@pytest.mark.thorough
 def test_a_leak_that_comes_to_light_stops_a_run_unless_it_began_unchecked(
     cli, train, run, tmp_path
 ):

@@ -19,6 +19,8 @@ from labinstruct.reward.judges.vlm import VisionLanguageModel
 from tests.support.data import write_video
 from tests.support.runs import Run
 
+pytestmark = pytest.mark.thorough
+
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 

@@ -26,6 +26,8 @@ from tests.support.processes import ON_CPU_AND_LOOPBACK, finish, free_port, star
 from tests.support.runs import Run, assert_same_training
 from tests.support.server import completion, error
 
+pytestmark = pytest.mark.thorough
+
 LAUNCH = Path(__file__).parents[1] / "launch"
 UNEQUAL = ["--rollout.tasks-per-step", 3, "--train.steps-per-round", 1]
 SHARD = ["--model.shard", "true"]

@@ -58,6 +58,7 @@ def test_a_run_with_cps_starts_at_ratio_one(train, run):
     assert "Lower it" in train("--rollout.noise", "cps", "--rollout.noise-level", 1.5).err
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", MODELS)
 def test_nft_raises_a_pixel_reward_in_every_family(tiny, name):
     family, task, params = tiny.load(name)
@@ -85,6 +86,7 @@ def test_nft_samples_with_the_lagging_adapter_and_an_average_video_moves_nothing
     assert not torch.equal(sample_group(nft, flow, 0, [1, 2])[0].latents, start.latents)
 
 
+@pytest.mark.thorough
 def test_tasks_whose_groups_disagree_are_drawn_more_often(train, run, server, tmp_path):
     server.respond = lambda r: arbitrary(r) if r.task == "m1_L1" else completion(reply())
     flags = ["--data.train", write_tasks(tmp_path / "many", "m", ["L1"] * 4)]
@@ -99,6 +101,7 @@ def test_tasks_whose_groups_disagree_are_drawn_more_often(train, run, server, tm
     assert (most, count > 6, len(others)) == ("m1_L1", True, 3)
 
 
+@pytest.mark.thorough
 def test_a_group_of_16_takes_198_passes_forward_and_2_backward(train, monkeypatch):
     monkeypatch.setattr("labinstruct.train.setup.preflight", lambda *_: None)
     forward, passes = WanTransformer3DModel.forward, Counter()
@@ -118,6 +121,7 @@ def test_a_group_of_16_takes_198_passes_forward_and_2_backward(train, monkeypatc
     assert passes == {"forward": 2 * (2 + 16 * 6) + 2, "backward": 2}
 
 
+@pytest.mark.thorough
 def test_a_task_is_encoded_once_even_across_a_restart(train, run, tmp_path, monkeypatch):
     monkeypatch.setattr("labinstruct.train.setup.preflight", lambda *_: None)
     encode, encoded = Wan.encode, []

@@ -315,6 +315,7 @@ def test_a_sample_of_one_level_says_nothing_of_both(cli, tmp_path):
     assert [view["estimate"] for view in found["models"]["wan"].values()] == [100, None, None]
 
 
+@pytest.mark.thorough
 def test_ratings_are_never_paired_with_other_videos(cli, train, run, study):
     train()
     with rating(f"{run.path}:1", "--out", study, "--rater", "a") as url:

@@ -6,6 +6,8 @@ from benchmarks.rehearsed_recipes import RECIPES, recipe_note, rehearse, table_r
 from labinstruct.train.recipe_file import load_recipe
 from tests.support.real_size import PIPELINES
 
+pytestmark = pytest.mark.thorough
+
 MANUAL = RECIPES.parent / "docs" / "real-size.md"
 
 

@@ -9,6 +9,8 @@ from tests.support.accelerator import FlopCount, counting_a_run
 from tests.support.data import write_tasks
 from tests.support.families import MODELS, TinyModels
 
+pytestmark = pytest.mark.thorough
+
 LARGE = ["--rollout.height", 256, "--rollout.width", 256]
 
 

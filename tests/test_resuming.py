@@ -20,6 +20,8 @@ from tests.support.processes import start
 from tests.support.runs import Run, arbitrary, assert_same_training, write_setup
 from tests.support.server import JudgeServer, completion
 
+pytestmark = pytest.mark.thorough
+
 PLACES = {
     "evaluation": (Wan, "generate"),
     "rollout": (WanFlow, "decode"),
@@ -54,6 +56,9 @@ def signal_at(place, call, number):
     Evaluator.submit = lambda *given: futures.append(submit(*given)) or futures[-1]
     enter, backgrounds = Background.__enter__, []
     Background.__enter__ = lambda background: backgrounds.append(background) or enter(background)
+    if place == "report":  # or the next step would have answers in flight
+        queue = Background.submit
+        Background.submit = lambda background, *call: queue(background, *call) or background.wait()
     setattr(owner, name, signalled)
 
 

@@ -23,6 +23,8 @@ from tests.support.sampling import (
     without_noise,
 )
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.fixture(scope="module")
 def unchecked(tmp_path_factory):

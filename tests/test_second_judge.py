@@ -11,6 +11,8 @@ from tests.support.data import reply
 from tests.support.runs import Run, arbitrary
 from tests.support.server import JudgeServer, completion, error
 
+pytestmark = pytest.mark.thorough
+
 KEY = "a-key-for-the-second-judge"
 
 

@@ -114,6 +114,7 @@ def test_the_simulated_judge_gives_no_score_to_real_questions(data, lab):
     assert "only the simulated lab's questions" in result.failures[0]
 
 
+@pytest.mark.thorough
 def test_the_demo_runs_from_end_to_end_on_a_barely_trained_model(cli, tmp_path, monkeypatch):
     def hurried(folder, seed, _):
         build_base_model(folder, seed, Effort(clips=16, vae_steps=2, transformer_steps=2))
@@ -131,6 +132,7 @@ def test_the_demo_runs_from_end_to_end_on_a_barely_trained_model(cli, tmp_path, 
     assert "holds the demo of seed 3" in cli("demo", *flags, "--seed", 4).err
 
 
+@pytest.mark.thorough
 def test_the_demos_recipe_learns_on_two_ranks(tmp_path):
     """Its first round, on the real base model. Most of the time goes into building that."""
     overrides = prepare_demo(tmp_path, 5, {})

@@ -5,7 +5,10 @@ import os
 import subprocess
 import sys
 
+import pytest
 from wandb.proto.wandb_internal_pb2 import Record
+
+pytestmark = pytest.mark.thorough
 
 HEADER, BLOCK = 7, 32768
 

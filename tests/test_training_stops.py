@@ -8,6 +8,8 @@ from tests.support.data import edit_json
 from tests.support.runs import Run, arbitrary, assert_same_training
 from tests.support.server import error
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.mark.parametrize("fault", [error(500, "out of memory"), error(401, "out of memory")])
 def test_a_judge_that_does_not_answer_stops_the_run_before_any_video(train, run, server, fault):

@@ -174,7 +174,10 @@ PIPELINES = {
         "text_encoder": ("Qwen3VLForConditionalGeneration", QWEN3_VL_32B),
         "transformer": ("MiniMaxH3Transformer3DModel", {}),
         "vae": ("AutoencoderKLMiniMaxH3", {}),
-        "audio_vae": ("AutoencoderKLMiniMaxH3Audio", {}),
+        "audio_vae": (
+            "AutoencoderKLMiniMaxH3Audio",
+            {"latents_mean": [0.0] * 32, "latents_std": [1.0] * 32},
+        ),
         "scheduler": ("MiniMaxH3Scheduler", {"shift": 12.0}),
         "audio_scheduler": ("MiniMaxH3Scheduler", {"shift": 3.0}),
     },

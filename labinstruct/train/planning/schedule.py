@@ -70,10 +70,10 @@ class Schedule:
             Job((), piece.batch_size * video_cost(video.frames_of(task)), piece.passes, piece)
             for task, piece in work
         ]
-        queues = [
+        queues: list[list[float]] = [
             [jobs[turn.item].item.duration for turn in queue]
             for queue in schedule(jobs, self.gpus, self.sharded)
         ]
         if self.sharded:
-            return sum(map(max, zip(*queues, strict=True)))
-        return max(map(sum, queues))
+            return sum(max(turn) for turn in zip(*queues, strict=True))
+        return max(sum(queue) for queue in queues)
