@@ -40,7 +40,7 @@ def test_a_run_without_a_dev_folder_trains_resumes_and_exports(
     cli, train, run, without_dev, tmp_path
 ):
     result = train()
-    assert (result.status, "4 tasks of data.train are held out as dev" in result.err) == (0, True)
+    assert (result.status, "leaves 16 tasks to train on" in result.err) == (0, True)
     dev = json.loads((run.path / "eval/round-0001/dev/scores.json").read_text())
     assert not dev["tasks"].keys() & {task.name for task in run.path.glob("rollouts/*/*/*/*")}
     assert CHOSEN not in result.out + result.err

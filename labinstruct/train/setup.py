@@ -126,7 +126,8 @@ def _announce(plan: Plan, world: TorchWorld, steps_taken: int) -> None:
     if (idle := world.size - groups * batches) > 0:
         logger.warning(f"{idle} processes get no video in an update. Raise rollout.tasks_per_step.")
     if not plan.recipe.data.dev:
-        logger.info(f"{len(plan.held_out['dev'])} tasks of data.train are held out as dev.")
+        left = len(plan.training_tasks)
+        logger.info(f"Dev is taken out of data.train, which leaves {left:,} tasks to train on.")
     if steps_taken:
         logger.info(f"Resuming after step {steps_taken}.")
 
