@@ -19,7 +19,7 @@ test-all: lint
 	$(PYTEST)
 
 test-slow: $(VENV)/.installed
-	$(PYTEST) -m slow
+	$(PYTEST) --dist worksteal -m slow
 
 test-gpu: $(VENV)/.installed
 	$(BIN)/pytest tests/gpu --durations=0 -k 'not shrunk'

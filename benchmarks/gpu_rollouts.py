@@ -196,7 +196,7 @@ def _speed_row(name: str, watch: Stopwatch, stock: Stopwatch) -> str:
 
 
 def _row(name: str, watch: Stopwatch, work: Work) -> str:
-    seconds = 3600 * Hardware().hours(work.flops.sum())
+    seconds = 3600 * Hardware().hours(work.flops)
     gigabytes = max(work.peak_bytes, work.vae_peak_bytes) / 1e9
     measured = f"{watch.gigabytes[name]:.1f}" if name in watch.gigabytes else "-"
     return f"{name:<12}{watch.seconds[name]:>10.1f}{seconds:>11.1f}{measured:>10}{gigabytes:>11.1f}"

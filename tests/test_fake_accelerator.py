@@ -11,6 +11,8 @@ from labinstruct.train.planning.accelerator import DEVICE, FakeAccelerator, Need
 from tests.support.accelerator import on_fake_accelerator
 from tests.support.families import MODELS, USERS_FAMILIES, TinyModels
 
+pytestmark = pytest.mark.thorough
+
 SMALL = (
     "--train.steps-per-round 1 --rollout.tasks-per-step 1 --rollout.group-size 2 --eval.limit 1 "
     "--rollout.steps 2 --eval.steps 2 --data.level L1 --model.gradient-checkpointing true"
@@ -111,8 +113,6 @@ def test_it_leaves_torch_as_it_was():
     script = """
 import torch
 from labinstruct.train.planning.accelerator import FakeAccelerator
-
-pytestmark = pytest.mark.thorough
 
 with FakeAccelerator(), torch.device("meta"):
     torch.ones(1)

@@ -27,7 +27,7 @@ def write_program(folder, name, body):
     (folder / name).chmod(0o755)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_node_sh_starts_behind_a_proxy_and_keeps_the_answers_in_flight_at_slurms_notice(
     recipe, run, server, tmp_path
 ):

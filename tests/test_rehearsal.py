@@ -80,6 +80,7 @@ def test_hours_follow_from_the_flops_and_the_gpus(rehearse, tmp_path):
     assert many["gpu_hours"] == two["gpu_hours"]
 
 
+@pytest.mark.slow
 def test_sharding_saves_memory_and_makes_every_turn_as_long_as_its_longest_job(rehearse, tiny):
     mixed = ["--model.path", tiny.folder("ltx-deep"), "--gpus", 2, "--rollout.tasks-per-step", 6]
     mixed += ["--rollout.steps", 2, "--rollout.window-size", 1, "--eval.limit", 1]

@@ -132,7 +132,7 @@ def test_the_demo_runs_from_end_to_end_on_a_barely_trained_model(cli, tmp_path, 
     assert "holds the demo of seed 3" in cli("demo", *flags, "--seed", 4).err
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_the_demos_recipe_learns_on_two_ranks(tmp_path):
     """Its first round, on the real base model. Most of the time goes into building that."""
     overrides = prepare_demo(tmp_path, 5, {})
