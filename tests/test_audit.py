@@ -27,6 +27,7 @@ def audit(cli, dev, out, server):
     return run
 
 
+@pytest.mark.thorough
 def test_the_simulated_judge_passes(audit, out):
     result = audit("--limit", 20, model="sim")
     assert (result.status, result.json["passed"], result.json["clips"]) == (0, True, 20)
@@ -48,6 +49,7 @@ def test_a_judge_with_one_answer_fails(audit, server, verdict, originals):
     assert result.json["originals"]["overall"] == originals
 
 
+@pytest.mark.thorough
 def test_the_report_plays_the_clips_that_fooled_the_judge(audit, out, page):
     found = audit("--limit", 4, model="sim-lenient").json
     assert (found["controls"]["frozen"]["caught"], found["controls"]["scene_cut"]["caught"]) == (

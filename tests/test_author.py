@@ -86,6 +86,7 @@ def test_each_stage_is_shown_what_it_may_know_and_no_more(author, server, lab):
         assert sum(instruction in request.text for instruction in instructions) == 1
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("stage", "spoil", "told"),
     [

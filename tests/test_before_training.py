@@ -156,6 +156,7 @@ def test_a_smoke_run_whose_rollouts_are_all_unjudged_projects_nothing(train, ser
     assert "No rollout got a reward" in result.err
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("too_large", "message"),
     [
@@ -229,6 +230,7 @@ def test_a_size_that_the_maker_does_not_support_is_warned_of(tmp_path, data):
     assert "832 x 448, but the model's maker supports only 1280 x 704" in warning
 
 
+@pytest.mark.thorough
 def test_an_instruction_that_the_text_encoder_would_cut_is_warned_of(train, cli, recipe, tiny_wan):
     assert "will not see the end" not in train("--dry-run").out
     spec = recipe.parent / "test/specs/test2_L2_spec.json"
@@ -239,6 +241,7 @@ def test_an_instruction_that_the_text_encoder_would_cut_is_warned_of(train, cli,
     assert warning in cli("generate", "--model", tiny_wan(), *places).err
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("start", "size"), [(0, 1), (0, 2), (1, 2), (2, 2), (3, 1)])
 def test_an_expert_is_warned_of_exactly_if_it_does_not_learn(train, run, tiny_wan, start, size):
     window = ["--rollout.window-start", start, "--rollout.window-size", size, "--rollout.shift", 5]

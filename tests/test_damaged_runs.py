@@ -88,6 +88,7 @@ def test_a_checkpoint_of_another_run_is_refused(train, run, tmp_path):
     assert "saved by another run" in train().err
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("round_", [0, 1, 2])
 def test_a_lost_evaluation_is_named_and_made_again(train, export, run, original, round_):
     shutil.rmtree(run.path / f"eval/round-{round_:04}")

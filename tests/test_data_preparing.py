@@ -58,6 +58,7 @@ def test_sources_are_listed_until_collected_and_cut_as_they_come(run, data):
     assert run("prepare").json == {"new": NAMES[1:8:6], "failed": {}, "without_first_frame": []}
 
 
+@pytest.mark.thorough
 @needs_ffmpeg
 @pytest.mark.parametrize(
     ("suffix", "options"),

@@ -54,6 +54,7 @@ def test_tasks_of_one_source_cannot_be_divided(train, without_dev, tmp_path):
     assert (result.status, "one source video" in result.err) == (2, True)
 
 
+@pytest.mark.thorough
 def test_every_result_says_when_dev_overlaps_test(cli, train, run, tiny_wan, server, tmp_path):
     [photo, _], [copy, _] = (sorted(tmp_path.glob(f"{s}/first_frames/*")) for s in ("test", "dev"))
     shutil.copyfile(photo, copy)

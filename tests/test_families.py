@@ -82,6 +82,7 @@ def test_without_noise_the_sampler_equals_the_diffusers_pipeline(tiny, name, set
     assert equal_but_for_rounding(ours, theirs)
 
 
+@pytest.mark.thorough
 @every_model
 def test_each_setting_changes_the_video(tiny, name):
     family, task, params = tiny.load(name, steps=3, **steered(name))
@@ -128,6 +129,7 @@ def test_the_soundtrack_gets_no_noise_and_is_replayed_as_it_was(tiny, name):
         assert torch.equal(log_prob, second.log_prob) is replays
 
 
+@pytest.mark.thorough
 @every_model
 def test_a_flow_is_the_same_after_other_work(tiny, name):
     family, task, params = tiny.load(name)

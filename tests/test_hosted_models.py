@@ -252,6 +252,7 @@ def test_a_service_that_returns_nothing_is_not_paid_for_every_task(generate, ven
     assert (generate("--data", data).status, len(vendor.jobs)) == (1, 6)
 
 
+@pytest.mark.thorough
 @one_vendor
 @pytest.mark.parametrize(
     ("stop", "during", "status"),

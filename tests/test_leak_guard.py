@@ -73,6 +73,7 @@ def test_one_bench_with_another_object_on_it_is_a_warning(check, tmp_path):
     assert "much the same view as a test task: 1, such as train1_L1 and test1_L1" in result.out
 
 
+@pytest.mark.thorough
 def test_a_near_instruction_on_another_bench_is_a_warning(train, tmp_path):
     spec(tmp_path, "test1_L1", prompt_for_gen=LONG)
     spec(tmp_path, "test2_L2", prompt_for_gen="Light the burner.")

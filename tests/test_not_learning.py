@@ -61,10 +61,12 @@ def test_groups_that_all_tie_are_reported_in_the_terminal_and_the_report(train, 
         assert re.search(r"No learning signal.*Raise rollout\.noise_level", text)
 
 
+@pytest.mark.thorough
 def test_a_tiny_learning_rate_is_reported(train):
     assert "The adapter is not moving" in train("--train.learning-rate", 1e-9).err
 
 
+@pytest.mark.thorough
 def test_a_fall_on_dev_is_reported_in_its_round(train, run, server):
     def worse_after_training(request):
         if not request.task.startswith("dev"):

@@ -14,6 +14,7 @@ from labinstruct.train import train as train_from_python
 from labinstruct.train.objectives import OBJECTIVES
 
 
+@pytest.mark.thorough
 def test_both_return_what_their_folders_hold_inside_an_event_loop(
     recipe, run, server, tiny_wan, tmp_path
 ):
@@ -44,6 +45,7 @@ def test_bad_arguments_raise_input_errors(recipe, run, data, tiny_wan):
         evaluate(model=tiny_wan(), data=data, judge=ApiJudge, out=run.path)
 
 
+@pytest.mark.thorough
 def test_the_learning_rate_warms_up_and_only_the_targets_are_adapted(train, run):
     flags = ["--train.steps-per-round", 3, "--train.warmup-steps", 2]
     assert train(*flags, "--lora.target-modules", "to_q, to_v").status == 0

@@ -69,6 +69,7 @@ def test_it_serves_its_own_videos_and_takes_answers_from_its_own_page(flags, stu
     assert answers(study) == []
 
 
+@pytest.mark.thorough
 def test_several_raters_are_read_like_any_verdicts(cli, flags, study, data):
     with rating(*flags, "--rater", "a") as first, rating(*flags, "--rater", "b") as second:
         assert "already rating" in cli("rate", *flags, "--rater", "a").err
@@ -92,6 +93,7 @@ def test_several_raters_are_read_like_any_verdicts(cli, flags, study, data):
     )
 
 
+@pytest.mark.thorough
 def test_a_study_keeps_its_videos(cli, flags, study, tmp_path):
     def listed(*more):
         with rating(*flags, "--rater", "a", *more):

@@ -153,6 +153,7 @@ def test_frames_step_one_by_one_and_questions_come_in_chinese(data, videos, tmp_
         assert page.title() != "run"
 
 
+@pytest.mark.thorough
 def test_a_failed_correction_is_never_called_saved(study, page):
     rate_all(study.url)
     study.open(page)

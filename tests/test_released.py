@@ -209,6 +209,7 @@ def test_a_run_exports_and_reports(released, name, objective):
     assert "eval/round-0001/test/videos/test1_L1/video.mp4" in page
 
 
+@pytest.mark.thorough
 def test_a_contaminated_run_resumes_without_the_flag_and_stays_marked(released):
     released("train runs/leaky/recipe.toml --out runs/leaky --train.rounds 2")
     assert Path("runs/leaky/checkpoints/round-0002/CONTAMINATED.txt").exists()
@@ -231,6 +232,7 @@ def test_results_give_the_released_keys_and_figures(released):
         assert_same_figures(released(command, "--json").json, stored, command)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("result", "other", "marks"),
     [
@@ -378,6 +380,7 @@ def test_eval_accepts_the_values_of_its_released_flags(released):
     assert released("eval", *arguments_of(local)).json["requests"] > 0
 
 
+@pytest.mark.thorough
 def test_every_recipe_key_keeps_its_value_in_a_file_and_as_a_flag(released, fill_in):
     keys = json.loads(fill_in(json.dumps(INTERFACE["recipe_keys"])))
     Path("full.toml").write_text("\n".join(f"{k} = {json.dumps(v)}" for k, v in keys.items()))
@@ -405,6 +408,7 @@ def test_the_released_recipes_load(released, cli, server):
         assert re.search(rf"lora\.rank\D+2\D+{rank}\b", result.err)
 
 
+@pytest.mark.thorough
 def test_dry_runs_have_the_released_keys(released):
     for command, stored in OUTPUTS["dry_runs"].items():
         assert key_paths(stored) - key_paths(released(command, "--json").json) == set(), command

@@ -82,6 +82,7 @@ def shown_tasks(page):
     return list(map(NAMES.index, page.locator("article:not([hidden]) h3").all_text_contents()))
 
 
+@pytest.mark.thorough
 def test_tasks_are_filtered_by_level_dimension_and_outcome(report, page):
     errors = []
     page.on("pageerror", errors.append)
@@ -110,6 +111,7 @@ def test_tasks_are_filtered_by_level_dimension_and_outcome(report, page):
     assert errors == []
 
 
+@pytest.mark.thorough
 def test_a_filter_leads_to_its_first_match_and_a_link_keeps_filter_and_task(report, page):
     page.set_viewport_size(LAPTOP)
     page.goto(report().as_uri())

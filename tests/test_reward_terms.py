@@ -91,6 +91,7 @@ def test_terms_are_summed_logged_and_named_on_the_card(cli, train, run, with_ter
     assert str(tmp_path) not in card
 
 
+@pytest.mark.thorough
 def test_a_failing_term_takes_its_rollout_out_of_the_group(train, run, with_terms):
     with_terms.write_text(
         "calls = []\n"

@@ -61,6 +61,7 @@ def test_the_training_reward_is_the_leaderboards_score(cli, train, run, recipe, 
     assert 100 * run.steps[0]["train/reward"] == pytest.approx(np.mean(overalls))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("variant", [*VARIANTS, "unipc"])
 def test_the_ratio_is_one_and_the_adapter_loads_with_stock_diffusers(
     train, run, recipe, tiny_wan, variant
@@ -104,6 +105,7 @@ def test_bfloat16_weights_get_a_float32_adapter(train, run):
     assert [row["train/fresh_ratio_error"] for row in run.steps] == [0, 0]
 
 
+@pytest.mark.thorough
 def test_training_moves_the_videos_towards_what_the_judge_likes(train, server, tmp_path):
     """Two judges with opposite tastes pull the same model apart."""
 
@@ -129,6 +131,7 @@ def test_training_moves_the_videos_towards_what_the_judge_likes(train, server, t
     assert final_redness(-1) < -0.5
 
 
+@pytest.mark.thorough
 def test_the_kl_term_holds_the_model_near_its_base(train, tmp_path):
     def final_kl(weight):
         run = Run(tmp_path / str(weight))
@@ -144,6 +147,7 @@ def test_one_level_and_fewer_kept_rollouts(train, run):
     assert "test/L1/overall" in run.evaluations[-1]
 
 
+@pytest.mark.thorough
 def test_a_run_starts_where_an_adapter_left_off(train, run, tmp_path):
     train()
     second = Run(tmp_path / "second")
@@ -158,6 +162,7 @@ def test_a_run_starts_where_an_adapter_left_off(train, run, tmp_path):
     assert began == ended
 
 
+@pytest.mark.thorough
 def test_ties_at_zero_teach_nothing_without_the_dense_term(train, run, server, tmp_path):
     def all_zero(request):
         _, document = arbitrary(request)

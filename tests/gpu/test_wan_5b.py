@@ -53,6 +53,7 @@ def test_the_real_size_is_that_of_the_release():
     assert sizes["transformer"] == pytest.approx(5.0e9, rel=0.01)
 
 
+@pytest.mark.thorough
 def test_a_step_starts_at_ratio_one_and_trains_a_float32_adapter(wan, train, run):
     videos = [
         f"--{t}.{key}={value}" for t in ("rollout", "eval") for key, value in wan.video.items()
