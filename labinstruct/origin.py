@@ -70,6 +70,10 @@ def read_meta(video: Path) -> dict[str, Any] | None:
     return None
 
 
+def was_replaced(video: Path, meta: Mapping[str, Any]) -> bool:
+    return meta.get("video") not in (None, sampled_digest(video))
+
+
 def maker_in(meta: Mapping[str, Any]) -> Maker:
     return {key: value for key, value in meta.items() if key not in PER_VIDEO and value is not None}
 

@@ -32,7 +32,7 @@ def with_absolute_file(path: str, start: Path) -> str:
 def without_folder(path: str) -> str:
     """Return the form that results record, which stays the same when the file is moved."""
     source, name = _split(path)
-    return f"{Path(source).name}:{name}" if source else path
+    return f"{Path(source).name}:{name}" if source and is_import_path(path) else path
 
 
 def load_object(path: str, key: str) -> Any:

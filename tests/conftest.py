@@ -105,6 +105,14 @@ def tiny_wan(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    """A tiny real pipeline of each family."""
+    from tests.support.families import TinyModels
+
+    return TinyModels(tmp_path_factory.mktemp("families"))
+
+
 @pytest.fixture
 def recipe(tmp_path, tiny_wan, server):
     from tests.support.runs import arbitrary, write_setup

@@ -13,7 +13,7 @@ from labinstruct.models import registry
 from labinstruct.models.families import wan
 from labinstruct.models.settings import GenerationSettings
 from tests.support.data import edit_json
-from tests.support.families import MODELS, TinyModels
+from tests.support.families import MODELS
 from tests.support.hub import serve_hub
 from tests.support.runs import Run, assert_same_training
 
@@ -23,11 +23,6 @@ MARK = "Not the vendor's negative prompt: not comparable with the paper."
 TEXT = "静态 blue, empty"
 FIRST, SECOND = "1" * 40, "2" * 40
 SHORT = ["--train.steps-per-round", 1, "--rollout.tasks-per-step", 1, "--eval.limit", 1]
-
-
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    return TinyModels(tmp_path_factory.mktemp("families"))
 
 
 @pytest.fixture

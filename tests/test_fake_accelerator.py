@@ -9,7 +9,7 @@ import torch
 from labinstruct.models.families import wan
 from labinstruct.train.planning.accelerator import DEVICE, FakeAccelerator, NeedsValues
 from tests.support.accelerator import on_fake_accelerator
-from tests.support.families import MODELS, USERS_FAMILIES, TinyModels
+from tests.support.families import MODELS, USERS_FAMILIES
 
 pytestmark = pytest.mark.thorough
 
@@ -17,11 +17,6 @@ SMALL = (
     "--train.steps-per-round 1 --rollout.tasks-per-step 1 --rollout.group-size 2 --eval.limit 1 "
     "--rollout.steps 2 --eval.steps 2 --data.level L1 --model.gradient-checkpointing true"
 )
-
-
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    return TinyModels(tmp_path_factory.mktemp("families"))
 
 
 @pytest.fixture

@@ -30,11 +30,6 @@ NAMES = [*MODELS, *USERS_FAMILIES]
 every_model = pytest.mark.parametrize("name", NAMES)
 
 
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    return TinyModels(tmp_path_factory.mktemp("families"))
-
-
 @pytest.fixture
 def clips(monkeypatch):
     """What went into each MP4 file, by the file's content: encoding loses detail."""

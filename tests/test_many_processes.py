@@ -21,7 +21,6 @@ from labinstruct.models.placement import networks
 from labinstruct.train.policy import Policy
 from labinstruct.train.update import Updater
 from tests.support.data import reply, write_tasks
-from tests.support.families import TinyModels
 from tests.support.processes import ON_CPU_AND_LOOPBACK, finish, free_port, start_ranks
 from tests.support.runs import Run, assert_same_training
 from tests.support.server import completion, error
@@ -31,11 +30,6 @@ pytestmark = pytest.mark.thorough
 LAUNCH = Path(__file__).parents[1] / "launch"
 UNEQUAL = ["--rollout.tasks-per-step", 3, "--train.steps-per-round", 1]
 SHARD = ["--model.shard", "true"]
-
-
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    return TinyModels(tmp_path_factory.mktemp("families"))
 
 
 @pytest.fixture

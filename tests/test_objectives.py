@@ -14,7 +14,7 @@ from labinstruct.models.lora import Lora
 from labinstruct.train.objectives.grpo import cps_step
 from labinstruct.train.objectives.nft import Nft, NftSettings
 from tests.support.data import reply, write_tasks
-from tests.support.families import MODELS, TinyModels
+from tests.support.families import MODELS
 from tests.support.runs import Run, arbitrary, assert_same_training
 from tests.support.sampling import (
     flow_of,
@@ -23,11 +23,6 @@ from tests.support.sampling import (
     sample_group,
 )
 from tests.support.server import completion
-
-
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    return TinyModels(tmp_path_factory.mktemp("families"))
 
 
 class KnownFlow:

@@ -19,14 +19,9 @@ from labinstruct.models.pipeline_generator import PipelineGenerator
 from labinstruct.models.registry import Model
 from labinstruct.models.usage import usage_of_unrecorded_run
 from labinstruct.video.clip import Clip
-from tests.support.families import EXAMPLE, MODELS, TinyModels
+from tests.support.families import EXAMPLE, MODELS
 
 SOURCE = Path(EXAMPLE.rpartition(":")[0]).read_text()
-
-
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    return TinyModels(tmp_path_factory.mktemp("families"))
 
 
 @pytest.fixture

@@ -7,16 +7,11 @@ import pytest
 
 from tests.support.accelerator import FlopCount, counting_a_run
 from tests.support.data import write_tasks
-from tests.support.families import MODELS, TinyModels
+from tests.support.families import MODELS
 
 pytestmark = pytest.mark.thorough
 
 LARGE = ["--rollout.height", 256, "--rollout.width", 256]
-
-
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    return TinyModels(tmp_path_factory.mktemp("families"))
 
 
 @pytest.fixture

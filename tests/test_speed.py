@@ -17,17 +17,12 @@ from labinstruct.models.loading import PLAIN, load_family
 from labinstruct.models.lora import Lora, load_adapter
 from labinstruct.models.speed import store_in_float8
 from labinstruct.train.planning.accelerator import DEVICE, FakeAccelerator
-from tests.support.families import MODELS, USERS_FAMILIES, TinyModels
+from tests.support.families import MODELS, USERS_FAMILIES
 from tests.support.runs import Run
 from tests.support.sampling import CPU, flow_of
 
 aten = torch.ops.aten
 BRIEF = ["--train.steps-per-round", 1, "--eval.limit", 1]
-
-
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    return TinyModels(tmp_path_factory.mktemp("families"))
 
 
 @pytest.fixture

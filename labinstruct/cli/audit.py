@@ -8,7 +8,7 @@ from labinstruct.audit.run import AuditRun
 from labinstruct.cli.flags import LevelFlag, flags_for, judge_settings
 from labinstruct.cli.printing import OutputFlags, list_unjudged, print_usage
 from labinstruct.errors import InputError
-from labinstruct.eval.report.pages import PageKind, PageOrigin, refuse_other_page
+from labinstruct.eval.report.pages import REPORT, PageKind, PageOrigin, refuse_other_page
 from labinstruct.files import locked, require_writable, write_json
 from labinstruct.plugins import without_folder
 from labinstruct.reward.judges.settings import JudgeSettings
@@ -41,7 +41,7 @@ def run(
     name = without_folder(settings.model) if settings.kind == "custom" else settings.model
     with locked(out):
         audit.refuse_other_judges(settings.identity())
-        refuse_other_page(page := out / "report.html", PageOrigin(kind=PageKind.AUDIT))
+        refuse_other_page(page := out / REPORT, PageOrigin(kind=PageKind.AUDIT))
         require_writable(out)
         with settings.evaluator(settings.open(), out) as evaluator:
             results = AuditResults(audit.run(evaluator))

@@ -16,6 +16,7 @@ from labinstruct.cli.printing import OutputFlags, list_unjudged, print_either, p
 from labinstruct.distributed.world import is_main_process
 from labinstruct.errors import InputError
 from labinstruct.eval.evaluation import Evaluation
+from labinstruct.eval.report.pages import REPORT
 from labinstruct.eval.report.score_tables import scores_document
 from labinstruct.eval.run import EvalOptions, evaluate, title_of
 from labinstruct.liveness import HANG_TIMEOUT
@@ -83,5 +84,5 @@ def run(
         return 0
     output.show(scores_document(Evaluation.saved_in(out).scoreboard(), title_of(model, lora)))
     print_usage(options.judge, out)
-    logger.info(f"Report: {out / 'report.html'}")
+    logger.info(f"Report: {out / REPORT}")
     return list_unjudged(scores.unjudged)

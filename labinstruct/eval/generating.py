@@ -26,7 +26,7 @@ from labinstruct.models.base import (
     ResumeInfo,
     VideoRequest,
 )
-from labinstruct.origin import META, differences, maker_in, read_meta
+from labinstruct.origin import META, differences, maker_in, read_meta, was_replaced
 from labinstruct.progress import track
 from labinstruct.reward.verdicts import Failure
 from labinstruct.seeds import derive_seed
@@ -148,21 +148,22 @@ def refuse_other_videos(
 
     Keeping it would mix two models in one score, and replacing it would destroy the user's work.
     """
-    by_id = {task.id: task for task in tasks}
-    for video in sorted(folder.glob("*/video.mp4")) if tasks else ():
+    if not tasks or not (videos := sorted(folder.glob("*/video.mp4"))):
+        return
+    by_id, maker = {task.id: task for task in tasks}, maker_in(generator.provenance(tasks[0]))
+    for video in videos:
         if (found := read_meta(video)) is None:
             raise InputError(
                 f"{video.parent} holds a video from another tool. Choose another --out."
             )
         check_format(video.with_name(META), found["format"], FORMAT)
-        if found.get("video") not in (None, sampled_digest(video)):
+        if was_replaced(video, found):
             raise InputError(
                 f"{video} was replaced after it was generated. Remove it, or choose another --out."
             )
         if task := by_id.get(video.parent.name):
             expected = _expected(generator, task, seed)
         else:
-            maker = maker_in(generator.provenance(tasks[0]))
             expected = dict.fromkeys(maker_in(found)) | maker | {"seed": seed}
         if changed := differences(found, expected):
             raise InputError(

@@ -156,7 +156,7 @@ def evaluate(
         if world.is_main:
             whole.save(board)
             entry = Entry("With the adapter" if lora else "Base model", board, whole.videos)
-            write_report(out / "report.html", title_of(str(model), adapter), [entry])
+            write_report(out / REPORT, title_of(str(model), adapter), [entry])
     del generator, opened, evaluator
     gc.collect()  # in a notebook, the next call needs the GPU's memory
     return Scores.of(board, out)

@@ -22,7 +22,7 @@ from labinstruct.models.hub import is_folder
 from labinstruct.models.registry import full_name
 from labinstruct.models.settings import GenerationSettings
 from labinstruct.models.usage import usage_of_unrecorded_run
-from labinstruct.plugins import is_import_path, without_folder
+from labinstruct.plugins import without_folder
 from labinstruct.progress import printable_lines
 from labinstruct.runs.folder import (
     FINAL,
@@ -143,14 +143,10 @@ def _published_recipe(recipe: dict[str, Any], objective: str) -> dict[str, Any]:
     shown = {table: recipe[table] for table in (*SHOWN_TABLES, objective)}
     shown["judge"] = {key: recipe["judge"].get(key) for key in SHOWN_JUDGE_KEYS}
     if not recipe["judge"].get("base_url"):
-        shown["judge"]["model"] = _without_folder(recipe["judge"]["model"])
+        shown["judge"]["model"] = without_folder(recipe["judge"]["model"])
     for term in shown["reward"].get("terms", ()):
-        term["function"] = _without_folder(term["function"])
+        term["function"] = without_folder(term["function"])
     return {table: _without_nulls(value) for table, value in shown.items()}
-
-
-def _without_folder(name: str) -> str:
-    return without_folder(name) if is_import_path(name) else name
 
 
 def _without_nulls(value: Any) -> Any:

@@ -16,8 +16,8 @@ from labinstruct.eval.evaluation import MANIFEST, SCORES, Evaluation
 from labinstruct.eval.generating import video_path, why_no_video
 from labinstruct.eval.judging import verdict_file
 from labinstruct.eval.samples import sample_seed
-from labinstruct.files import sampled_digest, staged
-from labinstruct.origin import META, differences, maker_in, read_meta
+from labinstruct.files import staged
+from labinstruct.origin import META, differences, maker_in, read_meta, was_replaced
 from labinstruct.runs.folder import FINAL, RunFolder
 from labinstruct.train.plan import Plan
 
@@ -119,7 +119,7 @@ def _video_mismatches(plan: Plan, split: str, theirs: Evaluation) -> Iterator[st
                 yield f"{video} is missing"
             elif not (meta := read_meta(video)):
                 yield f"{video} comes from another tool"
-            elif meta.get("video") not in (None, sampled_digest(video)):
+            elif was_replaced(video, meta):
                 yield f"{video} was replaced after it was generated"
             else:
                 wanted = dict.fromkeys(maker_in(meta)) | generator.provenance(task) | {"seed": seed}

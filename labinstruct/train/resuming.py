@@ -7,7 +7,7 @@ from typing import Any
 from labinstruct.errors import InputError
 from labinstruct.files import write_json
 from labinstruct.llm.usage import Limits
-from labinstruct.plugins import is_import_path, without_folder
+from labinstruct.plugins import without_folder
 from labinstruct.runs.folder import (
     FINAL,
     RunRecord,
@@ -172,6 +172,6 @@ def _changed_inputs(plan: Plan, record: RunRecord) -> list[str]:
 def _by_key(recipe: Recipe) -> dict[str, Any]:
     values = flatten(recipe.model_dump(mode="json", exclude={"reward": {"terms"}}))
     for key in IMPORT_PATHS:  # the code is among the inputs, so its file may move
-        if values.get(key) and is_import_path(values[key]) and ".py:" in values[key]:
+        if values.get(key) and ".py:" in values[key]:
             values[key] = without_folder(values[key])
     return values
