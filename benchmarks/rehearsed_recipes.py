@@ -17,7 +17,8 @@ RECIPES = Path(__file__).parents[1] / "recipes"
 NODE = Hardware(gpus=6)  # what a node of eight has left beside a judge on two
 MODELS = {name: name for name in PIPELINES} | {
     "wan2.1-i2v-14b-lightx2v": "wan2.1-i2v-14b",
-    "first-run": "wan2.2-ti2v-5b",
+    "wan2.2-i2v-a14b-4step": "wan2.2-i2v-a14b",
+    "first-run": "wan2.2-i2v-a14b",
 }
 """The architecture of each recipe that can be rehearsed."""
 
@@ -25,6 +26,7 @@ MODELS = {name: name for name in PIPELINES} | {
 def rehearse(name: str, scratch: Path, hardware: Hardware = NODE) -> Projection:
     """With the benchmark's mix, whatever data lies in the checkout."""
     keys = {f"data.{split}": str(scratch / split) for split in ("train", "dev", "test")}
+    keys["model.frozen_lora"] = ""  # once merged, it changes neither the memory nor the FLOPs
     keys["model.path"] = str(write_configuration(scratch / "model", MODELS[name]))
     recipe = load_recipe(RECIPES / f"{name}.toml", keys)
     plan = plan_with(Assumptions(scratch), recipe, scratch / "run", allow_leaks=False)

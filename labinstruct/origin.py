@@ -22,7 +22,7 @@ META = "meta.json"
 # The keys of meta.json that differ between the videos of one maker.
 PER_VIDEO = (
     *("format", "video", "caveats", "seed", "task_seed", "instruction", "first_frame"),
-    *("height", "width", "frames", "seconds"),
+    *("height", "width", "frames", "seconds", "renames_loras"),
 )
 
 Maker: TypeAlias = dict[str, Any]

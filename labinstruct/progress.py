@@ -1,6 +1,7 @@
 """Progress and log messages go to standard error, so that standard output holds only results."""
 
 import logging
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
@@ -60,6 +61,7 @@ def printable_lines(text: str) -> str:
 
 def track(items: Iterable[T], description: str, total: int | None = None) -> Iterable[T]:
     """Show a progress bar on a terminal, and nothing in a log file."""
+    is_shown = console.is_terminal and os.environ.get("RANK", "0") == "0"
     return rich.progress.track(
-        items, description, total, console=console, transient=True, disable=not console.is_terminal
+        items, description, total, console=console, transient=True, disable=not is_shown
     )

@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
-# Two nodes, each with its own judge as in node.sh. From the checkout, with RUN on a shared disk:
+# Two nodes, each with its own judge. With RUN on a shared disk:
 #   sbatch launch/slurm.sbatch RECIPE --out RUN [FLAGS]
 # After a time-out or a pre-emption, the same command resumes.
 #
 # Slurm gives its notice to every process, and SIGTERM would end the judge with answers in flight.
-# All but node.sh ignore SIGURG, and it then stops the trainer first.
+# All but the command itself ignore SIGURG, and it then stops the workers first.
 #SBATCH --signal=URG@300
 #SBATCH --job-name=labinstruct
 #SBATCH --nodes=2
@@ -16,13 +16,14 @@
 #SBATCH --requeue
 set -euo pipefail
 
-# One dry run divides the GPUs for all nodes, so that each has as many training processes.
-split=$(launch/node.sh --show-gpus "$@")
-export $split
+# gloo uses the interface of the host's name. If the nodes cannot reach each other there, name another:
+# export GLOO_SOCKET_IFNAME=ib0
 
+# torch's launcher takes each of its flags from such a variable.
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
+export PET_NNODES=$SLURM_JOB_NUM_NODES PET_RDZV_BACKEND=c10d PET_RDZV_ID=$SLURM_JOB_ID
+export PET_RDZV_ENDPOINT=$first_node:${RENDEZVOUS_PORT:-29500}
 # A node joins once its judge is up, which may be long after another's if it downloads the weights.
-export RENDEZVOUS="--nnodes $SLURM_JOB_NUM_NODES --rdzv-backend c10d --rdzv-id $SLURM_JOB_ID \
---rdzv-endpoint $first_node:29500 --rdzv-conf join_timeout=3600,read_timeout=3600"
+export PET_RDZV_CONF=join_timeout=3600,read_timeout=3600
 # Once one node has ended, the others get as long as the notice to save their work.
-srun --kill-on-bad-exit=0 --wait=300 launch/node.sh "$@"
+srun --kill-on-bad-exit=0 --wait=300 labinstruct train "$@"

@@ -10,7 +10,9 @@ import pytest
 from hypothesis import settings
 
 from labinstruct.cli import main
+from labinstruct.github import MIRROR
 from tests.support.data import TASKS, write_tasks, write_video
+from tests.support.hub import serve_files
 from tests.support.server import JudgeServer
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", OMP_NUM_THREADS="1")
@@ -34,6 +36,23 @@ def user_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(platformdirs, "user_cache_path", lambda name: folder / name)
         yield folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def github_on_loopback():
+    with serve_files({}) as url, pytest.MonkeyPatch.context() as patch:
+        patch.setenv(MIRROR, url)
+        yield
+
+
+@pytest.fixture
+def github(monkeypatch, tmp_path):
+    """The files of a GitHub on loopback, by path. Nothing is cached from it yet."""
+    files = {}
+    with serve_files(files) as url:
+        monkeypatch.setenv(MIRROR, url)
+        monkeypatch.setattr(platformdirs, "user_cache_path", lambda name: tmp_path / "cache" / name)
+        yield files
 
 
 @dataclass

@@ -12,7 +12,8 @@ from labinstruct import InputError
 from labinstruct.benchmark.contamination import mark, reasons_in
 from labinstruct.files import digest
 from labinstruct.models.adapter_files import WEIGHTS, adapter_fingerprint, rank_and_alpha
-from labinstruct.models.lora import Lora, load_adapter
+from labinstruct.models.lora import Lora
+from labinstruct.models.saved_lora import load_adapter
 from tests.support.data import write_json
 from tests.support.pipelines import transformer
 
@@ -86,6 +87,8 @@ FORMS = {
     "ComfyUI": ({"form": "diffusion_model.{theirs}", "name": "my lora.safetensors"}, 1),
     "ComfyUI with a config": ({"form": "diffusion_model.{theirs}", "config": CONFIG}, 4),
     "ComfyUI with alphas": ({"form": "diffusion_model.{theirs}", **KOHYA}, 4),
+    "diffusers' names with alphas": ({"alphas": ALPHA}, 4),
+    "DiffSynth": ({"form": "{theirs}", "parts": "lora_A.default lora_B.default"}, 1),
     "kohya": ({"form": "lora_unet_{flat}", **KOHYA}, 4),
     "kohya with a config": ({"form": "lora_unet_{flat}", "config": CONFIG, **KOHYA}, 4),
 }
@@ -157,7 +160,7 @@ def test_the_fingerprint_of_a_checkpoint_is_the_one_that_results_store(tmp_path)
         ({"form": "unet.{ours}"}, "no such names"),
         ({"form": "lora_unet_double_{flat}", **KOHYA}, "not an adapter for this model"),
         ({"parts": "lora_A"}, "it lacks"),
-        ({"alphas": ALPHA}, "match no layer"),
+        ({"form": "diffusion_model.{theirs}", "parts": "lora_A lokr_w1"}, "of an unknown kind"),
         ({"name": "adapter_model.bin"}, "not a .safetensors file"),
     ],
 )

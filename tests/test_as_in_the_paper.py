@@ -67,7 +67,74 @@ def test_a_result_is_marked_unless_it_has_the_vendors_negative_prompt(
 
     without, other = evaluate(guided_wan), evaluate(guided_wan, "--negative-prompt", "x", out="c")
     assert MARK in without.json["notes"] and MARK in other.json["notes"]
-    assert "shared_config.py" in without.err
+
+
+@pytest.fixture
+def released_wan(guided_wan):
+    """Like a released model, it has no generation.toml. Returns its flags."""
+    (guided_wan / "generation.toml").unlink()
+    return ["--height=32", "--width=32", "--frames=5", "--steps=2", "--text-tokens=8"]
+
+
+def publish(github, text=TEXT):
+    source = f"cfg.fps = 16\ncfg.sample_neg_prompt = '{text}'\ncfg.frames = 81\n"
+    github[wan.SPEC.negative_prompt.path] = source.encode()
+
+
+def test_the_vendors_prompt_is_downloaded_checked_and_cached(
+    evaluate, guided_wan, released_wan, github, tmp_path, server, monkeypatch
+):
+    def refusal():
+        result = evaluate(guided_wan, *released_wan, out="refused")
+        assert (result.status, "--negative-prompt ''" in result.err) == (2, True)
+        return result.err
+
+    assert "HTTP 404" in refusal()
+    assert "will need it" in evaluate(guided_wan, *released_wan, "--dry-run").out
+    publish(github, "another text")
+    assert "does not hold the text" in refusal()
+    publish(github)
+    with monkeypatch.context() as offline:
+        offline.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert "HF_HUB_OFFLINE" in refusal()
+    assert server.requests == []
+
+    assert MARK not in evaluate(guided_wan, *released_wan).json["notes"]
+    github.clear()
+    assert evaluate(guided_wan, *released_wan, out="cached").status == 0
+    assert meta_of(tmp_path / "cached")["negative_prompt"] == TEXT
+    next(tmp_path.glob("cache/*/negative-prompts/*")).write_text("damaged")
+    assert "HTTP 404" in refusal()
+    assert evaluate(guided_wan, *released_wan, "--samples", 2).status == 0  # it has its own
+
+
+def test_no_prompt_is_needed_without_guidance_or_if_none_is_wanted(
+    evaluate, guided_wan, released_wan, github, tmp_path
+):
+    assert evaluate(guided_wan, *released_wan, "--guidance", 1, out="unguided").status == 0
+    (tmp_path / "empty.txt").write_text(" \n")
+    empty = evaluate(guided_wan, *released_wan, "--negative-prompt-file", tmp_path / "empty.txt")
+    assert (empty.status, "is empty" in empty.err) == (2, True)
+    assert MARK in evaluate(guided_wan, *released_wan, "--negative-prompt", "").json["notes"]
+    publish(github)
+    assert evaluate(guided_wan, *released_wan, "--samples", 2).status == 0
+    assert meta_of(tmp_path / "eval/videos/sample-2")["negative_prompt"] == ""
+
+
+def test_a_run_that_was_begun_without_a_prompt_goes_on_without_one(
+    train, run, guided_wan, released_wan, github
+):
+    tables = ("rollout", "eval")
+    flags = [flag.replace("--", f"--{table}.") for table in tables for flag in released_wan]
+    flags += ["--model.path", guided_wan, *SHORT]
+    train(*flags, *(f"--{table}.negative-prompt=" for table in tables))
+    for table in tables:
+        edit_json(
+            run.path / "run.json", lambda r, t=table: r["recipe"][t].update(negative_prompt=None)
+        )
+    publish(github)
+    assert train(*flags, "--train.rounds", 2).status == 0
+    assert meta_of(run.path / "eval/round-0002")["negative_prompt"] == ""
 
 
 def test_a_json_file_becomes_the_line_that_nvidias_code_makes_of_it(tiny, tmp_path):
@@ -84,7 +151,7 @@ def test_a_run_needs_the_file_only_to_start_and_a_dry_run_not_at_all(
     notes = train(*flags, "--dry-run", "--json").json["notes"]
     assert "wan.txt is missing" in notes[0] and MARK not in notes
     refused = train(*flags)
-    assert (refused.status, "shared_config.py" in refused.err) == (2, True)
+    assert (refused.status, "wan.txt is missing" in refused.err) == (2, True)
     assert MARK in train(*flags, "--eval.negative-prompt", "", "--dry-run").out
 
     (recipe.parent / "wan.txt").write_text(TEXT, "utf-8")

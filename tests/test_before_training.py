@@ -81,13 +81,13 @@ def test_a_dry_run_refuses_what_the_run_would(train, flags, message):
 
 
 @pytest.mark.thorough
-def test_a_dry_run_finds_a_judge_that_is_down_or_refuses_the_key(train, server):
+def test_a_dry_run_notes_a_judge_that_is_down_and_refuses_a_wrong_key(train, server):
     server.listing_status = 401
     assert "Check OPENAI_API_KEY" in train("--dry-run").err
     with JudgeServer() as stopped:
         pass
     result = train("--dry-run", "--judge.base-url", stopped.url)
-    assert (result.status, "does not answer" in result.err) == (2, True)
+    assert (result.status, "does not answer" in result.out) == (0, True)
     assert "16 rollouts" in result.out
 
 
@@ -192,7 +192,8 @@ def test_too_little_host_memory_is_found_before_any_weights_load(
         write_json(model / part / "a.safetensors.index.json", {"metadata": {"total_size": size}})
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=8e9))
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
-    result = train("--model.path", model, "--model.dtype", "bfloat16")
+    unguided = ["--rollout.guidance", 1, "--eval.guidance", 1]
+    result = train("--model.path", model, "--model.dtype", "bfloat16", "--device", "cpu", *unguided)
     assert result.status == 2
     assert "in 8 process(es) needs at least 66 GB of host memory" in result.err
     assert not server.requests

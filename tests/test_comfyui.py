@@ -13,7 +13,8 @@ from diffusers.loaders.single_file_utils import convert_wan_transformer_to_diffu
 from safetensors.torch import load, load_file
 
 from labinstruct.models.comfyui import comfyui_files
-from labinstruct.models.lora import Lora, load_adapter
+from labinstruct.models.lora import Lora
+from labinstruct.models.saved_lora import load_adapter
 
 COMFYUI = os.environ.get("COMFYUI_SOURCE")
 RANK, ALPHA = 4, 10

@@ -1,11 +1,14 @@
+import io
 import json
 import os
 import subprocess
 import sys
+import zipfile
 
 import pytest
 
 from labinstruct import load_tasks
+from labinstruct.benchmark.download import GITHUB_COMMIT
 from tests.support.hub import serve_hub
 from tests.support.results import NAMES, write_benchmark
 
@@ -21,7 +24,17 @@ def commits(tmp_path):
 
 
 @pytest.fixture
-def download(commits, tmp_path):
+def official_repository(github):
+    """It has the prompts and a list of sources, another task, and no cut times."""
+    names = ["rules/vlm_judge.txt", "rules/qa_generation.txt", "video_sources.csv"]
+    with zipfile.ZipFile(archive := io.BytesIO(), "w") as files:
+        for name in [*names, "specs/999_L1_001_physics_spec.json", "../../rules/x.py"]:
+            files.writestr(f"LabInstruct-{GITHUB_COMMIT}/data/{name}", "from GitHub")
+    github[f"CSU-JPG/LabInstruct/archive/{GITHUB_COMMIT}.zip"] = archive.getvalue()
+
+
+@pytest.fixture
+def download(commits, official_repository, tmp_path):
     with serve_hub(commits) as url:
         environment = {k: v for k, v in os.environ.items() if not k.startswith("HF_")}
         environment |= {
@@ -51,6 +64,24 @@ def test_any_layout_becomes_a_data_folder_that_stays_at_its_revision(download, c
     assert refused.returncode == 2
     assert "Nothing was changed" in refused.stderr
     assert json.loads((tmp_path / "d" / "release.json").read_text())["revision"] == FIRST
+
+
+def test_what_the_hub_lacks_comes_from_github_and_the_rest_is_named(
+    download, commits, github, tmp_path
+):
+    commits[FIRST]["video_sources.csv"] = b"from the Hub"
+    published = dict(github)
+    github.clear()
+    unfinished = download()
+    assert (unfinished.returncode, "HTTP 404" in unfinished.stderr) == (1, True)
+    assert "Still missing: rules/vlm_judge.txt. An API judge cannot" in unfinished.stdout
+    github |= published
+    result = download()
+    assert (result.returncode, "vlm_judge" in result.stdout) == (0, False)
+    assert (tmp_path / "d/rules/vlm_judge.txt").read_text() == "from GitHub"
+    assert (tmp_path / "d/video_sources.csv").read_text() == "from the Hub"
+    last = result.stdout.splitlines()[-1]
+    assert "source_annotations/001.txt. " in last and "first frames of 1 of the 2 tasks" in last
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,7 @@ def test_without_settings_of_its_own_a_model_gets_the_papers(tiny_wan, data, tmp
     shutil.copytree(tiny_wan("a14b"), tmp_path / "m", ignore=shutil.ignore_patterns("*.toml"))
     model, task = Model.find(str(tmp_path / "m")), load_tasks(data)[1]
     Image.new("RGB", photo).save(task.first_frame)
-    params = model.params(task, model.complete(GenerationSettings()))
+    params = model.params(task, model.complete(GenerationSettings(negative_prompt="")))
     assert (params.frames, params.fps, params.steps, params.guidance, params.shift) == (
         193,
         16,

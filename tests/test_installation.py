@@ -1,7 +1,6 @@
 """The program as a process, and as a wheel without its extras."""
 
 import json
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +9,7 @@ import pytest
 
 from labinstruct.cli import COMMANDS
 from tests.support.data import reply, write_json
+from tests.support.wheel import copy_of_source
 
 ROOT = Path(__file__).parents[1]
 
@@ -52,17 +52,14 @@ def test_an_unknown_command(cli):
 
 @pytest.mark.thorough
 def test_the_wheel_without_extras_scores_and_says_what_training_needs(data, tmp_path):
-    source = tmp_path / "source"
-    shutil.copytree(ROOT / "labinstruct", source / "labinstruct")
-    for name in ("pyproject.toml", "README.md"):
-        shutil.copy(ROOT / name, source)
+    source = copy_of_source(tmp_path / "source")
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
     programs = tmp_path / "venv" / "bin"
     subprocess.run([programs / "pip", "install", "-q", "--no-compile", source], check=True)
 
     [package] = tmp_path.glob("venv/lib/*/site-packages/labinstruct")
     assert not (package.parent / "torch").exists()
-    for pattern in ("*.css", "*.csv", "*.html", "*.jinja", "*.js", "*.toml"):
+    for pattern in ("*.css", "*.csv", "*.html", "*.jinja", "*.js"):
         assert len(list(package.rglob(pattern))) == len(list((ROOT / "labinstruct").rglob(pattern)))
 
     def labinstruct(*arguments):
@@ -72,6 +69,10 @@ def test_the_wheel_without_extras_scores_and_says_what_training_needs(data, tmp_
     write_json(tmp_path / "v" / "t1_L1.json", reply())
     scored = labinstruct("score", "--data", data, "--verdicts", "v", "--level", "L1", "--json")
     assert json.loads(scored.stdout)["pooled"]["overall"] == 100
+    assert {f.name for f in package.rglob("*.toml")} == {
+        f.name for folder in ("recipes", "labinstruct/sim") for f in (ROOT / folder).glob("*.toml")
+    }
+    assert 'test = "data"' in labinstruct("train", "first-run", "--print-recipe").stdout
     for refused in (labinstruct("train", "recipe.toml", "--out", "run"), labinstruct("demo")):
         assert refused.returncode == 2
         assert 'pip install ".[train]"' in refused.stderr

@@ -3,10 +3,12 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
 import time
+import weakref
 from collections import Counter
 from functools import partial
 from pathlib import Path
@@ -15,6 +17,7 @@ import pytest
 import torch
 from torch.distributed.tensor import DTensor
 
+from labinstruct.distributed import sharding
 from labinstruct.models.base import GenerationFailed
 from labinstruct.models.families.wan import Wan, WanFlow
 from labinstruct.models.placement import networks
@@ -22,6 +25,7 @@ from labinstruct.train.policy import Policy
 from labinstruct.train.update import Updater
 from tests.support.data import reply, write_clips, write_tasks
 from tests.support.marks import slow
+from tests.support.pipelines import transformer
 from tests.support.processes import ON_CPU_AND_LOOPBACK, finish, free_port, start_ranks
 from tests.support.runs import Run, assert_same_training
 from tests.support.server import completion, error
@@ -353,6 +357,78 @@ def test_the_launchers(train, run, recipe, job, launcher):
     assert json.loads(result.stdout) == train(*flags).json
     assert ("is sharded over 2" in result.stderr) == (launcher == "accelerate")
     assert_same_training(run, job, 1)
+
+
+def count_bytes_while_sharding(file):
+    """In a rank: record the most that its device holds of the blocks' weights, while it shards.
+
+    FSDP moves a weight to the device in place. So a weight is there for as long as it lives, once
+    its block has been reached.
+    """
+    fully_shard, reached, counts = sharding.fully_shard, [], []
+
+    def counting(module, *, ignored_params, **options):
+        weights = [w for w in module.parameters() if w not in ignored_params]
+        whole = [(weakref.ref(w), w.nbytes) for w in weights if not isinstance(w, DTensor)]
+        del weights
+        fully_shard(module, ignored_params=ignored_params, **options)
+        shards = (w.to_local() for w in module.parameters() if isinstance(w, DTensor))
+        if whole:
+            held = sum(size for weight, size in reached if weight() is not None)
+            reached.extend([*whole, (lambda: True, new := sum(w.nbytes for w in shards))])
+            counts.append((held + new + (block := sum(size for _, size in whole)), block))
+            file.with_suffix(f".{os.environ['RANK']}").write_text(json.dumps(counts))
+
+    sharding.fully_shard = counting
+
+
+def test_while_two_ranks_shard_each_holds_its_half_and_one_whole_block(
+    cli, tiny_wan, data, tmp_path
+):
+    model = shutil.copytree(tiny_wan(), tmp_path / "deep")
+    transformer(num_layers=8).save_pretrained(model / "transformer")
+    flags = ["--model", model, "--data", data, "--level", "L1", "--shard", "true"]
+    counting = partial(count_bytes_while_sharding, tmp_path / "bytes")
+    finish(start_ranks(2, tmp_path, "generate", *flags, "--out", tmp_path / "v", prepare=counting))
+    for rank in range(2):
+        held, blocks = zip(*json.loads((tmp_path / f"bytes.{rank}").read_text()), strict=True)
+        assert len(blocks) == 8
+        # A block's modulation table has one row, so it cannot be halved.
+        assert max(held) == pytest.approx(sum(blocks) / 2 + max(blocks), rel=0.01)
+
+    def rehearsed_bytes(gpus):
+        plan = cli("eval", *flags, "--gpus", gpus, "--judge.model", "sim", "--dry-run", "--json")
+        return 1e9 * plan.json["rehearsal"]["peak_gb_by_phase"]["loading"]
+
+    saved = (sum(blocks) - max(held)) / 2  # a GPU has bfloat16 where these ranks had float32
+    assert rehearsed_bytes(1) - rehearsed_bytes(2) == pytest.approx(saved, rel=0.05)
+
+
+def slow_to_move_and_to_shard():
+    """In a rank: reading the weights takes longer than the watchdog waits, but not each piece."""
+    move, fully_shard = torch.nn.Module.to, sharding.fully_shard
+
+    def slowly(work, seconds):
+        def call(module, *arguments, **options):
+            unread = [m for m in module.modules() if not list(m.children()) and id(m) not in read]
+            read.update(map(id, unread))
+            time.sleep(seconds * len(unread))
+            return work(module, *arguments, **options)
+
+        return call
+
+    read = set()
+    torch.nn.Module.to = slowly(move, 0.08)
+    sharding.fully_shard = slowly(fully_shard, 0.04)
+
+
+@pytest.mark.slow
+def test_slow_storage_is_no_hang(tiny_wan, data, tmp_path):
+    model = shutil.copytree(tiny_wan(), tmp_path / "deep")
+    transformer(num_layers=8).save_pretrained(model / "transformer")
+    command = ["generate", "--model", model, "--data", data, "--out", tmp_path / "v"]
+    flags = ["--shard", "true", "--hang-timeout", 4]
+    finish(start_ranks(2, tmp_path, *command, *flags, prepare=slow_to_move_and_to_shard))
 
 
 def test_the_second_judge_is_asked_once_about_each_dev_video(ranks, job, server):

@@ -18,7 +18,9 @@ from tests.support.families import TinyModels
 
 RECIPES = Path(__file__).parents[1] / "recipes"
 FULL_RECIPES = [
-    file for file in RECIPES.glob("*.toml") if not file.stem.endswith(("first-run", "lightx2v"))
+    file
+    for file in RECIPES.glob("*.toml")
+    if not file.stem.endswith(("first-run", "lightx2v", "4step"))
 ]
 COMMIT = "5" * 40
 HUB = {
@@ -55,13 +57,15 @@ def offline_hub(cache, monkeypatch):
 
 
 def without_negative_prompt(file):
-    keys = {f"{table}.negative_prompt_file": None for table in ("rollout", "eval", "final_eval")}
-    return load_recipe(file, keys)
+    """Only a vendor's prompt that must be downloaded is left out."""
+    is_downloaded = file.stem.startswith(("wan", "cosmos"))
+    tables = ("rollout", "eval", "final_eval") if is_downloaded else ()
+    return load_recipe(file, {f"{table}.negative_prompt": "" for table in tables})
 
 
 def default_params(name, task):
     model = Model.find(name)
-    return model.params(task, model.complete(GenerationSettings()))
+    return model.params(task, model.defaults)
 
 
 @pytest.mark.parametrize("name", HUB)
@@ -133,7 +137,9 @@ def test_a_photo_of_any_shape_gets_a_legal_size_and_a_circle_stays_round(data, n
     ImageDraw.Draw(photo).circle((size[0] / 2, size[1] / 2), min(size) / 5, fill=255)
     photo.save(task.first_frame, "PNG")
     params = default_params(name, task)
-    Model.find(name).complete(GenerationSettings(height=params.height, width=params.width))
+    Model.find(name).complete(
+        GenerationSettings(height=params.height, width=params.width, guidance=1)
+    )
 
     circle = np.asarray(params.fit(task.photo()))[..., 0] > 127
     assert circle.shape == (params.height, params.width)
@@ -165,16 +171,8 @@ def test_each_model_has_a_recipe_with_legal_settings(name):
     model = Model.find(recipe.model.path)
     assert model.complete(recipe.rollout, "rollout.").frames == model.defaults.frames
     assert model.complete(recipe.eval, "eval.").frames == model.defaults.frames
-    assert model.complete(recipe.final_eval).of_videos() == model.defaults.of_videos()
-
-
-@pytest.mark.parametrize("name", HUB)
-def test_a_recipe_names_a_file_if_no_library_has_the_vendors_negative_prompt(name):
-    recipes = [load_recipe(file, {}) for file in FULL_RECIPES]
-    [recipe] = [recipe for recipe in recipes if recipe.model.path == HUB[name][0]]
-    assert recipe.rollout.guidance in (1, None)  # so rollouts need no negative prompt
-    assert recipe.final_eval.negative_prompt_file == recipe.eval.negative_prompt_file
-    assert bool(recipe.eval.negative_prompt_file) == name.startswith(("wan", "cosmos"))
+    final, defaults = model.complete(recipe.final_eval).of_videos(), model.defaults.of_videos()
+    assert {"negative_prompt": ""} | final == {"negative_prompt": ""} | defaults
 
 
 def test_the_window_of_the_a14b_recipe_reaches_both_experts():

@@ -80,7 +80,43 @@ def test_a_shipped_recipe_evaluates_rounds_like_rollouts_and_the_result_like_the
     assert (final.height, final.width) == (None, None)
     assert final.steps == (recipe.rollout.steps if recipe.model.frozen_lora else None)
     assert (recipe.eval.test_every, recipe.eval.limit) == (1, None)
-    assert (final.limit is None) == (file.stem != "first-run")
+    assert final.limit is None
+    if recipe.model.frozen_lora:
+        samplings = {(t.guidance, t.shift, t.solver) for t in (recipe.rollout, recipe.eval, final)}
+        assert [solver for _, _, solver in samplings] == ["euler"]
+
+
+def test_a_shipped_recipe_is_found_by_name_and_its_printed_copy_is_the_same(
+    cli, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    shipped = load_recipe(Path("First-Run"), {})
+    assert (shipped.data.train, shipped.data.test) == (f"{tmp_path}/lab/train", f"{tmp_path}/data")
+    Path("mine.toml").write_text(cli("train", "first-run", "--print-recipe").out)
+    assert load_recipe(Path("mine.toml"), {}) == shipped
+    assert "wan2.2-i2v-a14b-4step" in cli("train", "wan2.2-4step", "--out", "run").err
+
+
+@pytest.mark.parametrize(
+    ("flags", "kind", "is_served"),
+    [
+        ({}, "hosted", True),
+        ({"judge.base_url": "http://127.0.0.1/v1"}, "hosted", False),
+        ({"judge.base_url": ""}, "local", False),
+        ({"judge.serve": ""}, "local", False),
+    ],
+)
+def test_a_flag_says_where_a_shipped_recipes_judge_runs(flags, kind, is_served):
+    judge = load_recipe(Path("first-run"), flags).judge
+    assert (judge.kind, judge.is_served) == (kind, is_served)
+
+
+def test_the_files_in_a_servers_command_are_relative_to_the_recipe(recipe):
+    (recipe.parent / "judge.gguf").touch()
+    command = 'serve = ["server", "test", "-m", "judge.gguf", "-c", 8192, "--port={port}"]'
+    recipe.write_text(recipe.read_text().replace("retries = 0", command))
+    words = ("server", "test", "-m", f"{recipe.parent}/judge.gguf", "-c", "8192", "--port={port}")
+    assert load_recipe(recipe, {}).judge.serve == words
 
 
 @pytest.mark.parametrize("heading", ["[final_eval]", "[ Final-Eval ]"])

@@ -13,7 +13,7 @@ from labinstruct.reward.terms import Reward
 from labinstruct.reward.verdict_files import VerdictFile
 from labinstruct.reward.verdicts import Answer, Failure, Verdict
 from labinstruct.runs.rewards_file import StoredGroup, write_rewards
-from labinstruct.video.sampling import Frames
+from labinstruct.video.sampling import sample
 from tests.support.data import write_video
 from tests.support.made_up_runs import write_run
 from tests.support.reports import linked_videos, text_of
@@ -36,8 +36,9 @@ def kept(tmp_path, monkeypatch):
             answers = [
                 Answer(i, verdicts.get(i.qa_id, Verdict.YES), 1, SAID) for i in task.checklist
             ]
-            file = write_video(folder / f"{member:03}.mp4", frames=2).with_suffix(".json")
-            VerdictFile(file, task).write(answers, Identity(model="vlm"), Frames((), 4))
+            video = write_video(folder / f"{member:03}.mp4", frames=2)
+            file = VerdictFile(video.with_suffix(".json"), task)
+            file.write(answers, Identity(model="vlm"), sample(video))
         VerdictFile(folder / "002.json", task).write_failure(failure := Failure("timed out"))
         rewards = [Reward(0.1, {}), Reward(0.9, {}), failure]
         write_rewards(folder.parents[1], [StoredGroup.of(task, rewards, [-0.25, 3.5, None])])

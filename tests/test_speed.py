@@ -14,7 +14,8 @@ from labinstruct.errors import InputError
 from labinstruct.models import Clip, LoadingSettings
 from labinstruct.models.families.wan import Wan
 from labinstruct.models.loading import PLAIN, load_family
-from labinstruct.models.lora import Lora, load_adapter
+from labinstruct.models.lora import Lora
+from labinstruct.models.saved_lora import load_adapter
 from labinstruct.models.speed import store_in_float8
 from labinstruct.train.planning.accelerator import DEVICE, FakeAccelerator
 from tests.support.families import MODELS, USERS_FAMILIES

@@ -53,12 +53,6 @@ def test_utf_8_is_never_taken_for_something_else(tmp_path_factory, text):
     assert read_text(file) == text
 
 
-def test_an_empty_negative_prompt_is_pointed_out(tmp_path, caplog):
-    (tmp_path / "negative.txt").write_text("\n")
-    assert read_negative_prompt(tmp_path / "negative.txt") == ""
-    assert "negative.txt is empty" in caplog.text
-
-
 @pytest.mark.parametrize(
     "rows",
     [

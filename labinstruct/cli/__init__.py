@@ -1,11 +1,13 @@
 """The command line. Only the chosen command is imported, so that `--help` stays quick."""
 
 import errno
+import os
 import sys
 import traceback
 from collections.abc import Sequence
 from importlib import import_module
 
+from labinstruct.distributed.launch import OWN_WORKER
 from labinstruct.errors import MAKE_ROOM, InputError, RunStopped
 from labinstruct.signals import Terminated, sigterm_interrupts
 
@@ -14,7 +16,7 @@ COMMANDS_BY_JOB = {
         "demo": "Run the whole loop on a simulated lab, on a CPU.",
     },
     "Get data": {
-        "data download": "Download the official tasks from the Hub.",
+        "data download": "Download the official tasks and the judge's prompt.",
         "data sources": "List the source videos that you still need to collect.",
         "data prepare": "Cut clips and first frames from the source videos.",
         "data check": "List every problem of a data folder.",
@@ -22,7 +24,7 @@ COMMANDS_BY_JOB = {
         "approve": "Record that you have checked drafted tasks.",
     },
     "Benchmark a model": {
-        "eval": "Generate videos, judge them, score them and write a report.",
+        "eval": "Generate videos or take existing ones, judge them, and write a report.",
         "generate": "Generate a video for each task, or one from a photo.",
         "judge": "Answer each task's checklist about its video.",
         "score": "Compute the paper's nine metrics from verdicts.",
@@ -75,6 +77,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         from labinstruct.progress import printable_lines
 
         message, status = _explain(error)
+        if isinstance(error, KeyboardInterrupt) and OWN_WORKER in os.environ:
+            return status  # the command that started this process says why
         details = traceback.format_exc() if debug else ""
         print(printable_lines(f"{details}labinstruct: {message}"), file=sys.stderr)
         return status
@@ -88,7 +92,10 @@ def _run(name: str, arguments: list[str], debug: bool) -> int:
     command = import_module(f"labinstruct.cli.{name.replace(' ', '_')}").run
     config = (tyro.conf.FlagCreatePairsOff,)
     with sigterm_interrupts(), logging_to_console(debug):
-        return int(tyro.cli(command, args=arguments, prog=f"labinstruct {name}", config=config))
+        result = tyro.cli(command, args=arguments, prog=f"labinstruct {name}", config=config)
+        if isinstance(result, int):
+            return result
+        return int(result.run([name, *arguments, *(["--debug"] if debug else [])]))  # a `Job`
 
 
 def _explain(error: BaseException) -> tuple[str, int]:

@@ -8,9 +8,11 @@ from labinstruct.audit.run import AuditRun
 from labinstruct.cli.flags import LevelFlag, flags_for, judge_settings
 from labinstruct.cli.printing import OutputFlags, list_unjudged, print_usage
 from labinstruct.errors import InputError
+from labinstruct.eval.judging import keeping_prompt
 from labinstruct.eval.report.pages import REPORT, PageKind, PageOrigin, refuse_other_page
 from labinstruct.files import locked, require_writable, write_json
 from labinstruct.plugins import without_folder
+from labinstruct.reward.judges.served import serving
 from labinstruct.reward.judges.settings import JudgeSettings
 
 logger = logging.getLogger(__name__)
@@ -37,13 +39,15 @@ def run(
     """
     if limit is not None and limit < 1:
         raise InputError(f"--limit is {limit}. Use 1 or more.")
-    audit, settings = AuditRun.of(data, out, level, limit), judge_settings(judge)
+    audit = AuditRun.of(data, out, level, limit)
+    settings = keeping_prompt(judge_settings(judge), out.glob("*/verdicts"))
+    settings = settings.for_tasks(data, audit.tasks)
     name = without_folder(settings.model) if settings.kind == "custom" else settings.model
     with locked(out):
         audit.refuse_other_judges(settings.identity())
         refuse_other_page(page := out / REPORT, PageOrigin(kind=PageKind.AUDIT))
         require_writable(out)
-        with settings.evaluator(settings.open(), out) as evaluator:
+        with serving([settings], out), settings.evaluator(settings.open(), out) as evaluator:
             results = AuditResults(audit.run(evaluator), evaluator.identity, audit.borrowed_from)
 
         document = results.document()

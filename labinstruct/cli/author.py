@@ -29,7 +29,7 @@ from labinstruct.schema import fold, nest, validate
 
 logger = logging.getLogger(__name__)
 
-ModelFlags: Any = flags_for(Endpoint)
+ModelFlags: Any = flags_for(Endpoint, without=("serve", "gpus", "response_format"))
 NEEDS_MODEL = "Pass --model and --base-url."
 
 

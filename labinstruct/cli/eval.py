@@ -1,7 +1,8 @@
-import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from labinstruct.cli.eval_videos import judge_existing, print_entries
 from labinstruct.cli.flags import (
     GenerationFlags,
     HardwareFlags,
@@ -12,19 +13,17 @@ from labinstruct.cli.flags import (
     given,
     hardware_of,
 )
-from labinstruct.cli.printing import OutputFlags, list_unjudged, print_either, print_usage
-from labinstruct.distributed.world import is_main_process
+from labinstruct.cli.job import Job
+from labinstruct.cli.printing import OutputFlags, list_unjudged, print_either
+from labinstruct.distributed.world import ALONE, is_main_process
 from labinstruct.errors import InputError
 from labinstruct.eval.entries import Entry
 from labinstruct.eval.evaluation import Evaluation
-from labinstruct.eval.report.best_of_tables import with_best_of
-from labinstruct.eval.report.pages import REPORT
-from labinstruct.eval.report.score_tables import scores_document
-from labinstruct.eval.run import EvalOptions, evaluate, title_of
+from labinstruct.eval.generating import count_missing
+from labinstruct.eval.run import EvalOptions, evaluate, prepare, tasks_to_generate, title_of
 from labinstruct.liveness import HANG_TIMEOUT
+from labinstruct.models.choosing import is_hosted
 from labinstruct.reward.judges.settings import JudgeSettings
-
-logger = logging.getLogger(__name__)
 
 JudgeFlags: Any = flags_for(JudgeSettings, "judge.", required="model")
 SecondJudgeFlags: Any = flags_for(JudgeSettings, "second-judge.")
@@ -32,7 +31,8 @@ SecondJudgeFlags: Any = flags_for(JudgeSettings, "second-judge.")
 
 def run(
     *,
-    model: str,
+    model: str | None = None,
+    videos: str | None = None,
     data: Path | None = None,
     out: Path | None = None,
     lora: Path | None = None,
@@ -44,6 +44,7 @@ def run(
     best_of: bool = False,
     only_prepared: bool = False,
     dry_run: bool = False,
+    processes: int | None = None,
     hang_timeout: float = HANG_TIMEOUT,
     output: OutputFlags,
     judge: JudgeFlags,
@@ -52,12 +53,16 @@ def run(
     loading: LoadingFlags,
     hosted: HostingFlags,
     hardware: HardwareFlags,
-) -> int:
+) -> int | Job:
     """Generate videos, judge them, score them and write a report. A rerun does what is missing.
 
     Args:
         model: A folder, a Hub id, or a short name such as wan2.2 or seedance2.0.
-        data: A data folder with first frames. It is required, except for a dry run.
+        videos: Existing videos to judge, in place of --model. It is a folder of <task>/video.mp4,
+            <task>.mp4 or <task>_00001_.mp4, a folder of several such folders, or an evaluation.
+            RUN means the test videos of a run's base model and of its chosen round, and RUN:2
+            those of one round.
+        data: The data folder. It is required, except for a dry run or a run's videos.
         out: The folder for videos/, verdicts/, scores.json and report.html. It is required, except
             for a dry run.
         lora: The adapter to add to the model: a checkpoint, an export or a .safetensors file.
@@ -72,6 +77,8 @@ def run(
         only_prepared: Leave out the tasks that have no first frame yet.
         dry_run: Estimate the judge's bill, and rehearse the GPUs' memory and hours. This loads no
             weights.
+        processes: The number of processes to start. The default is one for each visible GPU that
+            no judge takes, or 1 without a GPU.
         hang_timeout: A job of several processes ends if one of them makes no progress for this
             many seconds.
     """
@@ -81,26 +88,41 @@ def run(
     overrides |= {"best_of": best_of, "instructions": instructions, "limit": limit}
     judge_name = overrides.pop("judge.model")
     options, gpus = EvalOptions.of(judge_name, overrides), hardware_of(hardware, dry_run)
+    if videos and not model:
+        own: dict[str, Any] = {"lora": lora, "instructions": instructions, "seed": seed}
+        own |= {"samples": samples - 1, "processes": processes, **gpus}
+        own |= given(video) | given(loading) | given(hosted, "hosted.")
+        if unused := [name for name, value in own.items() if value]:
+            flags = ", ".join(f"--{name.replace('_', '-')}" for name in unused)
+            raise InputError(f"--videos generates nothing, so {flags} would have no effect.")
+        return judge_existing(videos, data, out, level, only_prepared, dry_run, options, output)
+    if videos or not model:
+        raise InputError("Give either --model, to generate videos, or --videos, for existing ones.")
+    job = Job(processes, options.loading, out, options.judges, is_hosted=is_hosted(model))
     common: dict[str, Any] = {"model": model, "lora": lora, "level": level, "samples": samples}
     common |= {"only_prepared": only_prepared, "seed": seed}
 
     if dry_run:
         from labinstruct.train.planning.dry_run import dry_run_evaluation  # slow to import
 
-        result = dry_run_evaluation(**common, data=data, out=out, options=options, hardware=gpus)
+        planned = job.hardware(gpus)
+        result = dry_run_evaluation(**common, data=data, out=out, options=options, hardware=planned)
         print_either(output.is_json, result.document, result.text)
         return list_unjudged(result.unreadable)
     if data is None or out is None:
         raise InputError("--data and --out are both needed, except with --dry-run.")
 
+    if job.needs_launching:
+        tasks = tasks_to_generate(data, level, only_prepared, instructions, limit)
+        options = options.with_judges_for(data, tasks, out)
+        generator, evaluation = prepare(
+            model, lora, options, options.judge.identity(), tasks, samples, seed, out, ALONE
+        )
+        job = replace(job, videos=count_missing(generator, evaluation.video_folders, tasks))
+    if job.needs_launching:
+        return job
     evaluate(**common, data=data, judge=judge_name, out=out, overrides=overrides)
     if not is_main_process():
         return 0
-    saved = Evaluation.saved_in(out)
-    entry = Entry.of(title_of(model, lora), saved)
-    output.show(with_best_of(scores_document(entry.board, entry.name), entry.name, entry.best_of))
-    print_usage(options.judge, out)
-    if options.second_judge:
-        print_usage(options.second_judge, saved.second.folder, "The second judge")
-    logger.info(f"Report: {out / REPORT}")
-    return list_unjudged(entry.unjudged)
+    entry = Entry.of(title_of(model, lora), Evaluation.saved_in(out))
+    return print_entries([entry], out, options, output)

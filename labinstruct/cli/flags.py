@@ -4,7 +4,7 @@ Flags are parsed as text and validated with the other settings, so that a mistak
 message on the command line as in a file.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import asdict, make_dataclass
 from typing import Annotated, Any, TypeAlias
 
@@ -25,11 +25,18 @@ LevelFlag: TypeAlias = Annotated[str | None, tyro.conf.arg(metavar="{L1,L2}")]
 
 
 def flags_for(
-    model: type[BaseModel], prefix: str = "", *, required: str = "", defaults: bool = True
+    model: type[BaseModel],
+    prefix: str = "",
+    *,
+    required: str = "",
+    defaults: bool = True,
+    without: Collection[str] = (),
 ) -> Any:
     """Return an annotation that gives a command one flag for each key. Read it with `given`."""
     fields: list[Any] = []
     for key, field in _keys(model):
+        if key in without:
+            continue
         hint = "(required)" if key == required else ""
         if defaults and isinstance(field.default, str | int | float) and not _is_switch(key):
             hint = f"(default: {_as_typed(field.default)})"
@@ -60,14 +67,14 @@ def judge_settings(flags: Any) -> JudgeSettings:
     return validate(JudgeSettings, given(flags), "flags")
 
 
-def hardware_of(flags: Any, dry_run: bool) -> Hardware:
+def hardware_of(flags: Any, dry_run: bool) -> dict[str, str]:
     if given(flags) and not dry_run:
         names = ", ".join(f"--{name.replace('_', '-')}" for name in given(flags))
         raise InputError(
-            f"{names} has an effect only with --dry-run. A launcher such as torchrun decides "
-            "how many GPUs a run uses."
+            f"{names} has an effect only with --dry-run. A run uses all visible GPUs, or as "
+            "many as --processes says."
         )
-    return validate(Hardware, given(flags), "flags")
+    return given(flags)
 
 
 def _keys(model: type[BaseModel]) -> Iterator[tuple[str, FieldInfo]]:
@@ -87,7 +94,7 @@ def _is_switch(key: str) -> bool:
 def _metavar(key: str, field: FieldInfo) -> str | None:
     if _is_switch(key):
         return None
-    kind = type_of(field)
+    kind = "command" if key.rpartition(".")[2] == "serve" else type_of(field)
     return kind.upper() if isinstance(kind, str) else f"{{{','.join(kind)}}}"
 
 

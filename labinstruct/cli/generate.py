@@ -7,10 +7,12 @@ from labinstruct.benchmark.contamination import carry_mark, caveats_of
 from labinstruct.benchmark.task import Task
 from labinstruct.caveats import texts
 from labinstruct.cli.flags import GenerationFlags, HostingFlags, LevelFlag, LoadingFlags, given
+from labinstruct.cli.job import Job
 from labinstruct.distributed.world import World, join_world
 from labinstruct.errors import InputError
 from labinstruct.eval.generating import (
     VideoFolder,
+    count_missing,
     generate_videos,
     resume_info_in,
     video_caveats,
@@ -23,7 +25,7 @@ from labinstruct.eval.samples import sample_folder, sample_numbers, sample_seed
 from labinstruct.files import locked
 from labinstruct.liveness import HANG_TIMEOUT
 from labinstruct.models.base import Generator
-from labinstruct.models.choosing import open_generator
+from labinstruct.models.choosing import is_hosted, open_generator
 from labinstruct.models.hosted.settings import Hosting
 from labinstruct.models.settings import FrameCounts, GenerationSettings, LoadingSettings
 from labinstruct.progress import printable
@@ -45,11 +47,12 @@ def run(
     seed: int = 0,
     samples: int = 1,
     only_prepared: bool = False,
+    processes: int | None = None,
     hang_timeout: float = HANG_TIMEOUT,
     video: GenerationFlags,
     loading: LoadingFlags,
     hosted: HostingFlags,
-) -> int:
+) -> int | Job:
     """Write OUT/<task>/video.mp4 for each task. A rerun makes only the videos that are missing.
 
     With --image and --prompt instead of --data, write one video to OUT, which ends in .mp4.
@@ -68,6 +71,8 @@ def run(
         seed: The seed of the noise, which also depends on each task's id.
         samples: The number of videos for each task. The second goes in OUT/sample-2/, and so on.
         only_prepared: Leave out the tasks that have no first frame yet.
+        processes: The number of processes to start. The default is one for each visible GPU, or
+            1 without a GPU.
         hang_timeout: A job of several processes ends if one of them makes no progress for this
             many seconds.
     """
@@ -84,16 +89,24 @@ def run(
         tasks = [task_of(image, prompt, level)]
     else:
         raise InputError("Give either --data, or both --image and --prompt.")
-    world = join_world(hang_timeout)
+    settings = validate(LoadingSettings, given(loading), "flags")
+    world = join_world(hang_timeout, on_cpu=settings.device == "cpu")
     generator = open_generator(
         model,
         validate(GenerationSettings, nest(FrameCounts.spelt_out(given(video)), "flags"), "flags"),
         lora,
-        validate(LoadingSettings, given(loading), "flags"),
+        settings,
         validate(Hosting, given(hosted), "flags"),
         resume_info_in(out),
         world,
     )
+    folders = [sample_folder(out, number) for number in sample_numbers(samples)]
+    missing = 0 if image and out.exists() else count_missing(generator, folders, tasks)
+    job = Job(
+        processes, settings, out if data else None, videos=missing, is_hosted=is_hosted(model)
+    )
+    if job.needs_launching:
+        return job
     if world.is_main:
         caveats = caveats_of(lora) + video_caveats(generator, tasks)
         for note in texts(caveats) + generator.warnings(tasks):

@@ -7,10 +7,17 @@ from labinstruct.cli.flags import LevelFlag, flags_for, judge_settings
 from labinstruct.cli.printing import list_unjudged, print_either, print_usage
 from labinstruct.errors import InputError
 from labinstruct.eval.forecast import Forecast
-from labinstruct.eval.judging import find_video, judge_videos, refuse_other_judges, tie_verdicts
+from labinstruct.eval.judging import (
+    find_video,
+    judge_videos,
+    keeping_prompt,
+    refuse_other_judges,
+    tie_verdicts,
+)
 from labinstruct.eval.samples import sample_folder, sample_numbers, samples_in
 from labinstruct.eval.scoreboard import Scoreboard
 from labinstruct.files import locked
+from labinstruct.reward.judges.served import serving
 from labinstruct.reward.judges.settings import JudgeSettings
 
 JudgeFlags: Any = flags_for(JudgeSettings, required="model")
@@ -46,7 +53,7 @@ def run(
         )
     samples = samples_in(videos)
     folders = [(sample_folder(videos, n), sample_folder(out, n)) for n in sample_numbers(samples)]
-    settings = judge_settings(judge)
+    settings = keeping_prompt(judge_settings(judge), [out]).for_tasks(data, tasks)
     identity = settings.identity()
     for _, verdicts in folders:
         refuse_other_judges(identity, tasks, verdicts)
@@ -58,7 +65,7 @@ def run(
         print_either(json, forecast.to_json(), str(forecast))
         return list_unjudged(forecast.unreadable)
 
-    with locked(out):
+    with locked(out), serving([settings], out):
         tie_verdicts(tasks, folders)
         carry_mark(videos, out)
         with settings.evaluator(settings.open(), out) as evaluator:

@@ -2,9 +2,10 @@ import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from labinstruct.cli.flags import HardwareFlags, flags_for, given, hardware_of
+from labinstruct.cli.job import Job
 from labinstruct.cli.printing import Output, list_unjudged, print_either, print_usage
 from labinstruct.errors import InputError
 from labinstruct.eval.analysis.comparison import Comparison, can_be_paired
@@ -25,7 +26,8 @@ from labinstruct.runs.report import before_and_after
 from labinstruct.train import TrainResult, train
 from labinstruct.train.config import Recipe
 from labinstruct.train.planning.dry_run import dry_run_training
-from labinstruct.train.recipe_file import load_recipe
+from labinstruct.train.recipe_file import load_recipe, recipe_text
+from labinstruct.train.run import checked_plan
 
 logger = logging.getLogger(__name__)
 
@@ -40,14 +42,19 @@ def run(
     dry_run: bool = False,
     smoke: bool = False,
     allow_leaks: bool = False,
+    processes: int | None = None,
+    device: Literal["auto", "cpu"] | None = None,
+    print_recipe: bool = False,
     json: bool = False,
     hardware: HardwareFlags,
     keys: RecipeFlags,
-) -> int:
+) -> int | Job:
     """Fine-tune a LoRA adapter. The same command resumes a run. Every recipe key is also a flag.
 
     Args:
-        recipe: A TOML file with the run's settings.
+        recipe: A TOML file with the run's settings, or the name of a shipped recipe, such as
+            wan2.2-i2v-a14b-4step or first-run. A shipped recipe finds its data in the working
+            directory.
         out: The run's folder. It is required, except for a dry run.
         dry_run: Check the settings, estimate the judge's bill, and rehearse the GPUs' memory and
             hours. This loads no weights, and needs no data yet.
@@ -55,25 +62,39 @@ def run(
             the projected hours, and saves a contact sheet of the videos.
         allow_leaks: Train even if held-out tasks leak into the training set. Every result of the
             run is then marked as contaminated.
+        processes: The number of processes to start. The default is one for each visible GPU that
+            no judge takes, or 1 without a GPU.
+        device: With cpu, even a real-size model runs on the CPU. It sets model.device.
+        print_recipe: Print the recipe, so that you can save and edit it.
         json: Print the result as one JSON document. For a full run, that is the test scores of the
             final evaluation, or of the last round if the recipe has no [final_eval].
     """
     if dry_run and smoke:
         raise InputError("--dry-run loads no weights, and --smoke does. Give one of them.")
     gpus, overrides = hardware_of(hardware, dry_run), given(keys)
+    if device:
+        overrides["model.device"] = device
+    if print_recipe:
+        if overrides:
+            raise InputError(
+                "--print-recipe prints the recipe as it is. Leave out the other flags."
+            )
+        print(recipe_text(recipe), end="")
+        return 0
     require_extra("train", "Training")
+    settings = load_recipe(recipe, overrides)
+    job = Job(processes, settings.model, out, settings.judges_by_table)
     if dry_run:
-        settings = load_recipe(recipe, overrides)
-        result = dry_run_training(settings, out, allow_leaks, gpus)
+        result = dry_run_training(settings, out, allow_leaks, job.hardware(gpus))
         print_either(json, result.document, result.text)
-        # This comes last, so that the estimates are printed even before a judge is started.
-        for judge in settings.judges:
-            judge.check()
         return 0
     if out is None:
         raise InputError("--out is missing. Name the run's folder.")
+    if job.needs_launching:
+        checked_plan(settings, out, allow_leaks)
+        return job
     if smoke:
-        return _smoke(load_recipe(recipe, overrides), out, allow_leaks, json)
+        return _smoke(settings, out, allow_leaks, json)
     return print_result(train(recipe, out=out, overrides=overrides, allow_leaks=allow_leaks), json)
 
 

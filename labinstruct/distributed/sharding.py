@@ -13,6 +13,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
+from labinstruct.liveness import note_progress
+
 
 def weights_to_shard(transformer: Any, block_classes: Sequence[str]) -> dict[Any, list[Tensor]]:
     """Return the weights by block. Others are small, or have a dtype that FSDP cannot mix in."""
@@ -30,10 +32,12 @@ def weights_to_shard(transformer: Any, block_classes: Sequence[str]) -> dict[Any
 
 def shard_blocks(transformer: Any, block_classes: Sequence[str], mesh: DeviceMesh) -> None:
     """Move and shard the blocks one by one, so that the whole model never has to fit."""
-    blocks = weights_to_shard(transformer, block_classes)
-    whole = set(transformer.parameters()).difference(*blocks.values())
+    weights = weights_to_shard(transformer, block_classes)
+    blocks, whole = list(weights), set(transformer.parameters()).difference(*weights.values())
+    del weights  # FSDP moves each weight to the GPU in place, where a reference would keep it whole
     for block in blocks:
         fully_shard(block, mesh=mesh, reshard_after_forward=True, ignored_params=whole)
+        note_progress()  # mapped weights are first read here
     fully_shard(transformer, mesh=mesh, ignored_params=whole)
     # FSDP warns against changing the output in place, but the root has no weights to gather.
     warnings.filterwarnings("ignore", rf".*\({type(transformer).__name__}\) returned a view tensor")

@@ -42,12 +42,12 @@ class TorchWorld:
         self._cleanup = ExitStack()
 
     @classmethod
-    def join(cls, hang_timeout: float) -> Self:
+    def join(cls, hang_timeout: float, on_cpu: bool = False) -> Self:
         if _launched_with("DEEPSPEED") or _launched_with("MEGATRON_LM"):
             raise InputError(
                 "accelerate is set up for DeepSpeed or Megatron. Use MULTI_GPU or FSDP."
             )
-        gpu = torch.cuda.is_available()
+        gpu = torch.cuda.is_available() and not on_cpu
         state = PartialState(cpu=not gpu, timeout=COLLECTIVE_TIMEOUT)
         device = state.device if gpu else torch.device("cpu")
         world = cls(device, state.process_index, state.num_processes)

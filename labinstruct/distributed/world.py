@@ -91,7 +91,7 @@ class SingleProcess:
 ALONE = SingleProcess()
 
 
-def join_world(hang_timeout: float) -> World:
+def join_world(hang_timeout: float, on_cpu: bool = False) -> World:
     """Join the processes that a launcher such as torchrun has started, if there are any."""
     require_within("--hang-timeout", hang_timeout, 1, MAX_HANG_TIMEOUT)
     if os.environ.get("WORLD_SIZE", "1") == "1":
@@ -99,7 +99,7 @@ def join_world(hang_timeout: float) -> World:
     require_extra("train", "A job of several processes")
     from labinstruct.distributed.torch_world import TorchWorld
 
-    return TorchWorld.join(hang_timeout)
+    return TorchWorld.join(hang_timeout, on_cpu)
 
 
 def is_main_process() -> bool:

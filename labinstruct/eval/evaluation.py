@@ -132,6 +132,10 @@ class Evaluation:
         }
 
     @property
+    def video_folders(self) -> list[Path]:
+        return [videos for videos, _ in self.by_sample.values()]
+
+    @property
     def second(self) -> Self:
         """The same videos under the second judge."""
         folder = self.folder / SECOND_JUDGE

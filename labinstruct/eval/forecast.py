@@ -33,12 +33,15 @@ class Forecast:
         self._hosted = self.settings.hosted()
 
     def add_folder(self, tasks: Iterable[Task], videos: Path, verdicts: Path) -> None:
+        self.add_videos([(task, find_video(videos, task)) for task in tasks], verdicts)
+
+    def add_videos(self, videos: Iterable[tuple[Task, Path]], verdicts: Path) -> None:
         """Add videos that exist. A video with stored or cached verdicts costs nothing."""
         cache = VerdictCache(self.settings.cache_folder(self.out))
-        for task in track(tasks, "Sampling frames"):
+        for task, video in track(videos, "Sampling frames"):
             self.videos += 1
             try:
-                frames = sample(find_video(videos, task))
+                frames = sample(video)
             except VideoError as error:
                 self.unreadable[task.id] = str(error)
                 continue

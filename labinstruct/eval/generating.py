@@ -1,7 +1,7 @@
 """Generate `<task>/video.mp4` for each task, and resume where an earlier attempt stopped."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
@@ -27,9 +27,11 @@ from labinstruct.models.base import (
     ResumeInfo,
     VideoRequest,
 )
+from labinstruct.models.settings import GenerationSettings
 from labinstruct.origin import META, differences, maker_in, read_meta, was_replaced
 from labinstruct.progress import track
 from labinstruct.reward.verdicts import Failure
+from labinstruct.schema import validate
 from labinstruct.seeds import derive_seed
 from labinstruct.video.clip import Clip
 
@@ -54,6 +56,14 @@ class VideoFolder:
         )
 
 
+def count_missing(generator: Generator, folders: Iterable[Path], tasks: Sequence[Task]) -> int:
+    """Count the videos that are still to be made. If there are any, the model must fit here."""
+    missing = sum(not video_path(folder, task).exists() for folder in folders for task in tasks)
+    if missing:
+        generator.require_room()
+    return missing
+
+
 def video_path(folder: Path, task: Task) -> Path:
     return folder / task.id / "video.mp4"
 
@@ -71,7 +81,14 @@ def resume_info_in(folder: Path) -> ResumeInfo | None:
     meta = min(folder.glob(f"*/{META}"), default=None)
     if meta is None or not isinstance(found := read_json(meta), dict):
         return None
-    return ResumeInfo(found.get("model", ""), found.get("revision"), found.get("defaults") or 1)
+    guiding = {key: found.get(key) for key in ("guidance", "negative_prompt")}
+    return ResumeInfo(
+        found.get("model", ""),
+        found.get("revision"),
+        found.get("defaults") or 1,
+        renames_loras=bool(found.get("renames_loras")),
+        video=validate(GenerationSettings, guiding, meta),
+    )
 
 
 def generate_videos(generator: Generator, folders: Sequence[VideoFolder], world: World) -> None:

@@ -15,6 +15,9 @@ from labinstruct.origin import Maker, VideoOrigin, one_maker
 from labinstruct.progress import track
 from labinstruct.reward.evaluator import Evaluator, Outcome
 from labinstruct.reward.judges import Identity
+from labinstruct.reward.judges.prompt import DefaultPrompt
+from labinstruct.reward.judges.prompt_file import BUILT_IN
+from labinstruct.reward.judges.settings import JudgeSettings
 from labinstruct.reward.verdict_files import VerdictFile
 from labinstruct.reward.verdicts import Failure, JudgeError
 from labinstruct.schema import validate
@@ -41,6 +44,19 @@ def find_video(folder: Path, task: Task) -> Path:
         for spelling in (suffix, suffix.upper())
     )
     return next((path for path in candidates if path.is_file()), video_path(folder, task))
+
+
+def keeping_prompt(judge: JudgeSettings, verdicts: Iterable[Path]) -> JudgeSettings:
+    """Folders of verdicts that were begun with our own prompt keep it."""
+    if judge.kind != "hosted" or judge.prompt_file:
+        return judge
+    for file in (file for folder in verdicts for file in sorted(folder.glob("*.json"))):
+        match read_json(file):
+            case {"judge": {"prompt": DefaultPrompt.fingerprint}}:
+                return judge.model_copy(update={"prompt_file": BUILT_IN})
+            case {"judge": dict()}:
+                break
+    return judge
 
 
 def refuse_other_judges(judge: Identity, tasks: Sequence[Task], verdicts: Path) -> None:

@@ -18,18 +18,25 @@ from labinstruct.benchmark.task import Task
 from labinstruct.distributed.world import World, join_world
 from labinstruct.errors import InputError
 from labinstruct.eval.entries import Entry
-from labinstruct.eval.evaluation import MANIFEST, Evaluation, generate_and_judge
-from labinstruct.eval.generating import resume_info_in, video_caveats
+from labinstruct.eval.evaluation import MANIFEST, SECOND_JUDGE, Evaluation, generate_and_judge
+from labinstruct.eval.generating import count_missing, resume_info_in, video_caveats
 from labinstruct.eval.instructions import with_instructions
-from labinstruct.eval.judging import judge_videos, refuse_other_judges, tie_verdicts, try_judge
+from labinstruct.eval.judging import (
+    judge_videos,
+    keeping_prompt,
+    refuse_other_judges,
+    tie_verdicts,
+    try_judge,
+)
 from labinstruct.eval.report.html_report import write_report
 from labinstruct.eval.report.pages import REPORT, PageKind, PageOrigin, refuse_other_page
 from labinstruct.eval.scoreboard import Scoreboard
 from labinstruct.eval.summary import Summary
+from labinstruct.eval.video_sets import VideoSet
 from labinstruct.files import locked
 from labinstruct.liveness import HANG_TIMEOUT, MAX_HANG_TIMEOUT
 from labinstruct.models.base import Generator
-from labinstruct.models.choosing import open_generator
+from labinstruct.models.choosing import is_hosted, open_generator
 from labinstruct.models.hosted.settings import Hosting
 from labinstruct.models.settings import (
     FrameCounts,
@@ -39,6 +46,7 @@ from labinstruct.models.settings import (
 )
 from labinstruct.progress import default_logging, printable
 from labinstruct.reward.judges import Identity, Judge
+from labinstruct.reward.judges.served import serving
 from labinstruct.reward.judges.settings import JudgeSettings
 from labinstruct.reward.judges.shared import open_judge
 from labinstruct.reward.scoring import Score
@@ -130,27 +138,31 @@ def evaluate(
         InputError: A file or setting is wrong.
         RunStopped: The judge's spending cap was reached.
     """
-    out, adapter = Path(out), Path(lora) if lora else None
+    data, out, adapter = Path(data), Path(out), Path(lora) if lora else None
     refuse_other_page(out / REPORT, PageOrigin(kind=PageKind.EVALUATION))
     options = EvalOptions.of(judge, overrides or {})
-    tasks = tasks_to_generate(Path(data), level, only_prepared, options.instructions, options.limit)
+    tasks = tasks_to_generate(data, level, only_prepared, options.instructions, options.limit)
+    options = options.with_judges_for(data, tasks, out)
     identity = options.judge.identity() if isinstance(judge, str) else _identity(judge, options)
+    on_cpu = options.device == "cpu"
     with default_logging(), ExitStack() as stack:
-        world = join_world(options.hang_timeout)  # first, so that a local judge finds its GPU
+        # The world comes first, so that a local judge finds its GPU.
+        world = join_world(options.hang_timeout, on_cpu)
         if world.is_main:
-            for folder in (out, out / "videos", out / "verdicts"):  # `generate` and `judge` too
-                stack.enter_context(locked(folder))
+            _lock(out, stack)
         generator, evaluation = prepare(
             str(model), adapter, options, identity, tasks, samples, seed, out, world
         )
-        whole = world.broadcast(partial(_with_earlier_tasks, evaluation, Path(data), identity))
+        whole = world.broadcast(partial(_with_earlier_tasks, evaluation, data, identity))
+        count_missing(generator, evaluation.video_folders, tasks)
+        needs_gpu = not (on_cpu or is_hosted(str(model)))
+        stack.enter_context(serving([*options.judges.values()], out, gpus_to_leave=needs_gpu))
         world.broadcast(partial(tie_verdicts, tasks, [*evaluation.by_sample.values()]))
         if options.second_judge:
             world.broadcast(options.second_judge.check)
         if world.is_main:
             for warning in generator.warnings(tasks):
                 logger.warning(printable(warning))
-
         opening = open_judge(options.judge, world) if isinstance(judge, str) else nullcontext(judge)
         with opening as opened, options.judge.evaluator(opened, out, world.size) as evaluator:
             if world.is_main and not evaluation.scoreboard().judged:
@@ -159,22 +171,65 @@ def evaluate(
         world.close()
         del generator, opened, opening, evaluator
         gc.collect()  # a second judge, or a notebook's next call, needs the GPU's memory
-
-        if world.is_main and options.second_judge:
-            _judge_again(whole.second, options.second_judge)
-        entry = Entry.of("With the adapter" if lora else "Base model", whole)
-        if world.is_main:
-            whole.save(entry.board)
-            write_report(out / REPORT, title_of(str(model), adapter), [entry])
-    best = Scores.of(entry.best_of.board, out) if entry.best_of and world.is_main else None
+        if not world.is_main:
+            return Scores.of(whole.scoreboard(), out)
+        name, title = "With the adapter" if lora else "Base model", title_of(str(model), adapter)
+        entry = _conclude(whole, options, out, name, title)
+    best = Scores.of(entry.best_of.board, out) if entry.best_of else None
     return Scores.of(entry.board, out, best)
 
 
-def _judge_again(second: Evaluation, settings: JudgeSettings) -> None:
-    with settings.evaluator(settings.open(), second.folder) as evaluator:
-        for videos, verdicts in second.by_sample.values():
-            judge_videos(evaluator, second.tasks, videos, verdicts)
-    second.save(second.scoreboard())
+def evaluate_videos(
+    videos: Mapping[str, tuple[VideoSet, Evaluation]], data: Path, out: Path, options: "EvalOptions"
+) -> list[Entry]:
+    """Judge, score and report videos that exist, by their model's name. All share one cap."""
+    identity, all_tasks, wholes = options.judge.identity(), load_tasks(data), {}
+    are_nested = any(found.name for found, _ in videos.values())
+    kind = PageKind.REPORT if are_nested else PageKind.EVALUATION
+    refuse_other_page(out / REPORT, PageOrigin(kind=kind))
+    with ExitStack() as stack:
+        if are_nested:
+            stack.enter_context(locked(out))
+        for name, (found, evaluation) in videos.items():
+            _lock(evaluation.folder, stack)
+            _check_evaluation(evaluation, options)
+            found.refuse_others_in(evaluation, all_tasks)
+            for _, verdicts in evaluation.by_sample.values():
+                refuse_other_judges(identity, evaluation.tasks, verdicts)
+            wholes[name] = _with_earlier_tasks(evaluation, data, identity)
+        for found, evaluation in videos.values():
+            found.copy_to(evaluation)
+            tie_verdicts(evaluation.tasks, [*evaluation.by_sample.values()])
+        stack.enter_context(serving([*options.judges.values()], out))
+        with options.judge.evaluator(options.judge.open(), out) as evaluator:
+            for _, evaluation in videos.values():
+                for folders in evaluation.by_sample.values():
+                    judge_videos(evaluator, evaluation.tasks, *folders)
+        entries = [_conclude(whole, options, out, name, name) for name, whole in wholes.items()]
+        if are_nested:
+            write_report(out / REPORT, ", ".join(wholes), entries)
+    return entries
+
+
+def _lock(out: Path, stack: ExitStack) -> None:
+    for folder in (out, out / "videos", out / "verdicts"):  # against `generate` and `judge` too
+        stack.enter_context(locked(folder))
+
+
+def _conclude(
+    evaluation: Evaluation, options: "EvalOptions", out: Path, name: str, title: str
+) -> Entry:
+    """Ask the second judge, if there is one, and write the scores and the report."""
+    if settings := options.second_judge:
+        second = evaluation.second
+        with settings.evaluator(settings.open(), out / SECOND_JUDGE) as evaluator:
+            for videos, verdicts in second.by_sample.values():
+                judge_videos(evaluator, second.tasks, videos, verdicts)
+        second.save(second.scoreboard())
+    entry = Entry.of(name, evaluation)
+    evaluation.save(entry.board)
+    write_report(evaluation.folder / REPORT, title, [entry])
+    return entry
 
 
 class EvalOptions(GenerationSettings, LoadingSettings):
@@ -197,6 +252,24 @@ class EvalOptions(GenerationSettings, LoadingSettings):
             _check_judge_object(judge, list(values))
             values["judge.model"] = judge.identity.model
         return validate(cls, nest(FrameCounts.spelt_out(values), "settings"), "settings")
+
+    def keeping_prompts(self, out: Path) -> Self:
+        """`out` is an evaluation, or holds one for each of several models."""
+        places = {"judge": "verdicts", "second_judge": f"{SECOND_JUDGE}/verdicts"}
+        evaluations = [out] if (out / "verdicts").exists() else [*out.glob("*/")]
+        kept = {
+            name: keeping_prompt(judge, (each / places[name] for each in evaluations))
+            for name, judge in self.judges.items()
+        }
+        return self.model_copy(update=kept)
+
+    def with_judges_for(self, data: Path, tasks: Sequence[Task], out: Path) -> Self:
+        judges = self.keeping_prompts(out).judges.items()
+        return self.model_copy(update={name: each.for_tasks(data, tasks) for name, each in judges})
+
+    @property
+    def judges(self) -> dict[str, JudgeSettings]:
+        return {name: table for name, table in self if isinstance(table, JudgeSettings)}
 
     @property
     def video(self) -> GenerationSettings:
@@ -236,17 +309,8 @@ def prepare(
     world: World,
 ) -> tuple[Generator, Evaluation]:
     """Check all that can be checked before any weights load, or any request is paid for."""
-    if (out / "run.json").exists():
-        raise InputError(f"{out} is a training run. Choose another --out.")
-    if options.best_of and samples < 2:
-        raise InputError("--best-of chooses among a task's videos. Pass --samples 2 or more.")
     evaluation = Evaluation(out, tasks, samples=samples, shows_best_of=options.best_of)
-    if options.second_judge:
-        if not options.best_of:
-            raise InputError("A second judge scores the videos that --best-of chooses. Pass both.")
-        second_judge = options.second_judge.identity()
-        for _, verdicts in evaluation.second.by_sample.values():
-            refuse_other_judges(second_judge, tasks, verdicts)
+    _check_evaluation(evaluation, options)
     resume = resume_info_in(evaluation.videos)
     generator = open_generator(
         model, options.video, lora, options.loading, options.hosted, resume, world
@@ -254,6 +318,19 @@ def prepare(
     evaluation.refuse_other_origins(generator, judge, seed)
     caveats = caveats_of(lora) + video_caveats(generator, tasks)
     return generator, replace(evaluation, caveats=caveats)
+
+
+def _check_evaluation(evaluation: Evaluation, options: EvalOptions) -> None:
+    if (evaluation.folder / "run.json").exists():
+        raise InputError(f"{evaluation.folder} is a training run. Choose another --out.")
+    if options.best_of and evaluation.samples < 2:
+        raise InputError("--best-of chooses among a task's videos. Pass --samples 2 or more.")
+    if options.second_judge:
+        if not options.best_of:
+            raise InputError("A second judge scores the videos that --best-of chooses. Pass both.")
+        second_judge = options.second_judge.identity()
+        for _, verdicts in evaluation.second.by_sample.values():
+            refuse_other_judges(second_judge, evaluation.tasks, verdicts)
 
 
 def _with_earlier_tasks(evaluation: Evaluation, data: Path, judge: Identity) -> Evaluation:

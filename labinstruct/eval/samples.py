@@ -4,7 +4,7 @@ import re
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from labinstruct.benchmark.task import Task
 from labinstruct.errors import InputError
@@ -24,6 +24,13 @@ def percent(one: Score) -> Metrics:
     return {name: 100 * value for name, value in asdict(one).items()}
 
 
+class Seen(NamedTuple):
+    """The video that a judge saw."""
+
+    seconds: float
+    size: tuple[int, int] | None
+
+
 @dataclass(frozen=True)
 class Sample:
     task: Task
@@ -31,6 +38,7 @@ class Sample:
     """Its number among the task's samples, from 1."""
     outcome: Outcome
     origin: VideoOrigin | None = None
+    seen: Seen | None = None
 
     @property
     def name(self) -> str:

@@ -5,6 +5,7 @@ Each metric is computed per video, averaged over a task's samples, and then aver
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +18,8 @@ from labinstruct.benchmark.task import Task
 from labinstruct.caveats import SYNTHETIC, Caveat, CaveatKind, is_contaminated, texts
 from labinstruct.eval.causes import Causes
 from labinstruct.eval.judging import find_video, verdict_file
-from labinstruct.eval.samples import Metrics, Sample, sample_folder, sample_numbers
+from labinstruct.eval.protocol import protocol_differences
+from labinstruct.eval.samples import Metrics, Sample, Seen, sample_folder, sample_numbers
 from labinstruct.eval.summary import VIEWS, Summary, in_view, mean_metrics, views_to_json
 from labinstruct.files import digest, json_bytes
 from labinstruct.origin import Maker, VideoOrigin, one_maker
@@ -25,6 +27,7 @@ from labinstruct.reward.evaluator import Outcome
 from labinstruct.reward.judges import Identity
 from labinstruct.reward.verdict_files import REPLACED, Stored, VerdictFile
 from labinstruct.reward.verdicts import Failure
+from labinstruct.video.decoding import VideoError, opened, video_stream
 
 FORMAT = 1
 
@@ -57,7 +60,9 @@ class Scoreboard:
                     samples.append(Sample(task, number, file.why_absent()))
                     continue
                 video = videos and find_video(sample_folder(videos, number), task)
-                samples.append(Sample(task, number, *_checked(file, stored, video)))
+                outcome, origin = _checked(file, stored, video)
+                video = video or (origin.video_in(file.path.parent) if origin else None)
+                samples.append(Sample(task, number, outcome, origin, _seen(stored, video)))
                 if stored.identity not in judges:
                     judges.append(stored.identity)
 
@@ -161,9 +166,11 @@ class Scoreboard:
         return [*notes, *texts(self.caveats)]
 
     def to_json(self) -> dict[str, Any]:
+        differences = protocol_differences(self.tasks, self.samples, self.judges, self.caveats)
         return {
             "format": FORMAT,
             **views_to_json(self.views),
+            "protocol": {"paper": not differences, "differences": differences},
             "whole_benchmark": not self.is_subset,
             "samples_per_task": self.samples_per_task,
             **{
@@ -185,6 +192,17 @@ class Scoreboard:
             for group in groups_of(task):
                 members[group].append(task)
         return {group: self.summary(members[group]) for group in sorted(members)}
+
+
+def _seen(stored: Stored, video: Path | None) -> Seen | None:
+    """If the verdicts do not record the size, the video's header has it."""
+    if not (stored.judge_frames and stored.judge_fps):
+        return None
+    size = stored.judge_size
+    if video and not size:
+        with suppress(VideoError), opened(video) as container:
+            size = video_stream(container).width, video_stream(container).height
+    return Seen(stored.judge_frames / stored.judge_fps, size)
 
 
 def _checked(

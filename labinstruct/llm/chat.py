@@ -34,6 +34,14 @@ class ChatError(Exception):
     """This request got no usable reply. Other requests may still succeed."""
 
 
+class FormatRefused(InputError):
+    """The server does not take the request's `response_format`."""
+
+
+class Unreachable(InputError):
+    """No server answers at the base URL."""
+
+
 def image_part(jpeg: bytes, detail: str | None) -> dict[str, Any]:
     image = {"url": f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"}
     if detail:
@@ -107,7 +115,7 @@ class ChatClient:
         try:
             self._client.with_options(timeout=CHECK_TIMEOUT_SECONDS).get("/models", cast_to=str)
         except openai.APIConnectionError as error:
-            raise InputError(
+            raise Unreachable(
                 f"{self.NAME} at {self._base_url} does not answer ({self._cause(error)}). "
                 "Start it, or correct the URL."
             ) from None
@@ -120,6 +128,7 @@ class ChatClient:
     def _complete(self, messages: list[Any], estimate: Usage, options: dict[str, Any]) -> Any:
         """Send one request, record what it used, and return the body of a successful response."""
         sent = {self._option_names.get(name, name): value for name, value in options.items()}
+        was_accepted = self._has_replied
         with self.meter.request(estimate) as record_usage:
             try:
                 response = self._client.chat.completions.with_raw_response.create(
@@ -142,6 +151,9 @@ class ChatClient:
         if "max_completion_tokens" in sent and error.rejects_max_completion_tokens:
             self._option_names["max_completion_tokens"] = "max_tokens"  # as Mistral calls it
             return self._complete(messages, estimate, options)
+        # Once the server has accepted it, an error that mentions the format is about this request.
+        if error.rejects_json_request and self._format and not was_accepted:
+            raise FormatRefused(f"{self._refusal(error)} {NO_JSON_REQUEST}")
         raise self._classify(error, was_charged=usage is not None)
 
     def _no_response(self, failure: openai.APIConnectionError) -> RetryableError:
@@ -156,8 +168,7 @@ class ChatClient:
 
     def _classify(self, error: ServerError, was_charged: bool = False) -> Exception:
         """InputError stops the command, RetryableError is retried, ChatError fails this request."""
-        words = self._quote(str(error))
-        refusal = f"{self._base_url} refused the request for {self._model}: {words.rstrip('.')}."
+        words, refusal = self._quote(str(error)), self._refusal(error)
         if error.is_out_of_quota:
             return InputError(
                 f"{refusal} The account's quota is used up. Add credit or wait until the quota is "
@@ -167,9 +178,6 @@ class ChatClient:
             return InputError(
                 f"{refusal} Check {self._key.variable}, the model's name and the base URL."
             )
-        # Once the server has accepted it, an error that mentions the format is about this request.
-        if error.rejects_json_request and self._format and not self._has_replied:
-            return InputError(f"{refusal} {NO_JSON_REQUEST}")
         if not error.is_transient:
             return ChatError(f"{self._base_url}: {words}")
 
@@ -184,6 +192,10 @@ class ChatClient:
             rate_limited=error.is_rate_limit,
             max_retries=max_retries,
         )
+
+    def _refusal(self, error: ServerError) -> str:
+        words = self._quote(str(error)).rstrip(".")
+        return f"{self._base_url} refused the request for {self._model}: {words}."
 
     def _cause(self, failure: openai.APIConnectionError) -> str:
         """The SDK's own message is only "Connection error"."""

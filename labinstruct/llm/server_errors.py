@@ -92,7 +92,9 @@ class ServerError:
 
     @property
     def rejects_json_request(self) -> bool:
-        return self.status in (400, 422) and self._says("response_format|json_object|json mode")
+        return self.status in (400, 422) and self._says(
+            "response_format|json_object|json_schema|json mode"
+        )
 
     @property
     def rejects_max_completion_tokens(self) -> bool:

@@ -1,9 +1,11 @@
 """Find and read an adapter's files, without torch.
 
-An adapter is a .safetensors file, or a folder with one. A second expert's file is in a subfolder.
+An adapter is a .safetensors file, or a folder with one. For two experts, the folder has a file
+with "high" in its name and one with "low", or the second expert's file is in a subfolder.
 """
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -70,13 +72,15 @@ def adapter_file(folder: Path, transformer: str) -> Path:
 
 
 def adapter_files(adapter: Path) -> list[Path]:
-    """One file for each expert."""
+    """One file for each expert. A name with `*` stands for the files that match it."""
     if adapter.is_file():
         if adapter.name != WEIGHTS:
             return [adapter]
         adapter = adapter.parent
+    if "*" in adapter.name:
+        return _one_or_a_pair(sorted(adapter.parent.glob(adapter.name)), adapter)
     experts = sorted(adapter.glob("transformer_[2-9]"))
-    return [_only_adapter_in(folder) for folder in (adapter, *experts)]
+    return [file for folder in (adapter, *experts) for file in _adapters_in(folder)]
 
 
 def adapter_fingerprint(adapter: Path) -> str:
@@ -145,19 +149,27 @@ def _scaling(file: Path, config: dict[str, Any], alpha: str | None) -> Scaling:
     return in_header.model_copy(update=in_config.model_dump(exclude_none=True))
 
 
-def _only_adapter_in(folder: Path) -> Path:
+def _adapters_in(folder: Path) -> list[Path]:
     for name in (WEIGHTS, PEFT_WEIGHTS):
         if (folder / name).is_file():
-            return folder / name
+            return [folder / name]
     files = [f for f in sorted(folder.glob("[!.]*.safetensors")) if "optimizer" not in f.name]
+    return _one_or_a_pair(files, folder)
+
+
+def _one_or_a_pair(files: list[Path], place: Path) -> list[Path]:
     if not files:
         raise InputError(
-            f"{folder} holds no {WEIGHTS}. Name a folder such as RUN/checkpoints/round-0001, "
+            f"{place} holds no {WEIGHTS}. Name a folder such as RUN/checkpoints/round-0001, "
             "or a .safetensors file."
         )
-    if len(files) > 1:
+    if len(files) == 1:
+        return files
+    experts = {frozenset(re.findall("(?<![a-z])(high|low)", f.name.lower())): f for f in files}
+    pair = [frozenset({"high"}), frozenset({"low"})]
+    if len(files) > 2 or experts.keys() != set(pair):
         raise InputError(
-            f"{folder} holds several adapters, such as {files[0].name} and {files[1].name}. Name "
-            "one file. For two experts, put the low-noise expert's file in transformer_2/."
+            f"{place} holds several adapters, such as {files[0].name} and {files[1].name}. Name "
+            'one file. For two experts, give one file a name with "high", and one with "low".'
         )
-    return files[0]
+    return [experts[noise] for noise in pair]

@@ -7,7 +7,6 @@ from transformers import AutoTokenizer
 
 from labinstruct.benchmark.folder import short_list, spread
 from labinstruct.benchmark.task import Task
-from labinstruct.models.negative_prompts import Published
 from labinstruct.models.registry import Model
 from labinstruct.models.settings import GenerationSettings
 
@@ -21,7 +20,6 @@ def video_warnings(
 ) -> list[str]:
     warnings = (
         _unsupported_size(model, tasks, settings, what),
-        _other_negative_prompt(model, settings, what),
         _cut_instructions(model, tasks, settings),
     )
     return [warning for warning in warnings if warning]
@@ -52,16 +50,6 @@ def _unsupported_size(
                 f"{sizes}. Look at a few before you pay for more."
             )
     return None
-
-
-def _other_negative_prompt(model: Model, settings: GenerationSettings, what: str) -> str | None:
-    vendors = model.spec.negative_prompt
-    if not isinstance(vendors, Published) or not model.lacks_vendors_negative_prompt(settings):
-        return None
-    return (
-        f"{what} are not guided by the vendor's negative prompt, which the paper used. It is "
-        f"{vendors.where}. Save it, and name it as negative_prompt_file."
-    )
 
 
 def _cut_instructions(

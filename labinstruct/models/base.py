@@ -127,7 +127,9 @@ class ModelSpec:
     supported_sizes: tuple[Size, ...] = ()
     """The (width, height) that the vendor supports. A video of another area gets a warning."""
     negative_prompt: str | Published | None = None
-    """The vendor's negative prompt. A text becomes the default; `Published` only recognises it."""
+    """The vendor's negative prompt, which becomes the default. A `Published` one is downloaded."""
+    solvers: tuple[str, ...] = ()
+    """The values of the setting `solver` that the family follows."""
     token_multiple: int = 1
     """text_tokens must be a multiple of this number."""
     min_steps: int = 1
@@ -179,7 +181,7 @@ class ModelSpec:
                 raise refusal(key, value, f"needs a multiple of {multiples[key]}")
             if key in self.fixed and value != self.fixed[key]:
                 raise refusal(key, value, f"takes only {self.fixed[key]}")
-            if key in self.unused:
+            if key in self.unused or (key == "solver" and value not in self.solvers):
                 raise refusal(key, value, "has no such setting: leave it out")
             if key == "steps" and value < self.min_steps:
                 raise refusal(key, value, f"needs at least {self.min_steps}")
@@ -204,6 +206,10 @@ class ResumeInfo:
     revision: str | None
     edition: int
     """The edition of the model's default settings."""
+    renames_loras: bool
+    """Whether a Wan LoRA was applied by our own table of names, and so with all its tensors."""
+    video: GenerationSettings | None = None
+    """The guidance and the negative prompt of a folder's videos."""
 
 
 @dataclass(frozen=True)
@@ -232,6 +238,9 @@ class Generator(Protocol):
 
     def warnings(self, tasks: Sequence[Task]) -> list[str]:
         """Return warnings about settings that may spoil the videos."""
+
+    def require_room(self) -> None:
+        """Refuse a model that this machine cannot run. No weights load."""
 
     def refusal(self, task: Task) -> GenerationFailed | None:
         """Say whether the model would refuse a task, without running the transformer."""

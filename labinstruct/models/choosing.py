@@ -14,6 +14,10 @@ from labinstruct.models.settings import GenerationSettings, LoadingSettings
 from labinstruct.schema import Settings
 
 
+def is_hosted(name: str) -> bool:
+    return name.casefold() in VENDORS
+
+
 def open_generator(
     name: str,
     settings: GenerationSettings,
@@ -24,16 +28,16 @@ def open_generator(
     world: World = ALONE,
 ) -> Generator:
     """Refuse what the model cannot do, before any weights load or any job is paid for."""
-    if (short_name := name.casefold()) in VENDORS:
+    if is_hosted(name):
         if lora:
             raise InputError(f"--lora is {lora}, but {name} is hosted and takes no adapter.")
         _refuse_unused(loading, "--", f"{name} is hosted")
-        return HostedGenerator.open(short_name, settings, hosting)
+        return HostedGenerator.open(name.casefold(), settings, hosting)
 
     _refuse_unused(hosting, "--hosted.", f"{name} is not {' or '.join(VENDORS)}")
     require_extra("train", "Generating videos")
     model = Model.find(name, loading.revision, resume, loading.family)
-    settings = model.complete(settings)
+    settings = model.complete(settings, begun=resume.video if resume else None)
 
     from labinstruct.models.pipeline_generator import PipelineGenerator
 

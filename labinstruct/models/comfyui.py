@@ -11,30 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from labinstruct.errors import InputError
+from labinstruct.models import wan_names
 from labinstruct.models.adapter_files import adapter_files, rank_and_alpha, read_adapter
 
 TENSOR = re.compile(r"transformer\.(blocks\.\d+\.)?(.+)\.(lora_[AB])\.weight")
 MATRICES = {"lora_A": "lora_down", "lora_B": "lora_up"}
-WAN_PROJECTIONS = {"to_q": "q", "to_k": "k", "to_v": "v", "to_out.0": "o"}
-# Each linear layer's name in ComfyUI. Add a family only with a test against ComfyUI's source.
-LAYERS = {
-    "wan": {
-        **{f"attn1.{ours}": f"self_attn.{theirs}" for ours, theirs in WAN_PROJECTIONS.items()},
-        **{f"attn2.{ours}": f"cross_attn.{theirs}" for ours, theirs in WAN_PROJECTIONS.items()},
-        "attn2.add_k_proj": "cross_attn.k_img",
-        "attn2.add_v_proj": "cross_attn.v_img",
-        "ffn.net.0.proj": "ffn.0",
-        "ffn.net.2": "ffn.2",
-        "condition_embedder.time_embedder.linear_1": "time_embedding.0",
-        "condition_embedder.time_embedder.linear_2": "time_embedding.2",
-        "condition_embedder.time_proj": "time_projection.1",
-        "condition_embedder.text_embedder.linear_1": "text_embedding.0",
-        "condition_embedder.text_embedder.linear_2": "text_embedding.2",
-        "condition_embedder.image_embedder.ff.net.0.proj": "img_emb.proj.1",
-        "condition_embedder.image_embedder.ff.net.2": "img_emb.proj.3",
-        "proj_out": "head.head",
-    }
-}
+# Each layer's name in ComfyUI. Add a family only with a test against ComfyUI's source.
+LAYERS = {"wan": wan_names.LAYERS}
 FLOAT32_BYTES = 4
 
 

@@ -7,6 +7,7 @@ Converted weights that stay on the host are mapped from one shared file.
 """
 
 import atexit
+import logging
 import os
 import tempfile
 from collections.abc import Iterator
@@ -22,6 +23,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch.distributed.tensor import DTensor
 
+from labinstruct.distributed.gpus import unusable_gpu
+from labinstruct.distributed.launch import is_launched
 from labinstruct.errors import InputError
 from labinstruct.files import digest, read_json, staged
 from labinstruct.liveness import waiting
@@ -33,7 +36,11 @@ from labinstruct.models.registry import Model
 from labinstruct.models.settings import LoadingSettings
 from labinstruct.models.weightless import load_weightless, weight_bytes
 
+logger = logging.getLogger(__name__)
+
 PROCESS_BYTES = 1e9  # a lower bound for torch and the other libraries
+MAX_PARAMETERS_ON_A_CPU = 1e9
+MAX_LOADING_THREADS = 32
 
 
 def processes_on_this_node() -> int:
@@ -67,15 +74,21 @@ class HostMemory:
         return self.converted + shared + processes * PROCESS_BYTES
 
 
-def require_host_memory(
-    model: Model, device: torch.device, dtype: str, loading: LoadingSettings
-) -> None:
+def device_for(loading: LoadingSettings) -> torch.device:
+    return torch.device("cuda" if loading.device != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+def require_room(model: Model, dtype: str, loading: LoadingSettings) -> None:
+    """Refuse a model that is too large for a CPU, or for the host's memory."""
+    device = device_for(loading)
     try:
         weightless = load_weightless(model, device, dtype, loading)
     except IncompleteFamily:
         raise
     except Exception:  # the real loader gives a better message, and may even succeed
         return
+    if device.type == "cpu" and loading.device != "cpu":
+        _require_small(model, weightless)
     processes = processes_on_this_node()
     needed = HostMemory.of(model, weightless, loading).needed(processes)
     if needed > (limit := _memory_limit()):
@@ -86,13 +99,31 @@ def require_host_memory(
         )
 
 
+def _require_small(model: Model, weightless: Family) -> None:
+    size = sum(w.numel() for each in weightless.transformers.values() for w in each.parameters())
+    cause = unusable_gpu()
+    if size > MAX_PARAMETERS_ON_A_CPU:
+        raise InputError(
+            f"{cause or 'torch finds no GPU.'} {model.name} has {size / 1e9:.1f} billion "
+            "parameters, so one video would take hours on a CPU. To do that on purpose, pass "
+            "--device cpu."
+        )
+    if cause and not is_launched():
+        logger.warning(f"{cause} The model runs on the CPU.")
+
+
 @contextmanager
 def turn_to_load() -> Iterator[None]:
-    """Hold this node's lock. Load and place the model inside this context."""
+    """Hold this node's lock, and use all its cores. Load and place the model in this context."""
     with ExitStack() as stack:
         if processes_on_this_node() > 1:
             with waiting():
                 stack.enter_context(FileLock(_file_of_this_job("lock")))
+            # A launcher gives each process one thread, to convert and merge billions of weights.
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            has_affinity = hasattr(os, "sched_getaffinity")
+            cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+            torch.set_num_threads(min(cores, MAX_LOADING_THREADS))
         yield
 
 

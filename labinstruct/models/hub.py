@@ -1,10 +1,16 @@
-"""Find a model's small files, in its folder or on the Hub. Nothing here downloads weights."""
+"""Find a model's small files, in its folder or on the Hub, and download a LoRA from the Hub."""
 
 from pathlib import Path
 
 from labinstruct.errors import InputError
+from labinstruct.liveness import waiting
 
 CONFIGURATION = ["*config.json", "*index.json"]
+ON_THE_HUB = "hf://"
+
+
+class MissingLora(InputError):
+    """A dry run goes on without its frozen LoRA."""
 
 
 def is_folder(model: str) -> bool:
@@ -52,6 +58,34 @@ def configuration_folder(model: str, revision: str | None) -> Path:
             return Path(snapshot_download(model, revision=revision, allow_patterns=CONFIGURATION))
     except IncompleteSnapshotError as error:  # offline, without the parts that are never loaded
         return Path(error.snapshot_path)
+
+
+def lora_on_the_hub(address: str, cached_only: bool = False) -> Path:
+    """Download hf://OWNER/REPOSITORY[@REVISION]/PATH. PATH is a file, a folder or a pattern."""
+    from httpx2 import HTTPError
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import GatedRepoError
+
+    parts = address.removeprefix(ON_THE_HUB).split("/")
+    repository, _, revision = "/".join(parts[:2]).partition("@")
+    path = Path(*parts[2:])
+    wanted = [path, path / "*.safetensors", path / "*adapter_config.json"]
+    try:
+        with waiting():
+            snapshot = snapshot_download(
+                repository,
+                revision=revision or None,
+                allow_patterns=list(map(str, wanted)),
+                local_files_only=cached_only,
+            )
+    except GatedRepoError:
+        raise _gated(repository) from None
+    except (OSError, ValueError, HTTPError) as error:
+        raise MissingLora(
+            f"The LoRA {address} cannot be downloaded. Check the name and the connection, or name "
+            f"a folder that holds it. The Hub client says: {error}"
+        ) from None
+    return Path(snapshot, path)
 
 
 def require_access(repository: str, file: str) -> None:

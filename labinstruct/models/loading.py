@@ -10,8 +10,8 @@ from safetensors import SafetensorError
 from labinstruct.errors import InputError
 from labinstruct.liveness import waiting
 from labinstruct.models.base import Family
-from labinstruct.models.lora import merge_adapter
 from labinstruct.models.registry import Model
+from labinstruct.models.saved_lora import merge_adapter
 from labinstruct.models.settings import PLAIN, LoadingSettings
 from labinstruct.models.speed import choose_tf32, require_attention_backend, speed_up
 
@@ -47,8 +47,7 @@ def load_family(
         raise InputError(f"{model.name} cannot be loaded: {error}") from error
     _check_attributes(family, model.family)
     if loading.frozen_lora:
-        with waiting():
-            merge_adapter(family, Path(loading.frozen_lora).expanduser())
+        merge_adapter(family, Path(loading.frozen_lora).expanduser(), device, model.renames_loras)
     family.pipeline.set_progress_bar_config(disable=True)
     if loading.vae_tiling:
         family.pipeline.vae.enable_tiling()

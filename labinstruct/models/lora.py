@@ -8,19 +8,15 @@ from typing import Any
 
 import torch
 from diffusers.loaders.lora_base import LoraBaseMixin
-from diffusers.utils import convert_unet_state_dict_to_peft, get_peft_kwargs
 from peft import LoraConfig, get_peft_model_state_dict
 from peft.tuners.lora import Linear as LoraLinear
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 
 from labinstruct.errors import InputError
-from labinstruct.models.adapter_files import WEIGHTS, adapter_file, adapter_files, read_adapter
+from labinstruct.models.adapter_files import WEIGHTS, adapter_file
 from labinstruct.models.base import Family
+from labinstruct.models.saved_lora import saved_loras
 
 MAX_LAYERS_SHOWN = 16
-MAX_REASON_LENGTH = 300
-LOADING_ERRORS = (LookupError, OSError, RuntimeError, SafetensorError, TypeError, ValueError)
 
 
 class CastingLinear(torch.nn.Linear):
@@ -117,14 +113,14 @@ class Lora:
             )
 
     @torch.no_grad()
-    def start_from(self, adapter: Path) -> None:
-        for owner, file in _files_by_expert(self._family, adapter).items():
-            for key, saved in _weights_in(file, self._family).items():
+    def start_from(self, adapter: Path, renames: bool = True) -> None:
+        for owner, lora in saved_loras(self._family, adapter, renames):
+            for key, saved in lora.tensors.items():
                 weight = self.weights.get(f"{owner}.{key}")
                 if weight is None or weight.shape != saved.shape:
                     raise InputError(
-                        f"{file}: {key} does not fit. Check that this adapter was trained "
-                        "on the same model, with the same lora.target_modules."
+                        f"{lora.file}: {key} does not fit. Check that this adapter is a plain "
+                        "LoRA of the same model, with the same lora.target_modules."
                     )
                 weight.copy_(saved)
 
@@ -171,82 +167,6 @@ def _no_match(problem: str, layers: Sequence[str]) -> InputError:
     return InputError(
         f"{problem}. Give a suffix of a layer's name, or a regular expression for its whole name. "
         f"The model has layers such as {', '.join(in_blocks_first[:MAX_LAYERS_SHOWN])}."
-    )
-
-
-def load_adapter(family: Family, adapter: Path) -> None:
-    """Load a saved adapter for generation, with the loader of diffusers."""
-    for owner, file in _files_by_expert(family, adapter).items():
-        transformer, weights = family.transformers[owner], _weights_in(file, family)
-        try:
-            config = _peft_config(file, weights)
-            transformer.load_lora_adapter(
-                weights, prefix=None, adapter_name="default", metadata=config
-            )
-        except LOADING_ERRORS as error:
-            raise _does_not_fit(file, error) from None
-        # diffusers only warns about weights that it drops.
-        if dropped := weights.keys() - get_peft_model_state_dict(transformer).keys():
-            raise _does_not_fit(file, f"{len(dropped)} weights match no layer, as {min(dropped)}")
-
-
-def merge_adapter(family: Family, adapter: Path) -> None:
-    """Add a saved adapter to the frozen weights. It then costs no pass any time or memory."""
-    load_adapter(family, adapter)
-    for transformer in family.transformers.values():
-        transformer.fuse_lora(safe_fusing=True)
-        transformer.unload_lora()
-        transformer.requires_grad_(False)
-
-
-def _files_by_expert(family: Family, adapter: Path) -> dict[str, Path]:
-    files = adapter_files(adapter)
-    if len(files) != len(family.transformers):
-        raise InputError(
-            f"{adapter} must hold one adapter for each expert of the model. It holds {len(files)}, "
-            f"and the model has {len(family.transformers)}. Name the model that it was trained "
-            "on, or a folder that has the low-noise expert's file in transformer_2/."
-        )
-    return dict(zip(family.transformers, files, strict=True))
-
-
-def _weights_in(file: Path, family: Family) -> dict[str, torch.Tensor]:
-    """Return an adapter's weights, by their names in the transformer."""
-    try:
-        weights = {k.removeprefix("base_model.model."): v for k, v in load_file(file).items()}
-        if hasattr(family.pipeline, "lora_state_dict"):  # it knows ComfyUI's and kohya's names
-            weights = family.pipeline.lora_state_dict(weights)
-        if any(".lora.down." in key for key in weights):
-            weights = convert_unet_state_dict_to_peft(weights)
-    except LOADING_ERRORS as error:
-        raise _does_not_fit(file, error) from None
-    # peft writes names without a prefix, but always with a configuration.
-    has_prefix = any(key.startswith("transformer.") for key in weights)
-    if not has_prefix and read_adapter(file).scaling.r is None:
-        raise _does_not_fit(file, "diffusers knows no such names, and there is no peft config")
-    for key in weights:
-        halves = {key.replace("lora_A.", "lora_B."), key.replace("lora_B.weight", "lora_A.weight")}
-        if missing := halves - weights.keys():
-            raise _does_not_fit(file, f"it lacks {min(missing)}")
-    return {key.removeprefix("transformer."): value for key, value in weights.items()}
-
-
-def _peft_config(file: Path, weights: Mapping[str, torch.Tensor]) -> dict[str, Any] | None:
-    """Without a configuration, diffusers takes alpha to be the rank."""
-    if not (stated := read_adapter(file).settings):
-        return None
-    ranks = {f"^{key}": value.shape[1] for key, value in weights.items() if "lora_B.weight" in key}
-    config = get_peft_kwargs(ranks, None, weights) if ranks else {}
-    if "lora_alpha" in stated:
-        config["alpha_pattern"] = {}
-    return config | stated
-
-
-def _does_not_fit(file: Path, reason: Exception | str) -> InputError:
-    if isinstance(reason, Exception):
-        reason = f"{type(reason).__name__}: {str(reason)[:MAX_REASON_LENGTH]}"
-    return InputError(
-        f"{file} is not an adapter for this model ({reason}). Name the one that it was trained on."
     )
 
 

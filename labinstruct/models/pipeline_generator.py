@@ -6,8 +6,6 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Self
 
-import torch
-
 from labinstruct.benchmark.task import Task
 from labinstruct.caveats import (
     Caveat,
@@ -19,14 +17,15 @@ from labinstruct.models.advice import video_warnings
 from labinstruct.models.base import Family, GenerationFailed, VideoRequest, VideoResult
 from labinstruct.models.frozen_lora import FrozenLora, require_base_of
 from labinstruct.models.host_memory import (
-    require_host_memory,
+    device_for,
+    require_room,
     share_converted_weights,
     turn_to_load,
 )
 from labinstruct.models.loading import load_family
-from labinstruct.models.lora import load_adapter
 from labinstruct.models.placement import place
 from labinstruct.models.registry import Model
+from labinstruct.models.saved_lora import load_adapter
 from labinstruct.models.settings import PLAIN, GenerationParams, GenerationSettings, LoadingSettings
 from labinstruct.models.speed import store_in_float8
 from labinstruct.video.clip import Clip
@@ -52,7 +51,8 @@ class PipelineGenerator:
         world: World = ALONE,
     ) -> Self:
         model.require_packages(loading)
-        frozen = FrozenLora.find(loading.frozen_lora)
+        if frozen := FrozenLora.find(loading.frozen_lora):
+            loading = frozen.named_in(loading)
         if lora:
             require_base_of(lora, frozen, "--frozen-lora")
         world.enable_sharding(loading.shard)
@@ -61,12 +61,11 @@ class PipelineGenerator:
 
         @cache
         def family() -> Family:
-            device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-            require_host_memory(model, device, "auto", loading)
+            device = device_for(loading)
             with turn_to_load():
                 loaded = load_family(model, device, "auto", loading)
                 if lora:
-                    load_adapter(loaded, lora)
+                    load_adapter(loaded, lora, model.renames_loras)
                 store_in_float8(loaded, loading)
                 for transformer in loaded.transformers.values():
                     world.shard(transformer, loaded.block_classes)
@@ -81,6 +80,7 @@ class PipelineGenerator:
         return FrozenLora.find(self.loading.frozen_lora)
 
     def provenance(self, task: Task) -> dict[str, Any]:
+        has_lora = bool(self.adapter or self._frozen_lora)
         return {
             "model": self.model.name,
             "revision": self.model.revision,
@@ -90,6 +90,7 @@ class PipelineGenerator:
             **self.params(task).model_dump(exclude=set(self.model.spec.unused)),
             # The usual value of these is null, so that older records, which lack them, match.
             "frozen_lora": self._frozen_lora and self._frozen_lora.fingerprint,
+            "renames_loras": (has_lora and self.model.renames_loras) or None,
             "vae_tiling": self.loading.vae_tiling or None,
             "float8_weights": self.loading.float8_weights or None,
             "quantised_attention": self.loading.quantised_attention,
@@ -107,6 +108,9 @@ class PipelineGenerator:
 
     def warnings(self, tasks: Sequence[Task]) -> list[str]:
         return video_warnings(self.model, tasks, self.settings)
+
+    def require_room(self) -> None:
+        require_room(self.model, "auto", self.loading)
 
     def refusal(self, task: Task) -> GenerationFailed | None:
         family, params = self.family(), self.params(task)

@@ -36,6 +36,10 @@ def place(family: Family, spec: ModelSpec, device: torch.device, loading: Loadin
     on_cpu = offloaded(family, spec, loading)
     for name, part in networks(family).items():
         if name not in on_cpu:
+            # Mapped weights are first read here, which on slow storage outlasts the watchdog.
+            for layer in part.modules():
+                if not list(layer.children()):
+                    note_progress(layer.to(device))
             part.to(device)
         elif name == "vae":
             _offload_whole(part, device)

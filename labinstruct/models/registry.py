@@ -74,7 +74,10 @@ class Model:
     spec: ModelSpec
     defaults: GenerationSettings
     """The spec's defaults, overridden by the checkpoint's generation.toml."""
+    has_own_defaults: bool
+    """Whether the checkpoint has a generation.toml."""
     edition: int
+    renames_loras: bool
 
     @classmethod
     def find(
@@ -88,12 +91,12 @@ class Model:
         name = full_name(name)
         if revision and is_folder(name):
             raise InputError(f"revision is {revision}, but {name} is a folder. Leave it out.")
-        edition = EDITION
+        edition, renames_loras = EDITION, True
         if resume and resume.model == name:
             revision = revision or resume.revision
         revision = _pin_revision(name, revision)
         if resume and (resume.model == name or resume.revision == revision):  # it may have moved
-            edition = resume.edition
+            edition, renames_loras = resume.edition, resume.renames_loras
 
         read_config = partial(_read_config, name, revision)
         if family and plugins.is_import_path(family):
@@ -111,8 +114,20 @@ class Model:
             raise InputError(f"The family {family} cannot use {name}: {error}") from error
         if not isinstance(spec, ModelSpec):
             raise InputError(f"{family}.spec returned {spec!r}. It must return a ModelSpec.")
-        defaults = _defaults(name, revision, spec, edition)
-        return cls(name, revision, family, code, family_class, spec, defaults, edition)
+        own = file_of(name, "generation.toml", revision, required=False)
+        defaults = _defaults(own, spec, edition)
+        return cls(
+            name,
+            revision,
+            family,
+            code,
+            family_class,
+            spec,
+            defaults,
+            bool(own),
+            edition,
+            renames_loras,
+        )
 
     @property
     def commit(self) -> str | None:
@@ -126,11 +141,28 @@ class Model:
     def read_config(self, file: str) -> dict[str, Any]:
         return _read_config(self.name, self.revision, file)
 
-    def complete(self, chosen: G, prefix: str = "--") -> G:
-        """Fill in the defaults, and refuse illegal settings. Errors put `prefix` before a key."""
+    def complete(self, chosen: G, prefix: str = "--", begun: GenerationSettings | None = None) -> G:
+        """Fill in the defaults, and refuse illegal settings. Errors put `prefix` before a key.
+
+        Work that was `begun` with guidance keeps its negative prompt, or its lack of one.
+        """
         settings = _with_negative_prompt_read(chosen, self.spec, prefix).over(self.defaults)
         self.spec.check(settings, prefix)
-        return settings
+        if not (vendors := self.prompt_to_download(settings)):
+            return settings
+        try:
+            text = begun.negative_prompt if begun and begun.guidance != 1 else vendors.text()
+        except InputError as error:
+            raise InputError(f"{error} {_without_negative_prompt(prefix)}") from None
+        return settings.model_copy(update={"negative_prompt": text})
+
+    def prompt_to_download(self, settings: GenerationSettings) -> Published | None:
+        """Return the vendor's negative prompt, if these settings need it and name no other."""
+        vendors = self.spec.negative_prompt
+        is_named = (settings.negative_prompt, settings.negative_prompt_file) != (None, None)
+        if is_named or self.has_own_defaults or settings.over(self.defaults).guidance == 1:
+            return None
+        return vendors if isinstance(vendors, Published) else None
 
     def params(self, task: Task, settings: GenerationSettings) -> GenerationParams:
         canvas = self.spec.canvas
@@ -143,10 +175,11 @@ class Model:
         if self.spec.usage is None:
             return None
         folder = frozen_lora.FOLDER if frozen else None
+        loader = frozen.loader(self.renames_loras) if frozen else None
         snippet = render_usage(
-            self.spec.usage, self.name, self.commit, settings, self.spec.two_experts, folder
+            self.spec.usage, self.name, self.commit, settings, self.spec.two_experts, folder, loader
         )
-        if frozen and not (f'"{folder}"' in snippet and frozen.loads_in_diffusers):
+        if frozen and not (loader and f'"{folder}"' in snippet):
             return None
         return snippet
 
@@ -284,11 +317,11 @@ def _required_file(model: str, name: str, revision: str | None) -> Path:
     )
 
 
-def _defaults(model: str, revision: str, spec: ModelSpec, edition: int) -> GenerationSettings:
+def _defaults(file: Path | None, spec: ModelSpec, edition: int) -> GenerationSettings:
     defaults = spec.defaults
     if isinstance(spec.negative_prompt, str) and edition > 1:
         defaults = GenerationSettings(negative_prompt=spec.negative_prompt).over(defaults)
-    if file := file_of(model, "generation.toml", revision, required=False):
+    if file:
         own = validate(GenerationSettings, read_toml(file), file)
         own = _with_negative_prompt_read(own, spec, "", file.parent)
         # A checkpoint with its own settings keeps its scheduler's shift, unless they set one.
@@ -303,13 +336,14 @@ def _with_negative_prompt_read(
     if settings.negative_prompt_file is None or "negative_prompt_file" in spec.unused:
         return settings
     file = start / Path(settings.negative_prompt_file).expanduser()
-    if not file.is_file():
-        vendors = spec.negative_prompt
-        where = f"The vendor's is {vendors.where}. " if isinstance(vendors, Published) else ""
-        flag = "--negative-prompt" if prefix == "--" else f"--{prefix}negative-prompt"
+    if not (text := file.is_file() and read_negative_prompt(file)):
         raise InputError(
-            f"The negative prompt's file {file} is missing. {where}"
-            f"To go without one, pass {flag} ''."
+            f"The negative prompt's file {file} is {'empty' if file.is_file() else 'missing'}. "
+            f"For the vendor's prompt, name no file. {_without_negative_prompt(prefix)}"
         )
-    text = read_negative_prompt(file)
     return settings.model_copy(update={"negative_prompt": text, "negative_prompt_file": None})
+
+
+def _without_negative_prompt(prefix: str) -> str:
+    table = prefix.removeprefix("--").replace("_", "-")
+    return f"To go without a negative prompt, pass --{table}negative-prompt ''."

@@ -85,10 +85,14 @@ class GenerationSettings(Settings):
     """Classifier-free guidance scale. 1 turns guidance off."""
     shift: float | None = Field(None, gt=0)
     """Shift of the noise schedule. A larger shift spends more steps at high noise."""
+    solver: Literal["euler"] | None = None
+    """With euler, Wan takes Euler steps at evenly spaced and then shifted noise levels, as its
+    four-step LoRAs need. By default, the checkpoint's own scheduler is used."""
     negative_prompt: str | None = None
-    """Negative prompt for classifier-free guidance."""
+    """Negative prompt for classifier-free guidance. The default is the vendor's. An empty text
+    means none."""
     negative_prompt_file: str | None = None
-    """A file that holds the negative prompt, such as your copy of the vendor's."""
+    """A file that holds the negative prompt."""
     text_tokens: int | None = Field(None, ge=1, le=4096)
     """Number of tokens to which an instruction is truncated or padded."""
 
@@ -123,6 +127,7 @@ class GenerationParams(Settings):
     steps: int
     guidance: float
     shift: float | None = None
+    solver: str | None = None
     negative_prompt: str = ""
     text_tokens: int = 512
 
@@ -177,7 +182,10 @@ class LoadingSettings(Settings):
     """Commit or tag of a Hub model. The default is the newest; resumed work keeps its own."""
     frozen_lora: str | None = None
     """A LoRA, such as one for sampling in four steps, that is merged into the weights before any
-    other adapter. The result counts as another base model."""
+    other adapter. The result counts as another base model. It is a file, a folder, or
+    hf://OWNER/REPOSITORY/PATH on the Hub."""
+    device: Literal["auto", "cpu"] = "auto"
+    """With cpu, the model runs on the CPU. Without that, a real-size model needs a GPU."""
     offload: Literal["none", "encoders", "all"] = "none"
     """Keep idle components on the CPU: the encoders and the VAE, or the transformers too (all)."""
     shard: bool = False
@@ -228,7 +236,7 @@ class LoadingSettings(Settings):
     def caveats(self) -> list[Caveat]:
         reasons = []
         if self.frozen_lora:
-            name = Path(self.frozen_lora).resolve().name
+            name = Path(self.frozen_lora).absolute().name
             reasons.append(f"Another base model, with the frozen LoRA {name} merged in")
         if self.float8_weights:
             reasons.append("The weights are stored in 8 bits")

@@ -1,8 +1,8 @@
 """Render the Python snippet that shows, on a model card, how to use an adapter.
 
 A family's template gets `model`, `revision` (None for a folder), `settings` (the completed
-evaluation settings), `two_experts` and `frozen_lora` (the folder of one in the export, or None).
-It can include the parts in `SHARED_PARTS` by name.
+evaluation settings), `two_experts`, `frozen_lora` (the folder of one in the export, or None) and
+`frozen_loader`. It can include the parts in `SHARED_PARTS` by name.
 """
 
 import ast
@@ -23,7 +23,32 @@ weights = "pytorch_lora_weights.safetensors"
 device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
 """,
     "frozen": """\
-{% if frozen_lora %}
+{% if frozen_loader == "renaming" %}
+
+import json
+
+from safetensors.torch import load_file
+
+
+def merge(transformer, folder):
+    # This adds every tensor of the frozen LoRA. The loader of diffusers would drop some.
+    with open(f"{folder}/names.json") as file:
+        names = json.load(file)
+    lora = {names[key]: value.float() for key, value in load_file(f"{folder}/{weights}").items()}
+    for name, weight in transformer.named_parameters():
+        layer, change = name.removesuffix(".weight"), lora.get(name, torch.zeros(()))
+        if (down := lora.get(f"{layer}.lora_A.weight")) is not None:
+            down = down.to(device) * (float(lora.get(f"{layer}.alpha", len(down))) / len(down))
+            up = lora[f"{layer}.lora_B.weight"].to(device)
+            change = change.to(device) + (up.flatten(1) @ down.flatten(1)).view_as(weight)
+        weight.data = (weight.data.float() + change.to(device)).to(weight.dtype).view_as(weight)
+
+
+merge(pipeline.transformer, "{{ frozen_lora }}")
+{% if two_experts %}
+merge(pipeline.transformer_2, "{{ frozen_lora }}/transformer_2")
+{% endif %}
+{% elif frozen_lora %}
 pipeline.load_lora_weights("{{ frozen_lora }}", weight_name=weights)
 {% if two_experts %}
 pipeline.load_lora_weights(
@@ -82,6 +107,7 @@ def render_usage(
     settings: GenerationSettings,
     two_experts: bool,
     frozen_lora: str | None = None,
+    frozen_loader: str | None = None,
 ) -> str:
     """Return the snippet without a final newline."""
     environment = jinja2.Environment(
@@ -97,6 +123,7 @@ def render_usage(
             settings=settings,
             two_experts=two_experts,
             frozen_lora=frozen_lora,
+            frozen_loader=frozen_loader,
         )
     except jinja2.TemplateError as error:
         raise InputError(

@@ -24,6 +24,8 @@ class Stored(Reply):
     task_id: str | None = None
     judge_model: str | None = None
     judge_fps: float | None = None
+    judge_frames: int | None = None
+    judge_size: tuple[int, int] | None = None
     judge: Identity | None = None
     fingerprint: str | None = None
     """Of the checklist and the frames."""
@@ -34,7 +36,8 @@ class Stored(Reply):
         """The official tools record only the model and a measured frame rate, such as 3.938."""
         rate = round(self.judge_fps or JUDGE_FPS)
         options = {} if rate == JUDGE_FPS else {"fps": rate}
-        return self.judge or Identity(model=self.judge_model or "unknown", options=options)
+        model, is_official = self.judge_model or "unknown", self.judge_model is not None
+        return self.judge or Identity(model=model, options=options, papers_prompt=is_official)
 
     def answers_to(self, task: Task) -> list[Answer] | Failure:
         try:
@@ -116,6 +119,7 @@ class VerdictFile:
             "judge_model": judge.model,
             "judge_fps": frames.fps,
             "judge_frames": len(frames.jpegs),
+            "judge_size": frames.size,
             "judge": judge.model_dump(),
             "fingerprint": fingerprint(self.task, frames),
             "video_origin": origin and origin.model_dump(mode="json"),

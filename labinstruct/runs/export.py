@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
@@ -110,7 +111,9 @@ def _frozen_lora(record: RunRecord) -> FrozenLora | None:
     if FROZEN_LORA not in record.inputs:
         return None
     path = record.recipe.model_dump()["model"]["frozen_lora"]
-    frozen = FrozenLora.find(path) if Path(path).exists() else None
+    frozen = None
+    with suppress(InputError):
+        frozen = FrozenLora.find(path)
     if frozen is None or frozen.fingerprint != record.inputs[FROZEN_LORA]:
         raise InputError(
             f"The export needs the run's frozen LoRA, but {path} is gone or has changed. Put it "
@@ -210,7 +213,7 @@ def _published_recipe(recipe: dict[str, Any], objective: str) -> dict[str, Any]:
     shown = {table: recipe[table] for table in (*SHOWN_TABLES, objective)}
     for judge in filter(recipe.get, ("judge", "test_judge")):
         shown[judge] = {key: recipe[judge].get(key) for key in SHOWN_JUDGE_KEYS}
-        if not recipe[judge].get("base_url"):
+        if not (recipe[judge].get("base_url") or recipe[judge].get("serve")):
             shown[judge]["model"] = without_folder(recipe[judge]["model"])
     for term in shown["reward"].get("terms", ()):
         term["function"] = without_folder(term["function"])

@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, model_validator
 
 from labinstruct.benchmark.contamination import caveats_of
 from labinstruct.benchmark.folder import load_tasks
@@ -20,6 +20,7 @@ from labinstruct.models.adapter_files import adapter_fingerprint
 from labinstruct.models.base import ResumeInfo
 from labinstruct.models.registry import full_name
 from labinstruct.origin import differences
+from labinstruct.reward.judges.prompt_file import BUILT_IN
 from labinstruct.runs.metrics_file import MetricsFile
 from labinstruct.schema import Record, read_record
 
@@ -32,6 +33,7 @@ FINAL = "final"
 """The split that holds test at the settings of [final_eval]."""
 SCORED_SPLITS = (*HELD_OUT, FINAL)
 TEST_JUDGE = "test_judge"
+JUDGES = ("judge", SECOND_JUDGE, TEST_JUDGE)
 SECOND_DEV = f"dev/{SECOND_JUDGE}"
 
 
@@ -64,6 +66,22 @@ class StoredRecipe(StoredTable):
     data: StoredData
     lora: StoredLora
 
+    @model_validator(mode="before")
+    @classmethod
+    def _state_what_a_run_without_these_keys_did(cls, stored: Any) -> Any:
+        if not isinstance(stored, dict):
+            return stored
+        stated = {}
+        for name in JUDGES:
+            if (judge := stored.get(name)) and "response_format" not in judge:
+                is_api = bool(judge.get("base_url"))
+                asks_for_json = is_api and not judge.get("no_json_request")
+                stated[name] = judge | {
+                    "prompt_file": judge.get("prompt_file") or (BUILT_IN if is_api else None),
+                    "response_format": "json_object" if asks_for_json else None,
+                }
+        return stored | stated
+
 
 class RunRecord(Record):
     """The content of run.json."""
@@ -79,6 +97,8 @@ class RunRecord(Record):
     """The edition of that check, which it keeps when it resumes."""
     defaults: int = 1
     """The edition of the model's default settings that it began with."""
+    renames_loras: bool = False
+    """Whether its Wan LoRAs are applied by our own table of names, with all their tensors."""
     reward_code: dict[str, str] = Field(default_factory=dict)
     """The fingerprint of each reward term that is the user's own function, by name."""
     # The model card needs these three. The first runs of format 1 did not record them.
@@ -110,7 +130,7 @@ class RunRecord(Record):
     @property
     def resume_info(self) -> ResumeInfo:
         model = full_name(self.recipe.model.path)
-        return ResumeInfo(model, self.inputs.get(WEIGHTS), self.defaults)
+        return ResumeInfo(model, self.inputs.get(WEIGHTS), self.defaults, self.renames_loras)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from labinstruct.runs.folder import RunRecord
 from labinstruct.schema import flatten
 
 REACHING_A_JUDGE = (
-    *("base_url", "key_variable", "timeout", "retries", "concurrency", "device", "cache"),
+    *("base_url", "serve", "gpus", "key_variable", "timeout", "retries", "concurrency"),
+    *("device", "cache"),
     *Limits.model_fields,
 )
 # These keys, or beginnings of keys, change no result except by rounding.
@@ -27,6 +28,7 @@ FREE = (
     "eval.reuse_base",  # it is checked against the videos that the run would make
     "model.attention_backend",  # a recipe cannot name one that is quantised
     "model.compile",
+    "model.device",
     "model.gradient_checkpointing",
     "model.offload",
     "model.shard",

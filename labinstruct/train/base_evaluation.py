@@ -108,7 +108,7 @@ def _video_mismatches(plan: Plan, split: str, theirs: Evaluation) -> Iterator[st
 
     from labinstruct.models.pipeline_generator import PipelineGenerator  # it needs torch
 
-    generator = PipelineGenerator.open(plan.model, planned.settings, adapter, recipe.model)
+    generator = PipelineGenerator.open(plan.model, planned.settings, adapter, plan.loading)
     for number, (videos, _) in theirs.by_sample.items():
         seed = sample_seed(planned.settings.seed, number)
         for task in planned.splits[split]:

@@ -64,7 +64,7 @@ class Batch:
     def _cached(self, slot: int, encode: Callable[[], Encoding], *purpose: str) -> Encoding:
         """The cache is on disk, where all ranks find it. A run's model and tasks cannot change."""
         task, dtype = self.tasks[slot], self.policy.family.transformers["transformer"].dtype
-        params = self.plan.rollout_params(task).model_dump_json()
+        params = self.plan.rollout_params(task).model_dump_json(exclude={"solver"})
         name = digest(task.id, params, str(dtype), *purpose)
         file = self.plan.folder.encodings / f"v{ENCODING_FORMAT}" / name
         with suppress(FileNotFoundError, SafetensorError):  # then it is encoded again

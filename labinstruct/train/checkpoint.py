@@ -77,13 +77,13 @@ class Checkpoints:
         return step
 
     @contextmanager
-    def weights_of(self, round_: int, initial: Path | None) -> Iterator[None]:
+    def weights_of(self, round_: int, initial: Path | None, renames: bool) -> Iterator[None]:
         """Generate with an earlier round's adapter inside this context."""
         folder = self.folder.checkpoint(round_) if round_ else initial
         zeros = {name: torch.zeros_like(weight) for name, weight in self.lora.weights.items()}
         with self.lora.replaced_by(zeros):
             if folder:
-                self.lora.start_from(folder)
+                self.lora.start_from(folder, renames)
             yield
 
     def _run_id(self) -> str:

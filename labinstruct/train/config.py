@@ -274,8 +274,12 @@ class CommonRecipe(Settings):
         return self
 
     @property
+    def judges_by_table(self) -> dict[str, JudgeSettings]:
+        return {name: table for name, table in self if isinstance(table, JudgeSettings)}
+
+    @property
     def judges(self) -> list[JudgeSettings]:
-        return [judge for judge in (self.judge, self.second_judge, self.test_judge) if judge]
+        return list(self.judges_by_table.values())
 
     def judge_of(self, split: str) -> JudgeSettings:
         """Dev chooses the checkpoint, so it has the reward's judge and never that of test."""

@@ -76,7 +76,8 @@ class HeldOutEvaluator:
         """Generate the unscored splits with the round's own adapter, if that is still there."""
         initial, checkpoint = self.plan.recipe.lora.init, self.plan.folder.checkpoint(round_)
         if unscored and (round_ == 0 or self.world.broadcast(checkpoint.exists)):
-            with self.checkpoints.weights_of(round_, Path(initial) if initial else None):
+            start, renames = Path(initial) if initial else None, self.plan.model.renames_loras
+            with self.checkpoints.weights_of(round_, start, renames):
                 self._evaluate(round_, splits, to_generate=unscored)
             return
         if unscored and self.world.is_main:
@@ -128,5 +129,5 @@ class HeldOutEvaluator:
         adapter = self.plan.folder.checkpoint(round_) if round_ else recipe.lora.init
         name = self.world.broadcast(lambda: adapter_fingerprint(Path(adapter)) if adapter else None)
         return PipelineGenerator(
-            planned.model, planned.settings, name, lambda: family, recipe.model
+            planned.model, planned.settings, name, lambda: family, self.plan.loading
         )

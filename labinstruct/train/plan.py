@@ -37,14 +37,17 @@ from labinstruct.runs.folder import (
     is_tested,
 )
 from labinstruct.train.audited import audit_warnings
+from labinstruct.train.begun import as_begun, begun_guidance
 from labinstruct.train.config import (
     DataSettings,
     EvalSettings,
     FinalEvalSettings,
     LoraSettings,
+    ModelSettings,
     Recipe,
 )
 from labinstruct.train.objectives import objective_class
+from labinstruct.train.recipe_file import VIDEO_TABLES
 from labinstruct.video.decoding import VideoError, decode, opened
 
 if TYPE_CHECKING:
@@ -118,6 +121,8 @@ class Plan:
         whole = {name: assumed.get(name) or load_tasks(getattr(data, name)) for name in given}
         if not data.dev:
             whole |= _carve_dev(whole["train"], data, edition, is_assumed="train" in assumed)
+        record = folder.record()
+        recipe = with_judges_for(as_begun(recipe, record), whole["test"])
         splits = {name: prepared(whole[name]) for name in SPLITS} if data.only_prepared else whole
         training = [task for task in splits["train"] if data.level in (None, task.level)]
         if not training:
@@ -139,7 +144,6 @@ class Plan:
         leaks, warnings = _check_leaks(recipe, folder, training, guarded, allow_leaks)
         overlap = _overlap_with_test(recipe, guarded)
 
-        record = folder.record()
         resume = record.resume_info if record else None
         model = Model.find(recipe.model.path, recipe.model.revision, resume, recipe.model.family)
         model.require_packages(recipe.model)
@@ -150,8 +154,9 @@ class Plan:
             )
         frozen = FrozenLora.find(recipe.model.frozen_lora)
         completed = {
-            "rollout": model.complete(recipe.rollout, "rollout."),
-            "eval": model.complete(recipe.eval, "eval."),
+            table: model.complete(settings, f"{table}.", begun_guidance(record, table))
+            for table in VIDEO_TABLES
+            if (settings := getattr(recipe, table))
         }
         recipe = recipe.model_copy(update=completed)
 
@@ -161,9 +166,7 @@ class Plan:
             marks.append(TRAINED_ON_SYNTHETIC)
         marks += recipe.model.caveats()
         final = None
-        if recipe.final_eval:
-            settings = model.complete(recipe.final_eval, "final_eval.")
-            recipe = recipe.model_copy(update={"final_eval": settings})
+        if settings := recipe.final_eval:
             require_inputs(tasks := spread(splits["test"], settings.limit))
             caveats = marks + model.caveats(tasks, settings)
             final = EvaluationPlan("final_eval", settings, model, {FINAL: tasks}, caveats)
@@ -252,6 +255,11 @@ class Plan:
         return videos
 
     @property
+    def loading(self) -> ModelSettings:
+        settings = self.recipe.model
+        return self.frozen_lora.named_in(settings) if self.frozen_lora else settings
+
+    @property
     def held_out_tasks(self) -> list[Task]:
         return [task for tasks in self.held_out.values() for task in tasks]
 
@@ -271,6 +279,12 @@ class Plan:
 
     def evaluation_params(self, task: Task) -> GenerationParams:
         return self.model.params(task, self.recipe.eval)
+
+
+def with_judges_for(recipe: Recipe, test: Sequence[Task]) -> Recipe:
+    """The reward and dev get the test folder's prompt too, so that all scores mean the same."""
+    data, judges = Path(recipe.data.test), recipe.judges_by_table.items()
+    return recipe.model_copy(update={name: judge.for_tasks(data, test) for name, judge in judges})
 
 
 def guard_edition(run: RunFolder) -> int:

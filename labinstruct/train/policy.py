@@ -33,10 +33,10 @@ class Policy:
         if world.is_sharded:  # a launcher may ask for sharding too
             recipe.model.require_shardable()
         with turn_to_load():
-            family = load_family(model, device, recipe.model.dtype, recipe.model)
+            family = load_family(model, device, recipe.model.dtype, plan.loading)
             lora = add_adapter(family, recipe)
             if recipe.lora.init:
-                lora.start_from(Path(recipe.lora.init))
+                lora.start_from(Path(recipe.lora.init), model.renames_loras)
             for transformer in family.transformers.values():
                 world.shard(transformer, family.block_classes)
             share_converted_weights(family, model, device, recipe.model)

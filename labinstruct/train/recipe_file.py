@@ -1,5 +1,7 @@
 """Read a recipe from TOML and flags, and write it back as resolved."""
 
+import os
+import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -7,14 +9,17 @@ from typing import Any
 import tomli_w
 
 from labinstruct.errors import InputError
-from labinstruct.files import check_format, read_toml, write_text
+from labinstruct.files import check_format, read_text, read_toml, write_text
+from labinstruct.models.hub import ON_THE_HUB
 from labinstruct.models.settings import FrameCounts
 from labinstruct.plugins import with_absolute_file
+from labinstruct.reward.judges.prompt_file import BUILT_IN
 from labinstruct.reward.judges.settings import SIMULATED_JUDGES
+from labinstruct.runs.folder import JUDGES
 from labinstruct.schema import flatten, fold, nest, plain_values, split_commas, validate
 from labinstruct.train.config import FORMAT, Recipe
 
-JUDGES = ("judge", "second_judge", "test_judge")
+SHIPPED = Path(__file__).parents[1] / "recipes"
 VIDEO_TABLES = ("rollout", "eval", "final_eval")
 PATHS = (
     *(
@@ -33,12 +38,26 @@ IMPORT_PATHS = ("model.family", *(f"{judge}.model" for judge in JUDGES))
 FOLDERS_OR_NAMES = ("model.path", *(f"{judge}.model" for judge in JUDGES))
 
 
+def recipe_text(path: Path) -> str:
+    """Return a file's text, or that of the shipped recipe with this name."""
+    if path.is_file():
+        return read_text(path)
+    shipped = {fold(file.stem): file for file in sorted(SHIPPED.glob("*.toml"))}
+    if not (file := shipped.get(fold(str(path)).removesuffix(".toml"))):
+        raise InputError(
+            f"{path}: no such file, and no such shipped recipe. These are shipped: "
+            f"{', '.join(file.stem for file in shipped.values())}."
+        )
+    return read_text(file).replace('"../', '"')  # the files lie one folder below their data
+
+
 def load_recipe(path: Path, flags: Mapping[str, Any]) -> Recipe:
     """`flags` replace the file's values, by dotted key.
 
     Paths in the file are relative to the file, and paths in `flags` to the working directory.
+    So are those of a shipped recipe, for which `path` is its name.
     """
-    document = read_toml(path)
+    document = read_toml(path) if path.is_file() else tomllib.loads(recipe_text(path))
     values = _folded(flatten(document), path)
     if any(key.startswith("reward.terms.") for key in values):
         raise InputError(f"{path}: write [[reward.terms]], with two brackets, above each term.")
@@ -49,6 +68,11 @@ def load_recipe(path: Path, flags: Mapping[str, Any]) -> Recipe:
         either = {f"{table}.negative_prompt", f"{table}.negative_prompt_file"}
         if either & changes.keys():
             values = {key: value for key, value in values.items() if key not in either}
+    for judge in JUDGES:  # likewise for a URL and a server. An empty URL asks for a local judge.
+        if changes.get(f"{judge}.serve"):
+            values.pop(f"{judge}.base_url", None)
+        if f"{judge}.base_url" in changes:
+            values.pop(f"{judge}.serve", None)
     whole = values | changes
     values = _anchored(values, path.parent, whole) | _anchored(changes, Path(), whole)
     source = f"{path} with its flags" if flags else path
@@ -82,12 +106,19 @@ def _anchored(values: dict[str, Any], start: Path, whole: dict[str, Any]) -> dic
     anchored = dict(values)
     if "reward.terms" in values:
         anchored["reward.terms"] = _anchored_terms(values["reward.terms"], start)
+    for key in (f"{judge}.serve" for judge in JUDGES):
+        if isinstance(command := values.get(key), list):
+            anchored[key] = [_anchored_word(str(word), start) for word in command]
     for key in IMPORT_PATHS:
-        is_hosted = whole.get(f"{key.partition('.')[0]}.base_url")
+        is_hosted = any(whole.get(f"{key.partition('.')[0]}.{at}") for at in ("base_url", "serve"))
         if isinstance(value := values.get(key), str) and not is_hosted:
             anchored[key] = with_absolute_file(value, start)
     for key in (*PATHS, *FOLDERS_OR_NAMES):
         if isinstance(value := values.get(key), str) and value.strip():
+            is_built_in = key.endswith(".prompt_file") and fold(value) == BUILT_IN
+            if is_built_in or value.strip().startswith(ON_THE_HUB):
+                anchored[key] = BUILT_IN if is_built_in else value
+                continue
             path = (start / Path(value.strip()).expanduser()).resolve()
             table = key.partition(".")[0]
             is_hosted = bool(whole.get(f"{table}.base_url"))
@@ -95,6 +126,12 @@ def _anchored(values: dict[str, Any], start: Path, whole: dict[str, Any]) -> dic
             if key in PATHS or (path.is_dir() and not is_name):
                 anchored[key] = str(path)
     return anchored
+
+
+def _anchored_word(word: str, start: Path) -> str:
+    """A word of a command is a path if it looks like one, and that path exists."""
+    path = os.path.abspath(start / word)  # noqa: PTH100 - a link may lead out of its environment
+    return path if set(word) & set("./") and os.path.exists(path) else word  # noqa: PTH110
 
 
 def _anchored_terms(terms: Any, start: Path) -> Any:

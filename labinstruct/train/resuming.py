@@ -2,8 +2,10 @@
 
 import secrets
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
+from labinstruct.benchmark.download import JUDGES_PROMPT
 from labinstruct.errors import InputError
 from labinstruct.files import write_json
 from labinstruct.plugins import without_folder
@@ -49,7 +51,8 @@ def check_resumable(plan: Plan) -> None:
     if changes := list(_changed_settings(plan, record, earlier)) or _changed_inputs(plan, record):
         raise InputError(
             f"{run.path} holds another run: {'; '.join(changes)}. "
-            "Undo that to resume, or choose another --out."
+            f"To resume it as it was, name {run.recipe_file} as the recipe. Otherwise, choose "
+            "another --out."
         )
     if any(round_ > plan.recipe.train.rounds for round_ in run.saved_rounds):
         raise InputError(
@@ -64,6 +67,13 @@ def check_resumable(plan: Plan) -> None:
 def record_run(plan: Plan) -> RunRecord:
     """Write run.json and recipe.toml."""
     recipe, earlier = plan.recipe, plan.folder.record()
+    # The test folder's prompt stays a default, so that the folder may be moved.
+    default = str(Path(recipe.data.test, JUDGES_PROMPT))
+    for name, judge in recipe.judges_by_table.items():
+        if judge.prompt_file == default:
+            recipe = recipe.model_copy(
+                update={name: judge.model_copy(update={"prompt_file": None})}
+            )
     record = RunRecord(
         id=earlier.id if earlier else secrets.token_hex(6),
         recipe=StoredRecipe.model_validate(recipe.model_dump(mode="json")),
@@ -71,6 +81,7 @@ def record_run(plan: Plan) -> RunRecord:
         guarded=True,
         guard_edition=guard_edition(plan.folder),
         defaults=plan.model.edition,
+        renames_loras=plan.model.renames_loras,
         family=plan.model.family,
         usage=plan.model.usage(recipe.eval, plan.frozen_lora),
         final_usage=plan.model.usage(recipe.final_eval, plan.frozen_lora)

@@ -5,14 +5,19 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from labinstruct.eval.entries import Reader
 from labinstruct.eval.run import Scores
 from labinstruct.extras import require_extra
 from labinstruct.progress import default_logging
+from labinstruct.reward.judges.served import serving
 from labinstruct.runs.folder import FINAL, best_round, evaluated_rounds
 from labinstruct.runs.results import open_round
+
+if TYPE_CHECKING:
+    from labinstruct.train.config import Recipe
+    from labinstruct.train.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,22 @@ class TrainResult:
     recipe has no such table."""
 
 
+def checked_plan(recipe: "Recipe", out: Path, allow_leaks: bool) -> "Plan":
+    """Check all that can be checked before a server starts or any weights load."""
+    from labinstruct.train.base_evaluation import check_reusable
+    from labinstruct.train.plan import Plan
+    from labinstruct.train.resuming import check_resumable
+
+    plan = Plan.of(recipe, out, allow_leaks)
+    check_resumable(plan)
+    check_reusable(plan)
+
+    from labinstruct.models.host_memory import require_room  # slow to import
+
+    require_room(plan.model, recipe.model.dtype, recipe.model)
+    return plan
+
+
 def train(
     recipe: str | os.PathLike[str],
     *,
@@ -43,7 +64,7 @@ def train(
     """Fine-tune a LoRA adapter by a recipe, or resume the run in `out`.
 
     Args:
-        recipe: A TOML file.
+        recipe: A TOML file, or the name of a shipped recipe.
         out: The run's folder.
         overrides: Values that replace the recipe's, by dotted key, such as {"train.rounds": 2}.
         allow_leaks: Train even if held-out tasks leak into the training set. Every result of the
@@ -55,22 +76,19 @@ def train(
     """
     require_extra("train", "Training")
     # These load torch and diffusers, so they wait until they are needed.
-    from labinstruct.train.base_evaluation import check_reusable
-    from labinstruct.train.plan import Plan
     from labinstruct.train.recipe_file import load_recipe
-    from labinstruct.train.resuming import check_resumable
 
     with default_logging():
-        plan = Plan.of(load_recipe(Path(recipe), overrides or {}), Path(out), allow_leaks)
-        check_resumable(plan)
-        check_reusable(plan)
+        plan = checked_plan(load_recipe(Path(recipe), overrides or {}), Path(out), allow_leaks)
 
         from labinstruct.distributed.torch_world import TorchWorld
         from labinstruct.train.setup import run_training
 
-        world = TorchWorld.join(plan.recipe.train.hang_timeout)
-        run_training(plan, world)
-        world.close()
+        on_cpu = plan.recipe.model.device == "cpu"
+        with serving(plan.recipe.judges, plan.folder.path, gpus_to_leave=not on_cpu):
+            world = TorchWorld.join(plan.recipe.train.hang_timeout, on_cpu)
+            run_training(plan, world)
+            world.close()
     gc.collect()  # in a notebook, the next call needs the GPU's memory
 
     def scores(split: str, among: Iterable[int]) -> dict[int, Scores]:

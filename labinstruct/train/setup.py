@@ -13,7 +13,6 @@ from labinstruct.distributed.torch_world import TorchWorld
 from labinstruct.errors import InputError
 from labinstruct.eval.judging import try_judge
 from labinstruct.files import locked, remove_leftovers
-from labinstruct.models.host_memory import require_host_memory
 from labinstruct.progress import printable
 from labinstruct.reward.evaluator import Evaluator
 from labinstruct.reward.judges.settings import JudgeSettings
@@ -47,7 +46,6 @@ def run_training(plan: Plan, world: TorchWorld) -> None:
             stack.enter_context(locked(plan.folder.path))
             check_resumable(plan)  # again, now that no other process can change the folder
             remove_leftovers(plan.folder.latest.parent)
-        require_host_memory(plan.model, world.device, recipe.model.dtype, recipe.model)
         world.barrier()
 
         evaluator = test_evaluator = _open_evaluator(plan, recipe.judge, "", world, stack)
@@ -125,7 +123,7 @@ def _try_the_judge(plan: Plan, settings: JudgeSettings, evaluator: Evaluator) ->
         or earlier.final_eval != recipe.final_eval
     ):
         try_judge(evaluator, plan.example_videos(settings))
-    elif settings.base_url:
+    elif settings.kind == "hosted":
         settings.check()
 
 

@@ -23,7 +23,7 @@ needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
 @dataclass(frozen=True)
 class Saved:
     folder: Path
-    video: dict[str, int]
+    video: dict[str, int | str]
     is_real: bool
 
     @property
@@ -38,7 +38,8 @@ def wan(request, tmp_path_factory):
     folder, real = tmp_path_factory.mktemp("wan"), request.param == "real"
     save_wan_5b(folder, REAL if real else SHRUNK, DEVICE)
     height, width, frames = (256, 448, 97) if real else (32, 64, 5)
-    return Saved(folder, {"height": height, "width": width, "frames": frames, "steps": 4}, real)
+    video = {"height": height, "width": width, "frames": frames, "steps": 4}
+    return Saved(folder, video | {"negative_prompt": "blurry"}, real)
 
 
 def open_with_a_task(wan, data, loading):

@@ -40,7 +40,7 @@ def on_fake_accelerator():
 
     with (
         patch.object(ModelMixin, "to", move_in_place),
-        patch.object(TorchWorld, "join", lambda _: TorchWorld(DEVICE)),
+        patch.object(TorchWorld, "join", lambda *_: TorchWorld(DEVICE)),
         FakeAccelerator(),
     ):
         yield

@@ -1,4 +1,4 @@
-"""A Hub on loopback that serves one data set, `lab/set`."""
+"""A Hub on loopback that serves one repository, and a server of plain files in GitHub's place."""
 
 import hashlib
 import json
@@ -8,33 +8,39 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 
-@contextmanager
-def serve_hub(commits):
+def serve_hub(commits, repository="lab/set"):
     """`commits` holds files by path, by commit hash. The last is the newest."""
 
+    def respond(path):
+        if f"/{repository}" not in path:
+            code = "GatedRepo" if "gated" in path or "Guardrail" in path else "RepoNotFound"
+            return b"{}", 401, {"X-Error-Code": code}
+        kind, revision, name = [*path.split(f"/{repository}")[1].split("/", 3)[1:], "", "", ""][:3]
+        commit = list(commits)[-1] if revision in ("", "main") else revision
+        if (files := commits.get(commit)) is None:
+            return b"{}", 404, {"X-Error-Code": "RevisionNotFound"}
+        oids = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
+        if kind == "resolve":
+            return files[name], 200, {"X-Repo-Commit": commit, "ETag": oids[name]}
+        tree = [{"type": "file", "path": n, "size": len(files[n]), "oid": oids[n]} for n in files]
+        info = {"id": repository, "sha": commit, "siblings": [{"rfilename": n} for n in files]}
+        return json.dumps(tree if kind == "tree" else info).encode(), 200, {}
+
+    return _serve(respond)
+
+
+def serve_files(files):
+    return _serve(lambda path: (files[path[1:]], 200, {}) if path[1:] in files else (b"", 404, {}))
+
+
+@contextmanager
+def _serve(respond):
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             self.wfile.write(self.do_HEAD())
 
         def do_HEAD(self):
-            path = unquote(urlsplit(self.path).path)
-            if "/datasets/lab/set" not in path:
-                code = "GatedRepo" if "gated" in path or "Guardrail" in path else "RepoNotFound"
-                return self._send(b"{}", 401, {"X-Error-Code": code})
-            kind, revision, name = [*path.split("/lab/set")[1].split("/", 3)[1:], "", "", ""][:3]
-            commit = list(commits)[-1] if revision in ("", "main") else revision
-            if (files := commits.get(commit)) is None:
-                return self._send(b"{}", 404, {"X-Error-Code": "RevisionNotFound"})
-            oids = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
-            if kind == "resolve":
-                return self._send(files[name], 200, {"X-Repo-Commit": commit, "ETag": oids[name]})
-            tree = [
-                {"type": "file", "path": n, "size": len(files[n]), "oid": oids[n]} for n in files
-            ]
-            info = {"id": "lab/set", "sha": commit, "siblings": [{"rfilename": n} for n in files]}
-            return self._send(json.dumps(tree if kind == "tree" else info).encode(), 200, {})
-
-        def _send(self, content, status, headers):
+            content, status, headers = respond(unquote(urlsplit(self.path).path))
             self.send_response(status)
             for name, value in (headers | {"Content-Length": str(len(content))}).items():
                 self.send_header(name, value)

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from labinstruct.cli import main
 
 FORKS = multiprocessing.get_context("forkserver")
@@ -65,6 +67,11 @@ def start_ranks(count, folder, *arguments, prepare=None):
 def finish(processes, status=0):
     statuses = [process.wait() for process in processes]
     assert max(statuses) == status, "\n".join(process.output for process in processes)
+
+
+def command_lines():
+    """Those of all processes that are alive."""
+    return [" ".join(each.info["cmdline"] or []) for each in psutil.process_iter(["cmdline"])]
 
 
 def free_port():

@@ -33,7 +33,7 @@ class Request:
 
     @property
     def ids(self):
-        return re.findall(r'"qa_id": "(q\d+)"', self.text)
+        return list(dict.fromkeys(re.findall(r'"qa_id": "(q\d+)"', self.text)))
 
     @property
     def jpegs(self):

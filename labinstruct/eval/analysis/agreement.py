@@ -8,9 +8,10 @@ from labinstruct.benchmark.coverage import describe_coverage, is_whole_benchmark
 from labinstruct.benchmark.task import Dimension
 from labinstruct.caveats import texts
 from labinstruct.eval.analysis.pairing import Pair, pair_results
-from labinstruct.eval.analysis.published import CREDIT, HUMAN, VLM, published_models
+from labinstruct.eval.analysis.published import CREDIT, published_models
 from labinstruct.eval.analysis.statistics import cohens_kappa, pearson, ranks, spearman
 from labinstruct.eval.entries import Entry
+from labinstruct.eval.protocol import HUMAN, VLM
 from labinstruct.eval.report.document import Cell, Document, Number, Record, Table
 from labinstruct.eval.summary import VIEW_TITLES, VIEWS, shown_views
 from labinstruct.reward.verdicts import Answer, Verdict

@@ -10,15 +10,10 @@ from typing import Any, TypeAlias
 
 from labinstruct.eval.analysis.comparison import Comparison, can_be_paired, settings_notes
 from labinstruct.eval.analysis.pooling import seeds_notes, seeds_to_json
-from labinstruct.eval.analysis.published import (
-    CREDIT,
-    HUMAN,
-    VLM,
-    is_papers_judge,
-    published_models,
-)
+from labinstruct.eval.analysis.published import CREDIT, published_models
 from labinstruct.eval.analysis.statistics import ranks
 from labinstruct.eval.entries import Entry
+from labinstruct.eval.protocol import HUMAN, VLM, is_papers_judge
 from labinstruct.eval.report.document import Cell, Document, Number, Record, Table
 from labinstruct.eval.report.score_tables import instruction_notes, interval_note, judge_notes
 from labinstruct.eval.scoreboard import Scoreboard

@@ -7,14 +7,10 @@ from pathlib import Path
 
 from labinstruct.benchmark.coverage import BENCHMARK_SIZE
 from labinstruct.eval.summary import Summary
-from labinstruct.reward.judges import Identity
-from labinstruct.reward.judges.prompt_file import MARK
 from labinstruct.reward.scoring import METRICS
 from labinstruct.sheets import read_records
 
 TABLE = Path(__file__).with_name("published_results.csv")
-VLM = "gpt-5.6-sol"
-HUMAN = "human"
 CREDIT = (
     "The published scores are from the paper “LabInstruct: Benchmarking Situated Instructional "
     "Video Generation for Lab Procedures” (CSU-JPG). The paper truncates its scores, and gives no "
@@ -43,14 +39,3 @@ def published_models() -> list[Published]:
         tasks = sizes[row["level"]]
         model.views[row["judge"]][row["level"]] = Summary(tasks, tasks, metrics)
     return list(models.values())
-
-
-def is_papers_judge(judge: Identity, paper_judge: str) -> bool:
-    """Whether `judge` is the model `paper_judge`, used as in the paper.
-
-    The official tools do not record their prompt, so no recorded prompt counts as the official one.
-    So does any prompt that was read from a file.
-    """
-    official_prompt = not judge.prompt or judge.prompt.startswith(MARK)
-    same_model = judge.model.casefold().split("/")[-1] == paper_judge
-    return same_model and official_prompt and judge.votes == 1 and "fps" not in judge.options

@@ -79,8 +79,8 @@ SPEC = ModelSpec(
     side_multiple=16,
     supported_sizes=((320, 192), (832, 480), (1280, 720), (1360, 768)),
     negative_prompt=Published(
-        "cosmos_framework/inference/defaults/neg_prompts.json of "
-        "https://github.com/NVIDIA/cosmos-framework",
+        "NVIDIA/cosmos-framework/raw/5eee9ed574255f017b192161bfbb5a10253d65cf/"
+        "cosmos_framework/inference/defaults/neg_prompts.json",
         "66fc51e1267bacb290659a84717bc72a859e09d0cd021e74b25847bdcd8e72db",
         characters=14_850,
     ),

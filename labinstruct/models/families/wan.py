@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import diffusers
 import torch
-from diffusers import WanImageToVideoPipeline
+from diffusers import FlowMatchEulerDiscreteScheduler, WanImageToVideoPipeline
 from torch import Tensor
 
 from labinstruct.benchmark.task import Task
@@ -26,7 +26,14 @@ from labinstruct.models.settings import (
 from labinstruct.video.clip import Clip
 
 USAGE = """\
+{% if settings.solver %}
+from functools import partial
+
+{% endif %}
 import torch
+{% if settings.solver %}
+from diffusers import FlowMatchEulerDiscreteScheduler
+{% endif %}
 from diffusers import WanImageToVideoPipeline
 
 {% include "setup" %}
@@ -38,7 +45,13 @@ pipeline.load_lora_weights(".", weight_name=weights)
 {% if two_experts %}
 pipeline.load_lora_weights("transformer_2", weight_name=weights, load_into_transformer_2=True)
 {% endif %}
+{% if settings.solver %}
+pipeline.scheduler = FlowMatchEulerDiscreteScheduler(shift={{ settings.shift or 1 }})
+levels = [1 - step / {{ settings.steps }} for step in range({{ settings.steps }})]
+pipeline.scheduler.set_timesteps = partial(pipeline.scheduler.set_timesteps, sigmas=levels)
+{% else %}
 {% include "shift" %}
+{% endif %}
 
 
 def generate(photo, instruction, frames, seed):
@@ -57,6 +70,16 @@ def _native_5b_canvas(photo: Size, multiple: int) -> Size:
     return (1280, 704) if width >= height else (704, 1280)
 
 
+def _scheduler(default: Any, video: GenerationParams | GenerationSettings) -> Any:
+    if not video.solver:
+        return with_shift(default, video.shift)
+    # Left to itself, this scheduler ends near 0, and four steps would get 1000, 909, 716 and 24.
+    steps, euler = video.steps or 1, FlowMatchEulerDiscreteScheduler(shift=video.shift or 1)
+    levels = [1 - step / steps for step in range(steps)]
+    euler.set_timesteps = partial(euler.set_timesteps, sigmas=levels)
+    return euler
+
+
 def _is_low_noise(timestep: Tensor, scheduler: Any, boundary_ratio: float | None) -> bool:
     """Whether diffusers gives this step to the second expert, `transformer_2`."""
     if boundary_ratio is None:
@@ -72,7 +95,7 @@ def _idle_expert_warnings(
         return []
     config = read_config("scheduler/scheduler_config.json")
     default_scheduler = getattr(diffusers, config["_class_name"]).from_config(config)
-    scheduler = with_shift(default_scheduler, rollout.shift)
+    scheduler = _scheduler(default_scheduler, rollout)
     scheduler.set_timesteps(rollout.steps)
     low_noise = [_is_low_noise(timestep, scheduler, ratio) for timestep in scheduler.timesteps]
     if len({low_noise[step] for step in window}) == 2:
@@ -93,10 +116,12 @@ SPEC = ModelSpec(
     side_multiple=16,
     supported_sizes=((832, 480), (1280, 720)),
     negative_prompt=Published(
-        "sample_neg_prompt in wan/configs/shared_config.py of https://github.com/Wan-Video/Wan2.2",
+        "Wan-Video/Wan2.2/raw/42bf4cfaa384bc21833865abc2f9e6c0e67233dc/wan/configs/shared_config.py",
         "ce96e0324e4b54ce4b6e867f669ca520952e1a34cc116543516b1897f0d3c47e",
         characters=137,
+        pattern="sample_neg_prompt = '(.*)'",
     ),
+    solvers=("euler",),
     usage=USAGE,
     training_warnings=_idle_expert_warnings,
 )
@@ -152,7 +177,7 @@ class Wan:
         return cls(pipeline)
 
     def generate(self, task: Task, params: GenerationParams, seed: int) -> Clip:
-        self.pipeline.scheduler = with_shift(self._default_scheduler, params.shift)
+        self.pipeline.scheduler = _scheduler(self._default_scheduler, params)
         [frames] = self.pipeline(
             image=params.fit(task.photo()),
             prompt=task.instruction,
@@ -200,8 +225,7 @@ class Wan:
         return encoding
 
     def flow(self, task: Task, params: GenerationParams, encoding: Encoding) -> "WanFlow":
-        scheduler = with_shift(self._default_scheduler, params.shift)
-        return WanFlow(self.pipeline, scheduler, params, encoding)
+        return WanFlow(self.pipeline, _scheduler(self._default_scheduler, params), params, encoding)
 
     def encode_video(self, flow: "WanFlow", video: Tensor) -> Tensor:
         return encode_wan(self.pipeline.vae, video)

@@ -101,6 +101,9 @@ class HostedGenerator:
     def warnings(self, tasks: Sequence[Task]) -> list[str]:
         return []
 
+    def require_room(self) -> None:
+        pass
+
     def refusal(self, task: Task) -> None:
         """A service refuses a task only when it gets the job."""
 

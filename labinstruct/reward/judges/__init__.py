@@ -11,6 +11,9 @@ from labinstruct.reward.verdicts import Answer
 from labinstruct.schema import Record
 from labinstruct.video.sampling import Frames
 
+# The paper's prompt, as verdicts know it that do not record `papers_prompt`.
+PAPERS_PROMPT_FILE = "file-95004ca0dfa3b28c"
+
 
 class Identity(Record):
     """Everything that makes one judge's verdicts differ from another's.
@@ -30,6 +33,8 @@ class Identity(Record):
     """A note that is shown under every table of this judge's scores."""
     simulated: bool = False
     """Whether it judges the simulated lab, whose scores are not benchmark results."""
+    papers_prompt: bool = False
+    """Whether the prompt has the words of the paper's. It follows from `prompt`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -38,6 +43,17 @@ class Identity(Record):
             kind = kind_in_format_1(str(stored.get("caveat")))
             return stored | {"simulated": kind is CaveatKind.SIMULATED}
         return stored
+
+    @model_validator(mode="before")
+    @classmethod
+    def _know_the_papers_prompt(cls, stored: Any) -> Any:
+        is_known = isinstance(stored, dict) and stored.get("prompt") == PAPERS_PROMPT_FILE
+        return stored | {"papers_prompt": True} if is_known else stored
+
+    def __eq__(self, other: object) -> bool:
+        """Verdicts that do not record `papers_prompt` are still those of the same judge."""
+        unrecorded = {"papers_prompt": False}
+        return isinstance(other, Identity) and dict(self) | unrecorded == dict(other) | unrecorded
 
     def __str__(self) -> str:
         details = {

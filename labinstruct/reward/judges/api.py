@@ -3,17 +3,19 @@
 import os
 from functools import partial
 from pathlib import Path
+from typing import Any, Literal
 
 from labinstruct.benchmark.task import Task
 from labinstruct.errors import InputError
-from labinstruct.llm.chat import ChatClient, ChatError, image_part
+from labinstruct.llm.chat import ChatClient, ChatError, FormatRefused, image_part
 from labinstruct.llm.credentials import DEFAULT_KEY_VARIABLE
 from labinstruct.llm.meter import Meter
 from labinstruct.llm.replies import BadReply, extract_json
 from labinstruct.llm.usage import OUTPUT_TOKENS_PER_ITEM, Usage, estimate
 from labinstruct.reward.judges import Identity
 from labinstruct.reward.judges.prompt import DefaultPrompt
-from labinstruct.reward.judges.prompt_file import PromptFile
+from labinstruct.reward.judges.prompt_file import BUILT_IN, PromptFile
+from labinstruct.reward.judges.reply_schema import response_format
 from labinstruct.reward.verdicts import Answer, JudgeError, Reply
 from labinstruct.schema import validate
 from labinstruct.video.sampling import JUDGE_FPS, Frames
@@ -26,7 +28,9 @@ class ApiJudge:
     official request, `temperature`, `reasoning_effort`, `max_completion_tokens` and `detail` are
     sent only if they are set. `prompt_file` is your copy of the official prompt. Without it,
     labinstruct's own prompt is used. `no_json_request` leaves out `response_format`, for a server
-    that rejects it. Four `retries` last a few seconds, and 12 outlast an outage of seven minutes.
+    that rejects it. With `response_format="json_schema"`, the server constrains the reply to the
+    checklist's ids and the three verdicts. Four `retries` last a few seconds, and 12 outlast an
+    outage of seven minutes.
     """
 
     def __init__(
@@ -43,6 +47,7 @@ class ApiJudge:
         retries: int = 4,
         key_variable: str = DEFAULT_KEY_VARIABLE,
         no_json_request: bool = False,
+        response_format: Literal["json_object", "json_schema"] = "json_object",
     ) -> None:
         options = {
             "temperature": temperature,
@@ -51,13 +56,17 @@ class ApiJudge:
         }
         self._options = {name: value for name, value in options.items() if value is not None}
         self._detail = {"detail": detail} if detail else {}
-        self._prompt = PromptFile(Path(prompt_file)) if prompt_file else DefaultPrompt()
-        # JSON mode constrains decoding, so a model may answer differently without it.
-        json_mode = {"response_format": "none"} if no_json_request else {}
+        file = None if prompt_file == BUILT_IN else prompt_file
+        self._prompt = PromptFile(Path(file)) if file else DefaultPrompt()
+        # A format constrains decoding, so a model may answer differently under another.
+        self._format = "none" if no_json_request else response_format
+        json_mode = {} if self._format == "json_object" else {"response_format": self._format}
+        self._schema_fixes_order = True
         self.identity = Identity(
             model=model,
             prompt=self._prompt.fingerprint,
             options=self._options | self._detail | json_mode,
+            papers_prompt=self._prompt.is_papers,
         )
         self._chat = ChatClient(model, base_url, timeout, retries, key_variable, no_json_request)
 
@@ -65,13 +74,21 @@ class ApiJudge:
         system, user = self._prompt.texts(task, len(frames.jpegs), frames.fps)
         images = (image_part(jpeg, self._detail.get("detail")) for jpeg in frames.jpegs)
         parts = [*images, {"type": "text", "text": user}]
+        options, in_order = dict[str, Any](self._options), self._schema_fixes_order
+        if self._format == "json_schema":
+            options["response_format"] = response_format(task, self._prompt.result_keys, in_order)
         try:
             return self._chat.ask(
                 [{"role": "system", "content": system}, {"role": "user", "content": parts}],
                 partial(_parse, task=task),
                 self.estimate(task, len(frames.jpegs), frames.size),
-                **self._options,
+                **options,
             )
+        except FormatRefused:
+            if self._format != "json_schema" or not in_order:
+                raise
+            self._schema_fixes_order = False
+            return self.answer(task, frames)
         except ChatError as error:
             raise JudgeError(str(error)) from None
 

@@ -39,6 +39,8 @@ ONE_QUESTION = "Question: {question}\nAnswer with one word: yes, no or unjudgeab
 
 class DefaultPrompt:
     fingerprint = digest(ROLE, RULES, WHOLE_CHECKLIST)
+    is_papers = False
+    result_keys = ("qa_id", "rationale", "verdict", "confidence")
 
     def texts(self, task: Task, count: int, fps: float) -> tuple[str, str]:
         """Return the system message, and the text that follows the frames."""

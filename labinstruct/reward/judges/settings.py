@@ -1,12 +1,18 @@
 """The judge's settings, from a recipe or from flags, and how a judge is created from them."""
 
+import json
+import os
+import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
+from labinstruct.benchmark.download import JUDGES_PROMPT, is_official
+from labinstruct.benchmark.task import Task
 from labinstruct.errors import InputError
-from labinstruct.files import require_writable
+from labinstruct.files import digest, require_writable
 from labinstruct.llm.credentials import DEFAULT_KEY_VARIABLE, KeyVariable
 from labinstruct.llm.meter import Meter
 from labinstruct.llm.usage import Limits
@@ -15,7 +21,8 @@ from labinstruct.reward.evaluator import Evaluator
 from labinstruct.reward.judges import Identity, Judge
 from labinstruct.reward.judges.custom import load_identity, load_judge
 from labinstruct.reward.judges.local import LocalJudge, check_local, local_identity
-from labinstruct.schema import Settings
+from labinstruct.reward.judges.prompt_file import BUILT_IN
+from labinstruct.schema import Settings, fold
 
 if TYPE_CHECKING:
     from labinstruct.llm.chat import ChatClient
@@ -32,18 +39,33 @@ SIMULATED_JUDGES = {
 # These folders are inside a command's --out.
 CACHE = ".judge/cache"
 USAGE_FOLDER = ".judge/usage"
+VLLM = "vllm"
+PORT = "{port}"
+# The command that has started servers passes their URLs to its processes in this variable.
+SERVED_URLS = "LABINSTRUCT_SERVED_URLS"
+NOT_STARTED = "http://not-started.invalid/v1"
+
+
+class MissingPrompt(InputError):
+    """A dry run goes on without the paper's prompt."""
 
 
 class JudgeChoice(Settings):
     model: str = Field(min_length=1)
-    """Name of the model at `base_url`. Without `base_url`: a local model's Hub id or folder,
-    `sim`, or your own judge as file.py:name or package.module:name."""
+    """Name of the model at `base_url`, or of the one to `serve`. Without either: a local model's
+    Hub id or folder, `sim`, or your own judge as file.py:name or package.module:name."""
     base_url: str | None = None
     """URL of an OpenAI-compatible endpoint, such as https://api.openai.com/v1."""
+    serve: tuple[str, ...] = ()
+    """Start the judge's server, unless `base_url` is given. It is `vllm`, or any command in which
+    {port} stands for the port. The variable VLLM names vLLM's program."""
+    gpus: int = Field(1, ge=0, le=64)
+    """Number of GPUs for that server. It gets the last of the visible ones."""
     key_variable: KeyVariable = DEFAULT_KEY_VARIABLE
     """Name of the environment variable that holds the endpoint's API key."""
     prompt_file: str | None = None
-    """Path of the official rules/vlm_judge.txt. Use it for scores comparable with the paper's."""
+    """The prompt of an API judge: a file, or `builtin` for labinstruct's own. The default is the
+    data folder's rules/vlm_judge.txt if it has one. In a run, that is the test folder."""
     temperature: float | None = Field(None, ge=0)
     """Sampling temperature. It is sent to the endpoint only if set."""
     reasoning_effort: str | None = None
@@ -52,6 +74,9 @@ class JudgeChoice(Settings):
     """Maximum tokens per reply, including reasoning. It is sent to the endpoint only if set."""
     detail: Literal["auto", "low", "high", "original"] | None = None
     """Detail level of the images. It is sent to the endpoint only if set."""
+    response_format: Literal["json_object", "json_schema"] | None = None
+    """json_schema constrains the reply to the checklist's ids and the three verdicts, and is the
+    default with `serve`. Otherwise the default is json_object, as in the paper."""
     no_json_request: bool = False
     """Leave `response_format` out of the requests, for a server that rejects it. As a flag, it
     takes no value."""
@@ -70,26 +95,76 @@ class JudgeChoice(Settings):
     cache: str | None = None
     """Folder of cached answers to share between commands. By default each --out has its own."""
 
+    @field_validator("serve", mode="before")
+    @classmethod
+    def _a_command_takes_the_port(cls, command: Any) -> Any:
+        if isinstance(command, str):
+            command = [VLLM] if fold(command) == VLLM else shlex.split(command)
+        if not isinstance(command, list | tuple):
+            return command
+        words = list(map(str, command))  # a number need not be quoted
+        if words not in ([], [VLLM]) and not any(PORT in word for word in words):
+            raise ValueError(f"give {VLLM}, or a command that has {PORT} in place of its port.")
+        return words
+
     @model_validator(mode="after")
-    def _a_prompt_file_needs_an_endpoint(self) -> Self:
-        if self.prompt_file and not self.base_url:
+    def _a_json_reply_needs_an_endpoint(self) -> Self:
+        has_file = self.prompt_file not in (None, "", BUILT_IN)
+        if (has_file or self.response_format) and not (self.base_url or self.serve):
+            key = "prompt_file" if has_file else "response_format"
             raise ValueError(
-                "prompt_file needs base_url, because only an API judge writes the JSON reply that "
-                "the prompt asks for. Serve the model and set base_url, or remove prompt_file."
+                f"{key} needs base_url or serve, because only an API judge writes a JSON reply. "
+                f"Set one of them, or remove {key}."
             )
+        if self.no_json_request and self.response_format == "json_schema":
+            raise ValueError("no_json_request leaves out response_format. Remove one of the two.")
         return self
 
 
 class JudgeSettings(Limits, JudgeChoice):
     @property
     def kind(self) -> Literal["hosted", "simulated", "custom", "local"]:
-        if self.base_url:
+        if self.base_url or self.serve:
             return "hosted"
         if self.model in SIMULATED_JUDGES:
             return "simulated"
         if is_import_path(self.model) and not Path(self.model).is_dir():
             return "custom"
         return "local"
+
+    @property
+    def is_served(self) -> bool:
+        return bool(self.serve and not self.base_url)
+
+    @property
+    def server_key(self) -> str:
+        return digest(self.model, str(self.gpus), *self.serve)
+
+    @property
+    def url(self) -> str:
+        """A served judge has an identity before it has an address."""
+        served = json.loads(os.environ.get(SERVED_URLS, "{}"))
+        return self.base_url or str(served.get(self.server_key, NOT_STARTED))
+
+    def for_tasks(self, data: Path, tasks: Sequence[Task]) -> Self:
+        """Fill in an API judge's prompt and the format of its replies."""
+        if self.kind != "hosted":
+            return self
+        prompt, papers = self.prompt_file, data / JUDGES_PROMPT
+        if not (prompt or papers.exists()) and is_official(data, tasks):
+            raise MissingPrompt(
+                f"These are the benchmark's tasks, but the paper's prompt, {papers}, is missing. "
+                f"To get it, run: labinstruct data download --out {data}. To use labinstruct's own "
+                f"prompt instead, set the judge's prompt_file to {BUILT_IN}, as in "
+                f"--judge.prompt-file {BUILT_IN}."
+            )
+        prompt = prompt or (str(papers) if papers.exists() else BUILT_IN)
+        reply = None if self.no_json_request else self._reply_format
+        return self.model_copy(update={"prompt_file": prompt, "response_format": reply})
+
+    @property
+    def _reply_format(self) -> Literal["json_object", "json_schema"]:
+        return self.response_format or ("json_schema" if self.is_served else "json_object")
 
     @property
     def is_local(self) -> bool:
@@ -149,25 +224,30 @@ class JudgeSettings(Limits, JudgeChoice):
     def chat(self) -> "ChatClient":
         from labinstruct.llm.chat import ChatClient
 
-        url = self.base_url or ""
         return ChatClient(
-            self.model, url, self.timeout, self.retries, self.key_variable, self.no_json_request
+            self.model,
+            self.url,
+            self.timeout,
+            self.retries,
+            self.key_variable,
+            self.no_json_request,
         )
 
     def hosted(self) -> "ApiJudge | None":
-        if not self.base_url:
+        if self.kind != "hosted":
             return None
         from labinstruct.reward.judges.api import ApiJudge  # openai is slow to import
 
         return ApiJudge(
             self.model,
-            self.base_url,
+            self.url,
             detail=self.detail,
             prompt_file=self.prompt_file,
             timeout=self.timeout,
             retries=self.retries,
             key_variable=self.key_variable,
             no_json_request=self.no_json_request,
+            response_format=self._reply_format,
             **self.options,
         )
 

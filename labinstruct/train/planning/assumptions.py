@@ -1,5 +1,6 @@
-"""Placeholders for what a dry run may not have yet: data folders and a negative prompt's file."""
+"""Placeholders for what a dry run may not have yet: data folders, prompts and a frozen LoRA."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import cycle, islice
 from pathlib import Path
@@ -10,9 +11,14 @@ from PIL import Image
 from labinstruct.benchmark.coverage import BENCHMARK_SIZE
 from labinstruct.benchmark.folder import load_tasks
 from labinstruct.benchmark.task import Dimension, Importance, Item, Level, Task
+from labinstruct.errors import InputError
+from labinstruct.models.frozen_lora import FrozenLora
+from labinstruct.models.hub import ON_THE_HUB, MissingLora
 from labinstruct.models.negative_prompts import Published
 from labinstruct.models.registry import Model
 from labinstruct.models.settings import GenerationSettings, LoadingSettings
+from labinstruct.reward.judges.prompt_file import BUILT_IN
+from labinstruct.reward.judges.settings import JudgeSettings, MissingPrompt
 from labinstruct.train.config import Recipe
 
 PHOTO_SIZE = (16, 9)  # only its shape matters
@@ -20,6 +26,7 @@ TASKS_PER_LEVEL = {"train": 500, "dev": 32}
 # These lengths, in characters, are close to those of the released tasks.
 INSTRUCTION_LENGTH = {Level.L1: 450, Level.L2: 1100}
 QUESTION_LENGTH = 110
+PAPERS_PROMPT_LENGTH = 8500
 
 G = TypeVar("G", bound=GenerationSettings)
 L = TypeVar("L", bound=LoadingSettings)
@@ -62,27 +69,53 @@ class Assumptions:
         )
         return self._tasks("test", {level: count for level, (count, _) in BENCHMARK_SIZE.items()})
 
-    def negative_prompt(self, settings: G, model: str, loading: LoadingSettings) -> G:
+    def negative_prompt(
+        self, settings: G, name: str, loading: LoadingSettings, is_begun: bool
+    ) -> G:
+        """Begun work has its negative prompt, and so downloads none."""
+        model = Model.find(name, loading.revision, family=loading.family)
         file = settings.negative_prompt_file
-        if file is None or Path(file).expanduser().is_file():
+        if file and not Path(file).expanduser().is_file():
+            self._note(f"The negative prompt's file {file} is missing, and the run will need it.")
+        elif not is_begun and (to_download := model.prompt_to_download(settings)):
+            try:
+                to_download.text()
+                return settings
+            except InputError as error:
+                self._note(f"{error} The run will need it.")
+        else:
             return settings
-        vendors = Model.find(model, loading.revision, family=loading.family).spec.negative_prompt
-        note, text = f"The negative prompt's file {file} is missing, and the run will need it.", ""
-        if isinstance(vendors, Published):
-            note, text = f"{note} The vendor's is {vendors.where}.", vendors.stand_in
-        if note not in self.notes:
-            self.notes.append(note)
-        stand_in = {"negative_prompt": text, "negative_prompt_file": None}
-        return settings.model_copy(update=stand_in)
+        vendors = model.spec.negative_prompt
+        text = vendors.stand_in if isinstance(vendors, Published) else ""
+        return settings.model_copy(update={"negative_prompt": text, "negative_prompt_file": None})
+
+    def judge(self, judge: JudgeSettings, data: Path, tasks: Sequence[Task]) -> JudgeSettings:
+        """The paper's prompt is long, so a placeholder counts its tokens while it is missing."""
+        try:
+            chosen = judge.for_tasks(data, tasks).prompt_file
+            are_assumed = tasks[0].first_frame.parent == self.folder
+            if judge.prompt_file or chosen != BUILT_IN or not are_assumed:
+                return judge
+        except MissingPrompt as missing:
+            self._note(f"The run will need the judge's prompt. {missing}")
+        file = self.folder / "prompt.txt"
+        file.write_text(f"{_text(PAPERS_PROMPT_LENGTH)}\n\n{{{{QA_CHECKLIST_JSON}}}}")
+        return judge.model_copy(update={"prompt_file": str(file)})
 
     def frozen_lora(self, loading: L) -> L:
         """Merged into the weights, it changes neither the memory nor the FLOPs."""
-        if not loading.frozen_lora or Path(loading.frozen_lora).expanduser().exists():
-            return loading
-        self.notes.append(
-            f"The frozen LoRA {loading.frozen_lora} is missing, and the run will need it."
-        )
-        return loading.model_copy(update={"frozen_lora": None})
+        name = loading.frozen_lora or ""
+        try:
+            frozen = FrozenLora.find(name, cached_only=True)
+        except MissingLora:
+            why = "is not downloaded yet" if name.startswith(ON_THE_HUB) else "is missing"
+            self._note(f"The frozen LoRA {name} {why}, and the run will need it.")
+            return loading.model_copy(update={"frozen_lora": None})
+        return frozen.named_in(loading) if frozen else loading
+
+    def _note(self, note: str) -> None:
+        if note not in self.notes:
+            self.notes.append(note)
 
     def _tasks(self, split: str, counts: dict[Level, int]) -> list[Task]:
         photo = self.folder / "photo.png"

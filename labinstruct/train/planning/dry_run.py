@@ -2,21 +2,27 @@
 
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, cast
 
-from labinstruct.benchmark.folder import of_level, spread
+from labinstruct.benchmark.folder import load_tasks, of_level, spread
 from labinstruct.caveats import texts
 from labinstruct.distributed.world import ALONE
+from labinstruct.errors import InputError
 from labinstruct.eval.forecast import Forecast
+from labinstruct.eval.generating import resume_info_in
 from labinstruct.eval.run import EvalOptions, prepare, tasks_to_generate
-from labinstruct.models.hosted.generator import HostedGenerator
-from labinstruct.progress import console, printable
+from labinstruct.models.choosing import is_hosted
+from labinstruct.progress import printable
+from labinstruct.reward.judges.served import command_of
+from labinstruct.reward.judges.settings import JudgeSettings
+from labinstruct.runs.folder import RunFolder
 from labinstruct.train.base_evaluation import check_reusable
+from labinstruct.train.begun import as_begun
 from labinstruct.train.config import Recipe
 from labinstruct.train.plan import Plan
 from labinstruct.train.planning.assumptions import Assumptions
@@ -47,6 +53,7 @@ def dry_run_training(
     from labinstruct.train.resuming import check_resumable  # it needs torch, unlike this file
 
     with _assuming() as assumptions:
+        logger.info("Checking the recipe, the data and the model's configuration.")
         plan = plan_with(assumptions, recipe, out or assumptions.folder, allow_leaks)
         check_resumable(plan)
         if not assumptions.notes:
@@ -62,8 +69,8 @@ def dry_run_training(
             Phase(workload.training.usage, _flops(projection, "rollouts", "decoding")),
             Phase(workload.evaluation.usage, _flops(projection, "evaluation")),
         ]
-        load = JudgeLoad.of(recipe.judge, phases, hardware)
-        notes = assumptions.notes + workload.notes + notes
+        load = JudgeLoad.of(plan.recipe.judge, phases, hardware)
+        notes = assumptions.notes + workload.notes + notes + _notes_on_servers(recipe.judges)
         return DryRun(*_describe(workload, projection, load, notes))
 
 
@@ -87,8 +94,14 @@ def dry_run_evaluation(
             tasks = tasks_to_generate(
                 data or Path(), level, only_prepared, options.instructions, options.limit
             )
-        options = assumptions.frozen_lora(assumptions.negative_prompt(options, model, options))
-        judge, out = options.judge, out or assumptions.folder
+        data, out = data or assumptions.folder, out or assumptions.folder
+        if not is_hosted(model):
+            is_begun = resume_info_in(out / "videos") is not None
+            options = assumptions.negative_prompt(options, model, options, is_begun)
+        options = assumptions.frozen_lora(options).keeping_prompts(out)
+        judges = {name: assumptions.judge(j, data, tasks) for name, j in options.judges.items()}
+        options = options.model_copy(update=judges).with_judges_for(data, tasks, out)
+        judge = options.judge
         generator, evaluation = prepare(
             model, lora, options, judge.identity(), tasks, samples, seed, out, ALONE
         )
@@ -97,7 +110,7 @@ def dry_run_evaluation(
 
         projection = None
         notes = [*assumptions.notes, *texts(evaluation.caveats), *generator.warnings(tasks)]
-        if not isinstance(generator, HostedGenerator):
+        if not is_hosted(model):
             from labinstruct.train.planning.projection import project_evaluation  # needs torch
 
             local = cast("PipelineGenerator", generator)
@@ -105,6 +118,7 @@ def dry_run_evaluation(
                 lambda: project_evaluation(local, lora, evaluation, judge, hardware)
             )
             notes += more
+        notes += _notes_on_servers(options.judges.values(), reach=False)
         unjudged = 1 - forecast.already_judged / forecast.videos  # the usage is only of these
         phase = Phase(forecast.usage, unjudged * _flops(projection, "evaluation"))
         load = JudgeLoad.of(judge, [phase], hardware)
@@ -117,13 +131,36 @@ def dry_run_evaluation(
 
 
 def plan_with(assumptions: Assumptions, recipe: Recipe, out: Path, allow_leaks: bool) -> Plan:
-    filled = {
-        table: assumptions.negative_prompt(settings, recipe.model.path, recipe.model)
+    record, loading = RunFolder(out).record(), recipe.model
+    recipe, assumed = as_begun(recipe, record), assumptions.splits(recipe)
+    test = assumed.get("test") or load_tasks(recipe.data.test)
+    filled: dict[str, Any] = {
+        table: assumptions.negative_prompt(settings, loading.path, loading, record is not None)
         for table in VIDEO_TABLES
         if (settings := getattr(recipe, table))
     }
-    recipe = recipe.model_copy(update=filled | {"model": assumptions.frozen_lora(recipe.model)})
-    return Plan.of(recipe, out, allow_leaks, assumptions.splits(recipe))
+    for table, judge in recipe.judges_by_table.items():
+        filled[table] = assumptions.judge(judge, Path(recipe.data.test), test)
+    recipe = recipe.model_copy(update=filled | {"model": assumptions.frozen_lora(loading)})
+    return Plan.of(recipe, out, allow_leaks, assumed)
+
+
+def _notes_on_servers(judges: Iterable[JudgeSettings], reach: bool = True) -> list[str]:
+    """A server need not be up yet. One that is up and refuses the key is a mistake."""
+    from labinstruct.llm.chat import Unreachable  # openai is slow to import
+
+    notes = []
+    for judge in judges:
+        try:
+            if judge.is_served:
+                command_of(judge)
+            elif reach:
+                judge.check()
+        except InputError as error:
+            if not (judge.is_served or isinstance(error, Unreachable)):
+                raise
+            notes.append(f"Before the run: {error}")
+    return notes
 
 
 @contextmanager
@@ -135,7 +172,8 @@ def _assuming() -> Iterator[Assumptions]:
 def _attempt(project: Callable[[], "Projection"]) -> "tuple[Projection | None, list[str]]":
     """Return the projection and its notes, or a note on why there is none."""
     try:
-        with console.status("Rehearsing"), warnings.catch_warnings(action="ignore"):
+        logger.info("Rehearsing the model without its weights. At real size, this takes minutes.")
+        with warnings.catch_warnings(action="ignore"):
             projection = project()
     except Exception as error:  # a library may raise anything, and the judge's cost is still useful
         logger.debug("The rehearsal failed.", exc_info=True)

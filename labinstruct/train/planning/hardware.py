@@ -11,7 +11,8 @@ GPUS_PER_NODE = 8
 
 class Hardware(Settings):
     gpus: int = Field(1, ge=1, le=4096)
-    """For a dry run: the number of GPUs that train or generate, without a served judge's."""
+    """For a dry run: the number of GPUs that train or generate, without a served judge's. If
+    GPUs are visible, the default is the number that the run would use."""
     gpu_memory: float = Field(80, gt=0)
     """For a dry run: the memory of one GPU, in GB."""
     tflops: float = Field(316, gt=0)

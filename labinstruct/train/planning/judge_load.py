@@ -42,7 +42,7 @@ class JudgeLoad:
         """Return None unless the judge is served, has work, and its configuration can be read."""
         phases = [phase for phase in phases if phase.usage.requests]
         may_be_open = judge.model.count("/") == 1 or Path(judge.model).is_dir()
-        if not (judge.base_url and may_be_open and phases):
+        if not (judge.kind == "hosted" and may_be_open and phases):
             return None
         try:
             from labinstruct.models.weightless import weight_bytes, weightless_judge  # needs torch

@@ -31,24 +31,26 @@ class Memory:
     def of_evaluation(
         cls, rehearsal: Rehearsal, loading: LoadingSettings, gpus: int, judge_bytes: float
     ) -> "Memory":
-        held = judge_bytes + rehearsal.weight_bytes(
-            loading, shards_among(gpus) if loading.shard else 1
-        )
-        return cls._of(rehearsal, loading, {"evaluation": (held, [*rehearsal.videos.values()])})
+        shards = shards_among(gpus) if loading.shard else 1
+        held = judge_bytes + rehearsal.weight_bytes(loading, shards)
+        phases = {
+            "loading": (judge_bytes + rehearsal.loading_bytes(loading, shards), [Work()]),
+            "evaluation": (held, [*rehearsal.videos.values()]),
+        }
+        return cls._of(rehearsal, loading, phases)
 
     @classmethod
     def of_training(
         cls, rehearsal: Rehearsal, recipe: Recipe, gpus: int, judge_bytes: float
     ) -> "Memory":
         """`judge_bytes` is the memory that local judges take on the same GPU."""
-        weights = rehearsal.weight_bytes(
-            recipe.model, shards_among(gpus) if recipe.model.shard else 1
-        )
-        always = judge_bytes + weights + rehearsal.state_bytes
+        shards = shards_among(gpus) if recipe.model.shard else 1
+        always = judge_bytes + rehearsal.weight_bytes(recipe.model, shards) + rehearsal.state_bytes
         groups = rehearsal.groups.values()
         per_gpu = math.ceil(recipe.rollout.tasks_per_step / gpus)
         in_a_step = always + per_gpu * max(group.held_bytes for group in groups)
         phases = {
+            "loading": (judge_bytes + rehearsal.loading_bytes(recipe.model, shards), [Work()]),
             "rollouts": (in_a_step, [work for g in groups for work in (g.encoding, g.sampling)]),
             "updates": (in_a_step, [rehearsal.optimizer_step, *(g.update for g in groups)]),
             "decoding": (in_a_step, [group.decoding for group in groups]),

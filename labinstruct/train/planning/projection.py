@@ -100,7 +100,7 @@ class Projection:
             *(
                 f"  {phase:<12}{flops / 1e15:>14,.1f}{hardware.hours(flops):>12,.1f}"
                 f"{peaks[phase]:>10.1f}"
-                for phase, flops in self.flops.items()
+                for phase, flops in {"loading": 0, **self.flops}.items()
             ),
             f"Time: {self.gpu_hours:,.1f} GPU hours, which take {self.wall_hours:,.1f} hours "
             f"({self.wall_hours / 24:,.1f} days) on {gpus}. Waiting for other GPUs is "

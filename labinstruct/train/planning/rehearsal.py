@@ -1,5 +1,6 @@
 """A rehearsal runs the real code on a model without weights, and counts FLOPs and memory."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -28,8 +29,12 @@ from labinstruct.train.planning.schedule import GroupPieces, Piece
 from labinstruct.train.policy import add_adapter, objective_of
 from labinstruct.train.update import Updater
 
+logger = logging.getLogger(__name__)
+
 # While a sharded block runs, a GPU holds its weights, its all-gather buffer and the next block's.
 GATHERED_BLOCKS = 3
+# While a block is sharded, a GPU holds all of it, beside the shards so far.
+BLOCKS_IN_LOADING = 1
 
 ParamsByLevel = Mapping[Level, tuple[Task, GenerationParams]]
 
@@ -68,7 +73,13 @@ class Rehearsal:
     final_videos: Mapping[Level, Work] = field(default_factory=dict)
     """The videos of a run's final evaluation."""
 
-    def weight_bytes(self, loading: LoadingSettings, shards: int) -> float:
+    def loading_bytes(self, loading: LoadingSettings, shards: int) -> float:
+        """Return the most that a GPU holds while the model is sharded and placed."""
+        return self.weight_bytes(loading, shards, BLOCKS_IN_LOADING)
+
+    def weight_bytes(
+        self, loading: LoadingSettings, shards: int, whole_blocks: int = GATHERED_BLOCKS
+    ) -> float:
         """Return the size of the weights that stay on each GPU."""
         on_cpu = offloaded(self.family, self.model.spec, loading)
         parts = networks(self.family)
@@ -80,7 +91,7 @@ class Rehearsal:
             for transformer in self.family.transformers.values()
             for weights in weights_to_shard(transformer, self.family.block_classes).values()
         ]
-        return resident - sum(blocks) * (1 - 1 / shards) + GATHERED_BLOCKS * max(blocks)
+        return resident - sum(blocks) * (1 - 1 / shards) + whole_blocks * max(blocks)
 
     def offloaded_vae_bytes(self, loading: LoadingSettings) -> int:
         if "vae" in offloaded(self.family, self.model.spec, loading):
@@ -111,10 +122,10 @@ def rehearse_training(
         updater.optimizer.zero_grad()
 
         rehearse = _reference if recipe.is_supervised else _group
-        groups = {
-            level: rehearse(counter, family, lora, objective, recipe.rollout, *each)
-            for level, each in rollouts.items()
-        }
+        groups = {}
+        for level, (task, params) in rollouts.items():
+            logger.info(f"Rehearsing a training step at {params.dimensions}.")
+            groups[level] = rehearse(counter, family, lora, objective, recipe.rollout, task, params)
         generated = {level: _video(counter, family, *each) for level, each in videos.items()}
         final = {
             level: _video(counter, family, *each) for level, each in (final_videos or {}).items()
@@ -138,6 +149,7 @@ def rehearse_evaluation(
 
 
 def _video(counter: "Counter", family: Family, task: Task, params: GenerationParams) -> Work:
+    logger.info(f"Rehearsing an evaluation video at {params.dimensions}.")
     with counter.work() as work, suppress(CopiedToHost):
         family.generate(task, params, seed=0)
     return work

@@ -21,16 +21,15 @@ from labinstruct.eval.evaluation import Evaluation
 from labinstruct.eval.generating import VideoFolder, generate_videos
 from labinstruct.eval.judging import try_judge
 from labinstruct.files import locked
-from labinstruct.models.host_memory import require_host_memory
 from labinstruct.models.pipeline_generator import PipelineGenerator
 from labinstruct.models.settings import GenerationSettings
 from labinstruct.progress import printable
 from labinstruct.reward.evaluator import Evaluator
 from labinstruct.reward.judges import Judge
+from labinstruct.reward.judges.served import serving
 from labinstruct.reward.judges.settings import CACHE
 from labinstruct.reward.judges.shared import open_judge
 from labinstruct.runs.folder import TEST_JUDGE, RunFolder
-from labinstruct.train.base_evaluation import check_reusable
 from labinstruct.train.config import Recipe
 from labinstruct.train.plan import EvaluationPlan, Plan
 from labinstruct.train.planning.contact_sheet import write_contact_sheet
@@ -39,8 +38,8 @@ from labinstruct.train.planning.workload import evaluations_of
 from labinstruct.train.policy import Policy
 from labinstruct.train.preflight import preflight
 from labinstruct.train.references import References
-from labinstruct.train.resuming import check_resumable
 from labinstruct.train.rollout import Rollouts
+from labinstruct.train.run import checked_plan
 from labinstruct.train.update import Advantages, Updater, group_advantages, has_signal
 
 logger = logging.getLogger(__name__)
@@ -109,11 +108,13 @@ class Smoke:
 
 def smoke(recipe: Recipe, out: Path, allow_leaks: bool) -> Smoke | None:
     """Return the measurements on the main process, and None on the others."""
-    plan = Plan.of(recipe, out, allow_leaks)
-    check_resumable(plan)
-    check_reusable(plan)
-    world = TorchWorld.join(recipe.train.hang_timeout)
-    with locked(plan.folder.path) if world.is_main else nullcontext():
+    plan = checked_plan(recipe, out, allow_leaks)
+    recipe, on_cpu = plan.recipe, recipe.model.device == "cpu"
+    world = TorchWorld.join(recipe.train.hang_timeout, on_cpu)
+    with (
+        locked(plan.folder.path) if world.is_main else nullcontext(),
+        serving(recipe.judges, plan.folder.path, gpus_to_leave=not on_cpu),
+    ):
         # A local second judge takes memory, so it is loaded although nothing is asked of it.
         second = recipe.second_judge.open() if recipe.second_judge and world.is_main else None
         with open_judge(recipe.judge, world) as judge, _tried_test_judge(plan, world):
@@ -140,7 +141,6 @@ def _measure(plan: Plan, judge: Judge, world: TorchWorld) -> Smoke:
     recipe, run = plan.recipe, plan.folder.path
     for warning in plan.warnings() if world.is_main else ():
         logger.warning(printable(warning))
-    require_host_memory(plan.model, world.device, recipe.model.dtype, recipe.model)
     folders = (run / f"smoke-{number}" for number in count(1))
     folder = world.broadcast(lambda: next(path for path in folders if not path.exists()))
     plan = replace(plan, folder=RunFolder(folder))
@@ -284,7 +284,7 @@ def _longest_video(
     task = max(planned.tasks, key=planned.settings.frames_of)
     evaluation = Evaluation(plan.folder.path / planned.table, [task])
     generator = PipelineGenerator(
-        plan.model, planned.settings, "smoke", lambda: policy.family, plan.recipe.model
+        plan.model, planned.settings, "smoke", lambda: policy.family, plan.loading
     )
     started = perf_counter()
     folder = VideoFolder(evaluation.videos, [task], planned.settings.seed, lambda _: None)

@@ -1,0 +1,113 @@
+"""`eval --videos`, and the tables with which every `eval` ends."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from labinstruct.benchmark.folder import load_tasks, of_level, prepared, spread
+from labinstruct.benchmark.task import Task
+from labinstruct.cli.printing import Output, list_unjudged, print_either, print_usage
+from labinstruct.distributed.world import is_main_process
+from labinstruct.errors import InputError
+from labinstruct.eval.analysis.comparison import Comparison, can_be_paired
+from labinstruct.eval.analysis.leaderboard import leaderboard
+from labinstruct.eval.entries import Entry, Reader, unjudged_in
+from labinstruct.eval.evaluation import SECOND_JUDGE, Evaluation
+from labinstruct.eval.forecast import Forecast
+from labinstruct.eval.report.best_of_tables import with_best_of
+from labinstruct.eval.report.pages import REPORT
+from labinstruct.eval.report.score_tables import scores_document
+from labinstruct.eval.run import EvalOptions, evaluate_videos
+from labinstruct.eval.video_sets import VideoSet, find_video_sets
+from labinstruct.reward.judges.settings import JudgeSettings
+from labinstruct.runs.folder import reported_split
+from labinstruct.runs.results import RoundReference, open_round
+
+logger = logging.getLogger(__name__)
+
+
+def judge_existing(
+    videos: str,
+    data: Path | None,
+    out: Path | None,
+    level: str | None,
+    only_prepared: bool,
+    dry_run: bool,
+    options: EvalOptions,
+    output: Output,
+) -> int:
+    in_a_run = RoundReference.parse(videos)
+    if in_a_run and not data and (record := in_a_run.run.record()):
+        data = Path(record.recipe.data.test)
+    if data is None or out is None:
+        raise InputError("--videos needs --data, for the checklists, and --out.")
+    if (out / "run.json").exists():
+        raise InputError(f"{out} is a training run. Choose another --out.")
+    if not is_main_process():
+        return 0
+    all_tasks = load_tasks(data)
+    tasks = of_level(all_tasks, level, data)
+    tasks = spread(prepared(tasks) if only_prepared else tasks, options.limit)
+    if in_a_run:
+        sets = _sets_of_run(in_a_run, all_tasks, out)
+    else:
+        sets = find_video_sets(Path(videos), all_tasks, out)
+    planned = {
+        each.name or videos: (each, each.evaluation(out, tasks, options.best_of)) for each in sets
+    }
+    options = options.with_judges_for(data, tasks, out)
+    if not dry_run:
+        return print_entries(evaluate_videos(planned, data, out, options), out, options, output)
+    forecast = _forecast(options.judge, out, planned, is_second=False)
+    document, text = forecast.to_json(), str(forecast)
+    if second := options.second_judge:
+        again = _forecast(second, out / SECOND_JUDGE, planned, is_second=True)
+        document["second_judge"], text = again.to_json(), f"{text}\nThe second judge: {again}"
+    print_either(output.is_json, document, text)
+    return list_unjudged(forecast.unreadable)
+
+
+def print_entries(entries: Sequence[Entry], out: Path, options: EvalOptions, output: Output) -> int:
+    """Return the exit status."""
+    first, *others = entries
+    document = with_best_of(scores_document(first.board, first.name), first.name, first.best_of)
+    if others:
+        document = leaderboard(entries, published=False)
+    if len(others) == 1 and can_be_paired(*entries):
+        document = replace(
+            document, tables=[*document.tables, Comparison(*entries).overall_table()]
+        )
+    output.show(document)
+    print_usage(options.judge, out)
+    if options.second_judge:
+        print_usage(options.second_judge, out / SECOND_JUDGE, "The second judge")
+    logger.info(f"Report: {out / REPORT}")
+    return list_unjudged(unjudged_in(entries) if others else first.unjudged)
+
+
+def _sets_of_run(named: RoundReference, tasks: Sequence[Task], out: Path) -> list[VideoSet]:
+    """A run's result is a gain, so its name stands for both the base model and the chosen round."""
+    rounds = [named.round()] if named.choice else sorted({0, named.round()})
+    split, sets = named.split or reported_split(named.run, rounds), []
+    for round_ in rounds:
+        board = open_round(named.run, round_, Reader(), split).board
+        folder = named.run.evaluation(round_, split)
+        [found] = find_video_sets(folder, tasks, out)
+        name = "" if named.choice else folder.parent.name
+        sets.append(replace(found, name=name, caveats=board.caveats))
+    return sets
+
+
+def _forecast(
+    judge: JudgeSettings,
+    out: Path,
+    planned: Mapping[str, tuple[VideoSet, Evaluation]],
+    is_second: bool,
+) -> Forecast:
+    forecast = Forecast(judge, judge.identity(), out)
+    for found, first in planned.values():
+        for number, (_, verdicts) in (first.second if is_second else first).by_sample.items():
+            files = ((task, found.files.get((number, task.id))) for task in first.tasks)
+            forecast.add_videos([(task, file) for task, file in files if file], verdicts)
+    return forecast
