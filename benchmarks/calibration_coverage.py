@@ -5,7 +5,7 @@ python benchmarks/calibration_coverage.py
 
 import numpy as np
 
-from labinstruct.eval.analysis.statistics import prediction_powered
+from labinstruct.analysis.statistics import prediction_powered
 
 VIDEOS, TRIALS = 204, 4000
 # People give most videos 0. The judge gives their score, or else one of its own.

@@ -16,8 +16,8 @@ import torch
 from benchmarks.demo_runs import train_on
 from benchmarks.tiny_student import save_student
 from labinstruct import LocalJudge, load_tasks
+from labinstruct.analysis.statistics import cohens_kappa
 from labinstruct.cli import main
-from labinstruct.eval.analysis.statistics import cohens_kappa
 from labinstruct.files import staged
 from labinstruct.reward.evaluator import Evaluator
 from labinstruct.reward.judges.settings import CACHE

@@ -15,15 +15,15 @@ from unittest.mock import patch
 
 import torch
 
-from labinstruct.benchmark.task import Task
+from labinstruct.data.task import Task
 from labinstruct.distributed.torch_world import TorchWorld
 from labinstruct.errors import InputError
+from labinstruct.estimate.assumptions import Assumptions
+from labinstruct.estimate.dry_run import plan_with
+from labinstruct.estimate.hardware import Hardware
+from labinstruct.estimate.rehearsal import Work, rehearse_training
 from labinstruct.runs.folder import FINAL
 from labinstruct.train.plan import Plan
-from labinstruct.train.planning.assumptions import Assumptions
-from labinstruct.train.planning.dry_run import plan_with
-from labinstruct.train.planning.hardware import Hardware
-from labinstruct.train.planning.rehearsal import Work, rehearse_training
 from labinstruct.train.policy import Policy
 from labinstruct.train.recipe_file import load_recipe
 from tests.support.sampling import losses_of_group

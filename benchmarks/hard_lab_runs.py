@@ -17,7 +17,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from labinstruct.benchmark.task import Level, Task
+from labinstruct.data.task import Level, Task
 from labinstruct.distributed.torch_world import TorchWorld
 from labinstruct.models.families.wan import WanFlow
 from labinstruct.reward.scoring import score

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from labinstruct import Task, load_tasks
-from labinstruct.benchmark.task import Dimension
+from labinstruct.data.task import Dimension
 from labinstruct.video.clip import Clip
 
 ITEMS = {"L1": 13, "L2": 19}

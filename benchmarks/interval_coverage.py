@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 from scipy.special import expit
 
-from labinstruct.eval.analysis.intervals import mean_intervals, score_intervals
+from labinstruct.eval.intervals import mean_intervals, score_intervals
 
 TEST_SETS, TRIALS_PER_SET = 50, 200
 TASKS_PER_SOURCE = 204 / 81

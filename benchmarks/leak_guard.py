@@ -24,7 +24,7 @@ from inputs import write_json, write_tasks
 from PIL import Image, ImageDraw, ImageEnhance, ImageOps
 
 from labinstruct import load_tasks
-from labinstruct.benchmark.leaks import Split, find_leaks
+from labinstruct.data.leaks import Split, find_leaks
 from labinstruct.sim import world
 from labinstruct.sim.data import scenarios
 from labinstruct.sim.labs import EASY, LABS, Lab

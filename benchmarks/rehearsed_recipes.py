@@ -6,10 +6,10 @@ python -m benchmarks.rehearsed_recipes
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from labinstruct.train.planning.assumptions import Assumptions
-from labinstruct.train.planning.dry_run import plan_with
-from labinstruct.train.planning.hardware import Hardware
-from labinstruct.train.planning.projection import Projection, project_training
+from labinstruct.estimate.assumptions import Assumptions
+from labinstruct.estimate.dry_run import plan_with
+from labinstruct.estimate.hardware import Hardware
+from labinstruct.estimate.projection import Projection, project_training
 from labinstruct.train.recipe_file import load_recipe
 from tests.support.real_size import PIPELINES, write_configuration
 

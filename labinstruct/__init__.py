@@ -8,8 +8,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from labinstruct.benchmark.folder import load_tasks
-    from labinstruct.benchmark.task import Task
+    from labinstruct.data.folder import load_tasks
+    from labinstruct.data.task import Task
     from labinstruct.errors import InputError, RunStopped
     from labinstruct.reward.checklist_reward import ChecklistReward, Rewards
     from labinstruct.reward.judges.api import ApiJudge
@@ -34,8 +34,8 @@ _HOMES = {
     "LocalJudge": "reward.judges.local",
     "Rewards": "reward.checklist_reward",
     "RunStopped": "errors",
-    "Task": "benchmark.task",
-    "load_tasks": "benchmark.folder",
+    "Task": "data.task",
+    "load_tasks": "data.folder",
 }
 
 

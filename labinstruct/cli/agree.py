@@ -1,9 +1,9 @@
 from pathlib import Path
 
+from labinstruct.analysis.agreement import agreement, published_agreement
 from labinstruct.cli.flags import LevelFlag
 from labinstruct.cli.printing import OutputFlags
 from labinstruct.errors import InputError
-from labinstruct.eval.analysis.agreement import agreement, published_agreement
 from labinstruct.eval.entries import Reader
 from labinstruct.runs.results import open_results
 

@@ -1,7 +1,7 @@
 from pathlib import Path
 
-from labinstruct.author.review import approve
 from labinstruct.errors import InputError
+from labinstruct.tools.author.review import approve
 
 
 def run(folder: Path, tasks: tuple[str, ...], /) -> int:

@@ -2,18 +2,18 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from labinstruct.audit.report import write_audit_report
-from labinstruct.audit.results import AuditResults
-from labinstruct.audit.run import AuditRun
 from labinstruct.cli.flags import LevelFlag, flags_for, judge_settings
 from labinstruct.cli.printing import OutputFlags, list_unjudged, print_usage
 from labinstruct.errors import InputError
 from labinstruct.eval.judging import keeping_prompt
-from labinstruct.eval.report.pages import REPORT, PageKind, PageOrigin, refuse_other_page
 from labinstruct.files import locked, require_writable, write_json
 from labinstruct.plugins import without_folder
+from labinstruct.report.pages import REPORT, PageKind, PageOrigin, refuse_other_page
 from labinstruct.reward.judges.served import serving
 from labinstruct.reward.judges.settings import JudgeSettings
+from labinstruct.tools.audit.report import write_audit_report
+from labinstruct.tools.audit.results import AuditResults
+from labinstruct.tools.audit.run import AuditRun
 
 logger = logging.getLogger(__name__)
 

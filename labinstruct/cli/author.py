@@ -7,25 +7,25 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
-from labinstruct.author.benches import MAX_BENCHES, plan_benches
-from labinstruct.author.cuts import CutTable
-from labinstruct.author.forecast import Forecast
-from labinstruct.author.inputs import Inputs, parse_level, read_inputs
-from labinstruct.author.official_prompts import OfficialPrompts
-from labinstruct.author.pipeline import Outcome, Pipeline, require_own_folder
-from labinstruct.author.provenance import FOLDER, began_in_format_1, locked
-from labinstruct.author.review import ReviewSession
-from labinstruct.author.review_server import ReviewHandler
-from labinstruct.author.screening import HeldOut
-from labinstruct.author.settings import Endpoint, Options
-from labinstruct.benchmark.folder import short_list
 from labinstruct.cli.flags import flags_for, given
 from labinstruct.cli.printing import print_either, print_usage
+from labinstruct.data.folder import short_list
 from labinstruct.errors import InputError, require_within
 from labinstruct.extras import require_extra
 from labinstruct.local_server import LocalServer
 from labinstruct.progress import printable
 from labinstruct.schema import fold, nest, validate
+from labinstruct.tools.author.benches import MAX_BENCHES, plan_benches
+from labinstruct.tools.author.cuts import CutTable
+from labinstruct.tools.author.forecast import Forecast
+from labinstruct.tools.author.inputs import Inputs, parse_level, read_inputs
+from labinstruct.tools.author.official_prompts import OfficialPrompts
+from labinstruct.tools.author.pipeline import Outcome, Pipeline, require_own_folder
+from labinstruct.tools.author.provenance import FOLDER, began_in_format_1, locked
+from labinstruct.tools.author.review import ReviewSession
+from labinstruct.tools.author.review_server import ReviewHandler
+from labinstruct.tools.author.screening import HeldOut
+from labinstruct.tools.author.settings import Endpoint, Options
 
 logger = logging.getLogger(__name__)
 

@@ -1,8 +1,8 @@
 from pathlib import Path
 
+from labinstruct.analysis.calibration import calibration
 from labinstruct.cli.printing import OutputFlags
 from labinstruct.errors import InputError
-from labinstruct.eval.analysis.calibration import calibration
 from labinstruct.eval.entries import Reader
 from labinstruct.eval.ratings_file import HUMAN
 from labinstruct.runs.results import open_all, open_results

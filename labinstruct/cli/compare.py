@@ -1,11 +1,11 @@
 from pathlib import Path
 
+from labinstruct.analysis.comparison import Comparison
+from labinstruct.analysis.rows import open_pair
 from labinstruct.cli.flags import LevelFlag
 from labinstruct.cli.printing import OutputFlags, list_unjudged
 from labinstruct.cli.quality import QualityFlags
-from labinstruct.eval.analysis.comparison import Comparison
 from labinstruct.eval.entries import Reader, unjudged_in
-from labinstruct.runs.rows import open_pair
 
 
 def run(

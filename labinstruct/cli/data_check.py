@@ -1,13 +1,13 @@
 import logging
 from pathlib import Path
 
-from labinstruct.benchmark.check import check
-from labinstruct.benchmark.coverage import describe_coverage, is_whole_benchmark, known_mix, mix
-from labinstruct.benchmark.folder import load_tasks, short_list
-from labinstruct.benchmark.groups import is_model_labelled, is_synthetic
 from labinstruct.cli.printing import Output
-from labinstruct.eval.report.document import Cell, Document, Number, Table
+from labinstruct.data.check import check
+from labinstruct.data.coverage import describe_coverage, is_whole_benchmark, known_mix, mix
+from labinstruct.data.folder import load_tasks, short_list
+from labinstruct.data.groups import is_model_labelled, is_synthetic
 from labinstruct.progress import printable
+from labinstruct.report.document import Cell, Document, Number, Table
 
 logger = logging.getLogger(__name__)
 

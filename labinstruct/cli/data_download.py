@@ -1,9 +1,9 @@
 import logging
 from pathlib import Path
 
-from labinstruct.benchmark.coverage import describe_coverage
-from labinstruct.benchmark.download import REPOSITORY, complete_from_github, download, missing_files
-from labinstruct.benchmark.folder import load_tasks
+from labinstruct.data.coverage import describe_coverage
+from labinstruct.data.download import REPOSITORY, complete_from_github, download, missing_files
+from labinstruct.data.folder import load_tasks
 from labinstruct.errors import InputError
 
 logger = logging.getLogger(__name__)

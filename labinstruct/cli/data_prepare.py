@@ -1,10 +1,10 @@
 import logging
 from pathlib import Path
 
-from labinstruct.benchmark.folder import load_tasks
-from labinstruct.benchmark.prepare import prepare
-from labinstruct.benchmark.sources import files_of, load_sources
 from labinstruct.cli.printing import print_either
+from labinstruct.data.folder import load_tasks
+from labinstruct.data.prepare import prepare
+from labinstruct.data.sources import files_of, load_sources
 from labinstruct.progress import printable
 
 logger = logging.getLogger(__name__)

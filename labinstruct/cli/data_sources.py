@@ -2,12 +2,12 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from labinstruct.benchmark.folder import load_tasks
-from labinstruct.benchmark.sources import VIDEOS, Source, load_sources
 from labinstruct.cli.printing import OutputFlags
+from labinstruct.data.folder import load_tasks
+from labinstruct.data.sources import VIDEOS, Source, load_sources
 from labinstruct.errors import InputError
-from labinstruct.eval.report.document import Document, Record, Table
 from labinstruct.files import write_text
+from labinstruct.report.document import Document, Record, Table
 
 BATCH_HEADER = "# Missing source videos, for yt-dlp --batch-file\n"
 

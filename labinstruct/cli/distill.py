@@ -7,12 +7,12 @@ from typing import Any
 
 from labinstruct.cli.flags import flags_for, given
 from labinstruct.cli.printing import Output, list_unjudged
-from labinstruct.distill.run import distill
-from labinstruct.distill.settings import DistillSettings
 from labinstruct.errors import InputError
 from labinstruct.extras import require_extra
 from labinstruct.runs.folder import RunFolder
 from labinstruct.schema import validate
+from labinstruct.tools.distill.run import distill
+from labinstruct.tools.distill.settings import DistillSettings
 
 logger = logging.getLogger(__name__)
 

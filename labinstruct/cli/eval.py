@@ -103,7 +103,7 @@ def run(
     common |= {"only_prepared": only_prepared, "seed": seed}
 
     if dry_run:
-        from labinstruct.train.planning.dry_run import dry_run_evaluation  # slow to import
+        from labinstruct.estimate.dry_run import dry_run_evaluation  # slow to import
 
         planned = job.hardware(gpus)
         result = dry_run_evaluation(**common, data=data, out=out, options=options, hardware=planned)

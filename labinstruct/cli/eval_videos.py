@@ -5,21 +5,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from labinstruct.benchmark.folder import load_tasks, of_level, prepared, spread
-from labinstruct.benchmark.task import Task
+from labinstruct.analysis.comparison import Comparison, can_be_paired
+from labinstruct.analysis.leaderboard import leaderboard
 from labinstruct.cli.printing import Output, list_unjudged, print_either, print_usage
+from labinstruct.data.folder import load_tasks, of_level, prepared, spread
+from labinstruct.data.task import Task
 from labinstruct.distributed.world import is_main_process
 from labinstruct.errors import InputError
-from labinstruct.eval.analysis.comparison import Comparison, can_be_paired
-from labinstruct.eval.analysis.leaderboard import leaderboard
 from labinstruct.eval.entries import Entry, Reader, unjudged_in
 from labinstruct.eval.evaluation import SECOND_JUDGE, Evaluation
 from labinstruct.eval.forecast import Forecast
-from labinstruct.eval.report.best_of_tables import with_best_of
-from labinstruct.eval.report.pages import REPORT
-from labinstruct.eval.report.score_tables import scores_document
 from labinstruct.eval.run import EvalOptions, evaluate_videos
 from labinstruct.eval.video_sets import VideoSet, find_video_sets
+from labinstruct.report.best_of_tables import with_best_of
+from labinstruct.report.pages import REPORT
+from labinstruct.report.score_tables import scores_document
 from labinstruct.reward.judges.settings import JudgeSettings
 from labinstruct.runs.folder import reported_split
 from labinstruct.runs.results import RoundReference, open_round

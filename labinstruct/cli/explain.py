@@ -3,10 +3,10 @@ from pathlib import Path
 from labinstruct.cli.flags import LevelFlag
 from labinstruct.cli.printing import OutputFlags, list_unjudged
 from labinstruct.eval.entries import Reader
-from labinstruct.eval.report.score_tables import explanation_document
+from labinstruct.report.rollouts_page import rollouts_document
+from labinstruct.report.score_tables import explanation_document
 from labinstruct.runs.results import open_one
 from labinstruct.runs.rollouts import KeptRollouts, refuse_groups
-from labinstruct.runs.rollouts_report import rollouts_document
 from labinstruct.runs.task_names import find_task
 
 

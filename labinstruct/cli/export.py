@@ -2,7 +2,7 @@ import logging
 from pathlib import Path
 
 from labinstruct.errors import InputError
-from labinstruct.runs.export import caveats_on, export
+from labinstruct.report.export import caveats_on, export
 from labinstruct.runs.results import RoundReference
 
 logger = logging.getLogger(__name__)

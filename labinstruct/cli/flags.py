@@ -13,11 +13,11 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from labinstruct.errors import InputError
+from labinstruct.estimate.hardware import Hardware
 from labinstruct.models.hosted.settings import Hosting
 from labinstruct.models.settings import FrameCounts, GenerationSettings, LoadingSettings
 from labinstruct.reward.judges.settings import JudgeSettings
 from labinstruct.schema import table_of, type_of, validate
-from labinstruct.train.planning.hardware import Hardware
 
 DOT = "__"
 

@@ -3,11 +3,11 @@ from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
-from labinstruct.benchmark.contamination import carry_mark, caveats_of
-from labinstruct.benchmark.task import Task
 from labinstruct.caveats import texts
 from labinstruct.cli.flags import GenerationFlags, HostingFlags, LevelFlag, LoadingFlags, given
 from labinstruct.cli.job import Job
+from labinstruct.data.contamination import carry_mark, caveats_of
+from labinstruct.data.task import Task
 from labinstruct.distributed.world import World, join_world
 from labinstruct.errors import InputError
 from labinstruct.eval.generating import (

@@ -9,12 +9,12 @@ from pathlib import Path
 from labinstruct.distributed.gpus import VISIBLE, visible_gpus
 from labinstruct.distributed.launch import OWN_WORKER, has_several_nodes, is_launched, run_workers
 from labinstruct.errors import InputError, require_within
+from labinstruct.estimate.hardware import Hardware
 from labinstruct.files import locked
 from labinstruct.models.settings import LoadingSettings
 from labinstruct.reward.judges.served import serving, to_serve
 from labinstruct.reward.judges.settings import JudgeSettings
 from labinstruct.schema import validate
-from labinstruct.train.planning.hardware import Hardware
 
 MAX_PROCESSES = 64
 

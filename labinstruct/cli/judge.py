@@ -1,10 +1,10 @@
 from pathlib import Path
 from typing import Any
 
-from labinstruct.benchmark.contamination import carry_mark
-from labinstruct.benchmark.folder import load_tasks
 from labinstruct.cli.flags import LevelFlag, flags_for, judge_settings
 from labinstruct.cli.printing import list_unjudged, print_either, print_usage
+from labinstruct.data.contamination import carry_mark
+from labinstruct.data.folder import load_tasks
 from labinstruct.errors import InputError
 from labinstruct.eval.forecast import Forecast
 from labinstruct.eval.judging import (

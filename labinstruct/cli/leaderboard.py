@@ -1,11 +1,11 @@
 from pathlib import Path
 
+from labinstruct.analysis.leaderboard import leaderboard
+from labinstruct.analysis.rows import open_rows
 from labinstruct.cli.flags import LevelFlag
 from labinstruct.cli.printing import OutputFlags, list_unjudged
 from labinstruct.errors import InputError
-from labinstruct.eval.analysis.leaderboard import leaderboard
 from labinstruct.eval.entries import Reader, unjudged_in
-from labinstruct.runs.rows import open_rows
 
 
 def run(

@@ -12,10 +12,10 @@ import tyro
 from rich import box
 from rich.console import Console
 
-from labinstruct.eval.report.document import Document, Table
-from labinstruct.eval.report.formats import FORMATS, narrowed
 from labinstruct.llm.meter import used_so_far
 from labinstruct.progress import printable, printable_lines
+from labinstruct.report.document import Document, Table
+from labinstruct.report.formats import FORMATS, narrowed
 from labinstruct.reward.judges.settings import USAGE_FOLDER, JudgeSettings
 
 logger = logging.getLogger(__name__)

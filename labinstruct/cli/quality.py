@@ -6,11 +6,11 @@ from typing import Annotated, TypeAlias
 
 import tyro
 
+from labinstruct.analysis.quality.meter import DEFAULT_ENCODER, QualityMeter
+from labinstruct.analysis.quality.table import with_quality
 from labinstruct.errors import InputError
 from labinstruct.eval.entries import Entry
-from labinstruct.eval.quality.meter import DEFAULT_ENCODER, QualityMeter
-from labinstruct.eval.quality.table import with_quality
-from labinstruct.eval.report.document import Document
+from labinstruct.report.document import Document
 
 
 @dataclass(frozen=True)

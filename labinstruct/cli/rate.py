@@ -8,10 +8,10 @@ from labinstruct.errors import InputError, require_within
 from labinstruct.eval.entries import Reader
 from labinstruct.files import locked, sole_use
 from labinstruct.local_server import LocalServer
-from labinstruct.rating.candidates import find_candidates
-from labinstruct.rating.selection import MAX_VIDEOS, plan_study
-from labinstruct.rating.server import RatingHandler
-from labinstruct.rating.session import RatingSession, State
+from labinstruct.tools.rating.candidates import find_candidates
+from labinstruct.tools.rating.selection import MAX_VIDEOS, plan_study
+from labinstruct.tools.rating.server import RatingHandler
+from labinstruct.tools.rating.session import RatingSession, State
 
 logger = logging.getLogger(__name__)
 

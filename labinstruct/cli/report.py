@@ -2,20 +2,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from labinstruct.benchmark.task import Level
+from labinstruct.analysis.rows import RowReference, open_rows
 from labinstruct.cli.flags import LevelFlag
+from labinstruct.data.task import Level
 from labinstruct.errors import InputError
 from labinstruct.eval.entries import Reader
-from labinstruct.eval.report.html_report import write_report
-from labinstruct.eval.report.pages import REPORT, PageKind, kind_of_folder
 from labinstruct.files import LOCK, locked
-from labinstruct.runs.curves import Curves
-from labinstruct.runs.figures import Figures
+from labinstruct.report.curves import Curves
+from labinstruct.report.html_report import write_report
+from labinstruct.report.pages import REPORT, PageKind, kind_of_folder
+from labinstruct.report.rollouts_page import write_rollouts_page
+from labinstruct.report.run_figures import Figures
+from labinstruct.report.run_report import background_of, write_run_report
 from labinstruct.runs.folder import RunFolder
-from labinstruct.runs.report import background_of, write_run_report
 from labinstruct.runs.rollouts import KeptRollouts, refuse_groups
-from labinstruct.runs.rollouts_report import write_rollouts_page
-from labinstruct.runs.rows import RowReference, open_rows
 from labinstruct.schema import split_commas
 
 

@@ -4,8 +4,8 @@ from labinstruct.cli.flags import LevelFlag
 from labinstruct.cli.printing import OutputFlags, list_unjudged
 from labinstruct.cli.quality import QualityFlags
 from labinstruct.eval.entries import Reader
-from labinstruct.eval.report.best_of_tables import with_best_of
-from labinstruct.eval.report.score_tables import scores_document
+from labinstruct.report.best_of_tables import with_best_of
+from labinstruct.report.score_tables import scores_document
 from labinstruct.runs.results import open_one
 
 

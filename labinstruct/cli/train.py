@@ -4,16 +4,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
+from labinstruct.analysis.comparison import Comparison, can_be_paired
 from labinstruct.cli.flags import HardwareFlags, flags_for, given, hardware_of
 from labinstruct.cli.job import Job
 from labinstruct.cli.printing import Output, list_unjudged, print_either, print_usage
 from labinstruct.errors import InputError
-from labinstruct.eval.analysis.comparison import Comparison, can_be_paired
+from labinstruct.estimate.dry_run import dry_run_training
 from labinstruct.eval.entries import Reader
 from labinstruct.eval.evaluation import saved_scores
-from labinstruct.eval.report.document import Document
-from labinstruct.eval.report.score_tables import scores_document
 from labinstruct.extras import require_extra
+from labinstruct.report.document import Document
+from labinstruct.report.run_report import before_and_after
+from labinstruct.report.score_tables import scores_document
 from labinstruct.runs.folder import (
     FINAL,
     SECOND_DEV,
@@ -22,10 +24,8 @@ from labinstruct.runs.folder import (
     RunFolder,
     reported_split,
 )
-from labinstruct.runs.report import before_and_after
 from labinstruct.train import TrainResult, train
 from labinstruct.train.config import Recipe
-from labinstruct.train.planning.dry_run import dry_run_training
 from labinstruct.train.recipe_file import load_recipe, recipe_text
 from labinstruct.train.run import checked_plan
 
@@ -138,7 +138,7 @@ def _unjudged(result: TrainResult, has_second_judge: bool) -> Mapping[str, str]:
 
 
 def _smoke(recipe: Recipe, out: Path, allow_leaks: bool, as_json: bool) -> int:
-    from labinstruct.train.planning.smoke import smoke  # slow to import
+    from labinstruct.estimate.smoke import smoke  # slow to import
 
     if (measured := smoke(recipe, out, allow_leaks)) is None:
         return 0

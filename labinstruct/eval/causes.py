@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
-from labinstruct.benchmark.task import Dimension, Importance
+from labinstruct.data.task import Dimension, Importance
 from labinstruct.reward.scoring import closes_gate, is_critical_miss, score
 from labinstruct.reward.verdicts import Answer, Verdict
 

@@ -6,9 +6,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from labinstruct.benchmark.folder import load_tasks, of_level
-from labinstruct.benchmark.task import Task
 from labinstruct.caveats import Caveat, CaveatKind
+from labinstruct.data.folder import load_tasks, of_level
+from labinstruct.data.task import Task
 from labinstruct.errors import InputError
 from labinstruct.eval.best_of import BestOf
 from labinstruct.eval.evaluation import MANIFEST, SCORES, Evaluation, saved_scores

@@ -8,10 +8,10 @@ from typing import Any, Self
 
 from pydantic import AliasChoices, Field
 
-from labinstruct.benchmark.contamination import MARKS, mark
-from labinstruct.benchmark.groups import grouping_keys
-from labinstruct.benchmark.task import Item, Level, Task
 from labinstruct.caveats import Caveat
+from labinstruct.data.contamination import MARKS, mark
+from labinstruct.data.groups import grouping_keys
+from labinstruct.data.task import Item, Level, Task
 from labinstruct.distributed.world import World
 from labinstruct.eval.best_of import BestOf
 from labinstruct.eval.generating import (

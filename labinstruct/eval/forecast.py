@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from labinstruct.benchmark.task import Task
+from labinstruct.data.task import Task
 from labinstruct.eval.evaluation import Evaluation
 from labinstruct.eval.judging import find_video, verdict_file
 from labinstruct.llm.meter import used_so_far

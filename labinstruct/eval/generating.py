@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from labinstruct.background import Background
-from labinstruct.benchmark.task import Task
 from labinstruct.caveats import OTHER_INSTRUCTIONS, Caveat
+from labinstruct.data.task import Task
 from labinstruct.distributed.world import Job, World, video_cost
 from labinstruct.errors import InputError
 from labinstruct.files import (

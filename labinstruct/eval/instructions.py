@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from labinstruct.benchmark.folder import short_list
-from labinstruct.benchmark.task import Task
+from labinstruct.data.folder import short_list
+from labinstruct.data.task import Task
 from labinstruct.errors import InputError
 from labinstruct.files import read_json
 from labinstruct.schema import fold

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from labinstruct.benchmark.task import Task
+from labinstruct.data.task import Task
 from labinstruct.errors import InputError
 from labinstruct.eval.generating import video_path, why_no_video
 from labinstruct.files import read_json

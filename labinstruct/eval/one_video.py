@@ -3,7 +3,7 @@
 from contextlib import nullcontext
 from pathlib import Path
 
-from labinstruct.benchmark.task import Level, Task
+from labinstruct.data.task import Level, Task
 from labinstruct.distributed.world import World
 from labinstruct.errors import InputError
 from labinstruct.eval.generating import (

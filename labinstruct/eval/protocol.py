@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from labinstruct.benchmark.coverage import is_whole_benchmark
-from labinstruct.benchmark.task import Level, Task
 from labinstruct.caveats import Caveat, CaveatKind
+from labinstruct.data.coverage import is_whole_benchmark
+from labinstruct.data.task import Level, Task
 from labinstruct.eval.samples import Sample
 from labinstruct.models.settings import PAPER_AREA
 from labinstruct.reward.judges import Identity

@@ -7,8 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from labinstruct.benchmark.task import Item, Task
 from labinstruct.caveats import Caveat
+from labinstruct.data.task import Item, Task
 from labinstruct.errors import InputError
 from labinstruct.eval.evaluation import StoredTask
 from labinstruct.eval.ratings_file import HUMAN

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from labinstruct.benchmark.task import Task
+from labinstruct.data.task import Task
 from labinstruct.errors import InputError
 from labinstruct.eval.samples import Sample
 from labinstruct.eval.scoreboard import Scoreboard

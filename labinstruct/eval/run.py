@@ -12,9 +12,9 @@ from typing import Any, Self
 
 from pydantic import Field
 
-from labinstruct.benchmark.contamination import caveats_of
-from labinstruct.benchmark.folder import load_tasks, prepared, require_inputs, spread
-from labinstruct.benchmark.task import Task
+from labinstruct.data.contamination import caveats_of
+from labinstruct.data.folder import load_tasks, prepared, require_inputs, spread
+from labinstruct.data.task import Task
 from labinstruct.distributed.world import World, join_world
 from labinstruct.errors import InputError
 from labinstruct.eval.entries import Entry
@@ -28,8 +28,6 @@ from labinstruct.eval.judging import (
     tie_verdicts,
     try_judge,
 )
-from labinstruct.eval.report.html_report import write_report
-from labinstruct.eval.report.pages import REPORT, PageKind, PageOrigin, refuse_other_page
 from labinstruct.eval.scoreboard import Scoreboard
 from labinstruct.eval.summary import Summary
 from labinstruct.eval.video_sets import VideoSet
@@ -45,6 +43,8 @@ from labinstruct.models.settings import (
     params_per_level,
 )
 from labinstruct.progress import default_logging, printable
+from labinstruct.report.html_report import write_report
+from labinstruct.report.pages import REPORT, PageKind, PageOrigin, refuse_other_page
 from labinstruct.reward.judges import Identity, Judge
 from labinstruct.reward.judges.served import serving
 from labinstruct.reward.judges.settings import JudgeSettings

@@ -11,11 +11,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from labinstruct.benchmark.contamination import caveats_of
-from labinstruct.benchmark.coverage import describe_coverage, is_whole_benchmark
-from labinstruct.benchmark.groups import discipline_of, domains_of, is_model_labelled, is_synthetic
-from labinstruct.benchmark.task import Task
 from labinstruct.caveats import SYNTHETIC, Caveat, CaveatKind, is_contaminated, texts
+from labinstruct.data.contamination import caveats_of
+from labinstruct.data.coverage import describe_coverage, is_whole_benchmark
+from labinstruct.data.groups import discipline_of, domains_of, is_model_labelled, is_synthetic
+from labinstruct.data.task import Task
 from labinstruct.eval.causes import Causes
 from labinstruct.eval.judging import find_video, verdict_file
 from labinstruct.eval.protocol import protocol_differences

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, Self, TypeAlias, TypeVar
 
-from labinstruct.benchmark.groups import source_of
-from labinstruct.benchmark.task import Task
-from labinstruct.eval.analysis.intervals import mean_intervals, score_intervals
-from labinstruct.eval.analysis.statistics import Interval
-from labinstruct.eval.report.document import Number, Record
+from labinstruct.data.groups import source_of
+from labinstruct.data.task import Task
+from labinstruct.eval.intervals import Interval, mean_intervals, score_intervals
 from labinstruct.eval.samples import Metrics
+from labinstruct.report.document import Number, Record
 from labinstruct.reward.scoring import METRICS
 
 VIEWS = ("L1", "L2", "pooled")

@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from labinstruct.benchmark.contamination import caveats_of
-from labinstruct.benchmark.task import Task
 from labinstruct.caveats import OTHER_INSTRUCTIONS, Caveat
+from labinstruct.data.contamination import caveats_of
+from labinstruct.data.task import Task
 from labinstruct.errors import MAX_PROBLEMS_SHOWN, InputError, Problems
 from labinstruct.eval.evaluation import MANIFEST, Evaluation
 from labinstruct.eval.judging import VIDEO_SUFFIXES, find_video, verdict_file

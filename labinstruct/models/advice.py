@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from transformers import AutoTokenizer
 
-from labinstruct.benchmark.folder import short_list, spread
-from labinstruct.benchmark.task import Task
+from labinstruct.data.folder import short_list, spread
+from labinstruct.data.task import Task
 from labinstruct.models.registry import Model
 from labinstruct.models.settings import GenerationSettings
 

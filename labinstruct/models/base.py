@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, Self, TypeAlias
 
-from labinstruct.benchmark.task import Task
 from labinstruct.caveats import Caveat
+from labinstruct.data.task import Task
 from labinstruct.errors import InputError
 from labinstruct.models.negative_prompts import Published
 from labinstruct.models.settings import (

@@ -6,10 +6,10 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from labinstruct.benchmark.task import Task
 from labinstruct.caveats import (
     Caveat,
 )
+from labinstruct.data.task import Task
 from labinstruct.distributed.world import ALONE, World
 from labinstruct.files import digest
 from labinstruct.models.adapter_files import adapter_fingerprint

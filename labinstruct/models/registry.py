@@ -14,8 +14,8 @@ from pkgutil import resolve_name
 from typing import Any, Self, TypeVar
 
 from labinstruct import plugins
-from labinstruct.benchmark.task import Task
 from labinstruct.caveats import Caveat, not_comparable
+from labinstruct.data.task import Task
 from labinstruct.errors import InputError
 from labinstruct.files import digest, read_json, read_toml
 from labinstruct.models import frozen_lora

@@ -8,9 +8,9 @@ from typing import Any, ClassVar, Literal, Self, get_args
 from PIL import Image, ImageOps
 from pydantic import Field, model_validator
 
-from labinstruct.benchmark.folder import spread
-from labinstruct.benchmark.task import Level, Task
 from labinstruct.caveats import Caveat, not_comparable
+from labinstruct.data.folder import spread
+from labinstruct.data.task import Level, Task
 from labinstruct.errors import InputError
 from labinstruct.schema import Settings, validate
 from labinstruct.video.clip import MAX_FPS

@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from labinstruct.benchmark.task import Dimension, Importance, Item
+    from labinstruct.data.task import Dimension, Importance, Item
     from labinstruct.reward.judges import Identity, Judge
     from labinstruct.reward.scoring import Score, score
     from labinstruct.reward.verdicts import Answer, JudgeError, Verdict
@@ -31,11 +31,11 @@ __all__ = [
 # Each name is imported on first use, so that scoring does not load the video libraries.
 _MODULES = {
     "Answer": "labinstruct.reward.verdicts",
-    "Dimension": "labinstruct.benchmark.task",
+    "Dimension": "labinstruct.data.task",
     "Frames": "labinstruct.video.sampling",
     "Identity": "labinstruct.reward.judges",
-    "Importance": "labinstruct.benchmark.task",
-    "Item": "labinstruct.benchmark.task",
+    "Importance": "labinstruct.data.task",
+    "Item": "labinstruct.data.task",
     "Judge": "labinstruct.reward.judges",
     "JudgeError": "labinstruct.reward.verdicts",
     "Score": "labinstruct.reward.scoring",

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Self, TypeAlias
 
-from labinstruct.benchmark.task import Task
+from labinstruct.data.task import Task
 from labinstruct.errors import InputError, RunStopped
 from labinstruct.liveness import note_progress
 from labinstruct.llm.meter import Meter

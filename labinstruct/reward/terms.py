@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 from pydantic import Field, field_validator, model_validator
 
-from labinstruct.benchmark.task import Task
+from labinstruct.data.task import Task
 from labinstruct.errors import InputError
 from labinstruct.plugins import code_fingerprint, is_import_path, load_object
 from labinstruct.reward import scoring

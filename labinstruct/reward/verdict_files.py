@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from labinstruct.benchmark.task import Task
+from labinstruct.data.task import Task
 from labinstruct.errors import InputError
 from labinstruct.files import digest, read_json, write_json, write_text
 from labinstruct.origin import VideoOrigin

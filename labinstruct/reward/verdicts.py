@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import ValidatorFunctionWrapHandler, field_validator
 
-from labinstruct.benchmark.task import Item, ItemId, refuse_repeats
+from labinstruct.data.task import Item, ItemId, refuse_repeats
 from labinstruct.progress import printable
 from labinstruct.schema import Record, Word, fold
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from pydantic import ConfigDict, Field, model_validator
 
-from labinstruct.benchmark.contamination import caveats_of
-from labinstruct.benchmark.folder import load_tasks
-from labinstruct.benchmark.task import Task
 from labinstruct.caveats import CHOSEN_BY_TEST, Caveat, CaveatKind
+from labinstruct.data.contamination import caveats_of
+from labinstruct.data.folder import load_tasks
+from labinstruct.data.task import Task
 from labinstruct.errors import InputError
 from labinstruct.eval.evaluation import SCORES, saved_maker, saved_scores
 from labinstruct.eval.evaluation import SECOND_JUDGE as SECOND_JUDGE

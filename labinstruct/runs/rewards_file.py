@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
-from labinstruct.benchmark.task import Level, Task
+from labinstruct.data.task import Level, Task
 from labinstruct.files import write_json
 from labinstruct.reward.terms import Reward
 from labinstruct.reward.verdicts import Failure

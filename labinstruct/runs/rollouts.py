@@ -9,10 +9,10 @@ from typing import Self
 
 import numpy as np
 
-from labinstruct.benchmark.contamination import caveats_of
-from labinstruct.benchmark.folder import load_tasks
-from labinstruct.benchmark.task import Item, Level, Task
 from labinstruct.caveats import Caveat
+from labinstruct.data.contamination import caveats_of
+from labinstruct.data.folder import load_tasks
+from labinstruct.data.task import Item, Level, Task
 from labinstruct.errors import InputError
 from labinstruct.eval.entries import Reader
 from labinstruct.eval.samples import Sample

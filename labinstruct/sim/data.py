@@ -8,7 +8,7 @@ from random import Random
 
 from PIL import Image
 
-from labinstruct.benchmark.task import Level
+from labinstruct.data.task import Level
 from labinstruct.files import staged, write_bytes, write_json
 from labinstruct.seeds import derive_seed
 from labinstruct.sim import world

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from random import Random
 
-from labinstruct.benchmark.task import Item, Task
+from labinstruct.data.task import Item, Task
 from labinstruct.files import digest
 from labinstruct.reward.judges import Identity
 from labinstruct.reward.verdicts import Answer, JudgeError, Verdict

@@ -8,7 +8,7 @@ from itertools import pairwise, product
 from pathlib import Path
 from random import Random
 
-from labinstruct.benchmark.task import Level
+from labinstruct.data.task import Level
 from labinstruct.sim.demonstrations import FORGETFUL, SET_IN_BAD_WAYS, Worker
 from labinstruct.sim.world import FRAMES_PER_STEP, GLASS
 

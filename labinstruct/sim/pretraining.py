@@ -14,7 +14,7 @@ from einops import rearrange
 from torch import Tensor
 from torch.nn.functional import cross_entropy, mse_loss
 
-from labinstruct.benchmark.task import Level
+from labinstruct.data.task import Level
 from labinstruct.files import staged, write_text
 from labinstruct.models.loading import hide_loading_bars
 from labinstruct.progress import track

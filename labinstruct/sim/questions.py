@@ -7,7 +7,7 @@ from itertools import groupby, pairwise
 
 import numpy as np
 
-from labinstruct.benchmark.task import Dimension, Importance, Item
+from labinstruct.data.task import Dimension, Importance, Item
 from labinstruct.sim.perception import NO_BEAKER, Observation
 from labinstruct.sim.world import GLASS, Bench, Step
 

@@ -9,8 +9,8 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from labinstruct.benchmark.folder import short_list
-from labinstruct.benchmark.task import Task
+from labinstruct.data.folder import short_list
+from labinstruct.data.task import Task
 from labinstruct.errors import InputError
 from labinstruct.eval.evaluation import MANIFEST, SCORES, Evaluation
 from labinstruct.eval.generating import video_path, why_no_video

@@ -10,7 +10,7 @@ from typing import TypeAlias
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 
-from labinstruct.benchmark.task import Task
+from labinstruct.data.task import Task
 from labinstruct.distributed.torch_world import TorchWorld
 from labinstruct.distributed.world import Job, video_cost
 from labinstruct.files import digest, write_bytes

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
 from labinstruct.background import Background
-from labinstruct.benchmark.contamination import carry_mark
+from labinstruct.data.contamination import carry_mark
 from labinstruct.errors import MAKE_ROOM, InputError, RunStopped
 from labinstruct.files import check_format, remove_whole, staged
 from labinstruct.models.frozen_lora import FrozenLora

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from pydantic import Field, create_model, field_validator, model_validator
 
-from labinstruct.benchmark.task import Level
+from labinstruct.data.task import Level
 from labinstruct.errors import InputError
 from labinstruct.eval.samples import MAX_SAMPLES
 from labinstruct.liveness import HANG_TIMEOUT, MAX_HANG_TIMEOUT

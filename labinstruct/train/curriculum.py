@@ -5,7 +5,7 @@ from random import Random
 
 import numpy as np
 
-from labinstruct.benchmark.task import Task
+from labinstruct.data.task import Task
 from labinstruct.seeds import derive_seed
 from labinstruct.train.plan import Plan
 

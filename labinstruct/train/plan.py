@@ -5,19 +5,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, cast
 
-from labinstruct.benchmark.contamination import reasons_in
-from labinstruct.benchmark.folder import (
+from labinstruct.caveats import CHOSEN_BY_TEST, CONTAMINATED, TRAINED_ON_SYNTHETIC, Caveat, texts
+from labinstruct.data.contamination import reasons_in
+from labinstruct.data.folder import (
     load_tasks,
     prepared,
     reference_clip,
     require_inputs,
     spread,
 )
-from labinstruct.benchmark.groups import is_synthetic, source_of
-from labinstruct.benchmark.leaks import GUARD_EDITION, Leaks, Split, find_leaks
-from labinstruct.benchmark.splits import split_sources
-from labinstruct.benchmark.task import Task
-from labinstruct.caveats import CHOSEN_BY_TEST, CONTAMINATED, TRAINED_ON_SYNTHETIC, Caveat, texts
+from labinstruct.data.groups import is_synthetic, source_of
+from labinstruct.data.leaks import GUARD_EDITION, Leaks, Split, find_leaks
+from labinstruct.data.splits import split_sources
+from labinstruct.data.task import Task
 from labinstruct.errors import InputError
 from labinstruct.eval.evaluation import Evaluation
 from labinstruct.files import digest, sampled_digest

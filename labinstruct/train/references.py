@@ -8,7 +8,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from labinstruct.benchmark.task import Task
+from labinstruct.data.task import Task
 from labinstruct.errors import InputError, RunStopped
 from labinstruct.models.base import EncodesVideos, Encoding, GenerationFailed
 from labinstruct.seeds import derive_seed

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from labinstruct.benchmark.download import JUDGES_PROMPT
+from labinstruct.data.download import JUDGES_PROMPT
 from labinstruct.errors import InputError
 from labinstruct.files import write_json
 from labinstruct.plugins import without_folder

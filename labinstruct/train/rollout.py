@@ -13,7 +13,7 @@ import av
 import numpy as np
 
 from labinstruct.background import Background
-from labinstruct.benchmark.task import Level
+from labinstruct.data.task import Level
 from labinstruct.distributed.world import Job
 from labinstruct.errors import RunStopped
 from labinstruct.files import write_bytes

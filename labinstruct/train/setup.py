@@ -7,8 +7,8 @@ from contextlib import ExitStack
 import torch
 
 from labinstruct.background import Background
-from labinstruct.benchmark.contamination import mark
 from labinstruct.caveats import CHOSEN_BY_TEST, TRAINED_ON_SYNTHETIC
+from labinstruct.data.contamination import mark
 from labinstruct.distributed.torch_world import TorchWorld
 from labinstruct.errors import InputError
 from labinstruct.eval.judging import try_judge

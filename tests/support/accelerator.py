@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 from labinstruct.distributed.torch_world import TorchWorld
+from labinstruct.estimate.accelerator import DEVICE, FakeAccelerator
 from labinstruct.train.evaluation import HeldOutEvaluator
-from labinstruct.train.planning.accelerator import DEVICE, FakeAccelerator
 from labinstruct.train.references import References
 from labinstruct.train.rollout import Rollouts
 from labinstruct.train.update import Updater

@@ -7,7 +7,7 @@ import zlib
 from collections import Counter
 
 from labinstruct import load_tasks
-from labinstruct.benchmark.task import Dimension
+from labinstruct.data.task import Dimension
 from tests.support.data import reply, scene
 from tests.support.server import completion
 

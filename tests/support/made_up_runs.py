@@ -5,7 +5,7 @@ import json
 import numpy as np
 from safetensors.numpy import save_file
 
-from labinstruct.benchmark.folder import load_tasks
+from labinstruct.data.folder import load_tasks
 from labinstruct.eval.evaluation import Evaluation
 from tests.support.data import write_json, write_video
 from tests.support.results import NAMES, write_verdicts, zeros

@@ -11,7 +11,7 @@ import torch
 from diffusers import Cosmos3OmniPipeline
 from torch import Tensor
 
-from labinstruct.benchmark.task import Task
+from labinstruct.data.task import Task
 from labinstruct.errors import InputError
 from labinstruct.models.base import Encoding, GenerationFailed, ModelSpec, ReadConfig
 from labinstruct.models.common import decode_wan, encode_wan, with_shift

@@ -17,7 +17,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.functional import pad
 
-from labinstruct.benchmark.task import Task
+from labinstruct.data.task import Task
 from labinstruct.models.base import Encoding, ModelSpec, ReadConfig
 from labinstruct.models.common import expand_batch, scaled, with_shift
 from labinstruct.models.settings import (

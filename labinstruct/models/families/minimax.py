@@ -10,7 +10,7 @@ from diffusers.modular_pipelines.minimax_h3 import before_denoise, decoders, enc
 from einops import pack, rearrange, unpack
 from torch import Tensor
 
-from labinstruct.benchmark.task import Task
+from labinstruct.data.task import Task
 from labinstruct.errors import InputError
 from labinstruct.models.base import Encoding, ModelSpec, ReadConfig
 from labinstruct.models.common import expand_batch, short_side_480

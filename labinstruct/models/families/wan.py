@@ -9,7 +9,7 @@ import torch
 from diffusers import FlowMatchEulerDiscreteScheduler, WanImageToVideoPipeline
 from torch import Tensor
 
-from labinstruct.benchmark.task import Task
+from labinstruct.data.task import Task
 from labinstruct.errors import InputError
 from labinstruct.models.base import Encoding, ModelSpec, ReadConfig
 from labinstruct.models.common import decode_wan, encode_wan, expand_batch, with_shift

@@ -10,8 +10,8 @@ from typing import Any, Self
 import httpx2
 from PIL import Image, ImageOps
 
-from labinstruct.benchmark.task import Level, Task
 from labinstruct.caveats import Caveat, not_comparable
+from labinstruct.data.task import Level, Task
 from labinstruct.errors import InputError
 from labinstruct.files import digest
 from labinstruct.liveness import waiting

@@ -4,8 +4,8 @@ from typing import Any, Protocol, runtime_checkable
 
 from pydantic import model_validator
 
-from labinstruct.benchmark.task import Task
 from labinstruct.caveats import CaveatKind, kind_in_format_1
+from labinstruct.data.task import Task
 from labinstruct.llm.meter import Meter
 from labinstruct.reward.verdicts import Answer
 from labinstruct.schema import Record

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from labinstruct.benchmark.task import Task
+from labinstruct.data.task import Task
 from labinstruct.errors import InputError
 from labinstruct.llm.chat import ChatClient, ChatError, FormatRefused, image_part
 from labinstruct.llm.credentials import DEFAULT_KEY_VARIABLE

@@ -5,7 +5,7 @@ import logging
 import math
 from typing import Any
 
-from labinstruct.benchmark.task import Task
+from labinstruct.data.task import Task
 from labinstruct.errors import InputError, RunStopped
 from labinstruct.llm.meter import Meter
 from labinstruct.plugins import code_fingerprint, load_object

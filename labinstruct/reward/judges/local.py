@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import Field
 
-from labinstruct.benchmark.task import Item, Task
+from labinstruct.data.task import Item, Task
 from labinstruct.extras import require_extra
 from labinstruct.files import digest
 from labinstruct.reward.judges import Identity, prompt

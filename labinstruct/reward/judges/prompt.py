@@ -2,7 +2,7 @@
 
 import json
 
-from labinstruct.benchmark.task import Task
+from labinstruct.data.task import Task
 from labinstruct.files import digest
 
 ROLE = (

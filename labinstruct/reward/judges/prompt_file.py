@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from labinstruct.benchmark.task import Task
+from labinstruct.data.task import Task
 from labinstruct.errors import InputError
 from labinstruct.files import digest, read_text
 from labinstruct.reward.judges.prompt import checklist_json

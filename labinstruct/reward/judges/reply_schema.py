@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from labinstruct.benchmark.task import Task
+from labinstruct.data.task import Task
 from labinstruct.reward.verdicts import Verdict
 
 # Greedy decoding can loop within a string. At this length, 20 items fit in 4,096 tokens.

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from labinstruct.benchmark.download import JUDGES_PROMPT, is_official
-from labinstruct.benchmark.task import Task
+from labinstruct.data.download import JUDGES_PROMPT, is_official
+from labinstruct.data.task import Task
 from labinstruct.errors import InputError
 from labinstruct.files import digest, require_writable
 from labinstruct.llm.credentials import DEFAULT_KEY_VARIABLE, KeyVariable

@@ -15,7 +15,7 @@ from multiprocessing.connection import Client, Connection, Listener, Pipe, wait
 from tempfile import TemporaryDirectory
 from threading import Lock, Thread
 
-from labinstruct.benchmark.task import Task
+from labinstruct.data.task import Task
 from labinstruct.distributed.world import World
 from labinstruct.errors import RunStopped
 from labinstruct.liveness import waiting, working

@@ -13,11 +13,11 @@ from labinstruct.eval.samples import percent
 from labinstruct.eval.scoreboard import Scoreboard
 from labinstruct.eval.summary import VIEWS, mean_metrics
 from labinstruct.progress import printable
+from labinstruct.report.run_report import write_run_report
 from labinstruct.reward.terms import Reward
 from labinstruct.runs.diagnosis import diagnose
 from labinstruct.runs.folder import FINAL
 from labinstruct.runs.metrics_file import MetricsFile, Row, seconds_of, steps_in
-from labinstruct.runs.report import write_run_report
 from labinstruct.train.monitor.wandb_logger import (
     WandbLogger,
     groups_table,

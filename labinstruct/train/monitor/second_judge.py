@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
-from labinstruct.benchmark.groups import source_of
-from labinstruct.eval.analysis.intervals import mean_intervals
+from labinstruct.data.groups import source_of
 from labinstruct.eval.evaluation import SCORES, saved_scores
+from labinstruct.eval.intervals import mean_intervals
 from labinstruct.eval.judging import judge_videos, refuse_other_judges, try_judge
 from labinstruct.eval.scoreboard import Scoreboard
 from labinstruct.files import write_text

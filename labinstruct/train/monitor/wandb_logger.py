@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 import wandb
 
-from labinstruct.benchmark.folder import spread
+from labinstruct.data.folder import spread
 from labinstruct.errors import InputError
 from labinstruct.eval.generating import video_path
 from labinstruct.eval.samples import Sample

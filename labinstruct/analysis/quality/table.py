@@ -1,0 +1,86 @@
+"""The quality of one result, or of two with their paired difference, as a table."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from labinstruct.analysis.quality.measures import MEASURES
+from labinstruct.analysis.quality.meter import QualityMeter
+from labinstruct.data.groups import source_of
+from labinstruct.errors import InputError
+from labinstruct.eval.entries import Entry
+from labinstruct.eval.intervals import Array, mean_intervals
+from labinstruct.report.document import Cell, Document, Number, Record, Table
+
+
+@dataclass(frozen=True)
+class Column:
+    title: str
+    numbers: dict[str, Number]
+
+    @classmethod
+    def of(
+        cls, title: str, values: Array, sources: list[str], seeds: Sequence[Array], style: str
+    ) -> Self:
+        """The arguments are those of `mean_intervals`."""
+        means, intervals = values.mean(0).tolist(), mean_intervals(values, sources, seeds)
+        numbers = {
+            name: Number(means[index], intervals[index] if intervals else None, style)
+            for index, name in enumerate(MEASURES)
+        }
+        return cls(title, numbers)
+
+    def to_json(self) -> dict[str, Any]:
+        means = {name: number.value for name, number in self.numbers.items()}
+        return means | {"intervals": {name: n.interval for name, n in self.numbers.items()}}
+
+    def to_record(self) -> Record:
+        record: Record = {"by": "quality", "group": self.title}
+        for name, number in self.numbers.items():
+            low, high = number.interval or (None, None)
+            record |= {name: number.value, f"{name}_low": low, f"{name}_high": high}
+        return record
+
+
+def with_quality(document: Document, entries: Sequence[Entry], meter: QualityMeter) -> Document:
+    """Add the quality of one entry or of two, on the tasks that all their seeds have."""
+    measured = [[meter.by_task(seed) for seed in entry.each_seed] for entry in entries]
+    every_seed = [seed for side in measured for seed in side]
+    tasks = [t for t in entries[0].board.tasks if all(t.id in seed for seed in every_seed)]
+    if not tasks:
+        raise InputError("No task is judged, so --quality has no video. Finish the evaluation.")
+    sources = list(map(source_of, tasks))
+    # Each side is [seeds, tasks, measures].
+    sides = [np.array([[seed[task.id] for task in tasks] for seed in side]) for side in measured]
+
+    columns = [
+        Column.of(entry.name, side.mean(0), sources, [side], ".2f")
+        for entry, side in zip(entries, sides, strict=True)
+    ]
+    json: dict[str, Any] = {"encoder": meter.encoder, "tasks": len(tasks)}
+    if len(sides) == 1:
+        json |= columns[0].to_json()
+    else:
+        difference = sides[1].mean(0) - sides[0].mean(0)
+        columns.append(Column.of("Difference", difference, sources, sides, "+.2f"))
+        keys = ("first", "second", "difference")
+        json |= {key: column.to_json() for key, column in zip(keys, columns, strict=True)}
+
+    rows: list[list[Cell]] = [
+        [column.title, *(column.numbers[name] for name in MEASURES)] for column in columns
+    ]
+    header = ["", *(name.capitalize() for name in MEASURES)]
+    note = (
+        f"Consistency is the similarity of a video to its first frame, by {meter.encoder}. Flicker "
+        "and motion are in % of a pixel's range. A frozen video has the best consistency and "
+        "flicker, so read them together with motion."
+    )
+    return replace(
+        document,
+        json=document.json | {"quality": json},
+        records=[*document.records, *(column.to_record() for column in columns)],
+        tables=[*document.tables, Table(f"Video quality on {len(tasks)} tasks", header, rows)],
+        notes=[*document.notes, note],
+    )

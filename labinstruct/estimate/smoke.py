@@ -1,0 +1,301 @@
+"""A smoke run measures one group on each GPU and one video of each evaluation, on real weights."""
+
+import logging
+import math
+import resource
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict, dataclass, replace
+from itertools import count, cycle, islice
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from labinstruct.data.task import Task
+from labinstruct.distributed.torch_world import TorchWorld
+from labinstruct.errors import RunStopped
+from labinstruct.estimate.contact_sheet import write_contact_sheet
+from labinstruct.estimate.schedule import GroupPieces, Piece, Schedule
+from labinstruct.estimate.workload import evaluations_of
+from labinstruct.eval.evaluation import Evaluation
+from labinstruct.eval.generating import VideoFolder, generate_videos
+from labinstruct.eval.judging import try_judge
+from labinstruct.files import locked
+from labinstruct.models.pipeline_generator import PipelineGenerator
+from labinstruct.models.settings import GenerationSettings
+from labinstruct.progress import printable
+from labinstruct.reward.evaluator import Evaluator
+from labinstruct.reward.judges import Judge
+from labinstruct.reward.judges.served import serving
+from labinstruct.reward.judges.settings import CACHE
+from labinstruct.reward.judges.shared import open_judge
+from labinstruct.runs.folder import TEST_JUDGE, RunFolder
+from labinstruct.train.config import Recipe
+from labinstruct.train.plan import EvaluationPlan, Plan
+from labinstruct.train.policy import Policy
+from labinstruct.train.preflight import preflight
+from labinstruct.train.references import References
+from labinstruct.train.rollout import Rollouts
+from labinstruct.train.run import checked_plan
+from labinstruct.train.update import Advantages, Updater, group_advantages, has_signal
+
+logger = logging.getLogger(__name__)
+
+BYTES_PER_RSS_UNIT = 1 if sys.platform == "darwin" else 1024
+CONTACT_SHEET = "contact-sheet.png"
+ROLLOUTS_SHOWN = 8
+
+
+@dataclass(frozen=True)
+class GroupTimes:
+    """The seconds that each part of a step took on the slowest GPU."""
+
+    rollouts: float
+    judge: float
+    update: float
+
+
+@dataclass(frozen=True)
+class VideoTimes:
+    """The seconds that one evaluation video took, and the reason if it is unjudged."""
+
+    making: float
+    judging: float
+    unjudged: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Smoke:
+    folder: Path
+    group_seconds: float
+    step_seconds: float
+    """The time of a whole step, projected from that of one group."""
+    video_seconds: float
+    final_video_seconds: float | None
+    training_hours: float
+    evaluation_hours: float
+    peak_gpu_gb: float | None
+    peak_host_gb: float
+    unjudged: dict[str, str]
+    """The reason for each failure, by the name of its video or group."""
+
+    @property
+    def hours(self) -> float:
+        return self.training_hours + self.evaluation_hours
+
+    def to_json(self) -> dict[str, Any]:
+        paths = {"folder": str(self.folder), "contact_sheet": str(self.folder / CONTACT_SHEET)}
+        return asdict(self) | paths | {"projected_hours": self.hours}
+
+    def __str__(self) -> str:
+        gpu = f"{self.peak_gpu_gb:.1f} GB on the GPU, " if self.peak_gpu_gb else ""
+        seconds = self.final_video_seconds
+        final = f" A video of the final evaluation took {seconds:,.1f} s." if seconds else ""
+        lines = [
+            f"One group took {self.group_seconds:,.1f} s, and one evaluation video "
+            f"{self.video_seconds:,.1f} s.{final}",
+            f"Peak memory of a process: {gpu}{self.peak_host_gb:.1f} GB on the host.",
+            f"Projected: {self.step_seconds:,.1f} s a step, and {self.hours:,.2f} hours in all, "
+            f"of which {self.evaluation_hours:,.2f} are evaluation.",
+            f"Look at {self.folder / CONTACT_SHEET}: the rollouts must show a bench as clearly "
+            "as the evaluation video does. No weights were saved.",
+        ]
+        return "\n".join(lines)
+
+
+def smoke(recipe: Recipe, out: Path, allow_leaks: bool) -> Smoke | None:
+    """Return the measurements on the main process, and None on the others."""
+    plan = checked_plan(recipe, out, allow_leaks)
+    recipe, on_cpu = plan.recipe, recipe.model.device == "cpu"
+    world = TorchWorld.join(recipe.train.hang_timeout, on_cpu)
+    with (
+        locked(plan.folder.path) if world.is_main else nullcontext(),
+        serving(recipe.judges, plan.folder.path, gpus_to_leave=not on_cpu),
+    ):
+        # A local second judge takes memory, so it is loaded although nothing is asked of it.
+        second = recipe.second_judge.open() if recipe.second_judge and world.is_main else None
+        with open_judge(recipe.judge, world) as judge, _tried_test_judge(plan, world):
+            measured = _measure(plan, judge, world)
+    del second
+    world.close()
+    return measured if world.is_main else None
+
+
+@contextmanager
+def _tried_test_judge(plan: Plan, world: TorchWorld) -> Iterator[None]:
+    """A local one stays loaded, because it takes memory."""
+    if (settings := plan.recipe.test_judge) is None:
+        yield
+        return
+    with open_judge(settings, world) as judge:
+        with settings.evaluator(judge, plan.folder.path / TEST_JUDGE, world.size) as evaluator:
+            world.broadcast(lambda: try_judge(evaluator, plan.example_videos(settings)))
+        yield
+
+
+def _measure(plan: Plan, judge: Judge, world: TorchWorld) -> Smoke:
+    """Requests count towards the run's cap. The cache is new, so that the judge is really timed."""
+    recipe, run = plan.recipe, plan.folder.path
+    for warning in plan.warnings() if world.is_main else ():
+        logger.warning(printable(warning))
+    folders = (run / f"smoke-{number}" for number in count(1))
+    folder = world.broadcast(lambda: next(path for path in folders if not path.exists()))
+    plan = replace(plan, folder=RunFolder(folder))
+    settings = recipe.judge.model_copy(update={"cache": str(folder / CACHE)})
+    with settings.evaluator(judge, run, world.size) as evaluator:
+        world.broadcast(lambda: try_judge(evaluator, plan.example_videos(recipe.judge)))
+        policy = Policy.load(plan, world)
+        preflight(plan, policy, world)
+        measure_step = _one_clip_each if recipe.is_supervised else _one_group_each
+        group, unjudged = measure_step(plan, policy, evaluator, world)
+        videos = {
+            each.table: _longest_video(plan, each, policy, evaluator, world)
+            for each in plan.evaluation_plans
+        }
+    if world.is_main:
+        write_contact_sheet(folder / CONTACT_SHEET, _videos_to_show(folder))
+
+    schedule = Schedule(world.size, world.is_sharded)
+    step_seconds = sum(schedule.step(plan, _pieces(plan, group))) + group.judge
+    for video in videos.values():
+        unjudged |= video.unjudged
+    gpu, host = map(max, zip(*world.gather([_peak_gb(world.device)]), strict=True))
+    return Smoke(
+        folder=folder,
+        group_seconds=group.rollouts + group.judge + group.update,
+        step_seconds=step_seconds,
+        video_seconds=videos["eval"].making,
+        final_video_seconds=videos["final_eval"].making if plan.final else None,
+        training_hours=plan.steps * step_seconds / 3600,
+        evaluation_hours=_evaluation_seconds(plan, schedule, videos) / 3600,
+        peak_gpu_gb=gpu or None,
+        peak_host_gb=host,
+        unjudged=unjudged,
+    )
+
+
+def _evaluation_seconds(plan: Plan, schedule: Schedule, videos: Mapping[str, VideoTimes]) -> float:
+    """`videos` has the times by the recipe's table."""
+    costs = {}
+    for each in plan.evaluation_plans:
+        # Judging overlaps generation, so the slower of the two sets the pace.
+        video = videos[each.table]
+        pace = max(video.making, video.judging / plan.recipe.judge.concurrency)
+        costs[each.table] = _by_frames(pace, each.tasks, each.settings)
+    seconds = 0.0
+    for each, times in evaluations_of(plan):
+        once = schedule.evaluation(each.tasks, each.settings, costs[each.table])
+        seconds += times * each.settings.samples * once
+    return seconds
+
+
+def _one_group_each(
+    plan: Plan, policy: Policy, evaluator: Evaluator, world: TorchWorld
+) -> tuple[GroupTimes, dict[str, str]]:
+    """Time a group of the longest videos, which need the most memory. Also return failures."""
+    rollouts = Rollouts(plan, policy, world, 1, _longest_tasks(plan, world), evaluator, round=1)
+    updater = _in_one_update(plan, policy, world)
+
+    started = perf_counter()
+    rollouts.sample()
+    world.barrier()
+    sampled = perf_counter()
+    rewards = rollouts.rewards()
+    if all(total is None for group in rewards for total in group.totals):
+        raise RunStopped(f"No rollout got a reward. The first reason: {rewards[0].failures[0]}.")
+    rewarded = perf_counter()
+    updater.update(1, rollouts, [_with_signal(group_advantages(group.totals)) for group in rewards])
+    times = GroupTimes(sampled - started, rewarded - sampled, perf_counter() - rewarded)
+    return times, {
+        f"{len(g.failures)} of group {g.slot}": g.failures[0] for g in rewards if g.failures
+    }
+
+
+def _one_clip_each(
+    plan: Plan, policy: Policy, evaluator: Evaluator, world: TorchWorld
+) -> tuple[GroupTimes, dict[str, str]]:
+    clips = References(plan, policy, world, 1, _longest_tasks(plan, world))
+    started = perf_counter()
+    weights = clips.encode()
+    encoded = perf_counter()
+    _in_one_update(plan, policy, world).update(1, clips, weights)
+    return GroupTimes(encoded - started, 0, perf_counter() - encoded), {}
+
+
+def _longest_tasks(plan: Plan, world: TorchWorld) -> list[Task]:
+    frames = plan.recipe.rollout.frames_of
+    most = max(map(frames, plan.training_tasks))
+    longest = [task for task in plan.training_tasks if frames(task) == most]
+    return list(islice(cycle(longest), world.size))
+
+
+def _in_one_update(plan: Plan, policy: Policy, world: TorchWorld) -> Updater:
+    settings = plan.recipe.train.model_copy(update={"updates_per_step": 1})
+    return Updater(policy.lora, policy.objective, settings, world)
+
+
+def _pieces(plan: Plan, longest: GroupTimes) -> Callable[[Task], GroupPieces]:
+    """Divide the measured times evenly among a group's batches."""
+    settings = plan.recipe.rollout
+    count = 1 if plan.recipe.is_supervised else math.ceil(settings.group_size / settings.batch_size)
+    sampling = _by_frames(longest.rollouts / count, plan.training_tasks, settings)
+    update = _by_frames(longest.update / count, plan.training_tasks, settings)
+
+    def pieces(task: Task) -> GroupPieces:
+        return GroupPieces(Piece(0), [Piece(sampling(task))] * count, [Piece(update(task))] * count)
+
+    return pieces
+
+
+def _by_frames(
+    seconds_of_longest: float, tasks: Sequence[Task], video: GenerationSettings
+) -> Callable[[Task], float]:
+    """Scale a time by the frames. Attention is quadratic, so this overestimates shorter videos."""
+    most = max(map(video.frames_of, tasks))
+    return lambda task: seconds_of_longest * video.frames_of(task) / most
+
+
+def _videos_to_show(folder: Path) -> dict[str, Path]:
+    shown = {
+        f"{title}: {video.parent.name}": video
+        for table, title in (("eval", "Evaluation"), ("final_eval", "Final evaluation"))
+        for video in folder.glob(f"{table}/**/*.mp4")
+    }
+    # Show every group's first video before any group's second.
+    rollouts = sorted(folder.glob("rollouts/**/*.mp4"), key=lambda video: (video.name, video))
+    for video in sorted(rollouts[:ROLLOUTS_SHOWN]):
+        shown[f"Rollout {video.stem} of {video.parents[1].name}: {video.parent.name}"] = video
+    return shown
+
+
+def _with_signal(advantages: Advantages) -> Advantages:
+    """A group that ties would skip the backward pass, and with it most of the memory."""
+    if has_signal(advantages):
+        return advantages
+    return [None if advantage is None else 1.0 for advantage in advantages]
+
+
+def _longest_video(
+    plan: Plan, planned: EvaluationPlan, policy: Policy, evaluator: Evaluator, world: TorchWorld
+) -> VideoTimes:
+    task = max(planned.tasks, key=planned.settings.frames_of)
+    evaluation = Evaluation(plan.folder.path / planned.table, [task])
+    generator = PipelineGenerator(
+        plan.model, planned.settings, "smoke", lambda: policy.family, plan.loading
+    )
+    started = perf_counter()
+    folder = VideoFolder(evaluation.videos, [task], planned.settings.seed, lambda _: None)
+    generate_videos(generator, [folder], world)
+    world.barrier()
+    made = perf_counter()
+    world.broadcast(lambda: evaluation.judge_the_unjudged(evaluator))
+    return VideoTimes(made - started, perf_counter() - made, evaluation.scoreboard().unjudged)
+
+
+def _peak_gb(device: torch.device) -> tuple[float, float]:
+    gpu = torch.cuda.max_memory_reserved(device) if device.type == "cuda" else 0
+    host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * BYTES_PER_RSS_UNIT
+    return gpu / 1e9, host / 1e9

@@ -1,0 +1,169 @@
+"""Overlay the curves of several runs, against rounds and against what their training cost."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from statistics import fmean
+
+from labinstruct.analysis.comparison import unlike_settings
+from labinstruct.analysis.pooling import pooled
+from labinstruct.errors import InputError
+from labinstruct.eval.entries import Entry, Reader
+from labinstruct.eval.summary import VIEW_TITLES
+from labinstruct.progress import printable
+from labinstruct.report.charts import Chart
+from labinstruct.report.document import Number
+from labinstruct.runs.folder import FINAL, evaluated_rounds
+from labinstruct.runs.metrics_file import MetricsFile, Row, seconds_of, steps_in
+from labinstruct.runs.results import TrainedRound, open_round, trained_round
+
+logger = logging.getLogger(__name__)
+
+MOST_MINUTES = 120
+
+
+@dataclass(frozen=True)
+class Training:
+    """The runs of one row: one for each seed."""
+
+    runs: Sequence[TrainedRound]
+    reader: Reader
+
+    @cached_property
+    def steps(self) -> list[list[Row]]:
+        return [steps_in(MetricsFile(each.run.metrics).rows) for each in self.runs]
+
+    @property
+    def has_every_step(self) -> bool:
+        return all(steps and len(steps) == steps[-1]["step"] for steps in self.steps)
+
+    def rounds(self, split: str) -> dict[int, Entry]:
+        """Open the rounds that every seed has evaluated."""
+        runs = [each.run for each in self.runs]
+        reader = self.reader if split == "test" else replace(self.reader, data=None)
+        entries = {}
+        for round_ in sorted(set.intersection(*(set(evaluated_rounds(r, split)) for r in runs))):
+            try:
+                seeds = [open_round(run, round_, reader, split) for run in runs]
+            except InputError as error:  # the rounds that the user named are intact
+                logger.warning(printable(f"The curve on {split} lacks round {round_}: {error}"))
+                continue
+            board = pooled({str(number): seed.board for number, seed in enumerate(seeds)})
+            entries[round_] = Entry(seeds[0].name, board, seeds[0].videos)
+        return entries
+
+    def judge_calls(self, round_: int) -> float:
+        votes = self.runs[0].record.recipe.model_dump()["judge"]["votes"]
+        rollouts = ([step.get("train/rollouts", 0) for step in s] for s in self._until(round_))
+        return float(votes * fmean(max(counts, default=0) for counts in rollouts))
+
+    def seconds(self, round_: int, of_each_gpu: bool) -> float:
+        return fmean(
+            sum(seconds_of(step) * (step["time/gpus"] if of_each_gpu else 1) for step in steps)
+            for steps in self._until(round_)
+        )
+
+    def rewards(self) -> list[tuple[float, float]]:
+        """The mean reward of each step that every seed has taken."""
+        key = "train/reward"
+        seeds = [{step["step"]: step[key] for step in steps if key in step} for steps in self.steps]
+        shared = sorted(set.intersection(*map(set, seeds)))
+        return [(step, fmean(seed[step] for seed in seeds)) for step in shared]
+
+    def _until(self, round_: int) -> list[list[Row]]:
+        return [[step for step in steps if step["round"] <= round_] for steps in self.steps]
+
+
+class Curves:
+    """A row that was trained has a curve. Any other row is a horizontal line."""
+
+    def __init__(self, entries: Sequence[Entry], reader: Reader) -> None:
+        self._entries = entries
+        self._trainings: dict[str, Training] = {}
+        seen = []
+        for entry in entries:
+            runs = [found for seed in entry.each_seed if (found := trained_round(seed))]
+            paths = {each.run.path for each in runs}
+            # The rounds of a run hold the mean over its samples, and not their best.
+            is_trained = len(runs) == len(entry.each_seed) and "best_of" not in entry.board.maker
+            if is_trained and paths not in seen:
+                self._trainings[entry.name] = Training(runs, reader)
+                seen.append(paths)
+
+    @cached_property
+    def on_test(self) -> list[Chart]:
+        """Overall against rounds, judge calls and time. A chart without a curve is left out."""
+        trainings = self._trainings
+        rounds = {name: training.rounds("test") for name, training in trainings.items()}
+        charts = [self._chart("test", rounds, "round", lambda _, round_: round_)]
+
+        costed = {name: rounds[name] for name in trainings if trainings[name].has_every_step}
+        charts.append(self._chart("test", costed, "judge calls in training", Training.judge_calls))
+        on_gpus = all(
+            step.get("time/gpus") for name in costed for s in trainings[name].steps for step in s
+        )
+        seconds = (trainings[name].seconds(n, on_gpus) for name in costed for n in costed[name])
+        unit, size = (
+            ("hours", 3600) if max(seconds, default=0) > 60 * MOST_MINUTES else ("minutes", 60)
+        )
+        label = f"GPU {unit} of training" if on_gpus else f"wall-clock {unit} of training"
+        charts.append(self._chart("test", costed, label, lambda t, n: t.seconds(n, on_gpus) / size))
+        return [chart for chart in charts if any(chart.lines.values())]
+
+    @property
+    def charts(self) -> list[Chart]:
+        trainings = self._trainings
+        dev = {name: training.rounds("dev") for name, training in trainings.items()}
+        rewards = {
+            entry.name: trainings[entry.name].rewards() if entry.name in trainings else []
+            for entry in self._entries
+        }
+        return [
+            *self.on_test,
+            self._chart("dev", dev, "round", lambda _, round_: round_),
+            Chart("Training reward", "step", rewards),
+        ]
+
+    def _chart(
+        self,
+        split: str,
+        rounds: dict[str, dict[int, Entry]],
+        x_label: str,
+        x_of: Callable[[Training, int], float],
+    ) -> Chart:
+        # Every chart lists every row, so that a row has one colour in all of them.
+        lines: dict[str, list[tuple[float, ...]]] = {entry.name: [] for entry in self._entries}
+        bands = {}
+        for name, by_round in rounds.items():
+            points = [(x_of(self._trainings[name], n), _overall(e)) for n, e in by_round.items()]
+            if any(x for x, _ in points):  # supervised training calls no judge
+                lines[name] = [(x, y.value) for x, y in points if y.value is not None]
+                bands[name] = [(x, *y.interval) for x, y in points if y.interval]
+        starts = [next(iter(rounds[name].values())) for name in bands]
+        levels = {
+            entry.name: overall
+            for entry in self._entries
+            if entry.name not in bands and all(_are_alike(entry, start) for start in starts)
+            if (overall := _overall(entry).value) is not None
+        }
+        return Chart(self._title(split), x_label, lines, bands=bands, levels=levels)
+
+    def _title(self, split: str) -> str:
+        title = f"Overall on {split}"
+        levels = {task.level for entry in self._entries for task in entry.board.tasks}
+        if len(levels) == 1:
+            title += f", {VIEW_TITLES[levels.pop()]}"
+        if any(each.record.settings_of(FINAL) for t in self._trainings.values() for each in t.runs):
+            title += ", at the settings of [eval]"
+        return title
+
+
+def _overall(entry: Entry) -> Number:
+    return entry.board.views["pooled"].number()
+
+
+def _are_alike(entry: Entry, other: Entry) -> bool:
+    """A line from other tasks or settings, as of a final evaluation, would mislead."""
+    tasks = [{(task.id, task.checklist) for task in each.board.tasks} for each in (entry, other)]
+    return tasks[0] == tasks[1] and not unlike_settings(entry, other)

@@ -1,0 +1,246 @@
+"""Copy out a round's adapter, with a model card. By default, it is the best round on dev."""
+
+import logging
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import tomli_w
+
+from labinstruct.caveats import NOT_CHOSEN_BY_DEV, Caveat, texts
+from labinstruct.data.contamination import MARKS, mark, reasons_in
+from labinstruct.errors import InputError
+from labinstruct.eval.scoreboard import FORMAT
+from labinstruct.eval.summary import INTERVAL_NOTE, VIEW_TITLES, shown_views
+from labinstruct.files import check_format, read_json, read_text, staged, write_bytes, write_text
+from labinstruct.models.adapter_files import WEIGHTS, adapter_files, adapter_fingerprint
+from labinstruct.models.comfyui import comfyui_files
+from labinstruct.models.frozen_lora import FrozenLora
+from labinstruct.models.hub import is_folder
+from labinstruct.models.registry import full_name
+from labinstruct.models.settings import GenerationSettings
+from labinstruct.models.usage import family_of_unrecorded_run, usage_of_unrecorded_run
+from labinstruct.plugins import without_folder
+from labinstruct.progress import printable_lines
+from labinstruct.report.document import Number
+from labinstruct.report.formats import markdown_code, markdown_text
+from labinstruct.runs.folder import (
+    FINAL,
+    FROZEN_LORA,
+    RunFolder,
+    RunRecord,
+    best_round,
+    dev_overalls,
+    reported_split,
+    require_scores_of,
+)
+from labinstruct.runs.results import describe_settings, settings_caveats
+
+logger = logging.getLogger(__name__)
+
+# Cards get published, so they show no folder and no server.
+SHOWN_TABLES = ("seed", "reward", "rollout", "train")
+SHOWN_JUDGE_KEYS = ("model", "temperature", "reasoning_effort", "detail", "votes")
+# For the runs whose run.json does not record the objective's title.
+UNRECORDED_TITLES = {"grpo": "GRPO", "nft": "DiffusionNFT"}
+
+
+@dataclass(frozen=True)
+class Export:
+    folder: Path
+    round: int
+    dev_overall: float
+    dev_overall_at_start: float
+    is_best: bool
+    """Whether dev chose this round."""
+    comfyui: tuple[str, ...]
+    """The files for ComfyUI, within the folder: one for each expert, or none."""
+
+
+def export(run: RunFolder, out: Path | None, round_: int | None = None) -> Export:
+    """Without `round_`, export the round that is best on dev."""
+    if (record := run.record()) is None:
+        raise InputError(f"{run.path} is not a run: it has no run.json. Name train's --out.")
+    if (best := best_round(run)) is None:
+        raise InputError(f"{run.path} has no evaluated checkpoint yet. Let a round finish.")
+    chosen = best if round_ is None else round_
+    if chosen not in run.saved_rounds:
+        why = "train.keep_checkpoints may have removed it" if chosen else "it precedes training"
+        raise InputError(
+            f"Round {chosen} of {run.path} has no checkpoint: {why}. "
+            f"These rounds have one: {', '.join(map(str, run.saved_rounds))}."
+        )
+    split = None if run.skipped_test(chosen) else reported_split(run, (0, chosen))
+    for each in (0, chosen):
+        require_scores_of(run, each, split or "dev")
+    dev = dev_overalls(run)
+    source = run.checkpoint(chosen)
+    out = out or Path("checkpoints", f"{run.path.resolve().name}-{source.name}")
+    converted = _for_comfyui(source, record)
+    result = Export(out, chosen, dev[chosen], dev[0], chosen == best, tuple(converted))
+
+    if (out / WEIGHTS).exists() and adapter_fingerprint(out) == adapter_fingerprint(source):
+        _complete(out, run, result, converted)
+        _renew_card(run, record, result, split)
+        return result
+    if out.exists() and (out.is_file() or any(out.iterdir())):
+        raise InputError(f"{out} already holds something else. Choose another --out.")
+    files = [file.relative_to(source) for file in adapter_files(source)]
+    card, frozen = _model_card(run, record, result, split), _frozen_lora(record)
+    with staged(out.absolute()) as stage:
+        write_text(stage / "README.md", card)
+        _complete(stage, run, result, converted)
+        if frozen:
+            frozen.copy_to(stage)
+        for file in files:
+            (stage / file).parent.mkdir(exist_ok=True)
+            shutil.copyfile(source / file, stage / file)
+    return result
+
+
+def caveats_on(run: RunFolder, export: Export) -> list[Caveat]:
+    caveats = run.caveats(export.round)
+    return caveats if export.is_best else [NOT_CHOSEN_BY_DEV, *caveats]
+
+
+def _frozen_lora(record: RunRecord) -> FrozenLora | None:
+    if FROZEN_LORA not in record.inputs:
+        return None
+    path = record.recipe.model_dump()["model"]["frozen_lora"]
+    frozen = None
+    with suppress(InputError):
+        frozen = FrozenLora.find(path)
+    if frozen is None or frozen.fingerprint != record.inputs[FROZEN_LORA]:
+        raise InputError(
+            f"The export needs the run's frozen LoRA, but {path} is gone or has changed. Put it "
+            "back, or run `train` again with its new place as --model.frozen-lora."
+        )
+    return frozen
+
+
+def _for_comfyui(checkpoint: Path, record: RunRecord) -> dict[str, bytes]:
+    contents = comfyui_files(checkpoint, record.family or family_of_unrecorded_run(checkpoint))
+    experts = ("-high-noise", "-low-noise") if len(contents) > 1 else ("",)
+    names = (f"comfyui/labinstruct-{checkpoint.name}{expert}.safetensors" for expert in experts)
+    return dict(zip(names, contents, strict=False))
+
+
+def _complete(folder: Path, run: RunFolder, export: Export, converted: dict[str, bytes]) -> None:
+    """Write the marks, and the files for ComfyUI that are missing."""
+    # An adapter that is named by its file has only the marks that lie beside that file.
+    for marked in {folder, *((folder / name).parent for name in converted)}:
+        if export.is_best:
+            (marked / MARKS[NOT_CHOSEN_BY_DEV.kind]).unlink(missing_ok=True)
+        for caveat in caveats_on(run, export):
+            if caveat.kind in MARKS:
+                mark(marked, reasons_in(run.path, caveat), caveat)
+    for name, content in converted.items():
+        if not (folder / name).exists():
+            write_bytes(folder / name, content)
+
+
+def _renew_card(run: RunFolder, record: RunRecord, export: Export, split: str | None) -> None:
+    """Replace a card that an earlier export wrote, unless it was edited."""
+    file = export.folder / "README.md"
+    if not file.exists():
+        return
+    found, card = read_text(file), _model_card(run, record, export, split)
+    if found == card:
+        return
+    splits = (None, "test", split) if split == FINAL else (None, split)
+    earlier = (
+        _model_card(run, record, replace(export, is_best=is_best, comfyui=comfyui), each)
+        for each, is_best, comfyui in product(splits, (True, False), (export.comfyui, ()))
+    )
+    if found in earlier:
+        write_text(file, card)
+    else:
+        logger.warning(f"{file} differs from the run's card, and was kept. Use another --out.")
+
+
+def _model_card(run: RunFolder, record: RunRecord, export: Export, split: str | None) -> str:
+    """`split` holds the test scores to show. It is None if the round has none yet."""
+    recipe, model = record.recipe.model_dump(), full_name(record.recipe.model.path)
+    revision, objective = record.resume_info.revision, recipe["train"]["objective"]
+    table = record.settings_of(split or "dev")
+    of_videos = {key: table.get(key) for key in GenerationSettings.model_fields}
+    settings = GenerationSettings.model_validate(of_videos)
+    usage = record.final_usage if split == FINAL else record.usage
+    if record.family is None:
+        usage = usage_of_unrecorded_run(run.checkpoint(export.round), model, revision, settings)
+    shown = _published_recipe(recipe, objective)
+    if record.supervised:
+        del shown["reward"]
+    before, after = (_scores(run, n, split) if split else None for n in (0, export.round))
+    caveats = caveats_on(run, export) + settings_caveats(record, split or "dev")
+
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("labinstruct.report"),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+    )
+    templates.filters |= {"code": markdown_code, "text": markdown_text, "lines": printable_lines}
+    card = templates.get_template("model_card.md.jinja").render(
+        model=model,
+        revision=None if is_folder(model) else revision,
+        family=record.family,
+        objective=record.objective or UNRECORDED_TITLES[objective],
+        judge=shown["judge"]["model"],
+        test_judge=shown["test_judge"]["model"] if record.has_another_test_judge else None,
+        terms=None if record.supervised else _weighted_terms(shown["reward"]),
+        has_frozen_lora=FROZEN_LORA in record.inputs,
+        lora=record.recipe.lora,
+        usage=usage,
+        settings=settings.of_videos(),
+        training=tomli_w.dumps(shown),
+        export=export,
+        warnings=texts(caveats),
+        views={v: VIEW_TITLES[v] for v in shown_views(after, bool)} if after else {},
+        overall=_overall,
+        interval_note=INTERVAL_NOTE,
+        before=before,
+        after=after,
+        dev_settings=describe_settings(record, "dev") if split == FINAL else None,
+    )
+    return card + "\n"
+
+
+def _published_recipe(recipe: dict[str, Any], objective: str) -> dict[str, Any]:
+    shown = {table: recipe[table] for table in (*SHOWN_TABLES, objective)}
+    for judge in filter(recipe.get, ("judge", "test_judge")):
+        shown[judge] = {key: recipe[judge].get(key) for key in SHOWN_JUDGE_KEYS}
+        if not (recipe[judge].get("base_url") or recipe[judge].get("serve")):
+            shown[judge]["model"] = without_folder(recipe[judge]["model"])
+    for term in shown["reward"].get("terms", ()):
+        term["function"] = without_folder(term["function"])
+    return {table: _without_nulls(value) for table, value in shown.items()}
+
+
+def _without_nulls(value: Any) -> Any:
+    """TOML has no null."""
+    if not isinstance(value, dict):
+        return value
+    return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
+
+
+def _weighted_terms(reward: dict[str, Any]) -> dict[str, float]:
+    weights = {"overall": reward.get("overall", 1)}
+    weights |= {term["function"]: term["weight"] for term in reward.get("terms", ())}
+    return {function: weight for function, weight in weights.items() if weight}
+
+
+def _scores(run: RunFolder, round_: int, split: str) -> Any:
+    file = run.evaluation(round_, split) / "scores.json"
+    scores = read_json(file)
+    check_format(file, scores["format"], FORMAT)
+    return scores
+
+
+def _overall(scores: Any, view: str) -> Number:
+    """A scores file need not have intervals."""
+    intervals = scores.get("intervals", {}).get(view) or {}
+    return Number((scores[view] or {}).get("overall"), intervals.get("overall"))

@@ -1,0 +1,153 @@
+"""Show groups of rollouts side by side: as tables for `explain`, and as a page for `report`."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from labinstruct.caveats import is_contaminated, texts
+from labinstruct.data.task import Item
+from labinstruct.eval.causes import effect_of
+from labinstruct.report.document import Cell, Document, Number, Record, Table
+from labinstruct.report.page_videos import PageVideos
+from labinstruct.report.pages import PageKind, PageOrigin, refuse_other_page, write_page
+from labinstruct.report.score_tables import missed_items
+from labinstruct.reward.scoring import missed
+from labinstruct.runs.rollouts import Group, Rollout, Selection
+
+MEANING = (
+    "These are training rollouts, not held-out tasks. The update makes a video with a positive "
+    "advantage more likely, and one with a negative advantage less likely."
+)
+
+
+def rollouts_document(selection: Selection) -> Document:
+    groups, notes = selection.groups, _notes(selection)
+    json = {
+        "total_groups": selection.among,
+        "groups": [
+            _place(group)
+            | {"instruction": group.task.instruction, "videos": list(map(_json, group.rollouts))}
+            for group in groups
+        ],
+        "notes": notes,
+    }
+    records: list[Record] = [
+        _place(group) | _fields(rollout) | {"missed": _missed_ids(rollout)}
+        for group in groups
+        for rollout in group.rollouts
+    ]
+    tables = [table for group in groups for table in _tables(group) if table.rows]
+    return Document(json, records, tables, notes, contaminated=is_contaminated(selection.caveats))
+
+
+def write_rollouts_page(page: Path, title: str, selection: Selection) -> None:
+    origin = PageOrigin(kind=PageKind.ROLLOUTS)
+    refuse_other_page(page, origin)  # before any video is copied
+    videos = PageVideos(page)
+    links = {
+        rollout.video: videos.link(rollout.video, group.task.id)
+        for group in selection.groups
+        for rollout in group.rollouts
+        if rollout.video.is_file()
+    }
+    write_page(
+        page,
+        "rollouts.html.jinja",
+        origin,
+        title=title,
+        notes=_notes(selection),
+        groups=selection.groups,
+        links=links,
+        title_of=_title,
+        numbers_of=_numbers,
+        missed_by_all=_missed_by_all,
+        missed=missed,
+        effect_of=effect_of,
+    )
+    videos.remove_unused()
+
+
+def _notes(selection: Selection) -> list[str]:
+    groups, notes = selection.groups, [*texts(selection.caveats), MEANING]
+    if len(groups) < selection.among:
+        notes.append(
+            f"These are {len(groups)} of {selection.among:,} groups, evenly spread. For others, "
+            "raise --groups, or name the folder of a round, a step or a group."
+        )
+    return [*notes, *dict.fromkeys(f"Judge: {j}." for group in groups for j in group.judges)]
+
+
+def _title(group: Group) -> str:
+    return f"Round {group.round}, step {group.step}, group {group.slot}: {group.task.id}"
+
+
+def _place(group: Group) -> Record:
+    return {"round": group.round, "step": group.step, "group": group.slot, "task": group.task.id}
+
+
+def _fields(rollout: Rollout) -> Record:
+    return {
+        "video": str(rollout.video),
+        "reward": rollout.used.reward,
+        "advantage": rollout.used.advantage,
+        "overall": rollout.overall,
+        "failure": rollout.failure,
+    }
+
+
+def _json(rollout: Rollout) -> dict[str, Any]:
+    return {**_fields(rollout), "terms": rollout.used.terms, "missed": missed_items(rollout.sample)}
+
+
+def _numbers(rollout: Rollout) -> dict[str, Number]:
+    return {
+        "Advantage": Number(rollout.used.advantage, style="+.2f"),
+        "Reward": Number(rollout.used.reward, style=".3f"),
+        "Overall": Number(rollout.overall),
+    }
+
+
+def _missed_ids(rollout: Rollout) -> str:
+    return ", ".join(answer.item.qa_id for answer in missed(rollout.sample.answers))
+
+
+def _misses(group: Group) -> Counter[Item]:
+    return Counter(a.item for rollout in group.rollouts for a in missed(rollout.sample.answers))
+
+
+def _judged(group: Group) -> int:
+    return sum(bool(rollout.sample.answers) for rollout in group.rollouts)
+
+
+def _missed_by_all(group: Group) -> list[Item]:
+    """These items do not tell the videos apart, so the group teaches nothing about them."""
+    return [item for item, count in _misses(group).items() if count == _judged(group)]
+
+
+def _tables(group: Group) -> list[Table]:
+    videos: list[list[Cell]] = [
+        [
+            rollout.video.name,
+            *_numbers(rollout).values(),
+            f"No reward: {rollout.failure}" if rollout.failure else _missed_ids(rollout),
+        ]
+        for rollout in group.rollouts
+    ]
+    misses = _misses(group)
+    items = [
+        [f"{item.qa_id} ({item.importance})", f"{misses[item]}/{_judged(group)}", item.question]
+        for item in group.task.checklist
+        if misses[item]
+    ]
+    header = ["Video", "Advantage", "Reward", "Overall", "Missed"]
+    instruction = f": {group.task.instruction}" if group.task.instruction else ""
+    return [
+        Table(_title(group), header, videos, prose=True, wraps=True),
+        Table(
+            f"Missed items of {group.task.id}{instruction}",
+            ["Item", "Missed by", "Question"],
+            items,
+            prose=True,
+            wraps=True,
+        ),
+    ]

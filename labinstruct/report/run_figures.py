@@ -1,0 +1,55 @@
+"""The figures of a report: the curves of its runs, and strips of frames of its results."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from labinstruct.analysis.leaderboard import difference_notes, label_of, scope_of
+from labinstruct.data.task import Task
+from labinstruct.eval.entries import Entry, Reader
+from labinstruct.progress import printable
+from labinstruct.report.charts import Chart
+from labinstruct.report.run_report import before_and_after
+from labinstruct.report.strips import Strip, median_tasks, strips_of
+from labinstruct.runs.results import trained_round
+from labinstruct.runs.task_names import find_task
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Figures:
+    entries: Sequence[Entry]
+    charts: Sequence[Chart]
+    blocks: Sequence[tuple[Task, Sequence[Strip]]]
+
+    @classmethod
+    def of(
+        cls, entries: Sequence[Entry], charts: Sequence[Chart], tasks: Sequence[str], reader: Reader
+    ) -> Self:
+        """Read all that the figures show, so that a wrong task is refused before any writing."""
+        shown = list(entries)
+        if len(entries) == 1 and (found := trained_round(entries[0])):
+            shown.insert(0, before_and_after(found.run, reader, found.round)[0])
+        known = [task.id for task in shown[0].board.tasks]
+        ids = [find_task(known, name, "--tasks", shown[0].name) for name in tasks]
+        return cls(shown, charts, strips_of(shown, [*dict.fromkeys(ids)] or median_tasks(shown)))
+
+    def write(self, page: Path) -> list[Path]:
+        """A figure has no notes, so it carries the marks of its rows."""
+        # It loads matplotlib, which is slow.
+        from labinstruct.report.figures import write_curves, write_strips
+
+        for note in difference_notes(self.entries):
+            logger.warning(printable(note))
+        scopes = {scope_of(entry.board) for entry in self.entries}
+        mark = scopes.pop() if len(scopes) == 1 else ""
+        labels = {entry.name: label_of(entry, with_scope=not mark) for entry in self.entries}
+        files = []
+        if self.charts:
+            files += write_curves(page.with_name(f"{page.stem}-curves"), self.charts, labels, mark)
+        if self.blocks:
+            files += write_strips(page.with_name(f"{page.stem}-strips"), self.blocks, labels, mark)
+        return files

@@ -1,0 +1,88 @@
+"""Choose the videos of a figure that shows each result's frames on a few tasks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import median_low
+
+import numpy as np
+from PIL import Image
+
+from labinstruct.data.task import Level, Task
+from labinstruct.errors import InputError
+from labinstruct.eval.entries import Entry
+from labinstruct.eval.judging import find_video
+from labinstruct.eval.samples import Sample, sample_folder
+from labinstruct.video.decoding import VideoError
+from labinstruct.video.sampling import sample as sample_frames
+
+FRAMES = 5
+MAX_TASKS = 8
+
+
+@dataclass(frozen=True)
+class Strip:
+    """Some of the frames that the judge saw of one video."""
+
+    name: str
+    overall: float | None
+    frames: Sequence[Image.Image]
+    times: Sequence[float]
+    """Each frame's time in seconds."""
+
+
+def strips_of(entries: Sequence[Entry], ids: Sequence[str]) -> list[tuple[Task, list[Strip]]]:
+    """Return a strip of each entry for each task."""
+    if len(ids) > MAX_TASKS:
+        raise InputError(f"--tasks names {len(ids)} tasks. A figure holds at most {MAX_TASKS}.")
+    blocks = []
+    for id_ in ids:
+        if lacking := [entry.name for entry in entries if id_ not in _shown_samples(entry)]:
+            raise InputError(f"{lacking[0]} lacks the task {id_}. Choose other --tasks.")
+        samples = [_shown_samples(entry)[id_] for entry in entries]
+        if len({sample.task.checklist for sample in samples}) > 1:
+            raise InputError(f"{id_} is not one task in all the results. Choose other --tasks.")
+        blocks.append((samples[0].task, list(map(_strip, entries, samples))))
+    return blocks
+
+
+def median_tasks(entries: Sequence[Entry]) -> list[str]:
+    """Return each level's task with the median gain of the last entry over the first.
+
+    The task with the largest gain would flatter the model. Many tasks tie at a gain of 0, both
+    solved and unsolved ones, so the last entry's median score decides among them.
+    """
+    overalls = [
+        {id_: s.metrics["overall"] for id_, s in _shown_samples(entry).items() if s.metrics}
+        for entry in entries
+    ]
+    gains = {}
+    for task in entries[0].board.tasks:
+        if all(task.id in each for each in overalls):
+            before = overalls[0][task.id] if len(entries) > 1 else 0
+            gains[task] = overalls[-1][task.id] - before
+    chosen = []
+    for level in Level:
+        if tasks := [task for task in gains if task.level is level]:
+            median = median_low(gains[task] for task in tasks)
+            tied = [(overalls[-1][task.id], task.id) for task in tasks if gains[task] == median]
+            _, id_ = sorted(tied)[(len(tied) - 1) // 2]
+            chosen.append(id_)
+    return chosen
+
+
+def _shown_samples(entry: Entry) -> dict[str, Sample]:
+    """The first sample of each task, in the first seed."""
+    return {sample.task.id: sample for sample in reversed(entry.each_seed[0].board.samples)}
+
+
+def _strip(entry: Entry, sample: Sample) -> Strip:
+    if not entry.videos:
+        raise InputError(f"{entry.name} has no videos for the figure. Give them with --videos.")
+    try:
+        frames = sample_frames(find_video(sample_folder(entry.videos, sample.number), sample.task))
+    except VideoError as error:
+        raise InputError(f"{error}. Choose other --tasks for the figure.") from None
+    images = frames.images()
+    chosen = np.linspace(0, len(images) - 1, FRAMES).round().astype(int)
+    overall = sample.metrics["overall"] if sample.metrics else None
+    return Strip(entry.name, overall, [images[n] for n in chosen], (chosen / frames.fps).tolist())

@@ -1,0 +1,102 @@
+"""The tasks of a report, each with the videos and verdicts of every model."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from labinstruct.data.task import Task
+from labinstruct.eval.causes import CAUSE_TITLES, causes_of
+from labinstruct.eval.entries import Entry
+from labinstruct.eval.judging import find_video
+from labinstruct.eval.samples import Metrics, Sample, sample_folder
+from labinstruct.report.page_videos import PageVideos
+from labinstruct.reward.scoring import missed
+
+
+@dataclass(frozen=True)
+class VideoCard:
+    """One video on the page, with its caption."""
+
+    model: str
+    sample: Sample
+    link: str | None
+
+    @property
+    def title(self) -> str:
+        if self.sample.number == 1:
+            return self.model
+        return f"{self.model}, sample {self.sample.number}"
+
+    @property
+    def causes(self) -> list[str]:
+        return causes_of(self.sample.answers) if self.sample.answers else ["unjudged"]
+
+    @property
+    def remark(self) -> str:
+        causes = (cause for cause in self.causes if cause != "scored_zero")
+        return self.sample.failure or ". ".join(CAUSE_TITLES[cause] for cause in causes)
+
+    @property
+    def missed_dimensions(self) -> list[str]:
+        return [
+            *dict.fromkeys(answer.item.dimension.name for answer in missed(self.sample.answers))
+        ]
+
+
+@dataclass(frozen=True)
+class TaskCard:
+    task: Task
+    anchor: str
+    videos: list[VideoCard] = field(default_factory=list)
+
+    @property
+    def first_samples(self) -> list[VideoCard]:
+        """One video of each model."""
+        first: dict[str, VideoCard] = {}
+        for video in self.videos:
+            first.setdefault(video.model, video)
+        return list(first.values())
+
+    @property
+    def instructions(self) -> dict[str, list[str]]:
+        """Each instruction, with the models whose data folder has it."""
+        models: dict[str, list[str]] = {}
+        for video in self.first_samples:
+            models.setdefault(video.sample.task.instruction, []).append(video.model)
+        return models
+
+
+def task_cards(entries: Sequence[Entry], videos: PageVideos) -> list[TaskCard]:
+    """Tasks that have the same id but different checklists get separate cards.
+
+    An entry of several seeds shows the videos of the first.
+    """
+    cards: dict[object, TaskCard] = {}
+    uses: Counter[str] = Counter()
+    for entry in entries:
+        for sample in entry.each_seed[0].board.samples:
+            task = sample.task
+            if (key := (task.id, task.checklist)) not in cards:
+                uses[task.id] += 1
+                number = uses[task.id] if uses[task.id] > 1 else ""
+                cards[key] = TaskCard(task, f"task{number}-{task.id}")
+            cards[key].videos.append(VideoCard(entry.name, sample, _link(entry, sample, videos)))
+    return list(cards.values())
+
+
+def median_card(cards: Sequence[TaskCard], metrics: Mapping[str, Metrics]) -> TaskCard | None:
+    """Choose the example for the top of the page. The best task would flatter the model."""
+    playable = [
+        card
+        for card in cards
+        if card.task.id in metrics and all(video.link for video in card.first_samples)
+    ]
+    playable.sort(key=lambda card: metrics[card.task.id]["overall"])
+    return playable[(len(playable) - 1) // 2] if playable else None
+
+
+def _link(entry: Entry, sample: Sample, videos: PageVideos) -> str | None:
+    if not entry.videos:
+        return None
+    video = find_video(sample_folder(entry.videos, sample.number), sample.task)
+    return videos.link(video, sample.task.id) if video.is_file() else None

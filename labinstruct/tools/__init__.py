@@ -1,0 +1,1 @@
+"""Tools around the evaluator: drafting tasks, auditing and distilling a judge, and rating."""

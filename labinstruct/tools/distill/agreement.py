@@ -1,0 +1,142 @@
+"""The student's agreement with its teacher, beside two baselines that never see the video."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from statistics import fmean
+
+from labinstruct.analysis.statistics import cohens_kappa
+from labinstruct.data.task import Dimension, Item
+from labinstruct.report.document import Cell, Document, Number, Table
+from labinstruct.reward.evaluator import Outcome
+from labinstruct.reward.verdicts import Answer, Failure, Verdict
+from labinstruct.tools.distill.dataset import DistillDataset
+
+TITLES = {
+    "before": "The base model",
+    "after": "The distilled judge",
+    "commonest": "Baseline: the most common answer",
+    "commonest_by_question": "Baseline: each question's most common answer",
+}
+NOTE = (
+    "The two baselines never see the video. A judge that does not beat them has learnt only from "
+    "the text of the questions, and is useless as a reward."
+)
+MIN_KAPPA = 0.6
+REMEDY = "Distil again with more rollouts, more --epochs, --audits, or --tune all."
+NOT_LEARNT = f"The distilled judge does not beat the baselines, so do not train with it. {REMEDY}"
+WEAK = f"The distilled judge's kappa is below {MIN_KAPPA}, so it is a poor reward. {REMEDY}"
+
+
+def agreement_with_teacher(
+    dataset: DistillDataset, students: Mapping[str, Sequence[Outcome]]
+) -> Document:
+    """Measure agreement on the test videos that were judged both before and after training."""
+    failures = {
+        str(example.video): outcome.reason
+        for outcomes in students.values()
+        for example, outcome in zip(dataset.unseen, outcomes, strict=True)
+        if isinstance(outcome, Failure)
+    }
+    judged = [n for n, example in enumerate(dataset.unseen) if str(example.video) not in failures]
+    expected = [answer for n in judged for answer in dataset.unseen[n].answers]
+    predicted = {
+        name: [a.verdict for n in judged if isinstance(o := outcomes[n], list) for a in o]
+        for name, outcomes in students.items()
+    }
+    for name, groups_of in (("commonest", _one_group), ("commonest_by_question", _question_groups)):
+        predicted[name] = list(
+            map(_majority_baseline(dataset, groups_of), (answer.item for answer in expected))
+        )
+
+    metrics = {name: _measures(expected, verdicts) for name, verdicts in predicted.items()}
+    kappas = {name: row["kappa"] or 0 for name, row in metrics.items()}
+    has_learnt = kappas["after"] > max(kappas["commonest"], kappas["commonest_by_question"])
+    by_dimension = _by_dimension(expected, predicted["after"])
+    counts = {
+        "training_videos": len(dataset.training),
+        "human_ratings": sum(example.teacher is None for example in dataset.training),
+        "audit_clips": sum(example.variant is not None for example in dataset.training),
+        "unseen_videos": len(judged),
+        "unseen_tasks": len({dataset.unseen[n].task.id for n in judged}),
+        "unseen_items": len(expected),
+    }
+    notes = [
+        *filter(None, [dataset.teacher.caveat]),
+        "Trained on {training_videos:,} videos, of which {audit_clips:,} are from audits and "
+        "{human_ratings:,} were rated by people. Tested on {unseen_items:,} items of "
+        "{unseen_videos:,} rollouts, from {unseen_tasks:,} tasks that were not in the training "
+        "set.".format(**counts),
+        *dataset.notes,
+        NOTE,
+    ]
+    if not has_learnt:
+        notes.append(NOT_LEARNT)
+    elif kappas["after"] < MIN_KAPPA:
+        notes.append(WEAK)
+    rows: list[list[Cell]] = [
+        [TITLES[name], Number(row["kappa"], style=".3f"), Number(row["agreement"])]
+        for name, row in metrics.items()
+    ]
+    table = Table(f"Agreement with {dataset.teacher.model}", ["", "Kappa", "Agree %"], rows)
+    json = {
+        **metrics,
+        "beats_baselines": has_learnt,
+        "by_dimension": by_dimension,
+        **counts,
+        "unjudged": failures,
+        "notes": notes,
+    }
+    return Document(json, [], [table, _dimensions_table(by_dimension)], notes)
+
+
+def _measures(expected: Sequence[Answer], verdicts: Sequence[Verdict]) -> dict[str, float | None]:
+    pairs = [(a.verdict, verdict) for a, verdict in zip(expected, verdicts, strict=True)]
+    agreement = 100 * fmean(a is b for a, b in pairs) if pairs else None
+    return {"kappa": cohens_kappa(pairs), "agreement": agreement}
+
+
+def _by_dimension(
+    expected: Sequence[Answer], verdicts: Sequence[Verdict]
+) -> dict[str, dict[str, float | None]]:
+    """A good pooled kappa can hide a dimension in which the student is blind."""
+    found = {}
+    for dimension in Dimension:
+        if own := [n for n, answer in enumerate(expected) if answer.item.dimension is dimension]:
+            answers = [expected[n] for n in own]
+            missed = sum(answer.verdict is not Verdict.YES for answer in answers)
+            measures = _measures(answers, [verdicts[n] for n in own])
+            found[dimension.value] = {"items": len(own), "missed": missed, **measures}
+    return found
+
+
+def _dimensions_table(by_dimension: Mapping[str, Mapping[str, float | None]]) -> Table:
+    styles = {"kappa": ".3f", "agreement": ".1f", "items": ",.0f", "missed": ",.0f"}
+    rows: list[list[Cell]] = [
+        [name, *(Number(row[key], style=style) for key, style in styles.items())]
+        for name, row in by_dimension.items()
+    ]
+    header = ["", "Kappa", "Agree %", "Items", "Teacher did not say yes"]
+    return Table("The distilled judge, by dimension", header, rows)
+
+
+def _one_group(_: Item) -> list[Hashable]:
+    """Put all items in one group."""
+    return [None]
+
+
+def _question_groups(item: Item) -> list[Hashable]:
+    """Group by question. For a new question, fall back to its dimension, then to all items."""
+    return [item.question, item.dimension, None]
+
+
+def _majority_baseline(
+    dataset: DistillDataset, groups_of: Callable[[Item], list[Hashable]]
+) -> Callable[[Item], Verdict]:
+    """Predict the most common training verdict in the first of an item's groups that has one."""
+    counts: dict[Hashable, Counter[Verdict]] = defaultdict(Counter)
+    # An audit's clips fail far more often than the rollouts, on which the baselines are tested.
+    rollouts = [example for example in dataset.training if example.variant is None]
+    for answer in (answer for example in rollouts for answer in example.answers):
+        for group in groups_of(answer.item):
+            counts[group][answer.verdict] += 1
+    return lambda item: next(counts[k] for k in groups_of(item) if k in counts).most_common(1)[0][0]

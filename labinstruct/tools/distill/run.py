@@ -1,0 +1,99 @@
+"""Test the base model, fine-tune it, and test the saved judge. A rerun skips finished work."""
+
+import gc
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from labinstruct.errors import InputError
+from labinstruct.files import digest, locked, staged, write_json, write_text
+from labinstruct.progress import track
+from labinstruct.report.document import Document
+from labinstruct.reward.evaluator import Evaluator, Outcome
+from labinstruct.reward.judges.local import DISTILLED, FORMAT, Distilled, LocalJudge, check_local
+from labinstruct.reward.judges.settings import CACHE
+from labinstruct.reward.verdicts import Failure
+from labinstruct.runs.folder import RunFolder
+from labinstruct.schema import read_record
+from labinstruct.tools.distill.agreement import agreement_with_teacher
+from labinstruct.tools.distill.dataset import DistillDataset, Example
+from labinstruct.tools.distill.settings import LATER_KEYS, DistillSettings
+
+logger = logging.getLogger(__name__)
+
+DATASET, AGREEMENT = "dataset.jsonl", "agreement.json"
+
+
+def distill(
+    run: RunFolder,
+    ratings: Sequence[Path],
+    settings: DistillSettings,
+    out: Path,
+    audits: Sequence[Path] = (),
+) -> Document:
+    if Path(settings.model, "adapter_config.json").exists():
+        raise InputError(f"--model {settings.model} is an adapter. Give a full base model.")
+    if Path(settings.model).is_dir():
+        # The adapter stores this path, and must load from any working directory.
+        settings = settings.model_copy(update={"model": str(Path(settings.model).resolve())})
+    with locked(out):
+        logger.info("Checking the rollouts against their verdicts.")
+        dataset = DistillDataset.of(run, ratings, settings.limit, settings.seed, audits)
+        for note in dataset.notes:
+            logger.warning(note)
+        return _distill(dataset, dataset.to_jsonl(run), settings, out)
+
+
+def _distill(dataset: DistillDataset, jsonl: str, settings: DistillSettings, out: Path) -> Document:
+    _refuse_other_content(out, jsonl, settings)
+    check_local(settings.model)
+
+    before = _verdicts(settings.model, dataset.unseen, out)
+    if len(failures := [o.reason for o in before if isinstance(o, Failure)]) == len(before):
+        raise InputError(f"{settings.model} could not judge any of the test videos: {failures[0]}.")
+    if not (out / DISTILLED).exists():
+        write_text(out / DATASET, jsonl)
+        _train(dataset, settings, out, digest(jsonl, settings.model_dump_json()))
+    after = _verdicts(str(out), dataset.unseen, out)
+    document = agreement_with_teacher(dataset, {"before": before, "after": after})
+    write_json(out / AGREEMENT, {"format": FORMAT, **document.json})
+    return document
+
+
+def _train(dataset: DistillDataset, settings: DistillSettings, out: Path, origin: str) -> None:
+    from labinstruct.tools.distill.training import fine_tune
+
+    with staged(out / ".adapter") as stage:
+        losses = fine_tune(dataset.training, settings, stage)
+        for file in list(stage.iterdir()):
+            file.replace(out / file.name)
+    (out / ".adapter").rmdir()
+    record: dict[str, Any] = {
+        "format": FORMAT,
+        "origin": origin,
+        "teacher": dataset.teacher.model_dump(),
+        "settings": settings.model_dump(),
+        "losses": losses,
+    }
+    # Written last, because this file marks the judge as complete.
+    write_json(out / DISTILLED, record)
+
+
+def _verdicts(model: str, examples: Sequence[Example], out: Path) -> list[Outcome]:
+    gc.collect()  # free the previous model, which may fill the GPU
+    with Evaluator(LocalJudge(model), 1, cache=out / CACHE) as evaluator:
+        pending = [evaluator.submit(example.task, example.video) for example in examples]
+        return [future.result() for future in track(pending, "Testing")]
+
+
+def _refuse_other_content(out: Path, jsonl: str, settings: DistillSettings) -> None:
+    if (out / DISTILLED).exists():
+        record = read_record(Distilled, out / DISTILLED, FORMAT)
+        unknown = LATER_KEYS - record.settings.keys() - settings.model_fields_set
+        if record.origin != digest(jsonl, settings.model_dump_json(exclude=unknown)):
+            raise InputError(
+                f"{out} holds a judge trained with other data or settings. Choose another --out."
+            )
+    elif any(out.glob("[!.]*")) and not ((out / DATASET).exists() and (out / CACHE).exists()):
+        raise InputError(f"{out} already holds other files. Choose another --out.")
