@@ -8,7 +8,8 @@ from labinstruct.cli.flags import GenerationFlags, HostingFlags, LevelFlag, Load
 from labinstruct.cli.job import Job
 from labinstruct.data.contamination import carry_mark, caveats_of
 from labinstruct.data.task import Task
-from labinstruct.distributed.world import World, join_world
+from labinstruct.distributed.launch import join_world
+from labinstruct.distributed.world import World
 from labinstruct.errors import InputError
 from labinstruct.eval.generating import (
     VideoFolder,

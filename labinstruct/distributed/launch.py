@@ -1,4 +1,4 @@
-"""Start processes that cannot outlive this one, such as the workers of a job."""
+"""Start processes that cannot outlive this one, such as the workers of a job, and join a job."""
 
 import os
 import signal
@@ -7,6 +7,11 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import IO
+
+from labinstruct.distributed.world import ALONE, World
+from labinstruct.errors import require_within
+from labinstruct.extras import require_extra
+from labinstruct.liveness import MAX_HANG_TIMEOUT
 
 OWN_WORKER = "LABINSTRUCT_WORKER"
 # After SIGTERM, the workers finish saving and collect the judge's answers in flight. Slurm's notice
@@ -24,6 +29,17 @@ exec "$@" 3<&-
 def is_launched() -> bool:
     """Say whether a launcher has started this process: torchrun, accelerate, or `run_workers`."""
     return "WORLD_SIZE" in os.environ or "ACCELERATE_MIXED_PRECISION" in os.environ
+
+
+def join_world(hang_timeout: float, on_cpu: bool = False) -> World:
+    """Join the processes that a launcher such as torchrun has started, if there are any."""
+    require_within("--hang-timeout", hang_timeout, 1, MAX_HANG_TIMEOUT)
+    if os.environ.get("WORLD_SIZE", "1") == "1":
+        return ALONE
+    require_extra("train", "A job of several processes")
+    from labinstruct.distributed.torch_world import TorchWorld
+
+    return TorchWorld.join(hang_timeout, on_cpu)
 
 
 def has_several_nodes() -> bool:

@@ -7,10 +7,6 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-from labinstruct.errors import require_within
-from labinstruct.extras import require_extra
-from labinstruct.liveness import MAX_HANG_TIMEOUT
-
 T = TypeVar("T")
 
 
@@ -89,17 +85,6 @@ class SingleProcess:
 
 
 ALONE = SingleProcess()
-
-
-def join_world(hang_timeout: float, on_cpu: bool = False) -> World:
-    """Join the processes that a launcher such as torchrun has started, if there are any."""
-    require_within("--hang-timeout", hang_timeout, 1, MAX_HANG_TIMEOUT)
-    if os.environ.get("WORLD_SIZE", "1") == "1":
-        return ALONE
-    require_extra("train", "A job of several processes")
-    from labinstruct.distributed.torch_world import TorchWorld
-
-    return TorchWorld.join(hang_timeout, on_cpu)
 
 
 def is_main_process() -> bool:

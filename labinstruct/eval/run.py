@@ -15,7 +15,8 @@ from pydantic import Field
 from labinstruct.data.contamination import caveats_of
 from labinstruct.data.folder import load_tasks, prepared, require_inputs, spread
 from labinstruct.data.task import Task
-from labinstruct.distributed.world import World, join_world
+from labinstruct.distributed.launch import join_world
+from labinstruct.distributed.world import World
 from labinstruct.errors import InputError
 from labinstruct.eval.entries import Entry
 from labinstruct.eval.evaluation import MANIFEST, SECOND_JUDGE, Evaluation, generate_and_judge

@@ -24,7 +24,7 @@ from labinstruct.models.settings import (
     Size,
     same_area,
 )
-from labinstruct.video.clip import Clip
+from labinstruct.video.clip import Clip as Clip  # public through this package
 
 if TYPE_CHECKING:
     import torch

@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
-from labinstruct.data.task import Dimension, Importance
+from labinstruct.data.task import Dimension as Dimension  # public through this package
+from labinstruct.data.task import Importance as Importance
 from labinstruct.reward.verdicts import Answer, Verdict
 
 WEIGHTS = {Importance.CRITICAL: 1.0, Importance.STANDARD: 0.5, Importance.SUPPLEMENTARY: 0.25}

@@ -7,7 +7,8 @@ from typing import Any
 
 from pydantic import ValidatorFunctionWrapHandler, field_validator
 
-from labinstruct.data.task import Item, ItemId, refuse_repeats
+from labinstruct.data.task import Item as Item  # public through this package
+from labinstruct.data.task import ItemId, refuse_repeats
 from labinstruct.progress import printable
 from labinstruct.schema import Record, Word, fold
 

@@ -1,5 +1,5 @@
 """Fine-tune a LoRA adapter. `train` and `TrainResult` are public, and the modules are internal."""
 
-from labinstruct.train.run import TrainResult, train
+import lazy_loader
 
-__all__ = ["TrainResult", "train"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -5,14 +5,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 from pydantic import Field, create_model, field_validator, model_validator
 
 from labinstruct.data.task import Level
-from labinstruct.errors import InputError
 from labinstruct.eval.samples import MAX_SAMPLES
 from labinstruct.liveness import HANG_TIMEOUT, MAX_HANG_TIMEOUT
 from labinstruct.models.settings import GenerationSettings, LoadingSettings
 from labinstruct.reward.judges.settings import JudgeSettings
 from labinstruct.reward.terms import RewardSettings
 from labinstruct.schema import Names, Settings
-from labinstruct.train.objectives import OBJECTIVES, objective_class
+from labinstruct.train.objective_settings import OBJECTIVES
 
 FORMAT = 1
 
@@ -287,24 +286,15 @@ class CommonRecipe(Settings):
 
     @property
     def is_supervised(self) -> bool:
-        return not hasattr(objective_class(self.train.objective), "sample")
+        return OBJECTIVES[self.train.objective].is_supervised
 
     @property
     def objective_settings(self) -> Any:
         return getattr(self, self.train.objective)
 
 
-def _objective_table(name: str) -> Any:
-    try:
-        settings_class = objective_class(name).settings_class
-    except InputError:  # which is raised again if a run chooses this objective
-        return dict[str, Any], {}
-    return settings_class, settings_class()
-
-
 if TYPE_CHECKING:
     Recipe = CommonRecipe
 else:
-    Recipe = create_model(
-        "Recipe", __base__=CommonRecipe, **{name: _objective_table(name) for name in OBJECTIVES}
-    )
+    _tables = {name: (entry.settings, entry.settings()) for name, entry in OBJECTIVES.items()}
+    Recipe = create_model("Recipe", __base__=CommonRecipe, **_tables)

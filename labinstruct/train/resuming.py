@@ -20,7 +20,8 @@ from labinstruct.runs.recipe_keys import FINGERPRINTED, FREE
 from labinstruct.schema import flatten, validate
 from labinstruct.train.checkpoint import furthest_state
 from labinstruct.train.config import Recipe
-from labinstruct.train.objectives import OBJECTIVES, objective_class
+from labinstruct.train.objective_settings import OBJECTIVES
+from labinstruct.train.objectives import objective_class
 from labinstruct.train.plan import REFERENCE_CLIPS, Plan, guard_edition
 from labinstruct.train.recipe_file import IMPORT_PATHS, save_recipe
 

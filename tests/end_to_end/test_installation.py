@@ -12,6 +12,7 @@ from tests.support.data import reply, write_json
 from tests.support.wheel import copy_of_source
 
 ROOT = Path(__file__).parents[2]
+MODEL_LIBRARIES = {"diffusers", "torch", "transformers", "wandb"}
 
 
 def modules_after(code):
@@ -29,14 +30,19 @@ def test_help_imports_nothing_heavy():
 
 @pytest.mark.thorough
 def test_no_command_loads_a_model_library_before_it_has_checked_its_input():
-    def imports(names):
-        return "; ".join(f"import labinstruct.cli.{name.replace(' ', '_')}" for name in names)
+    commands = (f"import labinstruct.cli.{name.replace(' ', '_')}" for name in COMMANDS)
+    assert not modules_after("; ".join(["from labinstruct import *", *commands])) & MODEL_LIBRARIES
 
-    training = {"train", "demo"}  # a recipe's keys include those in the objectives' files
-    assert "torch" not in modules_after(
-        f"from labinstruct import *; {imports({*COMMANDS} - training)}"
+
+def test_reading_a_recipe_loads_no_model_library():
+    loaded = modules_after(
+        "from labinstruct.train.objective_settings import OBJECTIVES\n"
+        "from labinstruct.train.recipe_file import SHIPPED, load_recipe\n"
+        "files = list(SHIPPED.glob('*.toml'))\n"
+        "recipes = [load_recipe(f, {'train.objective': o}) for f in files for o in OBJECTIVES]\n"
+        "assert {recipe.is_supervised for recipe in recipes} == {True, False}"
     )
-    assert not modules_after(imports(training)) & {"diffusers", "transformers", "wandb"}
+    assert not loaded & MODEL_LIBRARIES
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -59,7 +65,7 @@ def test_the_wheel_without_extras_scores_and_says_what_training_needs(data, tmp_
 
     [package] = tmp_path.glob("venv/lib/*/site-packages/labinstruct")
     assert not (package.parent / "torch").exists()
-    for pattern in ("*.css", "*.csv", "*.html", "*.jinja", "*.js"):
+    for pattern in ("*.css", "*.csv", "*.html", "*.jinja", "*.js", "*.pyi"):
         assert len(list(package.rglob(pattern))) == len(list((ROOT / "labinstruct").rglob(pattern)))
 
     def labinstruct(*arguments):

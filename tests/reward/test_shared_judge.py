@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from labinstruct import load_tasks
-from labinstruct.distributed.world import join_world
+from labinstruct.distributed.launch import join_world
 from labinstruct.reward.judges import Identity
 from labinstruct.reward.judges.local import LocalJudge
 from labinstruct.reward.judges.settings import JudgeSettings

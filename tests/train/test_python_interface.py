@@ -11,7 +11,7 @@ import pytest
 from labinstruct import ApiJudge, InputError
 from labinstruct.eval import evaluate
 from labinstruct.train import train as train_from_python
-from labinstruct.train.objectives import OBJECTIVES
+from labinstruct.train.objective_settings import OBJECTIVES
 
 
 @pytest.mark.thorough

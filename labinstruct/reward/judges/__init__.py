@@ -9,7 +9,7 @@ from labinstruct.data.task import Task
 from labinstruct.llm.meter import Meter
 from labinstruct.reward.verdicts import Answer
 from labinstruct.schema import Record
-from labinstruct.video.sampling import Frames
+from labinstruct.video.sampling import Frames as Frames  # public through labinstruct.reward
 
 # The paper's prompt, as verdicts know it that do not record `papers_prompt`.
 PAPERS_PROMPT_FILE = "file-95004ca0dfa3b28c"

@@ -9,28 +9,16 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar
 
 import torch
-from pydantic import Field
 from torch import Tensor
 
 from labinstruct.models.base import Flow
-from labinstruct.schema import Settings
+from labinstruct.train.config import RolloutSettings
+from labinstruct.train.objective_settings import ArtSettings
 from labinstruct.train.objectives.base import Example, Loss, Trajectory, velocity_error
 from labinstruct.train.objectives.sampling import denoise, from_own_noise
 
 if TYPE_CHECKING:
     from labinstruct.models.lora import Lora
-    from labinstruct.train.config import RolloutSettings
-
-
-class ArtSettings(Settings):
-    """These keys apply when `train.objective` is `art`."""
-
-    distance: float = Field(1, gt=0)
-    """Root-mean-square distance from a rollout's velocity to its target. The lower it is, the
-    sooner the later updates of a step are pulled back towards the adapter that sampled."""
-    kl: float = Field(0, ge=0)
-    """Weight of the squared distance to the base model's velocity. With 0, the base model's pass
-    is skipped."""
 
 
 @dataclass(frozen=True)
@@ -43,12 +31,11 @@ class ArtExample(Example):
 
 class Art:
     title: ClassVar[str] = "DiffusionART"
-    settings_class: ClassVar[type[Settings]] = ArtSettings
 
     def __init__(
         self,
         settings: ArtSettings,
-        rollout: "RolloutSettings",
+        rollout: RolloutSettings,
         lora: "Lora",
         velocity_tolerance: float,
     ) -> None:

@@ -14,11 +14,10 @@ from torch import Tensor
 
 from labinstruct.errors import RunStopped
 from labinstruct.models.base import Flow
-from labinstruct.schema import Settings
+from labinstruct.train.config import RolloutSettings
 
 if TYPE_CHECKING:
     from labinstruct.models.lora import Lora
-    from labinstruct.train.config import RolloutSettings
 
 MAX_ADVANTAGE = 5.0
 # The error of one pass, as a share of the velocity. Rounding in bfloat16 alone gives about 0.003.
@@ -76,13 +75,11 @@ class Loss:
 class Objective(Protocol[E_contra]):
     title: ClassVar[str]
     """Its name on the model card."""
-    settings_class: ClassVar[type[Settings]]
-    """The keys of its table in a recipe."""
     state: dict[str, Tensor]
     """What it keeps from step to step. A checkpoint saves it, and restores it in place."""
 
     def __init__(
-        self, settings: Any, rollout: "RolloutSettings", lora: "Lora", velocity_tolerance: float
+        self, settings: Any, rollout: RolloutSettings, lora: "Lora", velocity_tolerance: float
     ) -> None: ...
 
     def losses(

@@ -10,30 +10,17 @@ from functools import partial
 from typing import TYPE_CHECKING, ClassVar
 
 import torch
-from pydantic import Field
 from torch import Tensor
 
 from labinstruct.errors import RunStopped
 from labinstruct.models.base import Flow
-from labinstruct.schema import Settings
+from labinstruct.train.config import RolloutSettings
+from labinstruct.train.objective_settings import GrpoSettings
 from labinstruct.train.objectives.base import Example, Loss, Trajectory, velocity_error
 from labinstruct.train.objectives.sampling import batches, denoise, sample_noise, seeded
 
 if TYPE_CHECKING:
     from labinstruct.models.lora import Lora
-    from labinstruct.train.config import RolloutSettings
-
-
-class GrpoSettings(Settings):
-    """These keys apply when `train.objective` is `grpo`."""
-
-    clip: float = Field(1e-4, gt=0)
-    """The probability ratio is clipped to within this distance of 1. The ratio is a mean over
-    latents, so this is far below PPO's 0.2."""
-    kl: float = Field(0.01, ge=0)
-    """Weight of the KL penalty towards the base model. With 0, the base model's pass is skipped."""
-    ratio_tolerance: float = Field(1e-5, gt=0)
-    """The run stops if the ratio is further than this from 1 before a step's first update."""
 
 
 @dataclass(frozen=True)
@@ -101,12 +88,11 @@ class Transition(Example):
 
 class Grpo:
     title: ClassVar[str] = "GRPO"
-    settings_class: ClassVar[type[Settings]] = GrpoSettings
 
     def __init__(
         self,
         settings: GrpoSettings,
-        rollout: "RolloutSettings",
+        rollout: RolloutSettings,
         lora: "Lora",
         velocity_tolerance: float,
     ) -> None:

@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar
 
 import torch
-from pydantic import Field
 from torch import Tensor
 
 from labinstruct.models.base import Flow
-from labinstruct.schema import Settings
+from labinstruct.train.config import RolloutSettings
+from labinstruct.train.objective_settings import NftSettings
 from labinstruct.train.objectives.base import (
     MAX_ADVANTAGE,
     Example,
@@ -26,20 +26,6 @@ from labinstruct.train.objectives.sampling import denoise, from_own_noise, sampl
 
 if TYPE_CHECKING:
     from labinstruct.models.lora import Lora
-    from labinstruct.train.config import RolloutSettings
-
-
-class NftSettings(Settings):
-    """These keys apply when `train.objective` is `nft`."""
-
-    beta: float = Field(1, gt=0, le=1)
-    """DiffusionNFT's beta. The lower it is, the further the adapter may move from the one that
-    sampled."""
-    lag: float = Field(0, ge=0, lt=1)
-    """EMA decay, per step, of the adapter that samples. With 0, the latest weights sample."""
-    kl: float = Field(1e-4, ge=0)
-    """Weight of the squared distance to the base model's velocity. With 0, the base model's pass
-    is skipped."""
 
 
 @dataclass(frozen=True)
@@ -55,12 +41,11 @@ class NftExample(Example):
 
 class Nft:
     title: ClassVar[str] = "DiffusionNFT"
-    settings_class: ClassVar[type[Settings]] = NftSettings
 
     def __init__(
         self,
         settings: NftSettings,
-        rollout: "RolloutSettings",
+        rollout: RolloutSettings,
         lora: "Lora",
         velocity_tolerance: float,
     ) -> None:

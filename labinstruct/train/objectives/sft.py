@@ -6,27 +6,16 @@ from random import Random
 from typing import TYPE_CHECKING, ClassVar
 
 import torch
-from pydantic import Field
 from torch import Tensor
 
 from labinstruct.models.base import Flow
-from labinstruct.schema import Settings
+from labinstruct.train.config import RolloutSettings
+from labinstruct.train.objective_settings import SFT_SCHEDULE_STEPS, SftSettings
 from labinstruct.train.objectives.base import Example, Loss
 from labinstruct.train.objectives.sampling import sample_noise, seeded
 
 if TYPE_CHECKING:
     from labinstruct.models.lora import Lora
-    from labinstruct.train.config import RolloutSettings
-
-SCHEDULE_STEPS = 64
-
-
-class SftSettings(Settings):
-    """These keys apply when `train.objective` is `sft`."""
-
-    noise_levels: int = Field(4, ge=1, le=SCHEDULE_STEPS)
-    """Number of noise levels at which a step trains on each clip. They are spread evenly over the
-    model's schedule, at other places in every step."""
 
 
 @dataclass(frozen=True)
@@ -37,13 +26,12 @@ class SftExample(Example):
 
 class Sft:
     title: ClassVar[str] = "supervised fine-tuning"
-    settings_class: ClassVar[type[Settings]] = SftSettings
-    schedule_steps: ClassVar[int] = SCHEDULE_STEPS
+    schedule_steps: ClassVar[int] = SFT_SCHEDULE_STEPS
 
     def __init__(
         self,
         settings: SftSettings,
-        rollout: "RolloutSettings",
+        rollout: RolloutSettings,
         lora: "Lora",
         velocity_tolerance: float,
     ) -> None:

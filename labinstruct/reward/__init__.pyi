@@ -1,0 +1,11 @@
+from .judges import Frames as Frames
+from .judges import Identity as Identity
+from .judges import Judge as Judge
+from .scoring import Dimension as Dimension
+from .scoring import Importance as Importance
+from .scoring import Score as Score
+from .scoring import score as score
+from .verdicts import Answer as Answer
+from .verdicts import Item as Item
+from .verdicts import JudgeError as JudgeError
+from .verdicts import Verdict as Verdict

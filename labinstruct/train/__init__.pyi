@@ -1,0 +1,2 @@
+from .run import TrainResult as TrainResult
+from .run import train as train

@@ -1,0 +1,71 @@
+"""What a recipe knows of each objective. It is kept apart from their code, which needs torch."""
+
+from dataclasses import dataclass
+
+from pydantic import Field
+
+from labinstruct.schema import Settings
+
+SFT_SCHEDULE_STEPS = 64
+
+
+class GrpoSettings(Settings):
+    """These keys apply when `train.objective` is `grpo`."""
+
+    clip: float = Field(1e-4, gt=0)
+    """The probability ratio is clipped to within this distance of 1. The ratio is a mean over
+    latents, so this is far below PPO's 0.2."""
+    kl: float = Field(0.01, ge=0)
+    """Weight of the KL penalty towards the base model. With 0, the base model's pass is skipped."""
+    ratio_tolerance: float = Field(1e-5, gt=0)
+    """The run stops if the ratio is further than this from 1 before a step's first update."""
+
+
+class NftSettings(Settings):
+    """These keys apply when `train.objective` is `nft`."""
+
+    beta: float = Field(1, gt=0, le=1)
+    """DiffusionNFT's beta. The lower it is, the further the adapter may move from the one that
+    sampled."""
+    lag: float = Field(0, ge=0, lt=1)
+    """EMA decay, per step, of the adapter that samples. With 0, the latest weights sample."""
+    kl: float = Field(1e-4, ge=0)
+    """Weight of the squared distance to the base model's velocity. With 0, the base model's pass
+    is skipped."""
+
+
+class ArtSettings(Settings):
+    """These keys apply when `train.objective` is `art`."""
+
+    distance: float = Field(1, gt=0)
+    """Root-mean-square distance from a rollout's velocity to its target. The lower it is, the
+    sooner the later updates of a step are pulled back towards the adapter that sampled."""
+    kl: float = Field(0, ge=0)
+    """Weight of the squared distance to the base model's velocity. With 0, the base model's pass
+    is skipped."""
+
+
+class SftSettings(Settings):
+    """These keys apply when `train.objective` is `sft`."""
+
+    noise_levels: int = Field(4, ge=1, le=SFT_SCHEDULE_STEPS)
+    """Number of noise levels at which a step trains on each clip. They are spread evenly over the
+    model's schedule, at other places in every step."""
+
+
+@dataclass(frozen=True)
+class ObjectiveEntry:
+    import_path: str
+    settings: type[Settings]
+    """The keys of its table in a recipe."""
+    is_supervised: bool = False
+    """It learns from reference clips, and samples no rollouts."""
+
+
+# The name is the value of train.objective, and that of the objective's table in a recipe.
+OBJECTIVES = {
+    "grpo": ObjectiveEntry("labinstruct.train.objectives.grpo:Grpo", GrpoSettings),
+    "nft": ObjectiveEntry("labinstruct.train.objectives.nft:Nft", NftSettings),
+    "art": ObjectiveEntry("labinstruct.train.objectives.art:Art", ArtSettings),
+    "sft": ObjectiveEntry("labinstruct.train.objectives.sft:Sft", SftSettings, is_supervised=True),
+}
