@@ -23,7 +23,7 @@ from labinstruct.tools.author.official_prompts import OfficialPrompts
 from labinstruct.tools.author.pipeline import Outcome, Pipeline, require_own_folder
 from labinstruct.tools.author.provenance import FOLDER, began_in_format_1, locked
 from labinstruct.tools.author.review import ReviewSession
-from labinstruct.tools.author.review_server import ReviewHandler
+from labinstruct.tools.author.review_server import review_page
 from labinstruct.tools.author.screening import HeldOut
 from labinstruct.tools.author.settings import Endpoint, Options
 
@@ -170,14 +170,14 @@ def _review(out: Path, port: int) -> int:
     require_within("--port", port, 0, 65535)
     if not (out / FOLDER).is_dir():
         raise InputError(f"{out} holds no drafts. Name the --out of `labinstruct author`.")
-    with LocalServer(port, ReviewHandler) as server, locked(out):
+    with LocalServer(port) as server, locked(out):
         session = ReviewSession(out)
         logger.info(
             "Open this URL in a browser. Each change is saved at once. Press Ctrl-C to stop."
         )
         with suppress(KeyboardInterrupt):
             print(server.url, flush=True)
-            server.serve(session)
+            server.serve(review_page(session))
     counts = Counter(session.states)
     logger.info(
         f"Approved: {counts['approved']:,}; rejected: {counts['rejected']:,}; "

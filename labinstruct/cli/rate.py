@@ -10,7 +10,7 @@ from labinstruct.files import locked, sole_use
 from labinstruct.local_server import LocalServer
 from labinstruct.tools.rating.candidates import find_candidates
 from labinstruct.tools.rating.selection import MAX_VIDEOS, plan_study
-from labinstruct.tools.rating.server import RatingHandler
+from labinstruct.tools.rating.server import rating_page
 from labinstruct.tools.rating.session import RatingSession, State
 
 logger = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ def run(
     candidates = find_candidates(results, Reader(data, level))
 
     busy = f"{rater} is already rating in {out}. Stop that command, or choose another --rater."
-    with LocalServer(port, RatingHandler) as server, ExitStack() as held:
+    with LocalServer(port) as server, ExitStack() as held:
         with locked(out):
             study = plan_study(out, candidates, sample)
             held.enter_context(sole_use(out / f".{rater}.lock", busy))
@@ -65,7 +65,7 @@ def run(
         )
         with suppress(KeyboardInterrupt):
             print(server.url, flush=True)
-            server.serve(session)
+            server.serve(rating_page(session))
     _print_progress(session)
     return 0
 

@@ -93,6 +93,7 @@ def test_nothing_is_lost_or_approved_unseen(author, page, lab):
         assert fetch(url[:-3] + "/tasks/0")[0] == 403
         assert fetch(f"{url}tasks/0", task | {"items": []})[0] == 409
         assert fetch(f"{url}tasks/2")[0] == 404
+        assert fetch(f"{url}tasks/0/clip", Range="bytes=4-7") == (206, b"ftyp")
 
         page.goto(url)
         expect(page.locator("#about")).to_have_text("b · L1")

@@ -2,8 +2,10 @@ import io
 import itertools
 import json
 import shutil
+import signal
 import socket
 from urllib.parse import urlsplit
+from urllib.request import ProxyHandler, build_opener
 
 import av
 import numpy as np
@@ -60,13 +62,24 @@ def test_it_serves_its_own_videos_and_takes_answers_from_its_own_page(flags, stu
             ],
             400: [
                 fetch(f"{url}videos/0", answer | wrong)
-                for wrong in ({"verdict": "maybe"}, {"qa_id": "q99"}, {"rationale": "x" * 5000})
+                for wrong in ({"verdict": "maybe"}, {"qa_id": "q99"})
             ],
+            413: [fetch(f"{url}videos/0", answer | {"rationale": "x" * 5000})],
         }
     assert {code: {s for s, _ in each} for code, each in refused.items()} == {
         c: {c} for c in refused
     }
     assert answers(study) == []
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_it_sends_its_security_headers_and_stops_with_only_a_summary(flags, capfd, stop):
+    browser = build_opener(ProxyHandler({}))
+    with rating(*flags, "--rater", "a", stop=stop) as url, browser.open(url) as page:
+        assert "default-src 'self'" in page.headers["Content-Security-Policy"]
+        assert page.headers["Cache-Control"] == "no-store"
+    summary = capfd.readouterr().err.partition("Press Ctrl-C to stop.")[2]
+    assert summary.strip() == "0 of 6 videos are fully rated."
 
 
 @pytest.mark.thorough

@@ -1,52 +1,54 @@
 """The routes of the review page."""
 
-import json
-import re
 from http import HTTPStatus
 from pathlib import Path
 
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+from starlette.responses import FileResponse, Response
+from starlette.routing import Route
+
 from labinstruct.errors import InputError
-from labinstruct.local_server import PageHandler
+from labinstruct.local_server import Page, json_response, refusal
 from labinstruct.schema import validate
 from labinstruct.tools.author.draft import CLIP, FIRST_FRAME
 from labinstruct.tools.author.review import Change, ReviewSession
 from labinstruct.tools.author.writer import DraftFailed
 
-TASK = re.compile(r"tasks/([0-9]{1,6})(/picture|/clip)?")
-MEDIA = {"/picture": (FIRST_FRAME, "image/jpeg"), "/clip": (CLIP, "video/mp4")}
+MEDIA = {"picture": (FIRST_FRAME, "image/jpeg"), "clip": (CLIP, "video/mp4")}
 MAX_CHANGE_BYTES = 2**20
 
 
-class ReviewHandler(PageHandler[ReviewSession]):
-    COMMAND = "author --review"
-    PAGE = Path(__file__).with_name("static") / "review.html"
+def review_page(session: ReviewSession) -> Page:
+    def task(request: Request) -> Response:
+        return json_response(session.task(request.path_params["position"]))
 
-    def respond(self, route: str, writes: bool) -> None:
-        try:
-            handle = self._post if writes else self._get
-            handle(route)
-        except (DraftFailed, InputError) as reason:
-            self.refuse(HTTPStatus.CONFLICT, str(reason))
-        except LookupError:
-            self.refuse(HTTPStatus.NOT_FOUND, "This page does not exist.")
-        except (ValueError, RecursionError):
-            self.refuse(HTTPStatus.BAD_REQUEST, "This change is not valid.")
-        except OSError as error:
-            self.refuse(HTTPStatus.INTERNAL_SERVER_ERROR, f"{error}.")
+    async def save(request: Request) -> Response:
+        change = validate(Change, await request.json(), "The task")
+        saved = await run_in_threadpool(session.save, request.path_params["position"], change)
+        return json_response(saved)
 
-    def _get(self, route: str) -> None:
-        if route == "tasks":
-            self.send_json(self.session.overview())
-        elif not (found := TASK.fullmatch(route)):
-            self.send_page(route)
-        elif found[2]:
-            name, kind = MEDIA[found[2]]
-            self.send((self.session.drafts[int(found[1])].folder / name).read_bytes(), kind)
-        else:
-            self.send_json(self.session.task(int(found[1])))
+    def media(request: Request) -> Response:
+        name, kind = MEDIA[request.path_params["media"]]
+        file = session.drafts[request.path_params["position"]].folder / name
+        return FileResponse(file, media_type=kind, stat_result=file.stat())
 
-    def _post(self, route: str) -> None:
-        if not (found := TASK.fullmatch(route)) or found[2]:
-            raise KeyError(route)
-        change = validate(Change, json.loads(self.read_body(MAX_CHANGE_BYTES)), "The task")
-        self.send_json(self.session.save(int(found[1]), change))
+    invalid = refusal(HTTPStatus.BAD_REQUEST, "This change is not valid.")
+    return Page(
+        command="author --review",
+        html=Path(__file__).with_name("static") / "review.html",
+        routes=[
+            Route("/tasks", lambda _: json_response(session.overview())),
+            Route("/tasks/{position:int}", task),
+            Route("/tasks/{position:int}", save, methods=["POST"]),
+            Route("/tasks/{position:int}/{media}", media),
+        ],
+        errors={
+            DraftFailed: refusal(HTTPStatus.CONFLICT),
+            InputError: refusal(HTTPStatus.CONFLICT),
+            ValueError: invalid,
+            RecursionError: invalid,
+            OSError: refusal(HTTPStatus.INTERNAL_SERVER_ERROR),
+        },
+        max_body_bytes=MAX_CHANGE_BYTES,
+    )

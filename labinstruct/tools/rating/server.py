@@ -1,64 +1,69 @@
 """The routes of the rating page."""
 
 import logging
-import re
 from http import HTTPStatus
 from pathlib import Path
 
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
+
 from labinstruct.errors import InputError
-from labinstruct.local_server import PageHandler
+from labinstruct.local_server import Page, json_response, refusal
 from labinstruct.tools.rating.session import RatingSession, Refused, SentAnswer
 from labinstruct.video.decoding import VideoError
 
 logger = logging.getLogger(__name__)
 
-VIDEO = re.compile(r"videos/([0-9]{1,6})(/file|/skip)?")
 MAX_ANSWER_BYTES = 4096
 
 
-class RatingHandler(PageHandler[RatingSession]):
-    COMMAND = "rate"
-    PAGE = Path(__file__).with_name("static") / "rate.html"
+def rating_page(session: RatingSession) -> Page:
+    def questions(request: Request) -> Response:
+        return json_response(session.questions(request.path_params["position"]))
 
-    def respond(self, route: str, writes: bool) -> None:
-        try:
-            handle = self._post if writes else self._get
-            handle(route)
-        except Refused as reason:
-            self.refuse(HTTPStatus.CONFLICT, str(reason))
-        except VideoError:
-            self.refuse(HTTPStatus.INTERNAL_SERVER_ERROR, "The video cannot be read.")
-        except LookupError:
-            self.refuse(HTTPStatus.NOT_FOUND, "This page does not exist.")
-        # The full messages go only to the terminal, because their paths would reveal the model.
-        except InputError as error:
-            logger.warning(error)
-            self.refuse(HTTPStatus.BAD_REQUEST, "A saved answer is not valid. See the terminal.")
-        except ValueError:
-            self.refuse(HTTPStatus.BAD_REQUEST, "This answer is not valid.")
-        except OSError as error:
-            logger.warning(error)
-            self.refuse(HTTPStatus.INTERNAL_SERVER_ERROR, f"{error.strerror}.")
+    def video(request: Request) -> Response:
+        return Response(session.video(request.path_params["position"]), media_type="video/mp4")
 
-    def _get(self, route: str) -> None:
-        session = self.session
-        if route == "videos":
-            self.send_json(session.progress())
-        elif not (found := VIDEO.fullmatch(route)):
-            self.send_page(route)
-        elif found[2] == "/file":
-            self.send(session.video(int(found[1])), "video/mp4")
-        elif found[2]:
-            raise KeyError(route)
-        else:
-            self.send_json(session.questions(int(found[1])))
+    async def answer(request: Request) -> Response:
+        position, body = request.path_params["position"], await request.body()
+        await run_in_threadpool(session.answer, position, SentAnswer.model_validate_json(body))
+        return json_response({"state": session.state(position)})
 
-    def _post(self, route: str) -> None:
-        if not (found := VIDEO.fullmatch(route)) or found[2] == "/file":
-            raise KeyError(route)
-        session, position, body = self.session, int(found[1]), self.read_body(MAX_ANSWER_BYTES)
-        if found[2]:
-            session.skip(position)
-        else:
-            session.answer(position, SentAnswer.model_validate_json(body))
-        self.send_json({"state": session.state(position)})
+    def skip(request: Request) -> Response:
+        session.skip(position := request.path_params["position"])
+        return json_response({"state": session.state(position)})
+
+    return Page(
+        command="rate",
+        html=Path(__file__).with_name("static") / "rate.html",
+        routes=[
+            Route("/videos", lambda _: json_response(session.progress())),
+            Route("/videos/{position:int}", questions),
+            Route("/videos/{position:int}", answer, methods=["POST"]),
+            Route("/videos/{position:int}/file", video),
+            Route("/videos/{position:int}/skip", skip, methods=["POST"]),
+        ],
+        errors={
+            Refused: refusal(HTTPStatus.CONFLICT),
+            VideoError: refusal(HTTPStatus.INTERNAL_SERVER_ERROR, "The video cannot be read."),
+            InputError: _saved_answer_is_invalid,
+            ValueError: refusal(HTTPStatus.BAD_REQUEST, "This answer is not valid."),
+            OSError: _disk_fails,
+        },
+        max_body_bytes=MAX_ANSWER_BYTES,
+    )
+
+
+# The full messages go only to the terminal, because their paths would reveal the model.
+def _saved_answer_is_invalid(_: Request, error: InputError) -> Response:
+    logger.warning(error)
+    return PlainTextResponse(
+        "A saved answer is not valid. See the terminal.", HTTPStatus.BAD_REQUEST
+    )
+
+
+def _disk_fails(_: Request, error: OSError) -> Response:
+    logger.warning(error)
+    return PlainTextResponse(f"{error.strerror}.", HTTPStatus.INTERNAL_SERVER_ERROR)
