@@ -18,10 +18,10 @@ import torch
 from labinstruct.data.task import Task
 from labinstruct.distributed.torch_world import TorchWorld
 from labinstruct.errors import InputError
+from labinstruct.estimate.accelerator import Work
 from labinstruct.estimate.assumptions import Assumptions
-from labinstruct.estimate.dry_run import plan_with
-from labinstruct.estimate.hardware import Hardware
-from labinstruct.estimate.rehearsal import Work, rehearse_training
+from labinstruct.estimate.compute_cost import Hardware
+from labinstruct.estimate.rehearsal import rehearsing_training
 from labinstruct.runs.folder import FINAL
 from labinstruct.train.plan import Plan
 from labinstruct.train.policy import Policy
@@ -80,18 +80,14 @@ def compare(model: Path, scratch: Path, device: torch.device, keys: Keys) -> str
     """Return a table of each phase, measured and rehearsed."""
     plan = _plan(model, scratch, keys)
     long, short = plan.training_tasks[-1], plan.training_tasks[0]
-    rehearsal = rehearse_training(
-        plan.model,
-        plan.recipe,
-        {long.level: (long, plan.rollout_params(long))},
-        {short.level: (short, plan.evaluation_plan(FINAL).params(short))},
-    )
-    group = rehearsal.groups[long.level]
+    with rehearsing_training(plan.model, plan.recipe) as (rehearsal, step):
+        group = step.group(long, plan.rollout_params(long))
+        video = rehearsal.video(short, plan.evaluation_plan(FINAL).params(short))
     rehearsed = {
         "rollouts": group.sampling,
         "decoding": group.decoding,
         "update": group.update,
-        "evaluation": rehearsal.videos[short.level],
+        "evaluation": video,
     }
     policy = _load(plan, device)
     _generate(policy, plan, short, steps=1)  # warms up
@@ -128,7 +124,7 @@ def compare_speed_keys(
 def _plan(model: Path, scratch: Path, keys: Keys) -> Plan:
     absent = {f"data.{split}": str(scratch / split) for split in ("train", "dev", "test")}
     recipe = load_recipe(RECIPE, {"model.path": str(model), **absent, **BRIEF, **keys})
-    return plan_with(Assumptions(scratch), recipe, scratch / "run", allow_leaks=False)
+    return Assumptions(scratch).plan(recipe, scratch / "run")
 
 
 def _load(plan: Plan, device: torch.device) -> Policy:
@@ -197,7 +193,7 @@ def _speed_row(name: str, watch: Stopwatch, stock: Stopwatch) -> str:
 
 def _row(name: str, watch: Stopwatch, work: Work) -> str:
     seconds = 3600 * Hardware().hours(work.flops)
-    gigabytes = max(work.peak_bytes, work.vae_peak_bytes) / 1e9
+    gigabytes = work.peak_bytes / 1e9
     measured = f"{watch.gigabytes[name]:.1f}" if name in watch.gigabytes else "-"
     return f"{name:<12}{watch.seconds[name]:>10.1f}{seconds:>11.1f}{measured:>10}{gigabytes:>11.1f}"
 

@@ -17,7 +17,7 @@ from labinstruct.progress import printable
 from labinstruct.schema import fold, nest, validate
 from labinstruct.tools.author.benches import MAX_BENCHES, plan_benches
 from labinstruct.tools.author.cuts import CutTable
-from labinstruct.tools.author.forecast import Forecast
+from labinstruct.tools.author.dry_run import RemainingWork
 from labinstruct.tools.author.inputs import Inputs, parse_level, read_inputs
 from labinstruct.tools.author.official_prompts import OfficialPrompts
 from labinstruct.tools.author.pipeline import Outcome, Pipeline, require_own_folder
@@ -119,8 +119,8 @@ def run(
         if not settings and (bare := [task.id for task in found.tasks if not task.checklist]):
             raise InputError(f"These tasks have no checklist: {short_list(bare)}. {NEEDS_MODEL}")
         if dry_run:
-            (forecast := Forecast(options)).add_inputs(found, guard)
-            return _print_forecast(forecast, json)
+            (work := RemainingWork(options)).add_inputs(found, guard)
+            return _print_remaining(work, json)
     return _draft(found, options, guard, json)
 
 
@@ -139,7 +139,7 @@ def _write_cuts(
     kind: str, inputs: Sequence[Path], options: Options, dry_run: bool, json: bool
 ) -> int:
     table = CutTable(options.out / f"{kind}_cuts.csv")
-    forecast = Forecast(options, failed=table.failed, dropped=table.dropped)
+    work = RemainingWork(options)
     if kind == "finebio":
         table.add_finebio(inputs)
     elif kind == "expvid":
@@ -148,14 +148,14 @@ def _write_cuts(
         raise InputError(f"A model finds the steps in a video. {NEEDS_MODEL}")
     elif dry_run:
         for seconds in table.recordings_in(inputs).values():
-            forecast.add_recording(seconds)
+            work.add_recording(seconds)
     else:
         require_extra("author", "--cuts-from video")
         table.add_recordings([*table.recordings_in(inputs)], options.model, options.attempts)
         print_usage(options.model, options.out, "The model")
     if dry_run:
-        forecast.tasks = len(table.cuts)
-        return _print_forecast(forecast, json)
+        work.tasks, work.failed, work.dropped = len(table.cuts), table.failed, table.dropped
+        return _print_remaining(work, json)
 
     table.save()
     result = {"table": str(table.path), "cuts": len(table.cuts)}
@@ -186,10 +186,11 @@ def _review(out: Path, port: int) -> int:
     return 0
 
 
-def _print_forecast(forecast: Forecast, json: bool) -> int:
-    print_either(json, forecast.to_json(), str(forecast))
-    _name_each("Dropped", forecast.dropped)
-    _name_each("Failed", forecast.failed)
+def _print_remaining(work: RemainingWork, json: bool) -> int:
+    printout = work.describe()
+    print_either(json, printout.document, printout.text)
+    _name_each("Dropped", work.dropped)
+    _name_each("Failed", work.failed)
     return 0
 
 

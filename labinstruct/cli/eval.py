@@ -108,7 +108,7 @@ def run(
         planned = job.hardware(gpus)
         result = dry_run_evaluation(**common, data=data, out=out, options=options, hardware=planned)
         print_either(output.is_json, result.document, result.text)
-        return list_unjudged(result.unreadable)
+        return list_unjudged(result.unjudged)
     if data is None or out is None:
         raise InputError("--data and --out are both needed, except with --dry-run.")
 

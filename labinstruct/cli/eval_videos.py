@@ -12,9 +12,9 @@ from labinstruct.data.folder import load_tasks, of_level, prepared, spread
 from labinstruct.data.task import Task
 from labinstruct.distributed.world import is_main_process
 from labinstruct.errors import InputError
+from labinstruct.estimate.judge_cost import JudgeCost, describe_judging
 from labinstruct.eval.entries import Entry, Reader, unjudged_in
 from labinstruct.eval.evaluation import SECOND_JUDGE, Evaluation
-from labinstruct.eval.forecast import Forecast
 from labinstruct.eval.run import EvalOptions, evaluate_videos
 from labinstruct.eval.video_sets import VideoSet, find_video_sets
 from labinstruct.report.best_of_tables import with_best_of
@@ -59,13 +59,12 @@ def judge_existing(
     options = options.with_judges_for(data, tasks, out)
     if not dry_run:
         return print_entries(evaluate_videos(planned, data, out, options), out, options, output)
-    forecast = _forecast(options.judge, out, planned, is_second=False)
-    document, text = forecast.to_json(), str(forecast)
+    cost, again = _judge_cost(options.judge, out, planned, is_second=False), None
     if second := options.second_judge:
-        again = _forecast(second, out / SECOND_JUDGE, planned, is_second=True)
-        document["second_judge"], text = again.to_json(), f"{text}\nThe second judge: {again}"
-    print_either(output.is_json, document, text)
-    return list_unjudged(forecast.unreadable)
+        again = _judge_cost(second, out / SECOND_JUDGE, planned, is_second=True)
+    printout = describe_judging(cost, again)
+    print_either(output.is_json, printout.document, printout.text)
+    return list_unjudged(printout.unjudged)
 
 
 def print_entries(entries: Sequence[Entry], out: Path, options: EvalOptions, output: Output) -> int:
@@ -99,15 +98,15 @@ def _sets_of_run(named: RoundReference, tasks: Sequence[Task], out: Path) -> lis
     return sets
 
 
-def _forecast(
+def _judge_cost(
     judge: JudgeSettings,
     out: Path,
     planned: Mapping[str, tuple[VideoSet, Evaluation]],
     is_second: bool,
-) -> Forecast:
-    forecast = Forecast(judge, judge.identity(), out)
+) -> JudgeCost:
+    cost = JudgeCost(judge, out)
     for found, first in planned.values():
         for number, (_, verdicts) in (first.second if is_second else first).by_sample.items():
             files = ((task, found.files.get((number, task.id))) for task in first.tasks)
-            forecast.add_videos([(task, file) for task, file in files if file], verdicts)
-    return forecast
+            cost.add_videos([(task, file) for task, file in files if file], verdicts)
+    return cost

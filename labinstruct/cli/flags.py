@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from labinstruct.errors import InputError
-from labinstruct.estimate.hardware import Hardware
+from labinstruct.estimate.compute_cost import Hardware
 from labinstruct.models.hosted.settings import Hosting
 from labinstruct.models.settings import FrameCounts, GenerationSettings, LoadingSettings
 from labinstruct.reward.judges.settings import JudgeSettings

@@ -9,7 +9,7 @@ from pathlib import Path
 from labinstruct.distributed.gpus import VISIBLE, visible_gpus
 from labinstruct.distributed.launch import OWN_WORKER, has_several_nodes, is_launched, run_workers
 from labinstruct.errors import InputError, require_within
-from labinstruct.estimate.hardware import Hardware
+from labinstruct.estimate.compute_cost import Hardware
 from labinstruct.files import locked
 from labinstruct.models.settings import LoadingSettings
 from labinstruct.reward.judges.served import serving, to_serve

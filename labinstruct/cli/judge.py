@@ -6,7 +6,7 @@ from labinstruct.cli.printing import list_unjudged, print_either, print_usage
 from labinstruct.data.contamination import carry_mark
 from labinstruct.data.folder import load_tasks
 from labinstruct.errors import InputError
-from labinstruct.eval.forecast import Forecast
+from labinstruct.estimate.judge_cost import JudgeCost, describe_judging
 from labinstruct.eval.judging import (
     find_video,
     judge_videos,
@@ -59,11 +59,12 @@ def run(
         refuse_other_judges(identity, tasks, verdicts)
 
     if dry_run:
-        forecast = Forecast(settings, identity, out)
+        cost = JudgeCost(settings, out)
         for pair in folders:
-            forecast.add_folder(tasks, *pair)
-        print_either(json, forecast.to_json(), str(forecast))
-        return list_unjudged(forecast.unreadable)
+            cost.add_folder(tasks, *pair)
+        printout = describe_judging(cost)
+        print_either(json, printout.document, printout.text)
+        return list_unjudged(printout.unjudged)
 
     with locked(out), serving([settings], out):
         tie_verdicts(tasks, folders)

@@ -142,6 +142,6 @@ def _smoke(recipe: Recipe, out: Path, allow_leaks: bool, as_json: bool) -> int:
 
     if (measured := smoke(recipe, out, allow_leaks)) is None:
         return 0
-    print_either(as_json, measured.to_json(), str(measured))
+    print_either(as_json, measured.document, measured.text)
     print_usage(recipe.judge, out)
     return list_unjudged(measured.unjudged)

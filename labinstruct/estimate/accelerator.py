@@ -8,9 +8,9 @@ reads an unknown value, it gets 0, or true for a boolean. An unknown index raise
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, Self
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -50,12 +50,19 @@ class CopiedToHost(BaseException):
     """
 
 
+@dataclass
+class Work:
+    flops: float = 0
+    peak_bytes: int = 0
+    """The peak memory above what was allocated when the work began."""
+
+
 class FakeAccelerator(TorchDispatchMode):
     """Use this as a context manager. It counts only the tensors that are made in its context."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.flops = 0
+        self.flops: float = 0
         self.live_bytes = 0
         self.peak_bytes = 0
         self._storages: dict[int, Any] = {}
@@ -71,6 +78,31 @@ class FakeAccelerator(TorchDispatchMode):
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
         self._patches.close()
+
+    @contextmanager
+    def work(self) -> Iterator[Work]:
+        """Count the work in this context. The yielded object is filled in when the context ends."""
+        work, flops_before, held = Work(), self.flops, self.live_bytes
+        earlier_peak, self.peak_bytes = self.peak_bytes, held
+        try:
+            yield work
+        finally:
+            work.flops, work.peak_bytes = self.flops - flops_before, self.peak_bytes - held
+            self.peak_bytes = max(earlier_peak, self.peak_bytes)
+
+    def repeat(self, work: Work) -> None:
+        """Count earlier work again, without doing it."""
+        self.flops += work.flops
+        self.peak_bytes = max(self.peak_bytes, self.live_bytes + work.peak_bytes)
+
+    @contextmanager
+    def holding(self, size: int) -> Iterator[None]:
+        """Count this many more bytes in this context, or while the decorated function runs."""
+        self.live_bytes += size
+        try:
+            yield
+        finally:
+            self.live_bytes -= size
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -252,13 +284,17 @@ def _as_on_a_gpu() -> Iterator[None]:
 
         return made
 
-    with (
-        patch.object(functional, "scaled_dot_product_attention", fused_attention),
-        patch.object(functional, "linear", lambda *operands: linear(*_autocast(*operands))),
-        patch.object(torch.autocast, "__init__", autocast),
-        patch.object(torch, "tensor", keeping_values(torch.tensor)),
-        patch.object(torch, "as_tensor", keeping_values(torch.as_tensor)),
-    ):
+    replacements = [
+        (functional, "scaled_dot_product_attention", fused_attention),
+        (functional, "linear", lambda *operands: linear(*_autocast(*operands))),
+        (torch.autocast, "__init__", autocast),
+        (torch, "tensor", keeping_values(torch.tensor)),
+        (torch, "as_tensor", keeping_values(torch.as_tensor)),
+    ]
+    with ExitStack() as restoring:
+        for owner, name, replacement in replacements:
+            restoring.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, replacement)
         yield
 
 

@@ -1,10 +1,12 @@
 """Placeholders for what a dry run may not have yet: data folders, prompts and a frozen LoRA."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import cycle, islice
 from pathlib import Path
-from typing import TypeVar
+from tempfile import TemporaryDirectory
+from typing import Any, TypeVar
 
 from PIL import Image
 
@@ -19,7 +21,11 @@ from labinstruct.models.registry import Model
 from labinstruct.models.settings import GenerationSettings, LoadingSettings
 from labinstruct.reward.judges.prompt_file import BUILT_IN
 from labinstruct.reward.judges.settings import JudgeSettings, MissingPrompt
+from labinstruct.runs.folder import RunFolder
+from labinstruct.train.begun import as_begun
 from labinstruct.train.config import Recipe
+from labinstruct.train.plan import Plan
+from labinstruct.train.recipe_file import VIDEO_TABLES
 
 PHOTO_SIZE = (16, 9)  # only its shape matters
 TASKS_PER_LEVEL = {"train": 500, "dev": 32}
@@ -38,7 +44,21 @@ class Assumptions:
     """An empty folder for the placeholder photo."""
     notes: list[str] = field(default_factory=list)
 
-    def splits(self, recipe: Recipe) -> dict[str, list[Task]]:
+    def plan(self, recipe: Recipe, out: Path, allow_leaks: bool = False) -> Plan:
+        record, loading = RunFolder(out).record(), recipe.model
+        recipe, assumed = as_begun(recipe, record), self._splits(recipe)
+        test = assumed.get("test") or load_tasks(recipe.data.test)
+        filled: dict[str, Any] = {
+            table: self.negative_prompt(settings, loading.path, loading, record is not None)
+            for table in VIDEO_TABLES
+            if (settings := getattr(recipe, table))
+        }
+        for table, judge in recipe.judges_by_table.items():
+            filled[table] = self.judge(judge, Path(recipe.data.test), test)
+        recipe = recipe.model_copy(update=filled | {"model": self.frozen_lora(loading)})
+        return Plan.of(recipe, out, allow_leaks, assumed)
+
+    def _splits(self, recipe: Recipe) -> dict[str, list[Task]]:
         data, assumed = recipe.data, {}
         # `author` writes both, so a training set without its dev set is a mistake.
         if not Path(data.train).exists():
@@ -136,6 +156,12 @@ class Assumptions:
             ids = (f"assumed_{split}_{level}_{number}" for number in range(count))
             tasks += [Task(id_, level, instruction, checklist, photo) for id_ in ids]
         return tasks
+
+
+@contextmanager
+def assuming() -> Iterator[Assumptions]:
+    with TemporaryDirectory() as scratch:
+        yield Assumptions(Path(scratch))
 
 
 def _text(length: int) -> str:

@@ -1,222 +1,140 @@
-"""Project a whole run's FLOPs, hours and memory from a rehearsal of one task of each level."""
+"""Project a whole command's FLOPs, hours and memory from a rehearsal of one task of each level."""
 
-import json
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from labinstruct.data.task import Level, Task
-from labinstruct.estimate.hardware import GPUS_PER_NODE, Hardware
-from labinstruct.estimate.memory import (
-    GB,
-    HEADROOM,
-    Memory,
-    Remedy,
-    evaluation_remedy,
-    training_remedy,
-)
-from labinstruct.estimate.rehearsal import (
-    ParamsByLevel,
-    Rehearsal,
-    Work,
-    rehearse_evaluation,
-    rehearse_training,
-)
+from labinstruct.estimate.compute_cost import GB, ComputeCost, Hardware
+from labinstruct.estimate.rehearsal import Rehearsal, rehearsing_evaluation, rehearsing_training
 from labinstruct.estimate.schedule import Schedule
 from labinstruct.estimate.workload import evaluations_of
-from labinstruct.eval.evaluation import Evaluation
 from labinstruct.models.adapter_files import largest_rank
 from labinstruct.models.host_memory import HostMemory
 from labinstruct.models.pipeline_generator import PipelineGenerator
-from labinstruct.models.settings import GenerationParams, LoadingSettings, largest
+from labinstruct.models.settings import GenerationParams, largest
 from labinstruct.models.weightless import local_judge_bytes
 from labinstruct.reward.judges.settings import JudgeSettings
-from labinstruct.train.config import Recipe
 from labinstruct.train.curriculum import tasks_of_run
 from labinstruct.train.plan import Plan
 
-PHASES = ("rollouts", "updates", "decoding", "evaluation")
+GPUS_PER_NODE = 8
+# While a sharded block runs, a GPU holds its weights, its all-gather buffer and the next block's.
+GATHERED_BLOCKS = 3
+# While a block is sharded, a GPU holds all of it, beside the shards so far.
+BLOCKS_IN_LOADING = 1
+
+T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Projection:
-    hardware: Hardware
-    flops: Mapping[str, float]
-    """The FLOPs of each phase, over all GPUs."""
-    critical_flops: float
-    """The FLOPs on the critical path, which decide the wall-clock time."""
-    memory: Memory
-    remedy: Remedy | None
-    host_gb: float
-    notes: Sequence[str]
-
-    @property
-    def fits(self) -> bool:
-        return self.memory.peak_gb <= self.hardware.gpu_memory
-
-    @property
-    def gpu_hours(self) -> float:
-        return self.hardware.hours(sum(self.flops.values()))
-
-    @property
-    def wall_hours(self) -> float:
-        return self.hardware.hours(self.critical_flops)
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "pflop": {phase: self.flops.get(phase, 0) / 1e15 for phase in PHASES},
-            "peak_gb": self.memory.peak_gb,
-            "fits": self.fits,
-            "gpu_hours": self.gpu_hours,
-            "wall_hours": self.wall_hours,
-            "peak_gb_by_phase": self.memory.by_phase,
-            "host_gb": self.host_gb,
-            "advice": self.advice,
+def project_training(plan: Plan, hardware: Hardware) -> ComputeCost:
+    recipe = plan.recipe
+    with rehearsing_training(plan.model, recipe) as (rehearsal, step):
+        optimizer_step = step.optimizer_step()
+        groups = _by_level(step.group, plan.training_tasks, plan.rollout_params)
+        videos = {
+            each.table: _by_level(rehearsal.video, each.tasks, each.params)
+            for each in plan.evaluation_plans
         }
 
-    @property
-    def advice(self) -> str | None:
-        memory = self.hardware.gpu_memory
-        if self.fits:
-            if self.memory.peak_gb > memory * (1 - HEADROOM):
-                return "Less than a tenth of the memory stays free, so a real run may not fit."
-            return None
-        if self.remedy is None:
-            return "No key makes it fit. Lower the videos' height and width, or use larger GPUs."
-        changes = [f"{key} = {json.dumps(value)}" for key, value in self.remedy.keys.items()]
-        if self.remedy.gpus != self.hardware.gpus:
-            changes.append(f"at least {self.remedy.gpus} GPUs")
-        return f"It would fit, in {self.remedy.peak_gb:.0f} GB, with {' and '.join(changes)}."
+    def video_flops(table: str, task: Task) -> float:
+        return videos[table][task.level].flops
 
-    def __str__(self) -> str:
-        hardware, peaks = self.hardware, self.memory.by_phase
-        gpus = f"{hardware.gpus} GPU{'s' if hardware.gpus > 1 else ''}"
-        waiting = max(0, 1 - self.gpu_hours / hardware.gpus / self.wall_hours)
-        lines = [
-            f"Rehearsed without weights, for {gpus} at {hardware.tflops:g} TFLOP/s:",
-            f"  {'phase':<12}{'PFLOP':>14}{'GPU hours':>12}{'peak GB':>10}",
-            *(
-                f"  {phase:<12}{flops / 1e15:>14,.1f}{hardware.hours(flops):>12,.1f}"
-                f"{peaks[phase]:>10.1f}"
-                for phase, flops in {"loading": 0, **self.flops}.items()
-            ),
-            f"Time: {self.gpu_hours:,.1f} GPU hours, which take {self.wall_hours:,.1f} hours "
-            f"({self.wall_hours / 24:,.1f} days) on {gpus}. Waiting for other GPUs is "
-            f"{waiting:.0%} of that.",
-            f"Memory: the peak of {self.memory.peak_gb:.1f} GB on each GPU "
-            f"{'fits' if self.fits else 'does NOT fit'} in {hardware.gpu_memory:g} GB. "
-            f"A node needs at least {self.host_gb:.0f} GB of host memory.",
-        ]
-        if self.advice:
-            lines.append(self.advice)
-        return "\n".join(lines)
-
-
-def project_training(plan: Plan, hardware: Hardware) -> Projection:
-    recipe = plan.recipe
-    rollout_params = _largest_by_level(plan.training_tasks, plan.rollout_params)
-    video_params = _largest_by_level(plan.held_out_tasks, plan.evaluation_params)
-    final_params = _largest_by_level(plan.final.tasks, plan.final.params) if plan.final else {}
-
-    def rehearse(recipe: Recipe) -> Rehearsal:
-        return rehearse_training(plan.model, recipe, rollout_params, video_params, final_params)
-
-    rehearsal = rehearse(recipe)
-    groups, drawn = rehearsal.groups, tasks_of_run(plan)
-    by_level = Counter(task.level for task in drawn)
+    drawn = tasks_of_run(plan)
     encoded = {task.id: task for task in drawn}.values() if recipe.rollout.keep_encodings else drawn
     encoding = sum(groups[task.level].encoding.flops for task in encoded)
-    works = {"eval": rehearsal.videos, "final_eval": rehearsal.final_videos}
-    evaluations = [
-        (planned, times * planned.settings.samples, works[planned.table])
-        for planned, times in evaluations_of(plan)
-    ]
+    counted = [(n, groups[level]) for level, n in Counter(task.level for task in drawn).items()]
     flops = {
-        "rollouts": sum(n * groups[level].sampling.flops for level, n in by_level.items())
-        + encoding,
-        "updates": sum(n * groups[level].update.flops for level, n in by_level.items()),
-        "decoding": sum(n * groups[level].decoding.flops for level, n in by_level.items()),
-        "evaluation": sum(n * _evaluation_flops(work, each.tasks) for each, n, work in evaluations),
+        "rollouts": encoding + sum(n * group.sampling.flops for n, group in counted),
+        "updates": sum(n * group.update.flops for n, group in counted),
+        "decoding": sum(n * group.decoding.flops for n, group in counted),
+        "evaluation": sum(
+            n * video_flops(each.table, task)
+            for each, n in evaluations_of(plan)
+            for task in each.tasks
+        ),
     }
 
     schedule = Schedule(hardware.gpus, sharded=recipe.model.shard and hardware.gpus > 1)
-    step = schedule.step(plan, lambda task: groups[task.level].pieces)
-    evaluation = sum(
-        n * schedule.evaluation(each.tasks, each.settings, _video(work))
-        for each, n, work in evaluations
-    )
-    critical = plan.steps * sum(step) + evaluation + encoding / hardware.gpus
+    steps = plan.steps * schedule.step(plan, lambda task: groups[task.level].pieces)
+    training_hours = hardware.hours(steps + encoding / hardware.gpus)
+    evaluation_hours = hardware.hours(schedule.evaluations(plan, video_flops))
 
-    judges, notes = _local_judges_memory(rehearsal, recipe.model, recipe.judges)
-    memory, remedy = Memory.of_training(rehearsal, recipe, hardware.gpus, judges), None
-    if memory.peak_gb > hardware.gpu_memory:
-        remedy = training_remedy(rehearsal, recipe, hardware, judges, rehearse)
-    host = _host_gb(rehearsal, recipe.model, hardware)
-    return Projection(hardware, flops, critical, memory, remedy, host, notes)
+    works = {
+        "rollouts": [work for g in groups.values() for work in (g.encoding, g.sampling)],
+        "updates": [optimizer_step, *(group.update for group in groups.values())],
+        "decoding": [group.decoding for group in groups.values()],
+        "evaluation": [work for of_table in videos.values() for work in of_table.values()],
+    }
+    groups_per_gpu = math.ceil(recipe.rollout.tasks_per_step / hardware.gpus)
+    rollouts = groups_per_gpu * max(group.held_bytes for group in groups.values())
+    peaks = {}
+    for phase, of_phase in works.items():
+        held = step.state_bytes + (0 if phase == "evaluation" else rollouts)
+        peaks[phase] = held + max(work.peak_bytes for work in of_phase)
+    memory, host, notes = _memory(rehearsal, peaks, recipe.judges, hardware)
+    return ComputeCost(training_hours, evaluation_hours, memory, host, flops, notes)
 
 
 def project_evaluation(
     generator: PipelineGenerator,
     lora: Path | None,
-    evaluation: Evaluation,
+    tasks: Sequence[Task],
+    samples: int,
     judge: JudgeSettings,
     hardware: Hardware,
-) -> Projection:
-    tasks, samples = evaluation.tasks, evaluation.samples
-    video_params, loading = _largest_by_level(tasks, generator.params), generator.loading
-    rank = largest_rank(lora) if lora else None
+) -> ComputeCost:
+    loading, rank = generator.loading, largest_rank(lora) if lora else None
+    with rehearsing_evaluation(generator.model, loading, rank) as rehearsal:
+        videos = _by_level(rehearsal.video, tasks, generator.params)
 
-    def rehearse(loading: LoadingSettings) -> Rehearsal:
-        return rehearse_evaluation(generator.model, loading, rank, video_params)
+    def video_flops(task: Task) -> float:
+        return videos[task.level].flops
 
-    rehearsal = rehearse(loading)
-    flops = {"evaluation": samples * _evaluation_flops(rehearsal.videos, tasks)}
+    flops = {"evaluation": samples * sum(map(video_flops, tasks))}
     schedule = Schedule(hardware.gpus, sharded=loading.shard and hardware.gpus > 1)
-    critical = schedule.evaluation([*tasks] * samples, generator.settings, _video(rehearsal.videos))
-
-    judges, notes = _local_judges_memory(rehearsal, loading, [judge])
-    memory, remedy = Memory.of_evaluation(rehearsal, loading, hardware.gpus, judges), None
-    if memory.peak_gb > hardware.gpu_memory:
-        remedy = evaluation_remedy(rehearsal, loading, hardware, judges, rehearse)
-    host = _host_gb(rehearsal, loading, hardware)
-    return Projection(hardware, flops, critical, memory, remedy, host, notes)
+    hours = hardware.hours(schedule.videos([*tasks] * samples, generator.settings, video_flops))
+    peaks = {"evaluation": max(work.peak_bytes for work in videos.values())}
+    memory, host, notes = _memory(rehearsal, peaks, [judge], hardware)
+    return ComputeCost(0, hours, memory, host, flops, notes)
 
 
-def _largest_by_level(
-    tasks: Sequence[Task], params: Callable[[Task], GenerationParams]
-) -> ParamsByLevel:
+def _by_level(
+    rehearse: Callable[[Task, GenerationParams], T],
+    tasks: Sequence[Task],
+    params: Callable[[Task], GenerationParams],
+) -> dict[Level, T]:
     """One task can represent its level, because photos of any shape get about the same area."""
     by_level = {level: [task for task in tasks if task.level is level] for level in Level}
-    return {level: largest(some, params) for level, some in by_level.items() if some}
+    return {level: rehearse(*largest(some, params)) for level, some in by_level.items() if some}
 
 
-def _video(videos: Mapping[Level, Work]) -> Callable[[Task], float]:
-    return lambda task: videos[task.level].flops
-
-
-def _evaluation_flops(videos: Mapping[Level, Work], tasks: Sequence[Task]) -> float:
-    return float(sum(videos[task.level].flops for task in tasks))
-
-
-def _local_judges_memory(
-    rehearsal: Rehearsal, loading: LoadingSettings, judges: Sequence[JudgeSettings]
-) -> tuple[int, list[str]]:
-    """Return the bytes that local judges take on the same GPU, and notes on what is not counted."""
-    total, notes = 0, []
+def _memory(
+    rehearsal: Rehearsal,
+    peaks: Mapping[str, int],
+    judges: Sequence[JudgeSettings],
+    hardware: Hardware,
+) -> tuple[dict[str, float], float, list[str]]:
+    """Add the weights to each phase's peak. Return a GPU's GB by phase, a node's GB, and notes."""
+    loading, judge_bytes, notes = rehearsal.loading, 0, []
     for judge in judges:
         if judge.is_local and not judge.has_own_device:
-            total += (size := local_judge_bytes(judge.model))
+            judge_bytes += (size := local_judge_bytes(judge.model))
             notes.append(
                 f"The peak includes {size / GB:.1f} GB for the weights of the local judge "
                 f"{judge.model}, but not its activations."
             )
     if rehearsal.model.is_checked(loading):
         notes.append("The peak leaves out the safety checker, which uses the GPU between passes.")
-    return total, notes
 
-
-def _host_gb(rehearsal: Rehearsal, loading: LoadingSettings, hardware: Hardware) -> float:
+    # Weights are sharded within a node, and a dry run assumes as few nodes as possible.
+    nodes = math.ceil(hardware.gpus / GPUS_PER_NODE)
+    shards = hardware.gpus // nodes if loading.shard else 1
+    weights = rehearsal.weight_bytes(shards, GATHERED_BLOCKS)
+    by_phase = {"loading": rehearsal.weight_bytes(shards, BLOCKS_IN_LOADING)}
+    by_phase |= {phase: weights + peak for phase, peak in peaks.items()}
     host = HostMemory.of(rehearsal.model, rehearsal.family, loading)
-    return host.needed(min(hardware.gpus, GPUS_PER_NODE)) / GB
+    host_gb = host.needed(min(hardware.gpus, GPUS_PER_NODE)) / GB
+    return {phase: (judge_bytes + size) / GB for phase, size in by_phase.items()}, host_gb, notes

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
 from typing import NamedTuple
 
 from labinstruct.data.task import Task
 from labinstruct.distributed.world import Job, schedule, video_cost
+from labinstruct.estimate.workload import evaluations_of
 from labinstruct.models.settings import GenerationSettings
 from labinstruct.train.curriculum import tasks_of_step
 from labinstruct.train.plan import Plan
@@ -36,8 +38,8 @@ class Schedule:
     gpus: int
     sharded: bool = False
 
-    def step(self, plan: Plan, pieces: Callable[[Task], GroupPieces]) -> tuple[float, float]:
-        """Return the mean durations of a step's rollouts and of its updates, if no group ties."""
+    def step(self, plan: Plan, pieces: Callable[[Task], GroupPieces]) -> float:
+        """Return the mean duration of a step's rollouts and updates, if no group ties."""
         recipe, durations = plan.recipe, []
         updates = recipe.train.updates_per_step
 
@@ -54,11 +56,17 @@ class Schedule:
             updating = sum(
                 duration(tasks[n::updates], lambda g: g.examples) for n in range(updates)
             )
-            durations.append((sampling, updating))
-        rolling_out, updating = map(fmean, zip(*durations, strict=True))
-        return rolling_out, updating
+            durations.append(sampling + updating)
+        return fmean(durations)
 
-    def evaluation(
+    def evaluations(self, plan: Plan, duration: Callable[[str, Task], float]) -> float:
+        """Return the time of all evaluations. `duration` takes the recipe's table and a task."""
+        return sum(
+            count * self.videos(each.tasks, each.settings, partial(duration, each.table))
+            for each, count in evaluations_of(plan)
+        )
+
+    def videos(
         self, tasks: Sequence[Task], video: GenerationSettings, duration: Callable[[Task], float]
     ) -> float:
         """Return the time that it takes to generate one video for each of `tasks`."""

@@ -4,22 +4,23 @@ import logging
 import math
 import resource
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from itertools import count, cycle, islice
 from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
 from labinstruct.data.task import Task
 from labinstruct.distributed.torch_world import TorchWorld
 from labinstruct.errors import RunStopped
+from labinstruct.estimate import Printout
+from labinstruct.estimate.compute_cost import GB, ComputeCost
 from labinstruct.estimate.contact_sheet import write_contact_sheet
 from labinstruct.estimate.schedule import GroupPieces, Piece, Schedule
-from labinstruct.estimate.workload import evaluations_of
 from labinstruct.eval.evaluation import Evaluation
 from labinstruct.eval.generating import VideoFolder, generate_videos
 from labinstruct.eval.judging import try_judge
@@ -46,20 +47,18 @@ logger = logging.getLogger(__name__)
 
 BYTES_PER_RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 CONTACT_SHEET = "contact-sheet.png"
-ROLLOUTS_SHOWN = 8
 
 
-@dataclass(frozen=True)
-class GroupTimes:
-    """The seconds that each part of a step took on the slowest GPU."""
+class GroupTimes(NamedTuple):
+    """The seconds that each part of a step took on the slowest GPU, and why any video failed."""
 
     rollouts: float
     judge: float
     update: float
+    unjudged: dict[str, str]
 
 
-@dataclass(frozen=True)
-class VideoTimes:
+class VideoTimes(NamedTuple):
     """The seconds that one evaluation video took, and the reason if it is unjudged."""
 
     making: float
@@ -67,46 +66,7 @@ class VideoTimes:
     unjudged: dict[str, str]
 
 
-@dataclass(frozen=True)
-class Smoke:
-    folder: Path
-    group_seconds: float
-    step_seconds: float
-    """The time of a whole step, projected from that of one group."""
-    video_seconds: float
-    final_video_seconds: float | None
-    training_hours: float
-    evaluation_hours: float
-    peak_gpu_gb: float | None
-    peak_host_gb: float
-    unjudged: dict[str, str]
-    """The reason for each failure, by the name of its video or group."""
-
-    @property
-    def hours(self) -> float:
-        return self.training_hours + self.evaluation_hours
-
-    def to_json(self) -> dict[str, Any]:
-        paths = {"folder": str(self.folder), "contact_sheet": str(self.folder / CONTACT_SHEET)}
-        return asdict(self) | paths | {"projected_hours": self.hours}
-
-    def __str__(self) -> str:
-        gpu = f"{self.peak_gpu_gb:.1f} GB on the GPU, " if self.peak_gpu_gb else ""
-        seconds = self.final_video_seconds
-        final = f" A video of the final evaluation took {seconds:,.1f} s." if seconds else ""
-        lines = [
-            f"One group took {self.group_seconds:,.1f} s, and one evaluation video "
-            f"{self.video_seconds:,.1f} s.{final}",
-            f"Peak memory of a process: {gpu}{self.peak_host_gb:.1f} GB on the host.",
-            f"Projected: {self.step_seconds:,.1f} s a step, and {self.hours:,.2f} hours in all, "
-            f"of which {self.evaluation_hours:,.2f} are evaluation.",
-            f"Look at {self.folder / CONTACT_SHEET}: the rollouts must show a bench as clearly "
-            "as the evaluation video does. No weights were saved.",
-        ]
-        return "\n".join(lines)
-
-
-def smoke(recipe: Recipe, out: Path, allow_leaks: bool) -> Smoke | None:
+def smoke(recipe: Recipe, out: Path, allow_leaks: bool) -> Printout | None:
     """Return the measurements on the main process, and None on the others."""
     plan = checked_plan(recipe, out, allow_leaks)
     recipe, on_cpu = plan.recipe, recipe.model.device == "cpu"
@@ -136,7 +96,7 @@ def _tried_test_judge(plan: Plan, world: TorchWorld) -> Iterator[None]:
         yield
 
 
-def _measure(plan: Plan, judge: Judge, world: TorchWorld) -> Smoke:
+def _measure(plan: Plan, judge: Judge, world: TorchWorld) -> Printout:
     """Requests count towards the run's cap. The cache is new, so that the judge is really timed."""
     recipe, run = plan.recipe, plan.folder.path
     for warning in plan.warnings() if world.is_main else ():
@@ -150,52 +110,75 @@ def _measure(plan: Plan, judge: Judge, world: TorchWorld) -> Smoke:
         policy = Policy.load(plan, world)
         preflight(plan, policy, world)
         measure_step = _one_clip_each if recipe.is_supervised else _one_group_each
-        group, unjudged = measure_step(plan, policy, evaluator, world)
+        group = measure_step(plan, policy, evaluator, world)
         videos = {
             each.table: _longest_video(plan, each, policy, evaluator, world)
             for each in plan.evaluation_plans
         }
     if world.is_main:
-        write_contact_sheet(folder / CONTACT_SHEET, _videos_to_show(folder))
-
-    schedule = Schedule(world.size, world.is_sharded)
-    step_seconds = sum(schedule.step(plan, _pieces(plan, group))) + group.judge
-    for video in videos.values():
-        unjudged |= video.unjudged
-    gpu, host = map(max, zip(*world.gather([_peak_gb(world.device)]), strict=True))
-    return Smoke(
-        folder=folder,
-        group_seconds=group.rollouts + group.judge + group.update,
-        step_seconds=step_seconds,
-        video_seconds=videos["eval"].making,
-        final_video_seconds=videos["final_eval"].making if plan.final else None,
-        training_hours=plan.steps * step_seconds / 3600,
-        evaluation_hours=_evaluation_seconds(plan, schedule, videos) / 3600,
-        peak_gpu_gb=gpu or None,
-        peak_host_gb=host,
-        unjudged=unjudged,
-    )
+        write_contact_sheet(folder / CONTACT_SHEET, folder)
+    return _describe(plan, group, videos, _project(plan, group, videos, world))
 
 
-def _evaluation_seconds(plan: Plan, schedule: Schedule, videos: Mapping[str, VideoTimes]) -> float:
+def _project(
+    plan: Plan, group: GroupTimes, videos: dict[str, VideoTimes], world: TorchWorld
+) -> ComputeCost:
     """`videos` has the times by the recipe's table."""
-    costs = {}
+    schedule, by_table = Schedule(world.size, world.is_sharded), {}
+    step_seconds = schedule.step(plan, _pieces(plan, group)) + group.judge
     for each in plan.evaluation_plans:
         # Judging overlaps generation, so the slower of the two sets the pace.
         video = videos[each.table]
         pace = max(video.making, video.judging / plan.recipe.judge.concurrency)
-        costs[each.table] = _by_frames(pace, each.tasks, each.settings)
-    seconds = 0.0
-    for each, times in evaluations_of(plan):
-        once = schedule.evaluation(each.tasks, each.settings, costs[each.table])
-        seconds += times * each.settings.samples * once
-    return seconds
+        by_table[each.table] = _by_frames(pace, each.tasks, each.settings)
+    evaluation_seconds = schedule.evaluations(plan, lambda table, task: by_table[table](task))
+    gpu, host = map(max, zip(*world.gather([_peak_gb(world.device)]), strict=True))
+    return ComputeCost(
+        plan.steps * step_seconds / 3600, evaluation_seconds / 3600, {"all": gpu}, host
+    )
+
+
+def _describe(
+    plan: Plan, group: GroupTimes, videos: dict[str, VideoTimes], cost: ComputeCost
+) -> Printout:
+    folder, group_seconds = plan.folder.path, group.rollouts + group.judge + group.update
+    step_seconds = cost.training_hours * 3600 / plan.steps
+    video, final = videos["eval"].making, videos["final_eval"].making if plan.final else None
+    unjudged = dict(group.unjudged)
+    for times in videos.values():
+        unjudged |= times.unjudged
+    document = {
+        "folder": str(folder),
+        "contact_sheet": str(folder / CONTACT_SHEET),
+        "group_seconds": group_seconds,
+        "step_seconds": step_seconds,
+        "video_seconds": video,
+        "final_video_seconds": final,
+        "training_hours": cost.training_hours,
+        "evaluation_hours": cost.evaluation_hours,
+        "projected_hours": cost.wall_hours,
+        "peak_gpu_gb": cost.peak_gb or None,
+        "peak_host_gb": cost.host_gb,
+        "unjudged": unjudged,
+    }
+    of_final = f" A video of the final evaluation took {final:,.1f} s." if final else ""
+    on_gpu = f"{cost.peak_gb:.1f} GB on the GPU, " if cost.peak_gb else ""
+    lines = [
+        f"One group took {group_seconds:,.1f} s, and one evaluation video {video:,.1f} s."
+        + of_final,
+        f"Peak memory of a process: {on_gpu}{cost.host_gb:.1f} GB on the host.",
+        f"Projected: {step_seconds:,.1f} s a step, and {cost.wall_hours:,.2f} hours in all, "
+        f"of which {cost.evaluation_hours:,.2f} are evaluation.",
+        f"Look at {folder / CONTACT_SHEET}: the rollouts must show a bench as clearly as the "
+        "evaluation video does. No weights were saved.",
+    ]
+    return Printout(document, lines, unjudged)
 
 
 def _one_group_each(
     plan: Plan, policy: Policy, evaluator: Evaluator, world: TorchWorld
-) -> tuple[GroupTimes, dict[str, str]]:
-    """Time a group of the longest videos, which need the most memory. Also return failures."""
+) -> GroupTimes:
+    """Time a group of the longest videos, which need the most memory."""
     rollouts = Rollouts(plan, policy, world, 1, _longest_tasks(plan, world), evaluator, round=1)
     updater = _in_one_update(plan, policy, world)
 
@@ -208,21 +191,19 @@ def _one_group_each(
         raise RunStopped(f"No rollout got a reward. The first reason: {rewards[0].failures[0]}.")
     rewarded = perf_counter()
     updater.update(1, rollouts, [_with_signal(group_advantages(group.totals)) for group in rewards])
-    times = GroupTimes(sampled - started, rewarded - sampled, perf_counter() - rewarded)
-    return times, {
-        f"{len(g.failures)} of group {g.slot}": g.failures[0] for g in rewards if g.failures
-    }
+    failed = {f"{len(g.failures)} of group {g.slot}": g.failures[0] for g in rewards if g.failures}
+    return GroupTimes(sampled - started, rewarded - sampled, perf_counter() - rewarded, failed)
 
 
 def _one_clip_each(
     plan: Plan, policy: Policy, evaluator: Evaluator, world: TorchWorld
-) -> tuple[GroupTimes, dict[str, str]]:
+) -> GroupTimes:
     clips = References(plan, policy, world, 1, _longest_tasks(plan, world))
     started = perf_counter()
     weights = clips.encode()
     encoded = perf_counter()
     _in_one_update(plan, policy, world).update(1, clips, weights)
-    return GroupTimes(encoded - started, 0, perf_counter() - encoded), {}
+    return GroupTimes(encoded - started, 0, perf_counter() - encoded, {})
 
 
 def _longest_tasks(plan: Plan, world: TorchWorld) -> list[Task]:
@@ -258,19 +239,6 @@ def _by_frames(
     return lambda task: seconds_of_longest * video.frames_of(task) / most
 
 
-def _videos_to_show(folder: Path) -> dict[str, Path]:
-    shown = {
-        f"{title}: {video.parent.name}": video
-        for table, title in (("eval", "Evaluation"), ("final_eval", "Final evaluation"))
-        for video in folder.glob(f"{table}/**/*.mp4")
-    }
-    # Show every group's first video before any group's second.
-    rollouts = sorted(folder.glob("rollouts/**/*.mp4"), key=lambda video: (video.name, video))
-    for video in sorted(rollouts[:ROLLOUTS_SHOWN]):
-        shown[f"Rollout {video.stem} of {video.parents[1].name}: {video.parent.name}"] = video
-    return shown
-
-
 def _with_signal(advantages: Advantages) -> Advantages:
     """A group that ties would skip the backward pass, and with it most of the memory."""
     if has_signal(advantages):
@@ -298,4 +266,4 @@ def _longest_video(
 def _peak_gb(device: torch.device) -> tuple[float, float]:
     gpu = torch.cuda.max_memory_reserved(device) if device.type == "cuda" else 0
     host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * BYTES_PER_RSS_UNIT
-    return gpu / 1e9, host / 1e9
+    return gpu / GB, host / GB

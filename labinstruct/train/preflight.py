@@ -65,5 +65,5 @@ def _naming_the_pass(what: str, keys: str) -> Iterator[None]:
     except torch.OutOfMemoryError as error:
         raise InputError(
             f"{what} does not fit on the GPU, so no round was begun. Run the same command with "
-            f"--dry-run and --gpu-memory to learn which keys make it fit, or lower {keys}. {error}"
+            f"--dry-run and --gpu-memory for advice on saving memory, or lower {keys}. {error}"
         ) from None

@@ -13,17 +13,17 @@ MANUAL = RECIPES.parent / "docs" / "real-size.md"
 
 @pytest.mark.parametrize("name", slow_unless(["wan2.2-i2v-a14b"], MODELS))
 def test_a_recipe_fits_80_gb_with_a_tenth_to_spare_and_says_what_it_takes(name, tmp_path):
-    projection = rehearse(name, tmp_path)
-    assert projection.memory.peak_gb <= 72
+    cost = rehearse(name, tmp_path)
+    assert cost.peak_gb <= 72
     if name == "wan2.2-i2v-a14b":
-        assert projection.wall_hours < 7 * 24
-        per_rollout = (projection.flops["rollouts"] + projection.flops["updates"]) / 38_400
+        assert cost.wall_hours < 7 * 24
+        per_rollout = (cost.flops["rollouts"] + cost.flops["updates"]) / 38_400
         assert per_rollout < 7.5e15
     if name == "first-run":
-        assert projection.wall_hours < 8
+        assert cost.wall_hours < 8
     # `python -m benchmarks.rehearsed_recipes` prints these lines.
-    assert recipe_note(projection) in (RECIPES / f"{name}.toml").read_text()
-    assert table_row(name, projection) in MANUAL.read_text()
+    assert recipe_note(cost) in (RECIPES / f"{name}.toml").read_text()
+    assert table_row(name, cost) in MANUAL.read_text()
 
 
 def test_a_recipe_that_cannot_be_rehearsed_says_so_and_saves_all_the_memory_that_it_can():

@@ -6,7 +6,7 @@ from unittest.mock import patch
 import pytest
 
 from labinstruct.errors import InputError, RunStopped
-from labinstruct.estimate.workload import Workload
+from labinstruct.estimate.workload import describe_workload, judge_costs
 from labinstruct.eval import evaluate
 from labinstruct.runs.diagnosis import diagnose
 from labinstruct.train import train
@@ -246,7 +246,8 @@ def test_a_base_evaluation_of_another_origin_is_refused(project, monkeypatch, ke
 def test_the_bill_counts_the_videos_that_the_run_makes(project):
     def bill(keys):
         recipe = load_recipe(project.folder / "recipe.toml", KEYS | keys)
-        counts = Workload.of(Plan.of(recipe, project.folder / "second")).to_json()
+        plan = Plan.of(recipe, project.folder / "second")
+        counts = describe_workload(plan, judge_costs(plan)).document
         return counts["evaluation_videos"], counts["final_evaluation_videos"]
 
     assert bill({}) == (len(videos_in(project.run.path / "eval")), 4) == (16, 4)

@@ -2,17 +2,16 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from labinstruct.data.coverage import BENCHMARK_SIZE
 from labinstruct.data.task import Dimension, Importance, Item, Level, Task
 from labinstruct.errors import InputError
-from labinstruct.llm.meter import used_so_far
+from labinstruct.estimate import Printout
+from labinstruct.estimate.judge_cost import LEFT_OUT, JudgeCost
 from labinstruct.llm.usage import Limits, Usage, estimate
-from labinstruct.reward.judges.settings import USAGE_FOLDER
+from labinstruct.reward.judges.settings import JudgeSettings
 from labinstruct.tools.author import prompts
 from labinstruct.tools.author.benches import MAX_TITLES_SHOWN
 from labinstruct.tools.author.documents import level_by_length
@@ -32,15 +31,13 @@ from labinstruct.tools.author.model_requests import checklist_prompt
 from labinstruct.tools.author.provenance import Provenance
 from labinstruct.tools.author.recordings import WINDOW_SECONDS
 from labinstruct.tools.author.screening import HeldOut
-from labinstruct.tools.author.settings import Endpoint, Options
+from labinstruct.tools.author.settings import Options
 from labinstruct.tools.author.stages import Stages, fingerprint_of
 from labinstruct.tools.author.writer import DraftFailed
 from labinstruct.video.pictures import read_photo
 from labinstruct.video.sampling import frame_count
 
-if TYPE_CHECKING:
-    from labinstruct.reward.judges.api import ApiJudge
-
+CUTS = "cuts"
 ORDER = (BENCH, CLIP, FIRST_FRAME, SPEC, INSTRUCTION, CHECKLIST, REFERENCE, PROPOSALS)
 FRAME_SIZE = (864, 480)
 # The assumed lengths of what the model writes, in tokens.
@@ -56,14 +53,15 @@ TYPICAL_ITEM = Item(
 )
 
 
-@dataclass
-class Forecast:
-    options: Options
-    tasks: int = 0
-    finished: int = 0
-    failed: dict[str, str] = field(default_factory=dict)
-    dropped: dict[str, str] = field(default_factory=dict)
-    stages: dict[str, Usage] = field(default_factory=dict)
+class RemainingWork:
+    """The tasks that `author` has yet to finish, and the model's cost by stage."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.cost = JudgeCost(options.model, options.out) if options.model else None
+        self.tasks = self.finished = 0
+        self.failed: dict[str, str] = {}
+        self.dropped: dict[str, str] = {}
 
     def add_inputs(self, inputs: Inputs, held_out: HeldOut) -> None:
         self.failed |= inputs.bad_rows
@@ -71,49 +69,40 @@ class Forecast:
         self.dropped |= inputs.held_out | held_out.leaks(list(filter(self._is_readable, drafts)))
         for draft in drafts:
             self._add_draft(draft)
-        self.stages = {name: self.stages[name] for name in ORDER if name in self.stages}
 
     def add_recording(self, seconds: float) -> None:
         windows = math.ceil(seconds / WINDOW_SECONDS)
-        if model := self.options.model:
-            request = _request(model, prompts.STEPS, 0, STEPS_TOKENS, round(seconds / windows))
-            self._count("cuts", request * windows)
+        if self.cost:
+            frames = round(seconds / windows)
+            request = _request(self.cost.judge, prompts.STEPS, 0, STEPS_TOKENS, frames)
+            self.cost.parts[CUTS] += request * windows
 
-    @property
-    def usage(self) -> Usage:
-        return sum(self.stages.values(), Usage())
+    def describe(self) -> Printout:
+        model, parts = (self.cost.judge, self.cost.parts) if self.cost else (Limits(), {})
+        stages = {name: parts[name] for name in (CUTS, *ORDER) if name in parts}
 
-    def to_json(self) -> dict[str, Any]:
-        return {
+        def record(usage: Usage) -> dict[str, Any]:
+            return model.to_record(usage) | {"images": usage.images}
+
+        document = {
             "tasks": self.tasks,
             "finished": self.finished,
             "failed": self.failed,
             "dropped": self.dropped,
-            **self._record(self.usage),
-            "stages": {name: self._record(usage) for name, usage in self.stages.items()},
+            **record(sum(stages.values(), Usage())),
+            "stages": {name: record(usage) for name, usage in stages.items()},
         }
-
-    def __str__(self) -> str:
         lines = []
         if self.tasks:
             lines.append(f"Tasks: {self.tasks:,}, of which {self.finished:,} are finished.")
-        if not (model := self.options.model):
-            return "\n".join([*lines, "No model is used."])
-        lines += [f"  {name}: {model.describe(usage)}" for name, usage in self.stages.items()]
+        if not self.cost:
+            return Printout(document, [*lines, "No model is used."])
+        lines += [f"  {name}: {model.describe(usage)}" for name, usage in stages.items()]
         lines += [
-            f"Still to do: {model.describe(self.usage)}.",
-            "This estimate does not include second attempts, refused pictures or a model's hidden "
-            "reasoning tokens, and does not subtract cached replies.",
+            f"Still to do: {self.cost.describe()}.",
+            f"{LEFT_OUT} It counts no refused pictures, and does not subtract cached replies.",
         ]
-        if cap := model.exceeded_by(used_so_far(self.options.out / USAGE_FOLDER) + self.usage):
-            lines.append(f"The command would stop at {cap}.")
-        return "\n".join(lines)
-
-    def _count(self, stage: str, usage: Usage) -> None:
-        self.stages[stage] = self.stages.get(stage, Usage()) + usage
-
-    def _record(self, usage: Usage) -> dict[str, Any]:
-        return (self.options.model or Limits()).to_record(usage) | {"images": usage.images}
+        return Printout(document, lines + self.cost.notes_on_cap())
 
     def _is_readable(self, draft: Draft) -> bool:
         if draft.input.has_clip or draft.input.synthetic:
@@ -149,10 +138,10 @@ class Forecast:
     def _add_task(self, task_input: TaskInput, pending: Sequence[str]) -> None:
         self.tasks += 1
         self.finished += not pending
-        if pending and self.options.model:
-            for name, usage in _requests(task_input, self.options, self.options.model):
+        if pending and self.cost:
+            for name, usage in _requests(task_input, self.options, self.cost):
                 if name in pending:
-                    self._count(name, usage)
+                    self.cost.parts[name] += usage
 
 
 class _Pending(Exception):
@@ -181,12 +170,12 @@ class _DryStages(Stages):
 
 
 def _requests(
-    task_input: TaskInput, options: Options, model: Endpoint
+    task_input: TaskInput, options: Options, cost: JudgeCost
 ) -> Iterator[tuple[str, Usage]]:
     """Every request of a new task, with the file that it is for."""
     seconds = task_input.seconds if task_input.has_clip else 0
     level = task_input.level or level_by_length(seconds)
-    frames, official = frame_count(seconds), options.prompts
+    model, frames, official = cost.judge, frame_count(seconds), options.prompts
     tasks, items = BENCHMARK_SIZE[level]
     questions, spec = round(items / tasks), SPEC_TOKENS[level]
 
@@ -207,19 +196,12 @@ def _requests(
     if frames:
         given = task_input.checklist.checklist if task_input.checklist else ()
         task = Task(task_input.id, level, "", given or (TYPICAL_ITEM,) * questions, Path())
-        yield REFERENCE, _judge(model).estimate(task, frames, FRAME_SIZE) * model.votes
+        yield REFERENCE, cost.of_video(task, frames, FRAME_SIZE) * model.votes
     if count := options.proposals_for(task_input):
         yield PROPOSALS, _request(model, prompts.PROPOSALS, spec // 2, count * PROPOSAL_TOKENS, 1)
 
 
-def _request(model: Endpoint, prompt: str, quoted: int, reply: int, frames: int = 0) -> Usage:
+def _request(model: JudgeSettings, prompt: str, quoted: int, reply: int, frames: int = 0) -> Usage:
     """`quoted` is the number of tokens that the prompt takes from earlier stages."""
     usage = estimate(prompts.ROLE + prompt, reply, frames, FRAME_SIZE, model.detail == "low")
     return usage + Usage(input_tokens=quoted)
-
-
-@cache
-def _judge(model: Endpoint) -> "ApiJudge":
-    judge = model.hosted()
-    assert judge
-    return judge
