@@ -2,7 +2,7 @@
 
 python benchmarks/hard_lab.py OUT docs/hard-lab.png [SEED ...]
 
-It prints the table in docs/simulated-lab.md and draws the plot. Finished runs in OUT are kept.
+It prints the table in docs/measurements.md and draws the plot. Finished runs in OUT are kept.
 """
 
 import json

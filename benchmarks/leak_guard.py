@@ -4,7 +4,7 @@ python benchmarks/leak_guard.py errors PHOTOS [VIDEOS]
 python benchmarks/leak_guard.py simulated
 python benchmarks/leak_guard.py time PHOTOS
 
-PHOTOS is a folder of different JPEG photos, and VIDEOS one of videos. docs/held-out.md names
+PHOTOS is a folder of different JPEG photos, and VIDEOS one of videos. docs/measurements.md names
 those on which the thresholds were set, and those on which they were measured.
 """
 

@@ -1,4 +1,4 @@
-"""Each shipped recipe's row of the table in docs/real-size.md. These are rehearsed, not measured.
+"""Each shipped recipe's row of the table in docs/gpus.md. These are rehearsed, not measured.
 
 python -m benchmarks.rehearsed_recipes
 """

@@ -1,4 +1,4 @@
-"""What the demo gains on one seed, beside two controls. docs/simulated-lab.md has the figures.
+"""What the demo gains on one seed, beside two controls. docs/measurements.md has the figures.
 
 python benchmarks/sim_learning.py OUT SEED
 """

@@ -19,19 +19,11 @@ PAGE = Path(__file__).with_name("recipes.md")
 MARKER = "<!-- `make docs` writes the rest of this page from the code. Do not edit it here. -->"
 BOUNDS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
 SEE_ALSO = {
-    "model": "See [Models](models.md), and [how to save memory](real-size.md#saving-memory).",
-    "data": "See [the layout of a data folder](files.md#a-data-folder).",
     "judge": "This [judge](judges.md) gives the reward, and scores dev. By default, it also "
     "scores test.",
-    "second_judge": "It [scores only dev](trust.md#a-second-judge).",
-    "test_judge": "It [scores only test](training.md#another-judge-for-test).",
-    "lora": "See [The adapter](training.md#the-adapter).",
-    "reward": "See [The reward](training.md#the-reward).",
-    "reward.terms": "See [the built-in terms](training.md#the-reward), and "
-    "[how to write your own](extending.md#reward-terms).",
-    "train": "See [Objectives](training.md#objectives).",
-    "eval": "See [Evaluation](training.md#evaluation).",
-    "final_eval": "See [The final evaluation](training.md#the-final-evaluation).",
+    "second_judge": "It [scores only dev](trust.md#watch-the-run).",
+    "test_judge": "It [scores only test](training.md#evaluation).",
+    "reward.terms": "See [the built-in terms](training.md#the-reward).",
 }
 VIDEO_SETTINGS = (
     "`[rollout]`, `[eval]` and `[final_eval]` each take these keys, and so does a model's "
@@ -56,27 +48,40 @@ def generated_page() -> str:
 
 def _sections(parent: type[BaseModel], prefix: str = "") -> Iterator[str]:
     """Yield a heading, a paragraph and a table of keys for each of the parent's tables."""
-    first_use: dict[type[BaseModel], str] = {}
+    listed: dict[str, type[BaseModel]] = {}
     for key, field in parent.model_fields.items():
         table, name = table_of(field) or repeated_table_of(field), prefix + key
         if table is None or table is FrameCounts:
             continue
         has_video_settings = issubclass(table, GenerationSettings)
-        is_repeat = first_use.setdefault(table, name) != name
+        source = next((each for each in listed if _has_keys_of(listed[each], table)), None)
+        video_keys = GenerationSettings.model_fields if has_video_settings else {}
         sentences = [table.__doc__]
         if field.default is None:
             sentences.append("This table is optional.")
-        if is_repeat:
-            sentences.append(f"It takes the keys of `[{first_use[table]}]`.")
+        if source and listed[source] is table:
+            sentences.append(f"It takes the keys of `[{source}]`.")
+        elif source:
+            keys = ", ".join(f"`{each}`" for each in table.model_fields if each not in video_keys)
+            sentences.append(f"It takes these keys, which are described in `[{source}]`: {keys}.")
         if has_video_settings:
-            sentences.append("The table also takes the [video settings](#video-settings).")
+            sentences.append("It also takes the [video settings](#video-settings).")
         sentences.append(SEE_ALSO.get(name))
 
         yield f"## [[{name}]]" if repeated_table_of(field) else f"## [{name}]"
         yield " ".join(" ".join(filter(None, sentences)).split())
-        if not is_repeat:
-            yield _keys_table(table, GenerationSettings.model_fields if has_video_settings else ())
+        if not source:
+            listed[name] = table
+            yield _keys_table(table, video_keys)
             yield from _sections(table, f"{name}.")
+
+
+def _has_keys_of(earlier: type[BaseModel], table: type[BaseModel]) -> bool:
+    """Say whether an earlier table has all the keys of this one, with the same defaults."""
+    return all(
+        key in earlier.model_fields and earlier.model_fields[key].default == field.default
+        for key, field in table.model_fields.items()
+    )
 
 
 def _keys_table(table: type[BaseModel], left_out: Collection[str] = ()) -> str:
@@ -97,6 +102,8 @@ def _row(key: str, field: FieldInfo) -> str:
 
 def _type(field: FieldInfo) -> str:
     kind = type_of(field)
+    if kind == ["true", "false"]:
+        return "bool"
     if isinstance(kind, list):
         return ", ".join(f"`{choice}`" for choice in kind)
     bounds = [

@@ -3,7 +3,7 @@
     labinstruct generate --model MODEL --family examples/hunyuan_video_15.py:HunyuanVideo15 \
         --data DATA --out videos
 
-In a recipe, set `model.family` to the same import path. docs/extending.md describes each member.
+In a recipe, set `model.family` to the same import path. models/base.py describes each member.
 In tensor shapes, B counts videos, and C, T, H and W are the latents' channels, frames, height and
 width.
 """

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Make a paper's table and its two figures on the simulated lab. docs/paper.md explains each step.
+# Make a paper's table and its two figures on the simulated lab. docs/measurements.md has them.
 #
 #     examples/paper.sh OUT [LAB]
 #

@@ -2,7 +2,7 @@
 
 Local features propose a few candidates and align each with the picture. That alone proves little,
 because two photos of one bench, or with one logo, align too. So the aligned pictures must also
-agree everywhere, apart from a change of colours. docs/held-out.md has the error rates.
+agree everywhere, apart from a change of colours. docs/measurements.md has the error rates.
 """
 
 from collections.abc import Sequence

@@ -2,7 +2,7 @@
 
 Each picture is reduced to a grid of cells, and the largest difference between cells decides. The
 average would not work, because two photos of one bench differ only in a few objects.
-docs/held-out.md has the error rates.
+docs/measurements.md has the error rates.
 """
 
 from collections.abc import Sequence

@@ -8,7 +8,7 @@ from tests.support.marks import slow_unless
 
 pytestmark = pytest.mark.thorough
 
-MANUAL = RECIPES.parent / "docs" / "real-size.md"
+MANUAL = RECIPES.parent / "docs" / "gpus.md"
 
 
 @pytest.mark.parametrize("name", slow_unless(["wan2.2-i2v-a14b"], MODELS))

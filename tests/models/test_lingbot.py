@@ -30,7 +30,7 @@ from tests.support.sampling import (
     without_noise,
 )
 
-lingbot_video = pytest.importorskip("lingbot_video", reason="see docs/lingbot.md")
+lingbot_video = pytest.importorskip("lingbot_video", reason="see docs/models.md")
 
 EXPERTS = {
     "dense": {},

@@ -1,6 +1,8 @@
 """The configuration files of each model at its real size, with no weights and no tokenizer.
 
-Only what differs from a class's defaults is written. docs/real-size.md names the sources.
+Only what differs from a class's defaults is written. The sizes come from the repositories
+Wan-Video/Wan2.1, Wan-Video/Wan2.2, NVIDIA/cosmos-framework and MiniMax-AI/MiniMax-H3, and from
+diffusers' conversion scripts for Wan and LTX 2.3.
 """
 
 import json
