@@ -2,9 +2,6 @@
 
 from collections.abc import Iterable
 from enum import StrEnum
-from typing import Any
-
-from pydantic import model_validator
 
 from labinstruct.schema import Record
 
@@ -24,30 +21,9 @@ class CaveatKind(StrEnum):
     OTHER = "other"
 
 
-# Files of format 1 hold only sentences. These are their words, so they must never be changed.
-FORMAT_1_WORDS = {
-    "Contaminated: this model was trained on held-out tasks": CaveatKind.CONTAMINATED,
-    ": not comparable with the paper.": CaveatKind.NOT_COMPARABLE,
-    "Simulated lab: ": CaveatKind.SIMULATED,
-    "Alarm: from round ": CaveatKind.ALARM,
-}
-
-
-def kind_in_format_1(sentence: str) -> CaveatKind:
-    kinds = (kind for words, kind in FORMAT_1_WORDS.items() if words in sentence)
-    return next(kinds, CaveatKind.OTHER)
-
-
 class Caveat(Record):
     kind: CaveatKind = CaveatKind.OTHER
     text: str
-
-    @model_validator(mode="before")
-    @classmethod
-    def _read_format_1(cls, stored: Any) -> Any:
-        if isinstance(stored, str):
-            return {"kind": kind_in_format_1(stored), "text": stored}
-        return stored
 
 
 CONTAMINATED = Caveat(

@@ -13,7 +13,7 @@ import tomllib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from filelock import FileLock, Timeout
 
@@ -198,7 +198,17 @@ def digest(*parts: str | bytes) -> str:
 
 def sampled_digest(path: Path) -> str:
     """Of a file too large to read whole: its size, and its start, middle and end."""
-    size = path.stat().st_size
     with path.open("rb") as file:
-        offsets = (0, size // 2, max(0, size - SAMPLE_BYTES))
-        return digest(str(size), *(os.pread(file.fileno(), SAMPLE_BYTES, at) for at in offsets))
+        return _digest_of_samples(file)
+
+
+def both_digests(path: Path) -> tuple[str, str]:
+    """Return a file's `sampled_digest`, and the digest of all its bytes."""
+    with path.open("rb") as file:
+        return _digest_of_samples(file), hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+def _digest_of_samples(file: BinaryIO) -> str:
+    size = os.fstat(file.fileno()).st_size
+    offsets = (0, size // 2, max(0, size - SAMPLE_BYTES))
+    return digest(str(size), *(os.pread(file.fileno(), SAMPLE_BYTES, at) for at in offsets))

@@ -10,8 +10,8 @@ from labinstruct.analysis.statistics import cohens_kappa, pearson, ranks, spearm
 from labinstruct.caveats import texts
 from labinstruct.data.coverage import describe_coverage, is_whole_benchmark
 from labinstruct.data.task import Dimension
-from labinstruct.eval.entries import Entry
 from labinstruct.eval.protocol import HUMAN, VLM
+from labinstruct.eval.result import EvalResult
 from labinstruct.eval.summary import VIEW_TITLES, VIEWS, shown_views
 from labinstruct.report.document import Cell, Document, Number, Record, Table
 from labinstruct.reward.verdicts import Answer, Verdict
@@ -55,7 +55,7 @@ def published_agreement() -> Document:
     return Document(json, _records("models", views), [table], [CREDIT])
 
 
-def agreement(first: Sequence[Entry], second: Sequence[Entry]) -> Document:
+def agreement(first: Sequence[EvalResult], second: Sequence[EvalResult]) -> Document:
     """Compare two judges. Each side holds one judge's verdicts on one or more models."""
     pairing = pair_results(first, second)
     models = [model for model in pairing.models if model.videos]
@@ -76,13 +76,12 @@ def agreement(first: Sequence[Entry], second: Sequence[Entry]) -> Document:
     tasks = list({a.task.id: a.task for a, _ in videos}.values())
     coverage = {
         "judged": sum(len({a.name for a, _ in pairs}) for pairs in by_model),
-        "total": sum(len({s.name for s in m.first.board.samples}) for m in pairing.models),
+        "total": sum(len({s.name for s in m.first.samples}) for m in pairing.models),
     }
     judges = [
-        "; ".join(dict.fromkeys(str(j) for e in side for j in e.board.judges))
-        for side in (first, second)
+        "; ".join(dict.fromkeys(str(j) for e in side for j in e.judges)) for side in (first, second)
     ]
-    boards = [entry.board for entry in (*first, *second)]
+    boards = [*first, *second]
     subset = not is_whole_benchmark(tasks)
     notes = texts(caveat for board in boards for caveat in board.judge_caveats)
     notes += texts(caveat for board in boards for caveat in board.caveats)

@@ -8,8 +8,8 @@ from typing import Any
 from labinstruct.analysis.pairing import PairedModel, pair_results
 from labinstruct.analysis.statistics import MIN_RATED, prediction_powered
 from labinstruct.caveats import CONTAMINATED
-from labinstruct.eval.entries import Entry
 from labinstruct.eval.ratings_file import HUMAN
+from labinstruct.eval.result import EvalResult
 from labinstruct.eval.summary import VIEW_TITLES, VIEWS, shown_views
 from labinstruct.report.document import Cell, Document, Number, Record, Table
 
@@ -24,16 +24,16 @@ NOTES = (
 )
 
 
-def calibration(judged: Sequence[Entry], rated: Sequence[Entry]) -> Document:
+def calibration(judged: Sequence[EvalResult], rated: Sequence[EvalResult]) -> Document:
     pairing = pair_results(judged, rated)
     pairs = [(model.first, model.second) for model in pairing.models]
     models = {model.first.name: _estimates(model) for model in pairing.models}
     # Either side can carry the mark: a study keeps it even if the verdicts' folder has none.
-    contaminated = any(entry.board.is_contaminated for pair in pairs for entry in pair)
-    notes = [note for first, _ in pairs for note in first.board.notes]
+    contaminated = any(entry.is_contaminated for pair in pairs for entry in pair)
+    notes = [note for first, _ in pairs for note in first.notes]
     if contaminated:
         notes.append(CONTAMINATED.text)
-    if any(judge != HUMAN for _, second in pairs for judge in second.board.judges):
+    if any(judge != HUMAN for _, second in pairs for judge in second.judges):
         notes.append("These ratings come from a judge model, so 'People' means that judge.")
     notes = [*dict.fromkeys(notes), *pairing.notes, *NOTES]
     shown = {name: shown_views(v, lambda found: found["judged"]) for name, v in models.items()}
@@ -45,7 +45,7 @@ def calibration(judged: Sequence[Entry], rated: Sequence[Entry]) -> Document:
         for view, found in views.items()
     ]
     tables = [_table(name, views) for name, views in shown.items()]
-    subset = any(first.board.is_subset for first, _ in pairs)
+    subset = any(first.is_subset for first, _ in pairs)
     return Document(
         {"models": models, "notes": notes}, records, tables, notes, subset, contaminated
     )
@@ -57,7 +57,7 @@ def _estimates(model: PairedModel) -> dict[str, dict[str, Any]]:
         by_people[rating.name].append((rating.metrics or {})["overall"])
 
     def estimate_for(view: str) -> dict[str, Any]:
-        samples = (s for s in model.first.board.samples if view in ("pooled", s.task.level))
+        samples = (s for s in model.first.samples if view in ("pooled", s.task.level))
         judge = {s.name: s.metrics["overall"] for s in samples if s.metrics}
         human = {name: fmean(by_people[name]) for name in judge if name in by_people}
         estimate, interval = prediction_powered(

@@ -6,15 +6,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations
 
-from labinstruct.analysis.pooling import pooled, seed_metrics, seeds_notes, seeds_to_json
 from labinstruct.data.coverage import describe_coverage, is_whole_benchmark
-from labinstruct.data.folder import short_list
 from labinstruct.data.task import Task
 from labinstruct.errors import InputError
-from labinstruct.eval.entries import Entry
-from labinstruct.eval.generating import video_path
+from labinstruct.eval.result import EvalResult
+from labinstruct.eval.rules import COMPARE, OTHER_INSTRUCTIONS, OTHER_JUDGES, OTHER_SETTINGS
 from labinstruct.eval.samples import Metrics
-from labinstruct.eval.scoreboard import Scoreboard
 from labinstruct.eval.summary import (
     VIEW_TITLES,
     VIEWS,
@@ -23,11 +20,8 @@ from labinstruct.eval.summary import (
     shown_summaries,
     views_to_json,
 )
-from labinstruct.models.settings import GenerationParams
-from labinstruct.origin import read_meta
 from labinstruct.report.document import Cell, Document, Number, Record, Table
 from labinstruct.report.score_tables import (
-    instruction_notes,
     interval_note,
     judge_notes,
     metrics_table,
@@ -36,84 +30,86 @@ from labinstruct.reward.scoring import METRICS
 
 SIGNED = "+.1f"
 TASKS_SHOWN = 10
+SAME_DATA = "Evaluate both on one data folder."
 
 
-def shared_tasks(first: Entry, second: Entry) -> list[Task]:
+def shared_tasks(first: EvalResult, second: EvalResult) -> list[Task]:
     """Return the tasks that both entries have.
 
     Two data folders can use one id for different tasks. Such tasks are refused, never paired.
     """
-    others = {task.id: task for task in second.board.tasks}
-    shared = [task for task in first.board.tasks if task.id in others]
-    if unlike := [task.id for task in shared if task.checklist != others[task.id].checklist]:
-        raise InputError(
-            f"{first.name} and {second.name} were judged on different checklists for "
-            f"{short_list(unlike)}. Evaluate both on one data folder."
-        )
-    if not any(t.id in first.board.judged and t.id in second.board.judged for t in shared):
-        raise InputError(
-            f"No task was judged in both {first.name} and {second.name}. "
-            "Evaluate both on one data folder."
-        )
+    COMPARE.require_alike([(first.name, first.spec), (second.name, second.spec)], SAME_DATA)
+    shared = [task for task in first.tasks if task.id in second.spec.tasks]
+    if not any(t.id in first.judged and t.id in second.judged for t in shared):
+        raise InputError(f"No task was judged in both {first.name} and {second.name}. {SAME_DATA}")
     return shared
 
 
-def can_be_paired(first: Entry, second: Entry) -> bool:
+def can_be_paired(first: EvalResult, second: EvalResult) -> bool:
     with suppress(InputError):
         return bool(shared_tasks(first, second))
     return False
 
 
-def settings_notes(entries: Sequence[Entry]) -> list[str]:
-    """Name each result that was generated with other settings than an earlier one of its model."""
-    notes: dict[str, str] = {}
-    for first, second in combinations(entries, 2):
-        if second.name not in notes and (keys := unlike_settings(first, second)):
-            notes[second.name] = (
+def difference_notes(results: Sequence[EvalResult]) -> list[str]:
+    """Say in what the results differ, besides their models."""
+    pairs = list(combinations(results, 2))
+    settings: dict[str, str] = {}
+    for first, second in pairs:
+        if second.name not in settings and (keys := unlike_settings(first, second)):
+            settings[second.name] = (
                 f"{first.name} and {second.name} were generated with different settings "
                 f"({', '.join(keys)}), which may cause a difference in the scores."
             )
-    return list(notes.values())
+    notes = list(settings.values())
+    if tasks := {d.task for a, b in pairs for d in OTHER_INSTRUCTIONS.broken_by(a.spec, b.spec)}:
+        notes.append(
+            "The models were given different instructions, which may cause a difference in the "
+            f"scores. Tasks affected: {len(tasks)}."
+        )
+    if any(OTHER_JUDGES.broken_by(a.spec, b.spec) for a, b in pairs):
+        notes.append("The models had different judges, which may cause a difference in the scores.")
+    return notes
 
 
-def unlike_settings(first: Entry, second: Entry) -> list[str]:
+def unlike_settings(first: EvalResult, second: EvalResult) -> list[str]:
     """Different models are expected to differ, so only results of one base model are compared."""
-    revision = first.board.maker.get("revision")
-    if not (first.videos and second.videos and revision):
+    if first.system.get("revision", "") != second.system.get("revision"):
         return []
-    if revision != second.board.maker.get("revision"):
+    return [*dict.fromkeys(d.field for d in OTHER_SETTINGS.broken_by(first.spec, second.spec))]
+
+
+def seeds_notes(results: Sequence[EvalResult]) -> list[str]:
+    if not any(result.seeds for result in results):
         return []
-    ids = {task.id for task in second.board.tasks}
-    unlike = []
-    for task in {task.level: task for task in first.board.tasks if task.id in ids}.values():
-        one, other = (read_meta(video_path(each, task)) for each in (first.videos, second.videos))
-        if one and other:
-            unlike += [k for k in GenerationParams.model_fields if one.get(k) != other.get(k)]
-    return list(dict.fromkeys(unlike))
+    note = "The intervals include the spread between seeds"
+    if all(result.seeds for result in results):
+        return [f"{note}."]
+    return [f"{note}, but not for a result of one seed."]
 
 
 @dataclass(frozen=True)
 class Comparison:
     """Each difference is the second score minus the first, on tasks judged on both sides."""
 
-    first: Entry
-    second: Entry
+    first: EvalResult
+    second: EvalResult
 
     @cached_property
     def tasks(self) -> list[Task]:
         return shared_tasks(self.first, self.second)
 
     @cached_property
-    def boards(self) -> dict[str, Scoreboard]:
+    def boards(self) -> dict[str, EvalResult]:
         """Each side's results, by its name, without the videos that a side or a seed lacks."""
         sides = (self.first, self.second)
-        every = [seed.board for side in sides for seed in side.each_seed]
+        every = [seed for side in sides for seed in side.each_seed]
         unjudged = {name for board in every for name in board.unjudged}
         shared = set.intersection(
             *({s.task.id for s in board.samples if s.name not in unjudged} for board in every)
         )
 
-        def narrowed(board: Scoreboard) -> Scoreboard:
+        def narrowed(board: EvalResult) -> EvalResult:
             return replace(
                 board,
                 tasks=[task for task in board.tasks if task.id in shared],
@@ -123,7 +119,7 @@ class Comparison:
             )
 
         return {
-            side.name: pooled({seed.name: narrowed(seed.board) for seed in side.each_seed})
+            side.name: EvalResult.pooled([narrowed(seed) for seed in side.each_seed])
             for side in sides
         }
 
@@ -141,7 +137,7 @@ class Comparison:
 
     @cached_property
     def views(self) -> dict[str, Summary]:
-        seeds = [seed_metrics(board) for board in self.boards.values()]
+        seeds = [[seed.judged for seed in board.each_seed] for board in self.boards.values()]
         return {
             view: Summary.of(
                 in_view(self.tasks, view), self.differences, seeds, are_differences=True
@@ -181,11 +177,8 @@ class Comparison:
 
     @property
     def notes(self) -> list[str]:
-        boards = [self.first.board, self.second.board]
-        notes = [note for board in boards for note in board.notes]
-        if boards[0].judges != boards[1].judges:
-            notes.insert(0, "The judges differ, so they may cause a difference in the scores.")
-        notes = [*settings_notes([self.first, self.second]), *instruction_notes(boards), *notes]
+        boards = [self.first, self.second]
+        notes = difference_notes(boards) + [note for board in boards for note in board.notes]
         if not is_whole_benchmark(self.tasks):
             notes.append(describe_coverage(self.tasks))
         if alone := len(boards[0].judged.keys() ^ boards[1].judged.keys()):
@@ -206,10 +199,10 @@ class Comparison:
         ]
         tables = [self.overall_table(), self.differences_table()]
         tables += [self._margins(key, outcomes[key]) for key in ("won", "lost") if outcomes[key]]
-        by_seed = {name: seeds_to_json(board) for name, board in self.boards.items()}
+        by_seed = {name: board.by_seed or None for name, board in self.boards.items()}
         json |= {"tasks": self.differences, "by_seed": by_seed, "notes": self.notes}
         subset = not is_whole_benchmark(self.tasks)
-        contaminated = self.first.board.is_contaminated or self.second.board.is_contaminated
+        contaminated = self.first.is_contaminated or self.second.is_contaminated
         return Document(json, records, tables, self.notes, subset, contaminated)
 
     def _margins(self, outcome: str, ids: list[str]) -> Table:

@@ -3,21 +3,19 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import combinations, islice, pairwise
+from itertools import islice, pairwise
 from math import inf
 from statistics import fmean
 from typing import Any, TypeAlias
 
-from labinstruct.analysis.comparison import Comparison, can_be_paired, settings_notes
-from labinstruct.analysis.pooling import seeds_notes, seeds_to_json
+from labinstruct.analysis.comparison import Comparison, can_be_paired, difference_notes, seeds_notes
 from labinstruct.analysis.published import CREDIT, published_models
 from labinstruct.analysis.statistics import ranks
-from labinstruct.eval.entries import Entry
 from labinstruct.eval.protocol import HUMAN, VLM, is_papers_judge
-from labinstruct.eval.scoreboard import Scoreboard
+from labinstruct.eval.result import EvalResult
 from labinstruct.eval.summary import VIEW_TITLES, VIEWS, Summary, shown_summaries, views_to_json
 from labinstruct.report.document import Cell, Document, Number, Record, Table
-from labinstruct.report.score_tables import instruction_notes, interval_note, judge_notes
+from labinstruct.report.score_tables import interval_note, judge_notes
 from labinstruct.reward.scoring import METRICS
 
 SHORT_TITLES = (
@@ -85,11 +83,13 @@ def tiers(mean_ranks: Sequence[float], beats: Beats) -> list[str]:
     return [f"T{sum(rank > cut for cut in cuts)}" for rank in mean_ranks]
 
 
-def leaderboard(entries: Sequence[Entry], published: bool, overall_only: bool = False) -> Document:
+def leaderboard(
+    entries: Sequence[EvalResult], published: bool, overall_only: bool = False
+) -> Document:
     rows = [_row(entry) for entry in entries]
-    notes = difference_notes(entries) + _own_notes(entries)
+    notes = ranking_notes(entries) + _own_notes(entries)
     if published:
-        judges = [judge for entry in entries for judge in entry.board.judges]
+        judges = [judge for entry in entries for judge in entry.judges]
         paper_judge = HUMAN if {judge.model for judge in judges} == {HUMAN} else VLM
         if not all(is_papers_judge(judge, paper_judge) for judge in judges):
             notes.insert(
@@ -118,7 +118,7 @@ def leaderboard(entries: Sequence[Entry], published: bool, overall_only: bool = 
     rows.sort(key=lambda row: (row.published, row.mean_rank or 0, _by_overall(row)))
     if entries:
         summaries = (summary for row in rows for summary in row.views.values())
-        boards = [entry.board for entry in entries]
+        boards = list(entries)
         notes += [*seeds_notes(boards), *judge_notes(boards), interval_note(summaries)]
 
     json: dict[str, Any] = {
@@ -136,26 +136,26 @@ def leaderboard(entries: Sequence[Entry], published: bool, overall_only: bool = 
     tables = [_overview(rows, views)]
     if not overall_only:
         tables += [_metrics_table(rows, view) for view in views if own_pool or view != "pooled"]
-    contaminated = any(entry.board.is_contaminated for entry in entries)
+    contaminated = any(entry.is_contaminated for entry in entries)
     return Document(json, records, tables, notes, contaminated=contaminated)
 
 
-def scope_of(board: Scoreboard) -> str:
+def scope_of(board: EvalResult) -> str:
     """Return the mark of a result that is not one on the whole benchmark, and else ""."""
     if any(judge.simulated for judge in board.judges):
         return "simulated lab"
     return "subset" if board.is_subset else ""
 
 
-def label_of(entry: Entry, with_scope: bool = True) -> str:
-    marks = ["contaminated"] if entry.board.is_contaminated else []
-    if with_scope and (scope := scope_of(entry.board)):
+def label_of(entry: EvalResult, with_scope: bool = True) -> str:
+    marks = ["contaminated"] if entry.is_contaminated else []
+    if with_scope and (scope := scope_of(entry)):
         marks.append(scope)
     return f"{entry.name} ({', '.join(marks)})" if marks else entry.name
 
 
-def _row(entry: Entry) -> Row:
-    board = entry.board
+def _row(entry: EvalResult) -> Row:
+    board = entry
     return Row(
         entry.name,
         label_of(entry),
@@ -164,7 +164,7 @@ def _row(entry: Entry) -> Row:
         subset=board.is_subset,
         contaminated=board.is_contaminated,
         seeds=len(entry.each_seed),
-        by_seed=seeds_to_json(board),
+        by_seed=board.by_seed or None,
     )
 
 
@@ -190,7 +190,7 @@ def _in_tiers(rows: Sequence[Row], beats: Beats) -> list[Row]:
     return [replace(row, tier=tier) for row, tier in zip(rows, named, strict=True)]
 
 
-def _beats(entries: Sequence[Entry], view: str) -> Beats:
+def _beats(entries: Sequence[EvalResult], view: str) -> Beats:
     @cache
     def beats(above: int, below: int) -> bool:
         pair = entries[below], entries[above]
@@ -206,13 +206,10 @@ def _by_overall(row: Row) -> list[float]:
     return [inf if overall is None else -overall for overall in overalls]
 
 
-def difference_notes(entries: Sequence[Entry]) -> list[str]:
-    """Say in what the results differ, besides their models."""
-    boards = [entry.board for entry in entries]
-    notes = settings_notes(entries) + instruction_notes(boards)
-    if any(a.judges != b.judges for a, b in combinations(boards, 2)):
-        notes.append("These models had different judges, which may affect their order.")
-    scored = {frozenset((t.id, t.checklist) for t in b.tasks if t.id in b.judged) for b in boards}
+def ranking_notes(entries: Sequence[EvalResult]) -> list[str]:
+    """Unlike a comparison, a ranking does not keep to the tasks that all results have."""
+    notes = difference_notes(entries)
+    scored = {frozenset((t.id, t.checklist) for t in b.tasks if t.id in b.judged) for b in entries}
     if len(scored) > 1:
         notes.append(
             "These models were scored on different tasks. "
@@ -221,10 +218,10 @@ def difference_notes(entries: Sequence[Entry]) -> list[str]:
     return notes
 
 
-def _own_notes(entries: Sequence[Entry]) -> list[str]:
+def _own_notes(entries: Sequence[EvalResult]) -> list[str]:
     names: dict[str, list[str]] = {}
     for entry in entries:
-        for note in entry.board.notes:
+        for note in entry.notes:
             names.setdefault(note, []).append(entry.name)
     return [f"{', '.join(dict.fromkeys(whose))}: {note}" for note, whose in names.items()]
 

@@ -7,9 +7,9 @@ from typing import TypeAlias
 
 from labinstruct.analysis.comparison import shared_tasks
 from labinstruct.errors import InputError
-from labinstruct.eval.entries import Entry, unjudged_in
 from labinstruct.eval.rating_study import model_folder_name
 from labinstruct.eval.ratings_file import HUMAN
+from labinstruct.eval.result import EvalResult, unjudged_in
 from labinstruct.eval.samples import Sample
 from labinstruct.schema import fold
 
@@ -18,8 +18,8 @@ Pair: TypeAlias = tuple[Sample, Sample]
 
 @dataclass(frozen=True)
 class PairedModel:
-    first: Entry
-    second: Entry
+    first: EvalResult
+    second: EvalResult
     videos: Sequence[Pair]
     """The verdicts of both sides on each video. A video has one pair for each of its raters."""
 
@@ -30,7 +30,7 @@ class Pairing:
     notes: Sequence[str]
 
 
-def pair_results(first: Sequence[Entry], second: Sequence[Entry]) -> Pairing:
+def pair_results(first: Sequence[EvalResult], second: Sequence[EvalResult]) -> Pairing:
     """Pair what the two sides share, and name the models that they do not share."""
     models = [_paired(*entries) for entries in _match_models(first, second)]
     shared = [model for model in models if model.videos]
@@ -48,11 +48,13 @@ def pair_results(first: Sequence[Entry], second: Sequence[Entry]) -> Pairing:
     return Pairing(models, notes)
 
 
-def _key(entry: Entry) -> str:
+def _key(entry: EvalResult) -> str:
     return fold(model_folder_name(entry.name))
 
 
-def _match_models(first: Sequence[Entry], second: Sequence[Entry]) -> list[tuple[Entry, Entry]]:
+def _match_models(
+    first: Sequence[EvalResult], second: Sequence[EvalResult]
+) -> list[tuple[EvalResult, EvalResult]]:
     """Pair the entries of the two sides by name. If each side has one entry, pair those."""
     if len(first) == len(second) == 1:
         return [(first[0], second[0])]
@@ -65,16 +67,16 @@ def _match_models(first: Sequence[Entry], second: Sequence[Entry]) -> list[tuple
     return pairs
 
 
-def _paired(first: Entry, second: Entry) -> PairedModel:
+def _paired(first: EvalResult, second: EvalResult) -> PairedModel:
     if both := first.raters & second.raters:
         raise InputError(
             f"The answers in {min(both)} are on both sides, and would agree with themselves. "
             "Give each side its own raters, as in STUDY/RATER."
         )
     others = defaultdict(list)
-    for sample in filter(lambda sample: sample.answers, second.board.samples):
+    for sample in filter(lambda sample: sample.answers, second.samples):
         others[sample.name].append(sample)
-    pairs = [(s, other) for s in first.board.samples if s.answers for other in others[s.name]]
+    pairs = [(s, other) for s in first.samples if s.answers for other in others[s.name]]
     if pairs:
         shared_tasks(first, second)  # refuses different checklists
     return PairedModel(first, second, pairs)
@@ -89,7 +91,7 @@ def _check_videos(model: PairedModel) -> list[str]:
             unknown.add(one.name)
         elif one.origin.fingerprint != other.origin.fingerprint:
             different.add(one.name)
-    if HUMAN not in (*first.board.judges, *second.board.judges):
+    if HUMAN not in (*first.judges, *second.judges):
         if not different:
             return []
         return [

@@ -11,7 +11,8 @@ from typing import Self
 from labinstruct.analysis.seeds import not_one_method, pool_seeds
 from labinstruct.caveats import Caveat
 from labinstruct.errors import InputError
-from labinstruct.eval.entries import Entry, Reader
+from labinstruct.eval.reader import Reader, with_videos
+from labinstruct.eval.result import EvalResult
 from labinstruct.runs.recipe_keys import FINGERPRINTED, SEEDS, experiment_of
 from labinstruct.runs.results import only_entry, open_each, trained_round
 
@@ -45,18 +46,20 @@ class RowReference:
         return self.name is None and len(self.results) == 1
 
 
-def open_rows(references: Sequence[str], reader: Reader, videos: Path | None = None) -> list[Entry]:
+def open_rows(
+    references: Sequence[str], reader: Reader, videos: Path | None = None
+) -> list[EvalResult]:
     """`videos` holds the videos of the results that have none of their own."""
     return _open(list(dict.fromkeys(references)), reader, videos, one_each=False)
 
 
-def open_pair(first: str, second: str, reader: Reader) -> list[Entry]:
+def open_pair(first: str, second: str, reader: Reader) -> list[EvalResult]:
     return _open([first, second], reader, None, one_each=True)
 
 
 def _open(
     references: Sequence[str], reader: Reader, videos: Path | None, one_each: bool
-) -> list[Entry]:
+) -> list[EvalResult]:
     rows = list(map(RowReference.parse, references))
     opened = open_each([result for row in rows for result in row.results], reader)
     if videos:
@@ -98,7 +101,7 @@ def _exists(result: str) -> bool:
     return any(os.path.exists(result[:at]) for at in (len(result), *cuts))  # noqa: PTH110
 
 
-def _check_training(seeds: Sequence[Entry]) -> list[Caveat]:
+def _check_training(seeds: Sequence[EvalResult]) -> list[Caveat]:
     """Refuse seeds that were trained in different ways, and say what cannot be checked."""
     names = ", ".join(seed.name for seed in seeds)
     trained = [(seed, found) for seed in seeds if (found := trained_round(seed))]
@@ -107,7 +110,7 @@ def _check_training(seeds: Sequence[Entry]) -> list[Caveat]:
         if one.record.id == other.record.id and one.round != other.round:
             raise not_one_method(first, second, "they are rounds of one run")
         doubts += _doubts(first, second, experiment_of(one.record), experiment_of(other.record))
-    makers = [seed.board.maker for seed in seeds]
+    makers = [seed.system for seed in seeds]
     if len(trained) < len(seeds) and not all(maker and maker == makers[0] for maker in makers):
         doubts.append("not all of them record how their model was made")
     if not doubts:
@@ -118,7 +121,7 @@ def _check_training(seeds: Sequence[Entry]) -> list[Caveat]:
 
 
 def _doubts(
-    first: Entry, second: Entry, one: dict[str, object], other: dict[str, object]
+    first: EvalResult, second: EvalResult, one: dict[str, object], other: dict[str, object]
 ) -> Iterator[str]:
     if one["seed"] == other["seed"]:
         yield f"two were trained with the same seed, {one['seed']}"
@@ -133,10 +136,10 @@ def _doubts(
             yield f"not all of them record {key}"
 
 
-def _with_videos(entry: Entry, videos: Path, models: int) -> Entry:
+def _with_videos(entry: EvalResult, videos: Path, models: int) -> EvalResult:
     if entry.videos:
         return entry
     own = videos if models == 1 and not (videos / entry.name).is_dir() else videos / entry.name
     if not own.is_dir():
         raise InputError(f"--videos: {own} is not a folder, so {entry.name} has no videos.")
-    return entry.with_videos(own)
+    return with_videos(entry, own)

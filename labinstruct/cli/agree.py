@@ -4,7 +4,7 @@ from labinstruct.analysis.agreement import agreement, published_agreement
 from labinstruct.cli.flags import LevelFlag
 from labinstruct.cli.printing import OutputFlags
 from labinstruct.errors import InputError
-from labinstruct.eval.entries import Reader
+from labinstruct.eval.reader import Reader
 from labinstruct.runs.results import open_results
 
 

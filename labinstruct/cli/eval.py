@@ -2,7 +2,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from labinstruct.cli.eval_videos import judge_existing, print_entries
+from labinstruct.cli.eval_videos import judge_existing, print_results
 from labinstruct.cli.flags import (
     GenerationFlags,
     HardwareFlags,
@@ -15,12 +15,12 @@ from labinstruct.cli.flags import (
 )
 from labinstruct.cli.job import Job
 from labinstruct.cli.printing import OutputFlags, list_unjudged, print_either
-from labinstruct.distributed.world import ALONE, is_main_process
+from labinstruct.distributed.launch import has_several_nodes
+from labinstruct.distributed.world import is_main_process
 from labinstruct.errors import InputError
-from labinstruct.eval.entries import Entry
 from labinstruct.eval.evaluation import Evaluation
-from labinstruct.eval.generating import count_missing
-from labinstruct.eval.run import EvalOptions, evaluate, prepare, tasks_to_generate, title_of
+from labinstruct.eval.run import EvalOptions, tasks_to_generate
+from labinstruct.evaluating import begin
 from labinstruct.liveness import HANG_TIMEOUT
 from labinstruct.models.choosing import is_hosted
 from labinstruct.reward.judges.settings import JudgeSettings
@@ -106,23 +106,18 @@ def run(
         from labinstruct.estimate.dry_run import dry_run_evaluation  # slow to import
 
         planned = job.hardware(gpus)
-        result = dry_run_evaluation(**common, data=data, out=out, options=options, hardware=planned)
-        print_either(output.is_json, result.document, result.text)
-        return list_unjudged(result.unjudged)
+        plan = dry_run_evaluation(**common, data=data, out=out, options=options, hardware=planned)
+        print_either(output.is_json, plan.document, plan.text)
+        return list_unjudged(plan.unjudged)
     if data is None or out is None:
         raise InputError("--data and --out are both needed, except with --dry-run.")
 
-    if job.needs_launching:
-        tasks = tasks_to_generate(data, level, only_prepared, instructions, limit)
-        options = options.with_judges_for(data, tasks, out)
-        generator, evaluation = prepare(
-            model, lora, options, options.judge.identity(), tasks, samples, seed, out, ALONE
-        )
-        job = replace(job, videos=count_missing(generator, evaluation.video_folders, tasks))
-    if job.needs_launching:
-        return job
-    evaluate(**common, data=data, judge=judge_name, out=out, overrides=overrides)
-    if not is_main_process():
-        return 0
-    entry = Entry.of(title_of(model, lora), Evaluation.saved_in(out))
-    return print_entries([entry], out, options, output)
+    tasks = tasks_to_generate(data, level, only_prepared, instructions, limit)
+    evaluation = Evaluation(out, tasks, samples=samples, shows_best_of=best_of)
+    # Each node of a job makes these checks, and only one of them could hold the lock.
+    locks = not (job.needs_launching and has_several_nodes())
+    with begin(model, lora, data, evaluation, seed, options, locks=locks) as begun:
+        if (job := replace(job, videos=begun.first.missing_videos)).needs_launching:
+            return job
+        result = begun.finish()
+    return print_results([result], out, options, output) if is_main_process() else 0

@@ -13,10 +13,12 @@ from labinstruct.data.task import Task
 from labinstruct.distributed.world import is_main_process
 from labinstruct.errors import InputError
 from labinstruct.estimate.judge_cost import JudgeCost, describe_judging
-from labinstruct.eval.entries import Entry, Reader, unjudged_in
 from labinstruct.eval.evaluation import SECOND_JUDGE, Evaluation
-from labinstruct.eval.run import EvalOptions, evaluate_videos
+from labinstruct.eval.reader import Reader
+from labinstruct.eval.result import EvalResult, unjudged_in
+from labinstruct.eval.run import EvalOptions
 from labinstruct.eval.video_sets import VideoSet, find_video_sets
+from labinstruct.evaluating import evaluate_videos
 from labinstruct.report.best_of_tables import with_best_of
 from labinstruct.report.pages import REPORT
 from labinstruct.report.score_tables import scores_document
@@ -58,7 +60,7 @@ def judge_existing(
     }
     options = options.with_judges_for(data, tasks, out)
     if not dry_run:
-        return print_entries(evaluate_videos(planned, data, out, options), out, options, output)
+        return print_results(evaluate_videos(planned, data, out, options), out, options, output)
     cost, again = _judge_cost(options.judge, out, planned, is_second=False), None
     if second := options.second_judge:
         again = _judge_cost(second, out / SECOND_JUDGE, planned, is_second=True)
@@ -67,10 +69,12 @@ def judge_existing(
     return list_unjudged(printout.unjudged)
 
 
-def print_entries(entries: Sequence[Entry], out: Path, options: EvalOptions, output: Output) -> int:
+def print_results(
+    entries: Sequence[EvalResult], out: Path, options: EvalOptions, output: Output
+) -> int:
     """Return the exit status."""
     first, *others = entries
-    document = with_best_of(scores_document(first.board, first.name), first.name, first.best_of)
+    document = with_best_of(scores_document(first, first.name), first.name, first.best_of)
     if others:
         document = leaderboard(entries, published=False)
     if len(others) == 1 and can_be_paired(*entries):
@@ -82,7 +86,7 @@ def print_entries(entries: Sequence[Entry], out: Path, options: EvalOptions, out
     if options.second_judge:
         print_usage(options.second_judge, out / SECOND_JUDGE, "The second judge")
     logger.info(f"Report: {out / REPORT}")
-    return list_unjudged(unjudged_in(entries) if others else first.unjudged)
+    return list_unjudged(unjudged_in(entries) if others else first.unjudged_by_any)
 
 
 def _sets_of_run(named: RoundReference, tasks: Sequence[Task], out: Path) -> list[VideoSet]:
@@ -90,7 +94,7 @@ def _sets_of_run(named: RoundReference, tasks: Sequence[Task], out: Path) -> lis
     rounds = [named.round()] if named.choice else sorted({0, named.round()})
     split, sets = named.split or reported_split(named.run, rounds), []
     for round_ in rounds:
-        board = open_round(named.run, round_, Reader(), split).board
+        board = open_round(named.run, round_, Reader(), split)
         folder = named.run.evaluation(round_, split)
         [found] = find_video_sets(folder, tasks, out)
         name = "" if named.choice else folder.parent.name

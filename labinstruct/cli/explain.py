@@ -2,7 +2,7 @@ from pathlib import Path
 
 from labinstruct.cli.flags import LevelFlag
 from labinstruct.cli.printing import OutputFlags, list_unjudged
-from labinstruct.eval.entries import Reader
+from labinstruct.eval.reader import Reader
 from labinstruct.report.rollouts_page import rollouts_document
 from labinstruct.report.score_tables import explanation_document
 from labinstruct.runs.results import open_one
@@ -37,7 +37,7 @@ def run(
         output.show(rollouts_document(rollouts.choose(reader, groups, tasks, "--task")))
         return 0
     refuse_groups(groups)
-    board = open_one(result, reader).board
+    board = open_one(result, reader)
     if task is not None:
         id_ = find_task([each.id for each in board.tasks], task, "--task", result)
         board = board.of_tasks([each for each in board.tasks if each.id == id_])

@@ -15,14 +15,14 @@ from labinstruct.eval.generating import (
     VideoFolder,
     count_missing,
     generate_videos,
+    refuse_other_videos,
     resume_info_in,
     video_caveats,
-    video_path,
     why_no_video,
 )
 from labinstruct.eval.one_video import generate_one, task_of
 from labinstruct.eval.run import tasks_to_generate
-from labinstruct.eval.samples import sample_folder, sample_numbers, sample_seed
+from labinstruct.eval.samples import sample_folder, sample_numbers, sample_seed, video_path
 from labinstruct.files import locked
 from labinstruct.liveness import HANG_TIMEOUT
 from labinstruct.models.base import Generator
@@ -143,6 +143,8 @@ def _fill_folder(
         for number, path in paths.items()
     ]
     with locked(out) if world.is_main else nullcontext():
+        for each in folders:
+            world.broadcast(partial(refuse_other_videos, generator, tasks, each.path, each.seed))
         generate_videos(generator, folders, world)
         world.close()
     if not world.is_main:

@@ -7,16 +7,12 @@ from labinstruct.data.contamination import carry_mark
 from labinstruct.data.folder import load_tasks
 from labinstruct.errors import InputError
 from labinstruct.estimate.judge_cost import JudgeCost, describe_judging
-from labinstruct.eval.judging import (
-    find_video,
-    judge_videos,
-    keeping_prompt,
-    refuse_other_judges,
-    tie_verdicts,
-)
-from labinstruct.eval.samples import sample_folder, sample_numbers, samples_in
-from labinstruct.eval.scoreboard import Scoreboard
+from labinstruct.eval.evaluation import Evaluation
+from labinstruct.eval.judging import keeping_prompt
+from labinstruct.eval.routine import complete, survey
+from labinstruct.eval.samples import find_video, samples_in
 from labinstruct.files import locked
+from labinstruct.llm.usage import Usage
 from labinstruct.reward.judges.served import serving
 from labinstruct.reward.judges.settings import JudgeSettings
 
@@ -51,35 +47,33 @@ def run(
             f"{videos} has no video of these tasks, such as {tasks[0].id}/video.mp4. "
             "Check --videos and --data."
         )
-    samples = samples_in(videos)
-    folders = [(sample_folder(videos, n), sample_folder(out, n)) for n in sample_numbers(samples)]
+    evaluation = Evaluation(out, tasks, (), samples_in(videos), other_videos=videos, is_bare=True)
     settings = keeping_prompt(judge_settings(judge), [out]).for_tasks(data, tasks)
     identity = settings.identity()
-    for _, verdicts in folders:
-        refuse_other_judges(identity, tasks, verdicts)
 
     if dry_run:
+        survey(evaluation, identity)
         cost = JudgeCost(settings, out)
-        for pair in folders:
+        for pair in evaluation.by_sample.values():
             cost.add_folder(tasks, *pair)
         printout = describe_judging(cost)
         print_either(json, printout.document, printout.text)
         return list_unjudged(printout.unjudged)
 
-    with locked(out), serving([settings], out):
-        tie_verdicts(tasks, folders)
+    with locked(out):
+        found, used = survey(evaluation, identity), Usage()
         carry_mark(videos, out)
-        with settings.evaluator(settings.open(), out) as evaluator:
-            for pair in folders:
-                judge_videos(evaluator, tasks, *pair)
-        board = Scoreboard.read(tasks, out, per_task=samples)
+        if found.pending:
+            with serving([settings], out), settings.evaluator(settings.open(), out) as evaluator:
+                complete([found], evaluator)
+            used = evaluator.meter.used
+        judged = found.result()
     print_usage(settings, out)
-    used = evaluator.meter.used
     result = {
-        "coverage": board.views["pooled"].coverage,
-        "unjudged": board.unjudged,
+        "coverage": judged.views["pooled"].coverage,
+        "unjudged": judged.unjudged,
         "usage": settings.to_record(used) | {"estimated_requests": used.estimated_requests},
     }
-    summary = f"Verdicts for {len(board.judged)} of {len(tasks)} tasks are in {out}"
+    summary = f"Verdicts for {len(judged.judged)} of {len(tasks)} tasks are in {out}"
     print_either(json, result, summary)
-    return list_unjudged(board.unjudged)
+    return list_unjudged(judged.unjudged)

@@ -5,7 +5,8 @@ from labinstruct.analysis.rows import open_rows
 from labinstruct.cli.flags import LevelFlag
 from labinstruct.cli.printing import OutputFlags, list_unjudged
 from labinstruct.errors import InputError
-from labinstruct.eval.entries import Reader, unjudged_in
+from labinstruct.eval.reader import Reader
+from labinstruct.eval.result import unjudged_in
 
 
 def run(

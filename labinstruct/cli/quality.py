@@ -9,7 +9,7 @@ import tyro
 from labinstruct.analysis.quality.meter import DEFAULT_ENCODER, QualityMeter
 from labinstruct.analysis.quality.table import with_quality
 from labinstruct.errors import InputError
-from labinstruct.eval.entries import Entry
+from labinstruct.eval.result import EvalResult
 from labinstruct.report.document import Document
 
 
@@ -21,7 +21,7 @@ class Quality:
     quality_encoder: str = DEFAULT_ENCODER
     """The DINOv2 model that measures consistency, as a Hub id or a folder."""
 
-    def added_to(self, document: Document, entries: Sequence[Entry]) -> Document:
+    def added_to(self, document: Document, entries: Sequence[EvalResult]) -> Document:
         if self.quality:
             return with_quality(document, entries, QualityMeter(self.quality_encoder))
         if self.quality_encoder != DEFAULT_ENCODER:

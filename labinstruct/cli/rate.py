@@ -5,7 +5,7 @@ from pathlib import Path
 
 from labinstruct.cli.flags import LevelFlag
 from labinstruct.errors import InputError, require_within
-from labinstruct.eval.entries import Reader
+from labinstruct.eval.reader import Reader
 from labinstruct.files import locked, sole_use
 from labinstruct.local_server import LocalServer
 from labinstruct.tools.rating.candidates import find_candidates

@@ -6,7 +6,7 @@ from labinstruct.analysis.rows import RowReference, open_rows
 from labinstruct.cli.flags import LevelFlag
 from labinstruct.data.task import Level
 from labinstruct.errors import InputError
-from labinstruct.eval.entries import Reader
+from labinstruct.eval.reader import Reader
 from labinstruct.files import LOCK, locked
 from labinstruct.report.curves import Curves
 from labinstruct.report.html_report import write_report

@@ -10,8 +10,8 @@ from labinstruct.cli.job import Job
 from labinstruct.cli.printing import Output, list_unjudged, print_either, print_usage
 from labinstruct.errors import InputError
 from labinstruct.estimate.dry_run import dry_run_training
-from labinstruct.eval.entries import Reader
-from labinstruct.eval.evaluation import saved_scores
+from labinstruct.eval.evaluation import SavedScores
+from labinstruct.eval.reader import Reader
 from labinstruct.extras import require_extra
 from labinstruct.report.document import Document
 from labinstruct.report.run_report import before_and_after
@@ -24,6 +24,7 @@ from labinstruct.runs.folder import (
     RunFolder,
     reported_split,
 )
+from labinstruct.runs.results import reported_round
 from labinstruct.train import TrainResult, train
 from labinstruct.train.config import Recipe
 from labinstruct.train.recipe_file import load_recipe, recipe_text
@@ -67,7 +68,7 @@ def run(
         device: With cpu, even a real-size model runs on the CPU. It sets model.device.
         print_recipe: Print the recipe, so that you can save and edit it.
         json: Print the result as one JSON document. For a full run, that is the test scores of the
-            final evaluation, or of the last round if the recipe has no [final_eval].
+            round that dev chose.
     """
     if dry_run and smoke:
         raise InputError("--dry-run loads no weights, and --smoke does. Give one of them.")
@@ -104,7 +105,7 @@ def print_result(result: TrainResult, as_json: bool) -> int:
         return 0
     run = RunFolder(result.folder)
     recipe = load_recipe(run.recipe_file, {})
-    Output(json=as_json).show(_before_and_after(run, max(result.final or result.test)))
+    Output(json=as_json).show(_before_and_after(run, reported_round(run)))
     print_usage(recipe.judge, run.path)
     if recipe.second_judge:
         print_usage(recipe.second_judge, run.path / SECOND_JUDGE, "The second judge")
@@ -118,7 +119,7 @@ def _before_and_after(run: RunFolder, round_: int) -> Document:
     before, after = before_and_after(run, Reader(), round_)
     is_final = reported_split(run, (0, round_)) == FINAL
     title = "The test set, in the final evaluation" if is_final else "The test set"
-    scores = scores_document(after.board, f"{title}: {after.name}")
+    scores = scores_document(after, f"{title}: {after.name}")
     if not can_be_paired(before, after):
         return scores
     change = Comparison(before, after)
@@ -131,7 +132,7 @@ def _unjudged(result: TrainResult, has_second_judge: bool) -> Mapping[str, str]:
         splits = {"dev": result.dev, "test": result.test, FINAL: result.final}
         by_split = {name: of[round_].unjudged for name, of in splits.items() if round_ in of}
         if has_second_judge:
-            by_split[SECOND_DEV] = saved_scores(dev.folder / SECOND_JUDGE).unjudged
+            by_split[SECOND_DEV] = SavedScores.of(dev.folder / SECOND_JUDGE).unjudged
         for split, unjudged in by_split.items():
             reasons |= {f"round {round_}, {split}, {task}": why for task, why in unjudged.items()}
     return reasons

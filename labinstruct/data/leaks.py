@@ -21,9 +21,6 @@ from labinstruct.video.likeness import Gallery, Thumbnail, thumbnails
 if TYPE_CHECKING:  # OpenCV is slow to import, and the smallest pictures do not need it
     from labinstruct.video.features import Features
 
-# A run keeps the edition that it began with, so that its dev set and its marks stay the same.
-# Edition 1 only warns of an edited copy, and knows a source video's file only by its number.
-GUARD_EDITION = 2
 EDITED_COPY = "the first frame is a cropped, mirrored, letterboxed or recoloured copy"
 SAME_VIEW = "much the same view"
 PAIRS_SHOWN = 20
@@ -38,8 +35,6 @@ class Split:
     tasks: Sequence[Task]
     folder: Path | None = None
     """The data folder, which may hold video_sources.csv and source_videos/."""
-    edition: int = GUARD_EDITION
-    """The edition of the guard whose rules apply to these tasks."""
 
     @cached_property
     def with_first_frame(self) -> list[Task]:
@@ -61,7 +56,7 @@ class Split:
 
     @cached_property
     def origins(self) -> list[Origin]:
-        return origins_of(self.tasks, self.folder, finds_downloads=self.edition > 1)
+        return origins_of(self.tasks, self.folder)
 
 
 @dataclass(frozen=True)
@@ -130,13 +125,8 @@ class Index:
     def same_material(self, others: Split) -> Iterator[Match]:
         """The matches by source video or by first frame."""
         yield from self.unedited_material(others)
-        if not others.features:
-            return
-        for match in feature_matches(self._split.features, others.features):
-            if match.is_leak and self._split.edition == 1:
-                yield Match(match.task, match.other, "the same first frame, edited,", is_leak=False)
-            else:
-                yield match
+        if others.features:
+            yield from feature_matches(self._split.features, others.features)
 
     def unedited_material(self, others: Split) -> Iterator[Match]:
         """The matches that are found without local features."""

@@ -57,17 +57,10 @@ class Origin:
         return self._thumbnails[time]
 
 
-def origins_of(
-    tasks: Sequence[Task], folder: Path | None, finds_downloads: bool = True
-) -> list[Origin]:
-    """Group tasks by source video, using their specs and the folder's list and video files.
-
-    If `finds_downloads` is false, only a file that is named after its source's number counts.
-    """
+def origins_of(tasks: Sequence[Task], folder: Path | None) -> list[Origin]:
+    """Group tasks by source video, using their specs and the folder's list and video files."""
     listed = _urls_and_notes(folder) if folder else {}
-    sources = dict.fromkeys(map(source_of, tasks), ("", ""))
-    if finds_downloads:
-        sources |= listed
+    sources = dict.fromkeys(map(source_of, tasks), ("", "")) | listed
     files = place_files(folder / VIDEOS, sources).videos if folder else {}
     addresses = {name: Address.of(*written) for name, written in listed.items()}
     by_source = defaultdict(list)

@@ -18,8 +18,6 @@ def split_sources(whole: Split, dev_tasks: float, earlier: Mapping[str, str]) ->
     groups = _joined([[source] for source in sizes], Index(whole).unedited_material(whole))
     groups = sorted(map(sorted, groups), key=lambda group: derive_seed(0, "split", group[0]))
     splits = _assign(groups, sizes, dev_tasks, earlier)
-    if whole.edition == 1:
-        return splits
     # Comparing the features of all pairs would be slow, so only train and dev are compared.
     while True:
         joined = _joined(groups, _matches_with_dev(whole, splits))

@@ -3,6 +3,7 @@
 import logging
 import warnings
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
@@ -16,6 +17,7 @@ from labinstruct.estimate.compute_cost import ComputeCost, Hardware, describe_re
 from labinstruct.estimate.judge_cost import LEFT_OUT, JudgeCost, describe_judging
 from labinstruct.estimate.served_judge import describe_serving
 from labinstruct.estimate.workload import describe_workload, judge_costs
+from labinstruct.eval.evaluation import Evaluation
 from labinstruct.eval.generating import resume_info_in
 from labinstruct.eval.run import EvalOptions, prepare, tasks_to_generate
 from labinstruct.models.choosing import is_hosted
@@ -92,9 +94,11 @@ def dry_run_evaluation(
         judges = {name: assumptions.judge(j, data, tasks) for name, j in options.judges.items()}
         options = options.model_copy(update=judges).with_judges_for(data, tasks, out)
         judge = options.judge
-        generator, evaluation = prepare(
-            model, lora, options, judge.identity(), tasks, samples, seed, out, ALONE
+        evaluation = Evaluation(out, tasks, samples=samples, shows_best_of=options.best_of)
+        generator, found = prepare(
+            model, lora, options, judge.identity(), evaluation, data, seed, ALONE
         )
+        evaluation = replace(found.evaluation, tasks=tasks)
         cost, second = JudgeCost(judge, evaluation.folder), None
         cost.add_evaluation(evaluation, generator.params)
         if options.second_judge:

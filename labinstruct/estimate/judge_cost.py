@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from labinstruct.data.task import Task
 from labinstruct.estimate import Printout
 from labinstruct.eval.evaluation import Evaluation
-from labinstruct.eval.judging import find_video, verdict_file
+from labinstruct.eval.samples import find_video, verdict_file
 from labinstruct.llm.meter import used_so_far
 from labinstruct.llm.usage import Usage, estimate
 from labinstruct.models.settings import GenerationParams

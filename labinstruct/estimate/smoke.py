@@ -24,6 +24,7 @@ from labinstruct.estimate.schedule import GroupPieces, Piece, Schedule
 from labinstruct.eval.evaluation import Evaluation
 from labinstruct.eval.generating import VideoFolder, generate_videos
 from labinstruct.eval.judging import try_judge
+from labinstruct.eval.routine import complete, survey
 from labinstruct.files import locked
 from labinstruct.models.pipeline_generator import PipelineGenerator
 from labinstruct.models.settings import GenerationSettings
@@ -259,8 +260,8 @@ def _longest_video(
     generate_videos(generator, [folder], world)
     world.barrier()
     made = perf_counter()
-    world.broadcast(lambda: evaluation.judge_the_unjudged(evaluator))
-    return VideoTimes(made - started, perf_counter() - made, evaluation.scoreboard().unjudged)
+    world.broadcast(lambda: complete([survey(evaluation, evaluator.identity)], evaluator))
+    return VideoTimes(made - started, perf_counter() - made, evaluation.read().unjudged)
 
 
 def _peak_gb(device: torch.device) -> tuple[float, float]:

@@ -3,14 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from pydantic import Field
-
+from labinstruct import migrations
 from labinstruct.errors import InputError
 from labinstruct.files import digest
 from labinstruct.reward.judges import Identity
-from labinstruct.schema import Record, read_record
+from labinstruct.schema import Record, validate
 
-FORMAT = 1
 ORIGINAL, REPEAT = "original", "repeat"
 BORROWING_CONTROLS = ("scene_cut", "other_task")
 """These controls show frames of a second task."""
@@ -19,14 +17,12 @@ BORROWING_CONTROLS = ("scene_cut", "other_task")
 class AuditRecord(Record):
     """The part of audit.json that other commands read."""
 
-    format: int = FORMAT
     passed: bool
     faults: list[str]
     controls: dict[str, object]
-    # The first audits of format 1, which had six controls, did not record these three.
-    judge: Identity | None = None
-    judge_fingerprint: str | None = None
-    borrowed_from: dict[str, str] = Field(default_factory=dict)
+    judge: Identity
+    judge_fingerprint: str
+    borrowed_from: dict[str, str]
     """For each task, the second task whose frames the borrowing controls show."""
 
 
@@ -50,7 +46,7 @@ class AuditFolder:
             raise InputError(
                 f"{self.path} has no audit.json. Name the --out folder of `labinstruct audit`."
             )
-        return read_record(AuditRecord, self.record_file, FORMAT)
+        return validate(AuditRecord, migrations.audit(self.record_file), self.record_file)
 
 
 def judge_fingerprint(judge: Identity) -> str:

@@ -8,8 +8,8 @@ from functools import cached_property
 from typing import Any
 
 from labinstruct.caveats import Caveat, CaveatKind
+from labinstruct.eval.result import EvalResult
 from labinstruct.eval.samples import Metrics, Sample
-from labinstruct.eval.scoreboard import Scoreboard
 from labinstruct.eval.summary import VIEWS, Summary, in_view, views_to_json
 from labinstruct.reward.scoring import METRICS, passed_share, score
 from labinstruct.reward.verdicts import Failure
@@ -30,10 +30,10 @@ def expected_best(ranked: Sequence[Metrics], n: int) -> Metrics:
 
 @dataclass(frozen=True)
 class BestOf:
-    """Both scoreboards are about the same videos. With one judge, they are the same object."""
+    """Both results are about the same videos. With one judge, they are the same object."""
 
-    chooser: Scoreboard
-    scorer: Scoreboard
+    chooser: EvalResult
+    scorer: EvalResult
 
     @property
     def n(self) -> int:
@@ -49,7 +49,7 @@ class BestOf:
         return bool(chose & scored)
 
     @cached_property
-    def board(self) -> Scoreboard:
+    def chosen(self) -> EvalResult:
         """The scores of the chosen videos, one for each task."""
         samples = [
             self._failed.get(task.id) or self._ranked[task.id][0] for task in self.chooser.tasks
@@ -59,12 +59,13 @@ class BestOf:
             samples=samples,
             judges=self.scorer.judges,
             caveats=[self._caveat, *self.chooser.caveats],
-            maker=self.chooser.maker | {"best_of": self.n},
+            system={**self.chooser.system, "best_of": self.n},
+            best_of=None,
         )
 
     @cached_property
     def by_n(self) -> dict[int, dict[str, Summary]]:
-        """The summaries of each view, for each N. N = 1 is the mean, and the last is `board`."""
+        """The summaries of each view, for each N. N = 1 is the mean, and the last is `chosen`."""
         metrics = {
             id_: [sample.metrics for sample in ranked if sample.metrics]
             for id_, ranked in self._ranked.items()
@@ -78,15 +79,15 @@ class BestOf:
     def to_json(self) -> dict[str, Any]:
         return {
             "n": self.n,
-            **views_to_json(self.board.views),
+            **views_to_json(self.chosen.views),
             "same_judge": self.same_judge,
             "chosen_by": [judge.model_dump() for judge in self.chooser.judges],
             "scored_by": [judge.model_dump() for judge in self.scorer.judges],
             "by_n": [{"n": n, **views_to_json(views)} for n, views in self.by_n.items()],
             "chosen": {id_: ranked[0].number for id_, ranked in self._ranked.items()},
-            "tasks": self.board.judged,
-            "unjudged": self.board.unjudged,
-            "notes": self.board.notes,
+            "tasks": self.chosen.judged,
+            "unjudged": self.chosen.unjudged,
+            "notes": self.chosen.notes,
         }
 
     @cached_property

@@ -1,43 +1,30 @@
 """An evaluation's folder: one model's videos, verdicts and scores on one set of tasks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import AliasChoices, Field
+from pydantic import Field
 
-from labinstruct.caveats import Caveat
-from labinstruct.data.contamination import MARKS, mark
-from labinstruct.data.groups import grouping_keys
+from labinstruct import migrations
+from labinstruct.caveats import SYNTHETIC, Caveat
+from labinstruct.data.contamination import MARKS, caveats_of, mark
+from labinstruct.data.groups import grouping_keys, is_synthetic
 from labinstruct.data.task import Item, Level, Task
-from labinstruct.distributed.world import World
 from labinstruct.eval.best_of import BestOf
-from labinstruct.eval.generating import (
-    VideoFolder,
-    expected_meta,
-    generate_videos,
-    refuse_other_videos,
-)
-from labinstruct.eval.judging import (
-    judge_videos,
-    refuse_other_judges,
-    stored_makers,
-    submit_video,
-    wait_for_verdicts,
-)
-from labinstruct.eval.samples import sample_folder, sample_numbers, sample_seed
-from labinstruct.eval.scoreboard import FORMAT as SCORES_FORMAT
-from labinstruct.eval.scoreboard import Scoreboard
+from labinstruct.eval.result import EvalResult
+from labinstruct.eval.rules import AVERAGE
+from labinstruct.eval.samples import Sample, find_video, sample_folder, sample_numbers, verdict_file
+from labinstruct.eval.spec import EvalSpec
 from labinstruct.files import write_json
-from labinstruct.models.base import Generator
-from labinstruct.origin import META, Maker, maker_in, one_maker, read_meta
-from labinstruct.reward.evaluator import Evaluator
+from labinstruct.liveness import note_progress
+from labinstruct.origin import VideoFile, VideoOrigin
 from labinstruct.reward.judges import Identity
-from labinstruct.schema import Record, read_record
+from labinstruct.reward.verdict_files import REPLACED
+from labinstruct.reward.verdicts import Failure
+from labinstruct.schema import Record, validate
 
-FORMAT = 2
 MANIFEST = "evaluation.json"
 SCORES = "scores.json"
 SECOND_JUDGE = "second_judge"
@@ -65,7 +52,7 @@ class StoredTask(Record):
 class Manifest(Record):
     """evaluation.json. It lists the tasks, so that the folder can be read without its data."""
 
-    format: int = FORMAT
+    format: int = migrations.MANIFEST_FORMAT
     samples: int
     caveats: list[Caveat]
     tasks: list[StoredTask]
@@ -75,27 +62,19 @@ class Manifest(Record):
 
 
 class SavedScores(Record):
-    """The keys of scores.json that are read back."""
+    """The keys of scores.json by which a round is chosen, without reading its videos."""
 
     tasks: dict[str, dict[str, float]]
     unjudged: dict[str, str]
-    origin: Maker | None = None
-    caveats: list[Caveat] = Field(validation_alias=AliasChoices("caveats", "notes"))
-    """An older file has no "caveats" key, and holds its caveats under "notes"."""
+    origin: dict[str, Any]
 
+    @classmethod
+    def of(cls, folder: Path) -> Self:
+        return validate(cls, migrations.scores(folder / SCORES), folder / SCORES)
 
-def saved_scores(folder: Path) -> SavedScores:
-    return read_record(SavedScores, folder / SCORES, SCORES_FORMAT)
-
-
-def saved_maker(folder: Path) -> Maker:
-    """Return what made the saved scores. For older scores, only their videos' records say so."""
-    if (maker := saved_scores(folder).origin) is not None:
-        return maker
-    records = sorted(folder.glob(f"videos/*/{META}"))
-    metas = {file: read_meta(file.with_name("video.mp4")) or {} for file in records}
-    makers = ((file, maker_in(meta)) for file, meta in metas.items())
-    return one_maker(makers, f"Remove {folder}, and evaluate it again.")
+    @property
+    def overalls(self) -> dict[str, float]:
+        return {task: metrics["overall"] for task, metrics in self.tasks.items()}
 
 
 @dataclass(frozen=True)
@@ -106,11 +85,15 @@ class Evaluation:
     samples: int = 1
     shows_best_of: bool = False
     other_videos: Path | None = None
-    """The videos that it judges, if they belong to another evaluation."""
+    """The videos that it judges, if they are not in its folder."""
+    is_bare: bool = False
+    """The folder holds only verdicts, as `judge` and the official tools write them. Without
+    `other_videos`, the verdicts say where their videos are."""
 
     @classmethod
-    def saved_in(cls, folder: Path) -> Self:
-        manifest = read_record(Manifest, folder / MANIFEST, FORMAT)
+    def saved_in(cls, folder: Path, data: Path | None = None) -> Self:
+        file = folder / MANIFEST
+        manifest = validate(Manifest, migrations.manifest(file, data), file)
         tasks = [stored.task() for stored in manifest.tasks]
         videos = folder.resolve().parent / "videos" if manifest.second_judge else None
         return cls(folder, tasks, manifest.caveats, manifest.samples, manifest.best_of, videos)
@@ -121,7 +104,7 @@ class Evaluation:
 
     @property
     def verdicts(self) -> Path:
-        return self.folder / "verdicts"
+        return self.folder if self.is_bare else self.folder / "verdicts"
 
     @property
     def by_sample(self) -> dict[int, tuple[Path, Path]]:
@@ -132,74 +115,71 @@ class Evaluation:
         }
 
     @property
-    def video_folders(self) -> list[Path]:
-        return [videos for videos, _ in self.by_sample.values()]
-
-    @property
     def second(self) -> Self:
         """The same videos under the second judge."""
         folder = self.folder / SECOND_JUDGE
         return replace(self, folder=folder, shows_best_of=False, other_videos=self.videos)
 
-    def refuse_other_origins(self, generator: Generator, judge: Identity, seed: int) -> None:
-        """Refuse a folder that holds another model's videos or verdicts, or another judge's."""
-        makers = {"this evaluation": maker_in(expected_meta(generator, self.tasks[0], seed))}
-        for number, (videos, verdicts) in self.by_sample.items():
-            refuse_other_judges(judge, self.tasks, verdicts)
-            refuse_other_videos(generator, self.tasks, videos, sample_seed(seed, number))
-            makers |= stored_makers(verdicts)
-        one_maker(makers.items(), "Choose another --out.")
+    def read(self, name: str = "", beside: EvalResult | None = None) -> EvalResult:
+        """Read each video and verdict file once. `beside` has just read the same videos."""
+        known = {s.video.path: s.video for s in beside.samples if s.video} if beside else {}
+        numbers = sample_numbers(self.samples)
+        samples = [self._sample(task, n, known) for task in self.tasks for n in numbers]
+        origins = {self.verdicts / s.name: s.origin for s in samples if s.origin}
+        specs = ((file, EvalSpec(origin.maker)) for file, origin in origins.items())
+        AVERAGE.require_alike(specs, "Generate and judge each model in folders of its own.")
 
-    def judge_the_unjudged(self, evaluator: Evaluator) -> None:
-        """Try once more to judge each video that has no verdicts."""
-        unjudged = [sample for sample in self.scoreboard().samples if sample.failure]
-        for number, folders in self.by_sample.items():
-            judge_videos(evaluator, [s.task for s in unjudged if s.number == number], *folders)
+        judges: list[Identity] = []
+        for sample in samples:
+            if sample.stored and sample.stored.identity not in judges:
+                judges.append(sample.stored.identity)
+        caveats = [*self.caveats] or [c for origin in origins.values() for c in origin.caveats]
+        if any(map(is_synthetic, self.tasks)):
+            caveats.append(SYNTHETIC)
+        system = next((origin.maker for origin in origins.values()), {})
+        videos = self.other_videos if self.is_bare else self.videos
+        result = EvalResult(name, self.tasks, samples, judges, caveats, system, videos)
+        return result.with_caveats(caveats_of(self.verdicts))
 
-    def scoreboard(self) -> Scoreboard:
-        return Scoreboard.read(self.tasks, self.verdicts, self.caveats, self.samples, self.videos)
+    def with_best_of(self, result: EvalResult, second: EvalResult | None = None) -> EvalResult:
+        """Let `result` choose. The second judge scores the choice, if it has verdicts here."""
+        if not second and self.second.verdicts.is_dir():
+            second = self.second.read(beside=result)
+        return replace(result, best_of=BestOf(result, second or result))
 
-    def best_of(self, board: Scoreboard) -> BestOf:
-        """Choose by `board`. The second judge scores the choice, if the folder has its verdicts."""
-        return BestOf(board, self.second.scoreboard() if self.second.verdicts.is_dir() else board)
-
-    def save(self, board: Scoreboard) -> None:
+    def save(self, result: EvalResult) -> None:
         for caveat in self.caveats:
             if caveat.kind in MARKS:  # a user can pass either folder to a command alone
                 mark(self.videos, [], caveat)
                 mark(self.verdicts, [], caveat)
-        tasks = list(map(StoredTask.of, self.tasks))
         manifest = Manifest(
             samples=self.samples,
             caveats=list(self.caveats),
-            tasks=tasks,
+            tasks=list(map(StoredTask.of, self.tasks)),
             best_of=self.shows_best_of,
             second_judge=self.other_videos is not None,
         )
-        scores = board.to_json()
-        if self.shows_best_of:
-            scores["best_of"] = self.best_of(board).to_json()
+        scores = result.to_json()
+        if result.best_of:
+            scores["best_of"] = result.best_of.to_json()
         write_json(self.folder / MANIFEST, manifest.model_dump(mode="json"))
         write_json(self.folder / SCORES, scores)
 
+    def _sample(self, task: Task, number: int, known: Mapping[Path, VideoFile]) -> Sample:
+        note_progress()
+        file = verdict_file(sample_folder(self.verdicts, number), task)
+        stored = file.read()
+        origin = stored.video_origin if stored else None
+        if self.is_bare and not self.other_videos:
+            video = VideoFile.read(file.path.parent / origin.file) if origin else None
+        else:
+            path = find_video(sample_folder(self.videos, number), task)
+            video = known.get(path) or VideoFile.read(path)
 
-def generate_and_judge(
-    evaluations: Sequence[Evaluation],
-    generator: Generator,
-    evaluator: Evaluator,
-    world: World,
-    seed: int,
-) -> None:
-    """Do what is missing, on all ranks. Each video is judged while the next is generated."""
-    submitted = []
-
-    def judge(videos: Path, verdicts: Path, task: Task) -> None:
-        submitted.append(submit_video(evaluator, task, videos, verdicts))
-
-    folders = [
-        VideoFolder(videos, each.tasks, sample_seed(seed, number), partial(judge, videos, verdicts))
-        for each in evaluations
-        for number, (videos, verdicts) in each.by_sample.items()
-    ]
-    generate_videos(generator, folders, world)
-    wait_for_verdicts(submitted)
+        if not stored:
+            return Sample(task, number, file.why_absent(), video=video)
+        if origin and origin.is_outdated_by(video):
+            return Sample(task, number, Failure.of(REPLACED), None, stored, video)
+        if video and not origin:  # verdicts that name no video are about the one beside them
+            origin = VideoOrigin.of(video, file.path.parent)
+        return Sample(task, number, stored.answers_to(task), origin, stored, video)

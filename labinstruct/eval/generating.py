@@ -1,20 +1,21 @@
 """Generate `<task>/video.mp4` for each task, and resume where an earlier attempt stopped."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
 from typing import Any
 
+from labinstruct import migrations
 from labinstruct.background import Background
 from labinstruct.caveats import OTHER_INSTRUCTIONS, Caveat
 from labinstruct.data.task import Task
 from labinstruct.distributed.world import Job, World, video_cost
-from labinstruct.errors import InputError
+from labinstruct.eval.rules import REUSE_VIDEO
+from labinstruct.eval.samples import video_path
+from labinstruct.eval.spec import EvalSpec
 from labinstruct.files import (
-    check_format,
-    read_json,
     require_writable,
     sampled_digest,
     staged,
@@ -28,14 +29,13 @@ from labinstruct.models.base import (
     VideoRequest,
 )
 from labinstruct.models.settings import GenerationSettings
-from labinstruct.origin import META, differences, maker_in, read_meta, was_replaced
+from labinstruct.origin import META, VideoFile
 from labinstruct.progress import track
 from labinstruct.reward.verdicts import Failure
 from labinstruct.schema import validate
 from labinstruct.seeds import derive_seed
 from labinstruct.video.clip import Clip
 
-FORMAT = 1
 MAX_CLIPS_WAITING = 2
 
 
@@ -64,10 +64,6 @@ def count_missing(generator: Generator, folders: Iterable[Path], tasks: Sequence
     return missing
 
 
-def video_path(folder: Path, task: Task) -> Path:
-    return folder / task.id / "video.mp4"
-
-
 def why_no_video(folder: Path, task: Task) -> str | None:
     """Return why generation last failed, or None if the video exists or nothing failed."""
     failure = _failure_file(folder, task)
@@ -78,22 +74,25 @@ def why_no_video(folder: Path, task: Task) -> str | None:
 
 def resume_info_in(folder: Path) -> ResumeInfo | None:
     """Return the model and revision that made the videos already in `folder`, if any."""
-    meta = min(folder.glob(f"*/{META}"), default=None)
-    if meta is None or not isinstance(found := read_json(meta), dict):
+    file = min(folder.glob(f"*/{META}"), default=None)
+    if not (meta := file and migrations.video_meta(file)):
         return None
-    guiding = {key: found.get(key) for key in ("guidance", "negative_prompt")}
+    guiding = {
+        "guidance": meta.get("guidance"),
+        "negative_prompt": meta.get("negative_prompt") or None,
+    }
     return ResumeInfo(
-        found.get("model", ""),
-        found.get("revision"),
-        found.get("defaults") or 1,
-        renames_loras=bool(found.get("renames_loras")),
-        video=validate(GenerationSettings, guiding, meta),
+        meta.get("model", ""),
+        meta.get("revision"),
+        same_area_families=tuple(meta.get("same_area_families") or ()),
+        renames_loras=bool(meta.get("renames_loras")),
+        video=validate(GenerationSettings, guiding, file),
     )
 
 
 def generate_videos(generator: Generator, folders: Sequence[VideoFolder], world: World) -> None:
     """Make the videos that are missing. All ranks call this together, and share the work."""
-    exists = world.broadcast(lambda: _existing_videos(generator, folders))
+    exists = world.broadcast(lambda: _existing_videos(folders))
     videos = [(folder, task) for folder in folders for task in folder.tasks]
     missing = [n for n in range(len(videos)) if not exists[n]]
 
@@ -128,9 +127,8 @@ def generate_videos(generator: Generator, folders: Sequence[VideoFolder], world:
                 background.submit(_save, generator, destination, request, video)
 
 
-def _existing_videos(generator: Generator, folders: Sequence[VideoFolder]) -> list[bool]:
+def _existing_videos(folders: Sequence[VideoFolder]) -> list[bool]:
     for folder in folders:
-        refuse_other_videos(generator, folder.tasks, folder.path, folder.seed)
         require_writable(folder.path)
     return [video_path(folder.path, task).exists() for folder in folders for task in folder.tasks]
 
@@ -160,41 +158,37 @@ def _failure_file(folder: Path, task: Task) -> Path:
 
 
 def refuse_other_videos(
-    generator: Generator, tasks: Sequence[Task], folder: Path, seed: int
+    generator: Generator,
+    tasks: Sequence[Task],
+    folder: Path,
+    seed: int,
+    known: Mapping[Path, VideoFile] | None = None,
 ) -> None:
-    """Refuse a folder that holds a video of another origin, even one of another task.
+    """Refuse a folder that holds a video of another system, even one of another task.
 
     Keeping it would mix two models in one score, and replacing it would destroy the user's work.
+    The videos in `known` are not read again.
     """
-    if not tasks or not (videos := sorted(folder.glob("*/video.mp4"))):
-        return
     by_id = {task.id: task for task in tasks}
-    maker = maker_in(expected_meta(generator, tasks[0], seed))
-    for video in videos:
-        if (found := read_meta(video)) is None:
-            raise InputError(
-                f"{video.parent} holds a video from another tool. Choose another --out."
-            )
-        check_format(video.with_name(META), found["format"], FORMAT)
-        if was_replaced(video, found):
-            raise InputError(
-                f"{video} was replaced after it was generated. Remove it, or choose another --out."
-            )
-        if task := by_id.get(video.parent.name):
-            expected = expected_meta(generator, task, seed)
-        else:
-            expected = dict.fromkeys(maker_in(found)) | maker | {"seed": seed}
-        if changed := differences(found, expected):
-            raise InputError(
-                f"{video.parent} holds a video made with {changed}. "
-                "Choose another --out, or remove that video."
-            )
+    for path in sorted(folder.glob("*/video.mp4")):
+        video = (known or {}).get(path) or VideoFile.read(path)
+        found = EvalSpec.of_video(path.parent.name, video.meta if video else {})
+        wanted = planned_spec(generator, by_id.get(path.parent.name, tasks[0]), seed)
+        REUSE_VIDEO.require(path, found, wanted, "Choose another --out, or remove that video.")
+
+
+def planned_spec(generator: Generator, task: Task, seed: int) -> EvalSpec:
+    return EvalSpec.of_video(task.id, expected_meta(generator, task, seed))
 
 
 def expected_meta(generator: Generator, task: Task, seed: int) -> dict[str, Any]:
-    # The usual value is null, so that older records, which lack the key, match.
     rewritten = {"other_instructions": task.is_rewritten or None}
-    return {"format": FORMAT, "seed": seed, **generator.provenance(task), **rewritten}
+    return {
+        "format": migrations.META_FORMAT,
+        "seed": seed,
+        **generator.provenance(task),
+        **rewritten,
+    }
 
 
 def video_caveats(generator: Generator, tasks: Sequence[Task]) -> list[Caveat]:

@@ -8,14 +8,17 @@ from labinstruct.distributed.world import World
 from labinstruct.errors import InputError
 from labinstruct.eval.generating import (
     VideoFolder,
-    expected_meta,
     generate_videos,
-    video_path,
+    planned_spec,
+    refuse_other_videos,
     why_no_video,
 )
-from labinstruct.files import locked, read_json, remove_whole, write_bytes
+from labinstruct.eval.rules import REUSE_VIDEO
+from labinstruct.eval.samples import video_path
+from labinstruct.eval.spec import EvalSpec
+from labinstruct.files import locked, remove_whole, write_bytes
 from labinstruct.models.base import Generator
-from labinstruct.origin import META, differences, was_replaced
+from labinstruct.origin import META, VideoFile
 from labinstruct.schema import fold
 
 
@@ -42,6 +45,7 @@ def generate_one(
     # This folder outlasts an interruption, so that a hosted model's job is not paid for twice.
     work = out.with_name(f".{out.name}.unfinished")
     with locked(work) if world.is_main else nullcontext():
+        world.broadcast(lambda: refuse_other_videos(generator, [task], work, seed))
         generate_videos(generator, [VideoFolder(work, [task], seed, lambda _: None)], world)
         world.close()
     if not world.is_main:
@@ -60,9 +64,8 @@ def _is_made(generator: Generator, task: Task, seed: int, out: Path, record: Pat
     if not out.exists():
         return False
     remedy = "Choose another --out, or remove it."
-    found = read_json(record) if out.is_file() and record.exists() else None
-    if not isinstance(found, dict) or was_replaced(out, found):
+    if not ((video := VideoFile.read(out, record)) and video.meta):
         raise InputError(f"{out} exists, and `generate` did not make it. {remedy}")
-    if changed := differences(found, expected_meta(generator, task, seed)):
-        raise InputError(f"{out} is a video made with {changed}. {remedy}")
+    found = EvalSpec.of_video(task.id, video.meta)
+    REUSE_VIDEO.require(out, found, planned_spec(generator, task, seed), remedy)
     return True

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 
 from labinstruct.caveats import Caveat, CaveatKind
 from labinstruct.data.coverage import is_whole_benchmark
@@ -9,6 +10,7 @@ from labinstruct.data.task import Level, Task
 from labinstruct.eval.samples import Sample
 from labinstruct.models.settings import PAPER_AREA
 from labinstruct.reward.judges import Identity
+from labinstruct.video.decoding import VideoError, opened, video_stream
 
 VLM = "gpt-5.6-sol"
 HUMAN = "human"
@@ -33,18 +35,29 @@ def protocol_differences(
 ) -> list[str]:
     """The model and its sampling are what a benchmark compares, so they are no difference."""
     kinds = {caveat.kind for caveat in caveats}
-    seen = [(sample.task.level, sample.seen) for sample in samples if sample.seen]
+    seen = [each for sample in samples if (each := _seen(sample))]
     differs = {
         "judge": not any(all(is_papers_judge(j, name) for j in judges) for name in (VLM, HUMAN)),
         "prompt": not all(map(_has_papers_prompt, judges)),
         "tasks": not is_whole_benchmark(tasks),
         "unjudged": any(sample.failure is not None for sample in samples),
-        "size": any(video.size and not _is_480p(video.size) for _, video in seen),
-        "length": any(not SECONDS[lv][0] <= video.seconds <= SECONDS[lv][1] for lv, video in seen),
+        "size": any(size and not _is_480p(size) for _, _, size in seen),
+        "length": any(not SECONDS[lv][0] <= length <= SECONDS[lv][1] for lv, length, _ in seen),
         "instructions": CaveatKind.OTHER_INSTRUCTIONS in kinds,
         "best_of": CaveatKind.BEST_OF in kinds,
     }
     return [name for name, is_different in differs.items() if is_different]
+
+
+def _seen(sample: Sample) -> tuple[Level, float, tuple[int, int] | None] | None:
+    """Return the level, the seconds and the size of the video that the judge saw."""
+    if not ((stored := sample.stored) and stored.judge_frames and stored.judge_fps):
+        return None
+    size = stored.judge_size
+    if sample.video and not size:  # the official tools do not record it
+        with suppress(VideoError), opened(sample.video.path) as container:
+            size = video_stream(container).width, video_stream(container).height
+    return sample.task.level, stored.judge_frames / stored.judge_fps, size
 
 
 def _has_papers_prompt(judge: Identity) -> bool:

@@ -7,21 +7,20 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
+from labinstruct import migrations
 from labinstruct.caveats import Caveat
 from labinstruct.data.task import Item, Task
 from labinstruct.errors import InputError
 from labinstruct.eval.evaluation import StoredTask
 from labinstruct.eval.ratings_file import HUMAN
+from labinstruct.eval.result import EvalResult
 from labinstruct.eval.samples import Sample, sample_folder
-from labinstruct.eval.scoreboard import Scoreboard
 from labinstruct.files import read_text, sampled_digest, write_json, write_text
 from labinstruct.origin import VideoOrigin
-from labinstruct.reward.verdict_files import FORMAT as VERDICTS_FORMAT
 from labinstruct.reward.verdict_files import Stored, VerdictFile, results_of
 from labinstruct.reward.verdicts import Answer, Failure, Result, Verdict
-from labinstruct.schema import Record, fold, read_record
+from labinstruct.schema import Record, fold, validate
 
-FORMAT = 2
 STUDY = "rating_study.json"
 NOT_RATED = Failure("not fully rated")
 
@@ -53,7 +52,7 @@ class RatedModel(Record):
 class StudyFile(Record):
     """rating_study.json."""
 
-    format: int = FORMAT
+    format: int = migrations.STUDY_FORMAT
     subjects: list[RatedModel]
     """The rated models."""
 
@@ -82,21 +81,20 @@ class RatingFile:
             return Sample(task, number, Failure.of(f"skipped, because {reason}"))
         if not stored or len(stored.qa_results) < len(self.task.checklist):
             return Sample(task, number, NOT_RATED)
-        # Older files record no origin. They are about the video that the study lists.
         listed = VideoOrigin(file=str(self.video.path), fingerprint=self.video.digest, maker={})
         return Sample(task, number, stored.answers_to(task), stored.video_origin or listed)
 
     def write(self, verdicts: Mapping[Item, Verdict]) -> None:
-        origin = VideoOrigin.of(self.video.path, self.path.parent)
+        origin = VerdictFile(self.path, self.task).origin_of(self.video.path)
         answers = [Answer(item, verdicts[item]) for item in self.task.checklist if item in verdicts]
         document = {
-            "format": VERDICTS_FORMAT,
+            "format": migrations.VERDICTS_FORMAT,
             "task_id": self.task.id,
             "task_level": self.task.level,
             "qa_results": results_of(answers),
             "judge_model": HUMAN.model,
             "rater": self.rater,
-            "video_origin": origin.model_dump(mode="json"),
+            "video_origin": origin and origin.model_dump(mode="json"),
         }
         write_json(self.path, document)
 
@@ -150,7 +148,9 @@ class Study:
     @classmethod
     def saved_in(cls, folder: Path) -> Self | None:
         file = folder / STUDY
-        return cls(folder, read_record(StudyFile, file, FORMAT).subjects) if file.exists() else None
+        if not file.exists():
+            return None
+        return cls(folder, validate(StudyFile, migrations.rating_study(file), file).subjects)
 
     def save(self) -> None:
         document = StudyFile(subjects=list(self.models)).model_dump(mode="json")
@@ -176,9 +176,7 @@ class Study:
         with_reason = (sample for sample in samples if sample.outcome != NOT_RATED)
         return [next(with_reason, Sample(task, video.number, NOT_RATED))]
 
-    def scoreboard(
-        self, raters: Sequence[str], model: RatedModel, tasks: Sequence[Task]
-    ) -> Scoreboard:
+    def result(self, raters: Sequence[str], model: RatedModel, tasks: Sequence[Task]) -> EvalResult:
         """Average the raters' scores. A majority vote would turn a disagreement into a miss."""
         by_id = {task.id: task for task in tasks}
         samples = []
@@ -188,4 +186,4 @@ class Study:
         who = f"Rated by {', '.join(raters) or 'no one yet'}."
         if len(raters) > 1:
             who += " A video's scores are means over the raters who finished it."
-        return Scoreboard(tasks, samples, [HUMAN], [*model.caveats, Caveat(text=who)])
+        return EvalResult(model.name, tasks, samples, [HUMAN], [*model.caveats, Caveat(text=who)])

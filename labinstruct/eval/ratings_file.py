@@ -9,8 +9,8 @@ from typing import Any
 
 from labinstruct.data.task import Task
 from labinstruct.errors import InputError
+from labinstruct.eval.result import EvalResult
 from labinstruct.eval.samples import Sample
-from labinstruct.eval.scoreboard import Scoreboard
 from labinstruct.files import read_json
 from labinstruct.reward.evaluator import Outcome
 from labinstruct.reward.judges import Identity
@@ -21,8 +21,8 @@ from labinstruct.schema import fold, validate
 HUMAN = Identity(model="human")
 
 
-def read_ratings(path: Path, tasks: Sequence[Task]) -> dict[str, Scoreboard]:
-    """Return a scoreboard for each model. A video with an unanswered item is unjudged."""
+def read_ratings(path: Path, tasks: Sequence[Task]) -> list[EvalResult]:
+    """Return a result for each model. A video with an unanswered item is unjudged."""
     by_task = _table(read_json(path), path)
     rated = {t.id: _table(by_task.get(fold(t.id), ("", {}))[1], f"{path}, {t.id}") for t in tasks}
     names = {key: name for models in rated.values() for key, (name, _) in models.items()}
@@ -35,16 +35,16 @@ def read_ratings(path: Path, tasks: Sequence[Task]) -> dict[str, Scoreboard]:
         _, answers = rated[task.id].get(key, ("", {}))
         return Sample(task, 1, _outcome(task, answers, f"{path}, {task.id}, {names[key]}"))
 
-    return {
-        name: Scoreboard(tasks, [sample(task, key) for task in tasks], [HUMAN])
+    return [
+        EvalResult(name, tasks, [sample(task, key) for task in tasks], [HUMAN])
         for key, name in names.items()
-    }
+    ]
 
 
 def _outcome(task: Task, answers: Any, where: str) -> Outcome:
     results = []
     for qa_id, answer in _table(answers, where).values():
-        if isinstance(answer, dict):  # in older files, it is a plain string
+        if isinstance(answer, dict):  # the survey page's other form has a plain string
             _, answer = _table(answer, where).get("answer", ("", None))
         if answer not in (None, ""):
             results.append({"qa_id": qa_id, "verdict": answer})

@@ -1,20 +1,25 @@
-"""A sample is one video of a task, with its verdicts. A task can have several samples."""
+"""A sample is one video of a task, with its verdicts. A task can have several samples.
+
+This module also knows where a sample's files are.
+"""
 
 import re
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from labinstruct.data.task import Task
 from labinstruct.errors import InputError
-from labinstruct.origin import VideoOrigin
+from labinstruct.origin import VideoFile, VideoOrigin
 from labinstruct.reward.evaluator import Outcome
 from labinstruct.reward.scoring import Score, score
+from labinstruct.reward.verdict_files import Stored, VerdictFile
 from labinstruct.reward.verdicts import Answer, Failure
 from labinstruct.seeds import derive_seed
 
 MAX_SAMPLES = 64
+VIDEO_SUFFIXES = (".mp4", ".mov", ".mkv", ".webm")
 
 Metrics: TypeAlias = dict[str, float]
 """The nine metrics of `Score` by name, from 0 to 100."""
@@ -24,13 +29,6 @@ def percent(one: Score) -> Metrics:
     return {name: 100 * value for name, value in asdict(one).items()}
 
 
-class Seen(NamedTuple):
-    """The video that a judge saw."""
-
-    seconds: float
-    size: tuple[int, int] | None
-
-
 @dataclass(frozen=True)
 class Sample:
     task: Task
@@ -38,7 +36,11 @@ class Sample:
     """Its number among the task's samples, from 1."""
     outcome: Outcome
     origin: VideoOrigin | None = None
-    seen: Seen | None = None
+    """The video that the verdicts are about."""
+    stored: Stored | None = None
+    """The verdict file's content, even if it is outdated."""
+    video: VideoFile | None = None
+    """The video as it is now."""
 
     @property
     def name(self) -> str:
@@ -67,6 +69,28 @@ def sample_numbers(count: int) -> range:
 def sample_folder(folder: Path, number: int) -> Path:
     """Sample 1 is in `folder`, as in the official tools. Sample N is in `folder/sample-N`."""
     return folder if number == 1 else folder / f"sample-{number}"
+
+
+def video_path(folder: Path, task: Task) -> Path:
+    return folder / task.id / "video.mp4"
+
+
+def find_video(folder: Path, task: Task) -> Path:
+    """Find `<task>/video.mp4` (a generated video) or `<task>.mp4` (a reference clip).
+
+    If neither exists, return the path that a generated video would have.
+    """
+    candidates = (
+        folder / f"{stem}{spelling}"
+        for stem in (f"{task.id}/video", task.id)
+        for suffix in VIDEO_SUFFIXES
+        for spelling in (suffix, suffix.upper())
+    )
+    return next((path for path in candidates if path.is_file()), video_path(folder, task))
+
+
+def verdict_file(folder: Path, task: Task) -> VerdictFile:
+    return VerdictFile(folder / f"{task.id}.json", task)
 
 
 def sample_name(task_id: str, number: int) -> str:

@@ -14,11 +14,10 @@ from labinstruct.data.contamination import caveats_of
 from labinstruct.data.task import Task
 from labinstruct.errors import MAX_PROBLEMS_SHOWN, InputError, Problems
 from labinstruct.eval.evaluation import MANIFEST, Evaluation
-from labinstruct.eval.judging import VIDEO_SUFFIXES, find_video, verdict_file
-from labinstruct.eval.samples import sample_folder
-from labinstruct.files import digest, staged
-from labinstruct.origin import META, VideoOrigin
-from labinstruct.schema import fold
+from labinstruct.eval.samples import VIDEO_SUFFIXES, find_video, sample_folder, verdict_file
+from labinstruct.files import staged
+from labinstruct.origin import META, VideoFile
+from labinstruct.schema import fold, validate
 
 logger = logging.getLogger(__name__)
 
@@ -44,15 +43,15 @@ class VideoSet:
 
     def evaluation(self, out: Path, tasks: Sequence[Task], shows_best_of: bool) -> Evaluation:
         own = [task for task in tasks if self.task_ids is None or task.id in self.task_ids]
-        instructions = {task.id: digest(task.instruction) for task in own}
+        instructions = {task.id: task.instruction for task in own}
         files = {key: file for key, file in self.files.items() if key[1] in instructions}
         if not files:
             raise InputError(f"{self.name or '--videos'} has no video of the chosen tasks.")
         caveats = list(self.caveats)
         for (_, task), file in files.items():
-            origin = VideoOrigin.of(file, out)
-            caveats += origin.caveats
-            if origin.instruction not in (None, instructions[task]):
+            meta = video.meta if (video := VideoFile.read(file)) else {}
+            caveats += [validate(Caveat, each, file) for each in meta.get("caveats", ())]
+            if meta.get("instruction") not in (None, instructions[task]):
                 caveats.append(OTHER_INSTRUCTIONS)
         samples = max(number for number, _ in self.files)
         return Evaluation(out / self.name, own, [*dict.fromkeys(caveats)], samples, shows_best_of)
@@ -71,9 +70,9 @@ class VideoSet:
                         "remove that file."
                     )
 
-    def copy_to(self, evaluation: Evaluation) -> None:
-        """The evaluation then opens without the original folder, and stays true if that changes."""
-        chosen = {task.id: task for task in evaluation.tasks}
+    def copy_to(self, evaluation: Evaluation) -> bool:
+        """Say whether a video was new. With copies, the evaluation outlives the original folder."""
+        chosen, has_copied = {task.id: task for task in evaluation.tasks}, False
         for (number, task), file in self.files.items():
             if task not in chosen:
                 continue
@@ -87,6 +86,8 @@ class VideoSet:
                 if source.exists():
                     with staged(videos / task / name) as stage:
                         shutil.copyfile(source, stage)
+            has_copied = True
+        return has_copied
 
 
 def find_video_sets(folder: Path, tasks: Sequence[Task], out: Path) -> list[VideoSet]:

@@ -147,8 +147,6 @@ class ModelSpec:
     """Set it to False if one of the model's float32 matrix products needs its full precision."""
 
     # Only built-in families use the fields below. They are not part of the public interface.
-    first_edition_canvas: Canvas | None = None
-    """The canvas in edition 1 of the defaults, if it was different."""
     json_captions: bool = False
     """The model was trained on JSON captions, and the paper rewrote its instructions as such."""
     two_experts: bool = False
@@ -204,8 +202,8 @@ class ResumeInfo:
 
     model: str
     revision: str | None
-    edition: int
-    """The edition of the model's default settings."""
+    same_area_families: tuple[str, ...]
+    """The families whose videos have the area of 480p there, whatever their own size is."""
     renames_loras: bool
     """Whether a Wan LoRA was applied by our own table of names, and so with all its tensors."""
     video: GenerationSettings | None = None

@@ -88,14 +88,14 @@ class PipelineGenerator:
             "instruction": task.instruction,
             "first_frame": digest(task.first_frame.read_bytes()),
             **self.params(task).model_dump(exclude=set(self.model.spec.unused)),
-            # The usual value of these is null, so that older records, which lack them, match.
+            # What is null is no part of the system, so results show only what is in use.
             "frozen_lora": self._frozen_lora and self._frozen_lora.fingerprint,
             "renames_loras": (has_lora and self.model.renames_loras) or None,
             "vae_tiling": self.loading.vae_tiling or None,
             "float8_weights": self.loading.float8_weights or None,
             "quantised_attention": self.loading.quantised_attention,
             "safety_checker": self.model.is_checked(self.loading) or None,
-            "defaults": self.model.edition if self.model.edition > 1 else None,
+            "same_area_families": list(self.model.same_area_families),
             "family": None if self.model.is_built_in else self.model.family,
             "family_code": self.model.family_code or None,
         }

@@ -23,7 +23,12 @@ from labinstruct.models.base import Family, ModelSpec, ResumeInfo
 from labinstruct.models.frozen_lora import FrozenLora
 from labinstruct.models.hub import file_of, is_folder
 from labinstruct.models.negative_prompts import Published, read_negative_prompt
-from labinstruct.models.settings import GenerationParams, GenerationSettings, LoadingSettings
+from labinstruct.models.settings import (
+    GenerationParams,
+    GenerationSettings,
+    LoadingSettings,
+    same_area,
+)
 from labinstruct.models.usage import render_usage
 from labinstruct.schema import validate
 
@@ -47,9 +52,6 @@ SHORT_NAMES = {
     "lingbot-video-dense": "robbyant/lingbot-video-dense-1.3b",
 }
 
-# The edition of the default settings. Work that was started with an older one keeps it.
-# Edition 1 had no negative prompts, and used each spec's `first_edition_canvas`.
-EDITION = 2
 # A folder's revision is a hash of the end of each weights file, because the files are huge.
 TAIL_BYTES = 2**22
 FAMILY_KEY = "model.family (--family)"
@@ -76,7 +78,7 @@ class Model:
     """The spec's defaults, overridden by the checkpoint's generation.toml."""
     has_own_defaults: bool
     """Whether the checkpoint has a generation.toml."""
-    edition: int
+    same_area_families: tuple[str, ...]
     renames_loras: bool
 
     @classmethod
@@ -91,12 +93,13 @@ class Model:
         name = full_name(name)
         if revision and is_folder(name):
             raise InputError(f"revision is {revision}, but {name} is a folder. Leave it out.")
-        edition, renames_loras = EDITION, True
+        same_area_families: tuple[str, ...] = ()
+        renames_loras = True
         if resume and resume.model == name:
             revision = revision or resume.revision
         revision = _pin_revision(name, revision)
         if resume and (resume.model == name or resume.revision == revision):  # it may have moved
-            edition, renames_loras = resume.edition, resume.renames_loras
+            same_area_families, renames_loras = resume.same_area_families, resume.renames_loras
 
         read_config = partial(_read_config, name, revision)
         if family and plugins.is_import_path(family):
@@ -115,7 +118,7 @@ class Model:
         if not isinstance(spec, ModelSpec):
             raise InputError(f"{family}.spec returned {spec!r}. It must return a ModelSpec.")
         own = file_of(name, "generation.toml", revision, required=False)
-        defaults = _defaults(own, spec, edition)
+        defaults = _defaults(own, spec)
         return cls(
             name,
             revision,
@@ -125,7 +128,7 @@ class Model:
             spec,
             defaults,
             bool(own),
-            edition,
+            same_area_families,
             renames_loras,
         )
 
@@ -144,14 +147,18 @@ class Model:
     def complete(self, chosen: G, prefix: str = "--", begun: GenerationSettings | None = None) -> G:
         """Fill in the defaults, and refuse illegal settings. Errors put `prefix` before a key.
 
-        Work that was `begun` with guidance keeps its negative prompt, or its lack of one.
+        Work that was `begun` keeps its negative prompt, or its lack of one, unless one is chosen.
         """
-        settings = _with_negative_prompt_read(chosen, self.spec, prefix).over(self.defaults)
+        chosen = _with_negative_prompt_read(chosen, self.spec, prefix)
+        settings = chosen.over(self.defaults)
         self.spec.check(settings, prefix)
+        is_guided_alike = begun and (begun.guidance == 1) == (settings.guidance == 1)
+        if begun and is_guided_alike and chosen.negative_prompt is None:
+            return settings.model_copy(update={"negative_prompt": begun.negative_prompt})
         if not (vendors := self.prompt_to_download(settings)):
             return settings
         try:
-            text = begun.negative_prompt if begun and begun.guidance != 1 else vendors.text()
+            text = vendors.text()
         except InputError as error:
             raise InputError(f"{error} {_without_negative_prompt(prefix)}") from None
         return settings.model_copy(update={"negative_prompt": text})
@@ -165,9 +172,7 @@ class Model:
         return vendors if isinstance(vendors, Published) else None
 
     def params(self, task: Task, settings: GenerationSettings) -> GenerationParams:
-        canvas = self.spec.canvas
-        if self.edition == 1 and self.spec.first_edition_canvas:
-            canvas = self.spec.first_edition_canvas
+        canvas = same_area if self.family in self.same_area_families else self.spec.canvas
         return GenerationParams.of(task, settings, self.spec.side_multiple, canvas)
 
     def usage(self, settings: GenerationSettings, frozen: FrozenLora | None = None) -> str | None:
@@ -317,9 +322,9 @@ def _required_file(model: str, name: str, revision: str | None) -> Path:
     )
 
 
-def _defaults(file: Path | None, spec: ModelSpec, edition: int) -> GenerationSettings:
+def _defaults(file: Path | None, spec: ModelSpec) -> GenerationSettings:
     defaults = spec.defaults
-    if isinstance(spec.negative_prompt, str) and edition > 1:
+    if isinstance(spec.negative_prompt, str):
         defaults = GenerationSettings(negative_prompt=spec.negative_prompt).over(defaults)
     if file:
         own = validate(GenerationSettings, read_toml(file), file)

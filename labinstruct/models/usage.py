@@ -5,14 +5,9 @@ evaluation settings), `two_experts`, `frozen_lora` (the folder of one in the exp
 `frozen_loader`. It can include the parts in `SHARED_PARTS` by name.
 """
 
-import ast
-from pathlib import Path
-
 import jinja2
 
 from labinstruct.errors import InputError
-from labinstruct.models.adapter_files import adapter_files, tensor_names
-from labinstruct.models.hub import is_folder
 from labinstruct.models.settings import GenerationSettings
 
 SHARED_PARTS = {
@@ -89,16 +84,6 @@ pipeline.scheduler = pipeline.scheduler.from_config(
 """,
 }
 
-# For runs that predate the recorded snippet: a layer that only this family's adapters had then.
-# A new family needs no entry.
-FAMILY_BY_LAYER = {
-    "blocks.0.attn1.to_q": "wan",
-    "transformer_blocks.0.attn1.to_q": "ltx",
-    "layers.0.self_attn.add_q_proj": "cosmos",
-    "transformer_blocks.0.attn.to_q": "minimax",
-    "blocks.0.attn.to_q": "lingbot",
-}
-
 
 def render_usage(
     template: str,
@@ -131,30 +116,3 @@ def render_usage(
             f"({type(error).__name__}: {error}). Correct ModelSpec.usage."
         ) from error
     return snippet.strip("\n")
-
-
-def usage_of_unrecorded_run(
-    adapter_folder: Path, model_name: str, revision: str | None, settings: GenerationSettings
-) -> str:
-    """Render the snippet of a run whose run.json has none, without torch or the base model."""
-    template = _template_of(family_of_unrecorded_run(adapter_folder))
-    commit = None if is_folder(model_name) else revision
-    two_experts = len(adapter_files(adapter_folder)) > 1
-    return render_usage(template, model_name, commit, settings, two_experts)
-
-
-def family_of_unrecorded_run(adapter_folder: Path) -> str:
-    files = adapter_files(adapter_folder)
-    tensors = tensor_names(files[0])
-    for layer, family in FAMILY_BY_LAYER.items():
-        if f"transformer.{layer}.lora_A.weight" in tensors:
-            return family
-    raise InputError(f"{files[0]} is not an adapter that `train` wrote. Copy the run again.")
-
-
-def _template_of(family: str) -> str:
-    """Read the constant USAGE from a family's source, because importing the file needs torch."""
-    source = Path(__file__).with_name("families") / f"{family}.py"
-    assignments = (s for s in ast.parse(source.read_bytes()).body if isinstance(s, ast.Assign))
-    [value] = [each.value for each in assignments if ast.unparse(each.targets[0]) == "USAGE"]
-    return str(ast.literal_eval(value))

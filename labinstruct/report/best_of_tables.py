@@ -5,16 +5,16 @@ from dataclasses import replace
 
 from labinstruct.caveats import CaveatKind, texts
 from labinstruct.eval.best_of import BestOf
-from labinstruct.eval.entries import Entry
+from labinstruct.eval.result import EvalResult
 from labinstruct.eval.summary import VIEW_TITLES, shown_summaries
 from labinstruct.report.charts import Chart
 from labinstruct.report.document import Cell, Document, Record, Table
 
 
-def curves_of(entries: Sequence[Entry]) -> list[tuple[str, BestOf]]:
+def curves_of(entries: Sequence[EvalResult]) -> list[tuple[str, BestOf]]:
     """An evaluation and its best-of row have the same curve, which is listed once."""
     curves = [(entry.name, entry.best_of) for entry in entries if entry.best_of]
-    return list({best.board.fingerprint: (name, best) for name, best in curves}.values())
+    return list({best.chosen.fingerprint: (name, best) for name, best in curves}.values())
 
 
 def with_best_of(document: Document, name: str, best: BestOf | None) -> Document:
@@ -26,7 +26,7 @@ def with_best_of(document: Document, name: str, best: BestOf | None) -> Document
         for n, views in best.by_n.items()
         for view, summary in shown_summaries(views).items()
     ]
-    caveats = texts(caveat for caveat in best.board.caveats if caveat.kind is CaveatKind.BEST_OF)
+    caveats = texts(caveat for caveat in best.chosen.caveats if caveat.kind is CaveatKind.BEST_OF)
     return replace(
         document,
         json=document.json and document.json | {"best_of": best.to_json()},
@@ -38,7 +38,7 @@ def with_best_of(document: Document, name: str, best: BestOf | None) -> Document
 
 def best_of_chart(name: str, best: BestOf) -> Chart:
     lines, bands = {}, {}
-    for view in shown_summaries(best.board.views):
+    for view in shown_summaries(best.chosen.views):
         numbers = {n: views[view].number() for n, views in best.by_n.items()}
         title = VIEW_TITLES[view]
         lines[title] = [(n, each.value) for n, each in numbers.items() if each.value is not None]
@@ -47,7 +47,7 @@ def best_of_chart(name: str, best: BestOf) -> Chart:
 
 
 def _table(name: str, best: BestOf) -> Table:
-    shown = shown_summaries(best.board.views)
+    shown = shown_summaries(best.chosen.views)
     rows: list[list[Cell]] = [
         [f"N = {n}", *(views[view].number() for view in shown)] for n, views in best.by_n.items()
     ]

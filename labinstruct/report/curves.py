@@ -7,9 +7,9 @@ from functools import cached_property
 from statistics import fmean
 
 from labinstruct.analysis.comparison import unlike_settings
-from labinstruct.analysis.pooling import pooled
 from labinstruct.errors import InputError
-from labinstruct.eval.entries import Entry, Reader
+from labinstruct.eval.reader import Reader
+from labinstruct.eval.result import EvalResult
 from labinstruct.eval.summary import VIEW_TITLES
 from labinstruct.progress import printable
 from labinstruct.report.charts import Chart
@@ -38,7 +38,7 @@ class Training:
     def has_every_step(self) -> bool:
         return all(steps and len(steps) == steps[-1]["step"] for steps in self.steps)
 
-    def rounds(self, split: str) -> dict[int, Entry]:
+    def rounds(self, split: str) -> dict[int, EvalResult]:
         """Open the rounds that every seed has evaluated."""
         runs = [each.run for each in self.runs]
         reader = self.reader if split == "test" else replace(self.reader, data=None)
@@ -49,8 +49,7 @@ class Training:
             except InputError as error:  # the rounds that the user named are intact
                 logger.warning(printable(f"The curve on {split} lacks round {round_}: {error}"))
                 continue
-            board = pooled({str(number): seed.board for number, seed in enumerate(seeds)})
-            entries[round_] = Entry(seeds[0].name, board, seeds[0].videos)
+            entries[round_] = EvalResult.pooled(seeds)
         return entries
 
     def judge_calls(self, round_: int) -> float:
@@ -78,7 +77,7 @@ class Training:
 class Curves:
     """A row that was trained has a curve. Any other row is a horizontal line."""
 
-    def __init__(self, entries: Sequence[Entry], reader: Reader) -> None:
+    def __init__(self, entries: Sequence[EvalResult], reader: Reader) -> None:
         self._entries = entries
         self._trainings: dict[str, Training] = {}
         seen = []
@@ -86,7 +85,7 @@ class Curves:
             runs = [found for seed in entry.each_seed if (found := trained_round(seed))]
             paths = {each.run.path for each in runs}
             # The rounds of a run hold the mean over its samples, and not their best.
-            is_trained = len(runs) == len(entry.each_seed) and "best_of" not in entry.board.maker
+            is_trained = len(runs) == len(entry.each_seed) and "best_of" not in entry.system
             if is_trained and paths not in seen:
                 self._trainings[entry.name] = Training(runs, reader)
                 seen.append(paths)
@@ -128,7 +127,7 @@ class Curves:
     def _chart(
         self,
         split: str,
-        rounds: dict[str, dict[int, Entry]],
+        rounds: dict[str, dict[int, EvalResult]],
         x_label: str,
         x_of: Callable[[Training, int], float],
     ) -> Chart:
@@ -151,7 +150,7 @@ class Curves:
 
     def _title(self, split: str) -> str:
         title = f"Overall on {split}"
-        levels = {task.level for entry in self._entries for task in entry.board.tasks}
+        levels = {task.level for entry in self._entries for task in entry.tasks}
         if len(levels) == 1:
             title += f", {VIEW_TITLES[levels.pop()]}"
         if any(each.record.settings_of(FINAL) for t in self._trainings.values() for each in t.runs):
@@ -159,11 +158,11 @@ class Curves:
         return title
 
 
-def _overall(entry: Entry) -> Number:
-    return entry.board.views["pooled"].number()
+def _overall(entry: EvalResult) -> Number:
+    return entry.views["pooled"].number()
 
 
-def _are_alike(entry: Entry, other: Entry) -> bool:
+def _are_alike(entry: EvalResult, other: EvalResult) -> bool:
     """A line from other tasks or settings, as of a final evaluation, would mislead."""
-    tasks = [{(task.id, task.checklist) for task in each.board.tasks} for each in (entry, other)]
+    tasks = [{(task.id, task.checklist) for task in each.tasks} for each in (entry, other)]
     return tasks[0] == tasks[1] and not unlike_settings(entry, other)

@@ -11,19 +11,18 @@ from typing import Any
 import jinja2
 import tomli_w
 
+from labinstruct import migrations
 from labinstruct.caveats import NOT_CHOSEN_BY_DEV, Caveat, texts
 from labinstruct.data.contamination import MARKS, mark, reasons_in
 from labinstruct.errors import InputError
-from labinstruct.eval.scoreboard import FORMAT
 from labinstruct.eval.summary import INTERVAL_NOTE, VIEW_TITLES, shown_views
-from labinstruct.files import check_format, read_json, read_text, staged, write_bytes, write_text
+from labinstruct.files import read_text, staged, write_bytes, write_text
 from labinstruct.models.adapter_files import WEIGHTS, adapter_files, adapter_fingerprint
 from labinstruct.models.comfyui import comfyui_files
 from labinstruct.models.frozen_lora import FrozenLora
 from labinstruct.models.hub import is_folder
 from labinstruct.models.registry import full_name
 from labinstruct.models.settings import GenerationSettings
-from labinstruct.models.usage import family_of_unrecorded_run, usage_of_unrecorded_run
 from labinstruct.plugins import without_folder
 from labinstruct.progress import printable_lines
 from labinstruct.report.document import Number
@@ -45,8 +44,6 @@ logger = logging.getLogger(__name__)
 # Cards get published, so they show no folder and no server.
 SHOWN_TABLES = ("seed", "reward", "rollout", "train")
 SHOWN_JUDGE_KEYS = ("model", "temperature", "reasoning_effort", "detail", "votes")
-# For the runs whose run.json does not record the objective's title.
-UNRECORDED_TITLES = {"grpo": "GRPO", "nft": "DiffusionNFT"}
 
 
 @dataclass(frozen=True)
@@ -79,6 +76,7 @@ def export(run: RunFolder, out: Path | None, round_: int | None = None) -> Expor
         require_scores_of(run, each, split or "dev")
     dev = dev_overalls(run)
     source = run.checkpoint(chosen)
+    record = run.record(for_card_of=source) or record
     out = out or Path("checkpoints", f"{run.path.resolve().name}-{source.name}")
     converted = _for_comfyui(source, record)
     result = Export(out, chosen, dev[chosen], dev[0], chosen == best, tuple(converted))
@@ -123,7 +121,7 @@ def _frozen_lora(record: RunRecord) -> FrozenLora | None:
 
 
 def _for_comfyui(checkpoint: Path, record: RunRecord) -> dict[str, bytes]:
-    contents = comfyui_files(checkpoint, record.family or family_of_unrecorded_run(checkpoint))
+    contents = comfyui_files(checkpoint, record.family or "")
     experts = ("-high-noise", "-low-noise") if len(contents) > 1 else ("",)
     names = (f"comfyui/labinstruct-{checkpoint.name}{expert}.safetensors" for expert in experts)
     return dict(zip(names, contents, strict=False))
@@ -170,8 +168,6 @@ def _model_card(run: RunFolder, record: RunRecord, export: Export, split: str | 
     of_videos = {key: table.get(key) for key in GenerationSettings.model_fields}
     settings = GenerationSettings.model_validate(of_videos)
     usage = record.final_usage if split == FINAL else record.usage
-    if record.family is None:
-        usage = usage_of_unrecorded_run(run.checkpoint(export.round), model, revision, settings)
     shown = _published_recipe(recipe, objective)
     if record.supervised:
         del shown["reward"]
@@ -188,7 +184,7 @@ def _model_card(run: RunFolder, record: RunRecord, export: Export, split: str | 
         model=model,
         revision=None if is_folder(model) else revision,
         family=record.family,
-        objective=record.objective or UNRECORDED_TITLES[objective],
+        objective=record.objective,
         judge=shown["judge"]["model"],
         test_judge=shown["test_judge"]["model"] if record.has_another_test_judge else None,
         terms=None if record.supervised else _weighted_terms(shown["reward"]),
@@ -234,13 +230,9 @@ def _weighted_terms(reward: dict[str, Any]) -> dict[str, float]:
 
 
 def _scores(run: RunFolder, round_: int, split: str) -> Any:
-    file = run.evaluation(round_, split) / "scores.json"
-    scores = read_json(file)
-    check_format(file, scores["format"], FORMAT)
-    return scores
+    return migrations.scores(run.evaluation(round_, split) / "scores.json")
 
 
 def _overall(scores: Any, view: str) -> Number:
-    """A scores file need not have intervals."""
-    intervals = scores.get("intervals", {}).get(view) or {}
+    intervals = scores["intervals"].get(view) or {}
     return Number((scores[view] or {}).get("overall"), intervals.get("overall"))

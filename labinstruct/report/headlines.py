@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from labinstruct.analysis.comparison import SIGNED, Comparison
-from labinstruct.eval.scoreboard import Scoreboard
+from labinstruct.eval.result import EvalResult
 from labinstruct.eval.summary import VIEW_TITLES, shown_summaries
 from labinstruct.report.document import Number
 
@@ -16,7 +16,7 @@ class Headline:
     details: Sequence[str]
 
 
-def score_headlines(board: Scoreboard) -> list[Headline]:
+def score_headlines(board: EvalResult) -> list[Headline]:
     return [
         Headline(VIEW_TITLES[view], summary.number(), [f"{summary.coverage_text} tasks judged"])
         for view, summary in shown_summaries(board.views).items()

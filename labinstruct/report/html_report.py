@@ -4,12 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from labinstruct.analysis.comparison import Comparison, can_be_paired
+from labinstruct.analysis.comparison import Comparison, can_be_paired, seeds_notes
 from labinstruct.analysis.leaderboard import leaderboard
 from labinstruct.data.task import Dimension, Level
 from labinstruct.eval.causes import CAUSE_TITLES, effect_of
-from labinstruct.eval.entries import Entry
-from labinstruct.eval.scoreboard import Scoreboard
+from labinstruct.eval.result import EvalResult
 from labinstruct.eval.summary import INTERVAL_NOTE
 from labinstruct.report.best_of_tables import best_of_chart, curves_of, with_best_of
 from labinstruct.report.charts import Chart
@@ -48,7 +47,7 @@ class Background:
 def write_report(
     page: Path,
     title: str,
-    entries: Sequence[Entry],
+    entries: Sequence[EvalResult],
     charts: Sequence[Chart] = (),
     published: bool = False,
     *,
@@ -62,7 +61,7 @@ def write_report(
     origin = PageOrigin(
         kind=kind or _kind(page, entries),
         results=names,
-        fingerprints=tuple(entry.board.fingerprint for entry in entries),
+        fingerprints=tuple(entry.fingerprint for entry in entries),
         level=chosen,
     )
     refuse_other_page(page, origin)  # before any video is copied
@@ -78,11 +77,11 @@ def write_report(
     if pair:
         headlines, example = difference_headlines(pair), median_card(cards, pair.differences)
     elif len(entries) == 1:
-        board = entries[0].board
+        board = entries[0]
         headlines, example = score_headlines(board), median_card(cards, board.judged)
 
     # These are no caveats, and have their own places on the page.
-    elsewhere = [*judge_notes(entry.board for entry in entries), INTERVAL_NOTE]
+    elsewhere = [*judge_notes(entry for entry in entries), INTERVAL_NOTE]
     notes = dict.fromkeys([*document.notes, *background.notes])
     write_page(
         page,
@@ -108,16 +107,16 @@ def write_report(
     videos.remove_unused()
 
 
-def _kind(page: Path, entries: Sequence[Entry]) -> PageKind:
+def _kind(page: Path, entries: Sequence[EvalResult]) -> PageKind:
     folders = [entry.videos and entry.videos.parent.resolve() for entry in entries]
     if folders == [page.parent.resolve()] and kind_of_folder(page.parent) is PageKind.EVALUATION:
         return PageKind.EVALUATION
     return PageKind.REPORT
 
 
-def _facts(entries: Sequence[Entry]) -> dict[str, str]:
+def _facts(entries: Sequence[EvalResult]) -> dict[str, str]:
     """State a fact once if all the results share it, and otherwise once for each result."""
-    by_name = {entry.name: _origin_of(entry.board) for entry in entries}
+    by_name = {entry.name: _origin_of(entry) for entry in entries}
     facts = {}
     for label, first in by_name[entries[0].name].items():
         if all(own[label] == first for own in by_name.values()):
@@ -127,20 +126,20 @@ def _facts(entries: Sequence[Entry]) -> dict[str, str]:
     return {label: text for label, text in facts.items() if text}
 
 
-def _origin_of(board: Scoreboard) -> dict[str, str]:
-    maker = board.maker
+def _origin_of(board: EvalResult) -> dict[str, str]:
+    system = board.system
     return {
-        "Model": maker.get("model", ""),
-        "Adapter": f"fingerprint {maker['adapter']}" if "adapter" in maker else "",
-        "Settings": ", ".join(f"{key} {maker[key]}" for key in SHOWN_SETTINGS if key in maker),
+        "Model": system.get("model", ""),
+        "Adapter": f"fingerprint {system['adapter']}" if "adapter" in system else "",
+        "Settings": ", ".join(f"{key} {system[key]}" for key in SHOWN_SETTINGS if key in system),
         "Judge": "; ".join(map(str, board.judges)),
     }
 
 
-def _document(entries: Sequence[Entry], pair: Comparison | None, published: bool) -> Document:
-    boards = {entry.name: entry.board for entry in entries}
+def _document(entries: Sequence[EvalResult], pair: Comparison | None, published: bool) -> Document:
+    boards = {entry.name: entry for entry in entries}
     contaminated = any(board.is_contaminated for board in boards.values())
-    notes: Sequence[str] = pair.notes if pair else notes_on(list(boards.values()))
+    notes: Sequence[str] = pair.notes if pair else [*notes_on(entries), *seeds_notes(entries)]
     tables, scope = [], ""
     if pair:
         # Tables that stand side by side must cover the same videos.

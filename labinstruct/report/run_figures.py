@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from labinstruct.analysis.leaderboard import difference_notes, label_of, scope_of
+from labinstruct.analysis.leaderboard import label_of, ranking_notes, scope_of
 from labinstruct.data.task import Task
-from labinstruct.eval.entries import Entry, Reader
+from labinstruct.eval.reader import Reader
+from labinstruct.eval.result import EvalResult
 from labinstruct.progress import printable
 from labinstruct.report.charts import Chart
 from labinstruct.report.run_report import before_and_after
@@ -21,19 +22,23 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Figures:
-    entries: Sequence[Entry]
+    entries: Sequence[EvalResult]
     charts: Sequence[Chart]
     blocks: Sequence[tuple[Task, Sequence[Strip]]]
 
     @classmethod
     def of(
-        cls, entries: Sequence[Entry], charts: Sequence[Chart], tasks: Sequence[str], reader: Reader
+        cls,
+        entries: Sequence[EvalResult],
+        charts: Sequence[Chart],
+        tasks: Sequence[str],
+        reader: Reader,
     ) -> Self:
         """Read all that the figures show, so that a wrong task is refused before any writing."""
         shown = list(entries)
         if len(entries) == 1 and (found := trained_round(entries[0])):
             shown.insert(0, before_and_after(found.run, reader, found.round)[0])
-        known = [task.id for task in shown[0].board.tasks]
+        known = [task.id for task in shown[0].tasks]
         ids = [find_task(known, name, "--tasks", shown[0].name) for name in tasks]
         return cls(shown, charts, strips_of(shown, [*dict.fromkeys(ids)] or median_tasks(shown)))
 
@@ -42,9 +47,9 @@ class Figures:
         # It loads matplotlib, which is slow.
         from labinstruct.report.figures import write_curves, write_strips
 
-        for note in difference_notes(self.entries):
+        for note in ranking_notes(self.entries):
             logger.warning(printable(note))
-        scopes = {scope_of(entry.board) for entry in self.entries}
+        scopes = {scope_of(entry) for entry in self.entries}
         mark = scopes.pop() if len(scopes) == 1 else ""
         labels = {entry.name: label_of(entry, with_scope=not mark) for entry in self.entries}
         files = []

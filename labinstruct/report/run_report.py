@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from labinstruct.caveats import Caveat, CaveatKind, texts
-from labinstruct.eval.entries import Entry, Reader
+from labinstruct.eval.reader import Reader
+from labinstruct.eval.result import EvalResult
 from labinstruct.eval.summary import VIEW_TITLES, VIEWS, shown_views
 from labinstruct.report.charts import Chart
 from labinstruct.report.document import Table
@@ -38,7 +39,7 @@ SAME_JUDGE = (
 )
 
 
-def before_and_after(run: RunFolder, reader: Reader, after: int) -> list[Entry]:
+def before_and_after(run: RunFolder, reader: Reader, after: int) -> list[EvalResult]:
     """Open round 0 and the round `after`: their final evaluations, if both have one."""
     record = run.record()
     start = "Starting adapter" if record and record.recipe.lora.init else "Base model"
@@ -77,7 +78,7 @@ def write_run_report(run: RunFolder, page: Path, reader: Reader, published: bool
     )
 
 
-def background_of(entries: Sequence[Entry]) -> Background:
+def background_of(entries: Sequence[EvalResult]) -> Background:
     """Describe the training of each entry that is a trained round of a run."""
     recipes, rewarded, experiments = {}, [], {}
     for entry in entries:
@@ -119,7 +120,7 @@ def _recipe_summary(record: RunRecord, has_rollouts: bool) -> str:
     recipe = record.recipe.model_dump()
     train, rollout = recipe["train"], recipe["rollout"]
     summary = (
-        f"{record.objective or train['objective'].upper()}, LoRA rank {record.recipe.lora.rank}, "
+        f"{record.objective}, LoRA rank {record.recipe.lora.rank}, "
         f"learning rate {train['learning_rate']:g}, {train['steps_per_round']} steps a round"
     )
     if has_rollouts:

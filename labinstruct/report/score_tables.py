@@ -1,14 +1,12 @@
 """The documents that `score` and `explain` print, and the tables that other documents share."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import astuple
 
-from labinstruct.analysis.pooling import seeds_notes
 from labinstruct.eval.causes import CAUSE_TITLES, causes_of, effect_of
 from labinstruct.eval.intervals import MIN_CLUSTERS
+from labinstruct.eval.result import EvalResult
 from labinstruct.eval.samples import Sample
-from labinstruct.eval.scoreboard import Scoreboard
 from labinstruct.eval.summary import (
     INTERVAL_NOTE,
     METRIC_TITLES,
@@ -21,7 +19,7 @@ from labinstruct.reward.scoring import missed
 from labinstruct.reward.verdicts import Answer
 
 
-def scores_document(board: Scoreboard, title: str) -> Document:
+def scores_document(board: EvalResult, title: str) -> Document:
     groups = {"level": shown_summaries(board.views), **board.breakdowns}
     records: list[Record] = [
         {"by": kind, "group": name} | summary.to_record()
@@ -34,7 +32,7 @@ def scores_document(board: Scoreboard, title: str) -> Document:
     )
 
 
-def explanation_document(board: Scoreboard, every_miss: bool) -> Document:
+def explanation_document(board: EvalResult, every_miss: bool) -> Document:
     """List missed items: all with `every_miss`, else only critical or gate-closing ones."""
     samples = board.samples
     videos = {sample.name: _explained(sample) for sample in samples}
@@ -75,7 +73,7 @@ def metrics_table(title: str, views: Mapping[str, Summary], style: str = ".1f") 
     return Table(title, ["", *(VIEW_TITLES[view] for view in views)], rows)
 
 
-def breakdown_tables(boards: Mapping[str, Scoreboard]) -> list[Table]:
+def breakdown_tables(boards: Mapping[str, EvalResult]) -> list[Table]:
     """Show Overall by discipline and by domain. A table of only one group is left out."""
     tables = []
     for kind in ("discipline", "domain"):
@@ -91,7 +89,7 @@ def breakdown_tables(boards: Mapping[str, Scoreboard]) -> list[Table]:
     return tables
 
 
-def causes_table(boards: Mapping[str, Scoreboard]) -> Table:
+def causes_table(boards: Mapping[str, EvalResult]) -> Table:
     columns = [board.causes for board in boards.values()]
     rows: list[list[Cell]] = [
         [title, *(Number(causes.videos[cause], style=".0f") for causes in columns)]
@@ -103,29 +101,18 @@ def causes_table(boards: Mapping[str, Scoreboard]) -> Table:
     return Table("Videos by cause (a video can have several)", ["", *boards], rows)
 
 
-def items_table(board: Scoreboard, title: str = "Items by dimension") -> Table:
+def items_table(board: EvalResult, title: str = "Items by dimension") -> Table:
     rows = [[name, *map(str, astuple(counts))] for name, counts in board.causes.dimensions.items()]
     return Table(title, ["", "Items", "No", "Unjudgeable", "Critical", "Critical missed"], rows)
 
 
-def notes_on(boards: Sequence[Scoreboard]) -> list[str]:
+def notes_on(boards: Sequence[EvalResult]) -> list[str]:
     notes = dict.fromkeys(note for board in boards for note in board.notes)
     summaries = (summary for board in boards for summary in board.views.values())
-    notes |= dict.fromkeys(seeds_notes(boards))
-    return [*instruction_notes(boards), *notes, *judge_notes(boards), interval_note(summaries)]
+    return [*notes, *judge_notes(boards), interval_note(summaries)]
 
 
-def instruction_notes(boards: Iterable[Scoreboard]) -> list[str]:
-    given = {pair for board in boards for pair in board.instructions.items()}
-    if unlike := sum(count > 1 for count in Counter(task for task, _ in given).values()):
-        return [
-            "The models were given different instructions, which may cause a difference in the "
-            f"scores. Tasks affected: {unlike}."
-        ]
-    return []
-
-
-def judge_notes(boards: Iterable[Scoreboard]) -> list[str]:
+def judge_notes(boards: Iterable[EvalResult]) -> list[str]:
     return [*dict.fromkeys(f"Judge: {judge}." for board in boards for judge in board.judges)]
 
 

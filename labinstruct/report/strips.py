@@ -9,9 +9,8 @@ from PIL import Image
 
 from labinstruct.data.task import Level, Task
 from labinstruct.errors import InputError
-from labinstruct.eval.entries import Entry
-from labinstruct.eval.judging import find_video
-from labinstruct.eval.samples import Sample, sample_folder
+from labinstruct.eval.result import EvalResult
+from labinstruct.eval.samples import Sample, find_video, sample_folder
 from labinstruct.video.decoding import VideoError
 from labinstruct.video.sampling import sample as sample_frames
 
@@ -30,7 +29,7 @@ class Strip:
     """Each frame's time in seconds."""
 
 
-def strips_of(entries: Sequence[Entry], ids: Sequence[str]) -> list[tuple[Task, list[Strip]]]:
+def strips_of(entries: Sequence[EvalResult], ids: Sequence[str]) -> list[tuple[Task, list[Strip]]]:
     """Return a strip of each entry for each task."""
     if len(ids) > MAX_TASKS:
         raise InputError(f"--tasks names {len(ids)} tasks. A figure holds at most {MAX_TASKS}.")
@@ -45,7 +44,7 @@ def strips_of(entries: Sequence[Entry], ids: Sequence[str]) -> list[tuple[Task, 
     return blocks
 
 
-def median_tasks(entries: Sequence[Entry]) -> list[str]:
+def median_tasks(entries: Sequence[EvalResult]) -> list[str]:
     """Return each level's task with the median gain of the last entry over the first.
 
     The task with the largest gain would flatter the model. Many tasks tie at a gain of 0, both
@@ -56,7 +55,7 @@ def median_tasks(entries: Sequence[Entry]) -> list[str]:
         for entry in entries
     ]
     gains = {}
-    for task in entries[0].board.tasks:
+    for task in entries[0].tasks:
         if all(task.id in each for each in overalls):
             before = overalls[0][task.id] if len(entries) > 1 else 0
             gains[task] = overalls[-1][task.id] - before
@@ -70,12 +69,12 @@ def median_tasks(entries: Sequence[Entry]) -> list[str]:
     return chosen
 
 
-def _shown_samples(entry: Entry) -> dict[str, Sample]:
+def _shown_samples(entry: EvalResult) -> dict[str, Sample]:
     """The first sample of each task, in the first seed."""
-    return {sample.task.id: sample for sample in reversed(entry.each_seed[0].board.samples)}
+    return {sample.task.id: sample for sample in reversed(entry.each_seed[0].samples)}
 
 
-def _strip(entry: Entry, sample: Sample) -> Strip:
+def _strip(entry: EvalResult, sample: Sample) -> Strip:
     if not entry.videos:
         raise InputError(f"{entry.name} has no videos for the figure. Give them with --videos.")
     try:

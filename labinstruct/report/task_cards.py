@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 
 from labinstruct.data.task import Task
 from labinstruct.eval.causes import CAUSE_TITLES, causes_of
-from labinstruct.eval.entries import Entry
-from labinstruct.eval.judging import find_video
-from labinstruct.eval.samples import Metrics, Sample, sample_folder
+from labinstruct.eval.result import EvalResult
+from labinstruct.eval.samples import Metrics, Sample, find_video, sample_folder
 from labinstruct.report.page_videos import PageVideos
 from labinstruct.reward.scoring import missed
 
@@ -66,7 +65,7 @@ class TaskCard:
         return models
 
 
-def task_cards(entries: Sequence[Entry], videos: PageVideos) -> list[TaskCard]:
+def task_cards(entries: Sequence[EvalResult], videos: PageVideos) -> list[TaskCard]:
     """Tasks that have the same id but different checklists get separate cards.
 
     An entry of several seeds shows the videos of the first.
@@ -74,7 +73,7 @@ def task_cards(entries: Sequence[Entry], videos: PageVideos) -> list[TaskCard]:
     cards: dict[object, TaskCard] = {}
     uses: Counter[str] = Counter()
     for entry in entries:
-        for sample in entry.each_seed[0].board.samples:
+        for sample in entry.each_seed[0].samples:
             task = sample.task
             if (key := (task.id, task.checklist)) not in cards:
                 uses[task.id] += 1
@@ -95,7 +94,7 @@ def median_card(cards: Sequence[TaskCard], metrics: Mapping[str, Metrics]) -> Ta
     return playable[(len(playable) - 1) // 2] if playable else None
 
 
-def _link(entry: Entry, sample: Sample, videos: PageVideos) -> str | None:
+def _link(entry: EvalResult, sample: Sample, videos: PageVideos) -> str | None:
     if not entry.videos:
         return None
     video = find_video(sample_folder(entry.videos, sample.number), sample.task)

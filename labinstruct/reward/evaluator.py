@@ -87,6 +87,9 @@ class Evaluator:
         try:
             frames = sample(video)
             if file and (earlier := file.answers_of(self.identity, frames)):
+                if origin:
+                    with self.meter.saving(file.path):
+                        file.tie_to(self.identity, origin)
                 return earlier
             keys = cache_keys(self.identity, task, frames, self.identity.votes)
             # Saving is done within the slot, so that no request follows a failed write.

@@ -1,26 +1,26 @@
 """Verdict files: the official `qa_results` format, plus the judge and the video's origin."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from labinstruct import migrations
 from labinstruct.data.task import Task
 from labinstruct.errors import InputError
-from labinstruct.files import digest, read_json, write_json, write_text
-from labinstruct.origin import VideoOrigin
+from labinstruct.files import digest, write_json, write_text
+from labinstruct.origin import VideoFile, VideoOrigin
 from labinstruct.reward.judges import Identity
 from labinstruct.reward.verdicts import Answer, Failure, JudgeError, Reply
-from labinstruct.schema import fold, read_record
+from labinstruct.schema import fold, validate
 from labinstruct.video.decoding import VideoError
 from labinstruct.video.sampling import JUDGE_FPS, Frames, Video, sample
 
-FORMAT = 1
 REPLACED = "the video was replaced after it was judged"
 
 
 class Stored(Reply):
-    format: int = FORMAT
     task_id: str | None = None
     judge_model: str | None = None
     judge_fps: float | None = None
@@ -38,6 +38,11 @@ class Stored(Reply):
         options = {} if rate == JUDGE_FPS else {"fps": rate}
         model, is_official = self.judge_model or "unknown", self.judge_model is not None
         return self.judge or Identity(model=model, options=options, papers_prompt=is_official)
+
+    @property
+    def checklist(self) -> list[tuple[str | None, ...]]:
+        """The items as the judge was given them."""
+        return [(r.qa_id, r.dimension, r.importance, r.question) for r in self.qa_results]
 
     def answers_to(self, task: Task) -> list[Answer] | Failure:
         try:
@@ -77,7 +82,7 @@ class VerdictFile:
     def read(self) -> Stored | None:
         if not self.path.exists():
             return None
-        stored = read_record(Stored, self.path, FORMAT)
+        stored = validate(Stored, migrations.verdicts(self.path), self.path)
         if stored.task_id and fold(stored.task_id) != fold(self.task.id):
             raise InputError(
                 f"{self.path}: task_id is {stored.task_id!r}, but the file is named for "
@@ -100,9 +105,8 @@ class VerdictFile:
         return Failure.of(reason)
 
     def origin_of(self, video: Video) -> VideoOrigin | None:
-        if isinstance(video, Path) and video.is_file():
-            return VideoOrigin.of(video, self.path.parent)
-        return None
+        found = VideoFile.read(video) if isinstance(video, Path) else None
+        return VideoOrigin.of(found, self.path.parent) if found else None
 
     def write(
         self,
@@ -112,7 +116,7 @@ class VerdictFile:
         origin: VideoOrigin | None = None,
     ) -> None:
         document = {
-            "format": FORMAT,
+            "format": migrations.VERDICTS_FORMAT,
             "task_id": self.task.id,
             "task_level": self.task.level,
             "qa_results": results_of(answers),
@@ -128,24 +132,22 @@ class VerdictFile:
         write_json(self.path, document)
         self._failure_file.unlink(missing_ok=True)
 
-    def tie_to(self, video: Path) -> None:
-        """Record this video as the verdicts' own if they are about it, and else set them aside."""
-        stored, origin = self.read(), self.origin_of(video)
-        if not stored or not origin or stored.video_origin == origin:
-            return
-        if self._is_about(stored, origin, video):
-            tied = {"video_origin": origin.model_dump(mode="json")}
-            write_json(self.path, read_json(self.path) | tied)
-        else:
-            self.write_failure(Failure.of(REPLACED))
+    def tie_to(self, judge: Identity, origin: VideoOrigin) -> None:
+        """Record the video of verdicts that are known to be this judge's on its frames."""
+        stored = migrations.verdicts(self.path)
+        tied = stored | {
+            "judge": judge.model_dump(),
+            "video_origin": origin.model_dump(mode="json"),
+        }
+        if tied != stored:
+            write_json(self.path, tied)
 
-    def _is_about(self, stored: Stored, origin: VideoOrigin, video: Path) -> bool:
-        if stored.video_origin and stored.video_origin.fingerprint == origin.fingerprint:
-            return True
-        try:
-            return stored.fingerprint == fingerprint(self.task, sample(video))
-        except VideoError:
-            return False
+    def set_aside_unless_about(self, video: Path) -> None:
+        stored = self.read()
+        with suppress(VideoError):
+            if stored and stored.fingerprint == fingerprint(self.task, sample(video)):
+                return
+        self.write_failure(Failure.of(REPLACED))
 
     def write_failure(self, failure: Failure) -> None:
         self._move_to_superseded()

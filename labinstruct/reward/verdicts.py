@@ -70,13 +70,15 @@ class Result(Record):
     confidence: float | None = None
     rationale: str | None = None
     question: str | None = None
+    dimension: str | None = None
+    importance: str | None = None
 
     @field_validator("verdict", mode="before")
     @classmethod
     def _accept_the_official_pages_spelling(cls, word: Any) -> Any:
         return Verdict.UNJUDGEABLE if fold(str(word)) == "unjudgable" else word
 
-    @field_validator("confidence", "rationale", "question", mode="wrap")
+    @field_validator("confidence", "rationale", "question", "dimension", "importance", mode="wrap")
     @classmethod
     def _ignore_invalid_remarks(cls, value: Any, parse: ValidatorFunctionWrapHandler) -> Any:
         try:

@@ -2,32 +2,31 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import ConfigDict, Field
 
+from labinstruct import migrations
 from labinstruct.caveats import CHOSEN_BY_TEST, Caveat, CaveatKind
 from labinstruct.data.contamination import caveats_of
 from labinstruct.data.folder import load_tasks
 from labinstruct.data.task import Task
 from labinstruct.errors import InputError
-from labinstruct.eval.evaluation import SCORES, saved_maker, saved_scores
+from labinstruct.eval.evaluation import SCORES, SavedScores
 from labinstruct.eval.evaluation import SECOND_JUDGE as SECOND_JUDGE
+from labinstruct.eval.rules import REUSE_VIDEO
+from labinstruct.eval.spec import EvalSpec
 from labinstruct.files import read_text
-from labinstruct.models.adapter_files import adapter_fingerprint
+from labinstruct.models.adapter_files import adapter_files, adapter_fingerprint
 from labinstruct.models.base import ResumeInfo
 from labinstruct.models.registry import full_name
-from labinstruct.origin import differences
-from labinstruct.reward.judges.prompt_file import BUILT_IN
 from labinstruct.runs.metrics_file import MetricsFile
-from labinstruct.schema import Record, read_record
+from labinstruct.schema import Record, validate
 
-FORMAT = 1
-WEIGHTS = "the weights in model.path"
-INITIAL_ADAPTER = "the adapter in lora.init"
-FROZEN_LORA = "the adapter in model.frozen_lora"
+WEIGHTS, INITIAL_ADAPTER, FROZEN_LORA = "model.path", "lora.init", "model.frozen_lora"
 HELD_OUT = ("dev", "test")
 FINAL = "final"
 """The split that holds test at the settings of [final_eval]."""
@@ -66,46 +65,27 @@ class StoredRecipe(StoredTable):
     data: StoredData
     lora: StoredLora
 
-    @model_validator(mode="before")
-    @classmethod
-    def _state_what_a_run_without_these_keys_did(cls, stored: Any) -> Any:
-        if not isinstance(stored, dict):
-            return stored
-        stated = {}
-        for name in JUDGES:
-            if (judge := stored.get(name)) and "response_format" not in judge:
-                is_api = bool(judge.get("base_url"))
-                asks_for_json = is_api and not judge.get("no_json_request")
-                stated[name] = judge | {
-                    "prompt_file": judge.get("prompt_file") or (BUILT_IN if is_api else None),
-                    "response_format": "json_object" if asks_for_json else None,
-                }
-        return stored | stated
-
 
 class RunRecord(Record):
     """The content of run.json."""
 
-    format: int = FORMAT
+    format: int = migrations.RUN_FORMAT
     id: str
     recipe: StoredRecipe
     inputs: dict[str, str]
-    """Fingerprints of what the recipe only names: tasks, weights, the judge's prompt and code."""
-    guarded: bool = False
-    """Whether its tasks were checked for leaks before it began."""
-    guard_edition: int = 1
-    """The edition of that check, which it keeps when it resumes."""
-    defaults: int = 1
-    """The edition of the model's default settings that it began with."""
-    renames_loras: bool = False
+    """Fingerprints of what the recipe only names, by its key: tasks, weights, prompts and code."""
+    dev_tasks: list[str] | None = None
+    """The ids of the tasks that were taken out of data.train, if the recipe has no data.dev."""
+    same_area_families: tuple[str, ...] = ()
+    """The families whose videos have the area of 480p in this run, whatever their own size is."""
+    renames_loras: bool
     """Whether its Wan LoRAs are applied by our own table of names, with all their tensors."""
     reward_code: dict[str, str] = Field(default_factory=dict)
     """The fingerprint of each reward term that is the user's own function, by name."""
-    # The model card needs these three. The first runs of format 1 did not record them.
     family: str | None = None
     usage: str | None = None
     """The Python snippet that loads the adapter, if the family has one."""
-    objective: str | None = None
+    objective: str
     """The objective's title."""
     supervised: bool = False
     """Whether the objective learns from reference clips, and not from a reward."""
@@ -124,13 +104,14 @@ class RunRecord(Record):
 
     @property
     def dev_is_test(self) -> bool:
-        dev, test = (self.inputs.get(f"the tasks in data.{split}") for split in HELD_OUT)
+        dev, test = (self.inputs.get(f"data.{split}") for split in HELD_OUT)
         return dev is not None and dev == test
 
     @property
     def resume_info(self) -> ResumeInfo:
         model = full_name(self.recipe.model.path)
-        return ResumeInfo(model, self.inputs.get(WEIGHTS), self.defaults, self.renames_loras)
+        revision = self.inputs.get(WEIGHTS)
+        return ResumeInfo(model, revision, self.same_area_families, self.renames_loras)
 
 
 @dataclass(frozen=True)
@@ -191,7 +172,7 @@ class RunFolder:
         """Return the caveats on a round that its evaluation does not hold itself."""
         caveats, record = caveats_of(self.path), self.record()
         if record and record.dev_is_test and CHOSEN_BY_TEST not in caveats:
-            caveats.append(CHOSEN_BY_TEST)  # an older run has no mark
+            caveats.append(CHOSEN_BY_TEST)
         return caveats + [Caveat(kind=CaveatKind.ALARM, text=text) for text in self.alarms(round_)]
 
     def has_scores(self, round_: int, split: str) -> bool:
@@ -211,9 +192,11 @@ class RunFolder:
     def rollouts(self, round_: int, step: int) -> Path:
         return self.path / "rollouts" / f"round-{round_:04}" / f"step-{step:05}"
 
-    def record(self) -> RunRecord | None:
-        file = self.record_file
-        return read_record(RunRecord, file, FORMAT) if file.exists() else None
+    def record(self, for_card_of: Path | None = None) -> RunRecord | None:
+        """The model card of a checkpoint needs the record's `family` and `usage`."""
+        if not (file := self.record_file).exists():
+            return None
+        return validate(RunRecord, migrations.run_record(file, for_card_of), file)
 
 
 def is_tested(round_: int, rounds: int, test_every: int) -> bool:
@@ -254,34 +237,36 @@ def require_scores_of(run: RunFolder, round_: int, split: str = "dev") -> None:
         "adapter": record.inputs.get(INITIAL_ADAPTER),
     }
     if round_:
-        expected["adapter"] = adapter_fingerprint(run.checkpoint(round_))
-    for each in SCORED_SPLITS:
+        files = [file.stat() for file in adapter_files(run.checkpoint(round_))]
+        state = tuple((each.st_ino, each.st_size, each.st_ctime_ns) for each in files)
+        expected["adapter"] = _fingerprint(run.checkpoint(round_), state)
+    for each in filter(partial(run.has_scores, round_), SCORED_SPLITS):
         folder = run.evaluation(round_, each)
-        if not run.has_scores(round_, each) or not (maker := saved_maker(folder)):
+        if not (system := SavedScores.of(folder).origin):
             continue
-        if changed := differences(maker, expected):
-            raise InputError(
-                f"The scores in {folder} are not those of round {round_}'s weights: they were "
-                f"made with {changed}. Remove {folder if each == FINAL else folder.parent}. {again}"
-            )
         settings = record.settings_of(FINAL) if each == FINAL else {}
-        known = {
-            key: value for key, value in settings.items() if key in maker and value is not None
-        }
-        if changed := differences(maker, known):
-            raise InputError(
-                f"The scores in {folder} are not those of [final_eval]: they were made with "
-                f"{changed}. Remove {folder}. {again}"
-            )
+        known = {key: v for key, v in settings.items() if key in system and v is not None}
+        REUSE_VIDEO.require(
+            f"The evaluation in {folder} is not that of round {round_}. It",
+            EvalSpec(system),
+            EvalSpec(system | expected | known),
+            f"Remove {folder if each == FINAL else folder.parent}. {again}",
+        )
+
+
+@lru_cache(maxsize=1024)
+def _fingerprint(checkpoint: Path, state_of_files: object) -> str:
+    """A command opens a round many times, and an adapter can have a gigabyte."""
+    return adapter_fingerprint(checkpoint)
 
 
 def dev_overalls(run: RunFolder) -> dict[int, float]:
     """Average over the tasks that were judged in every round, so no round wins by a failure."""
-    tasks = {n: saved_scores(run.evaluation(n, "dev")).tasks for n in evaluated_rounds(run)}
+    tasks = {n: SavedScores.of(run.evaluation(n, "dev")).overalls for n in evaluated_rounds(run)}
     common = set.intersection(*map(set, tasks.values())) if tasks else set()
     if tasks and not common:
         raise InputError(f"No dev task of {run.path} was judged in every round. Run train again.")
-    return {n: fmean(scores[task]["overall"] for task in common) for n, scores in tasks.items()}
+    return {n: fmean(scores[task] for task in common) for n, scores in tasks.items()}
 
 
 def best_round(run: RunFolder) -> int | None:

@@ -57,7 +57,5 @@ def experiment_of(record: RunRecord) -> dict[str, Any]:
     }
     weights = (f"{term['function'].rpartition(':')[2]}={term['weight']:g}" for term in terms)
     values["reward.terms"] = ", ".join(sorted(weights)) or None
-    code = {
-        f"the code of the reward term {name}": each for name, each in record.reward_code.items()
-    }
-    return values | record.inputs | code
+    values |= {f"the content of {key}": each for key, each in record.inputs.items()}
+    return values | {f"the code of the reward term {k}": v for k, v in record.reward_code.items()}

@@ -9,8 +9,8 @@ from typing import Self
 
 from labinstruct.caveats import Caveat
 from labinstruct.errors import InputError
-from labinstruct.eval.entries import BEST_OF, Entry, Reader
-from labinstruct.eval.evaluation import MANIFEST
+from labinstruct.eval.reader import BEST_OF, Reader, as_best_of
+from labinstruct.eval.result import EvalResult
 from labinstruct.runs.folder import (
     FINAL,
     RunFolder,
@@ -53,11 +53,11 @@ class RoundReference:
             raise InputError(f"{run.path} has no evaluated round {choice}. Use 0 to {rounds[-1]}.")
         return int(choice)
 
-    def open(self, reader: Reader, beside: Sequence[str]) -> Entry:
+    def open(self, reader: Reader, beside: Sequence[str]) -> EvalResult:
         entry = open_round(self.run, self.round(), reader, self.split or self._shared_split(beside))
         if self.choice:
             return entry
-        return replace(entry, board=entry.board.with_caveats(stand_in_caveats(self.run)))
+        return entry.with_caveats(stand_in_caveats(self.run))
 
     def _shared_split(self, beside: Sequence[str]) -> str:
         """The rounds of one run that a command shows together have the same settings."""
@@ -68,11 +68,11 @@ class RoundReference:
         return reported_split(self.run, [each.round() for each in same_run])
 
 
-def open_results(reference: str, reader: Reader, beside: Sequence[str] = ()) -> list[Entry]:
+def open_results(reference: str, reader: Reader, beside: Sequence[str] = ()) -> list[EvalResult]:
     """`beside` names the results that are shown with it."""
     whole, beside = _without_best_of(reference), list(map(_without_best_of, beside))
     if whole != reference:
-        return [entry.as_best_of() for entry in open_results(whole, reader, beside)]
+        return [as_best_of(entry) for entry in open_results(whole, reader, beside)]
     if round_ := RoundReference.parse(reference):
         return [round_.open(reader, beside)]
     path, choice = _path_and_choice(reference)
@@ -82,11 +82,11 @@ def open_results(reference: str, reader: Reader, beside: Sequence[str] = ()) -> 
     return chosen
 
 
-def open_one(reference: str, reader: Reader) -> Entry:
+def open_one(reference: str, reader: Reader) -> EvalResult:
     return only_entry(reference, open_results(reference, reader))
 
 
-def only_entry(reference: str, entries: Sequence[Entry]) -> Entry:
+def only_entry(reference: str, entries: Sequence[EvalResult]) -> EvalResult:
     first, *others = entries
     if others:
         raise InputError(
@@ -96,16 +96,16 @@ def only_entry(reference: str, entries: Sequence[Entry]) -> Entry:
     return first
 
 
-def open_each(references: Sequence[str], reader: Reader) -> dict[str, list[Entry]]:
+def open_each(references: Sequence[str], reader: Reader) -> dict[str, list[EvalResult]]:
     """Open results that are shown together, so that no two entries have the same name."""
-    opened: dict[str, list[Entry]] = {reference: [] for reference in references}
+    opened: dict[str, list[EvalResult]] = {reference: [] for reference in references}
     named = [(r, entry) for r in opened for entry in open_results(r, reader, list(opened))]
     for (reference, _), entry in zip(named, _told_apart(named), strict=True):
         opened[reference].append(entry)
     return opened
 
 
-def open_all(references: Sequence[str], reader: Reader) -> list[Entry]:
+def open_all(references: Sequence[str], reader: Reader) -> list[EvalResult]:
     return [entry for entries in open_each(references, reader).values() for entry in entries]
 
 
@@ -116,7 +116,7 @@ class TrainedRound:
     round: int
 
 
-def trained_round(entry: Entry) -> TrainedRound | None:
+def trained_round(entry: EvalResult) -> TrainedRound | None:
     """Return the round of a run whose videos an entry has, unless that is round 0."""
     within = entry.videos and WITHIN_A_RUN.fullmatch(entry.videos.resolve().parent.as_posix())
     if within and int(within[2]) and (record := (run := RunFolder(Path(within[1]))).record()):
@@ -124,18 +124,15 @@ def trained_round(entry: Entry) -> TrainedRound | None:
     return None
 
 
-def open_round(run: RunFolder, round_: int, reader: Reader, split: str = "test") -> Entry:
+def open_round(run: RunFolder, round_: int, reader: Reader, split: str = "test") -> EvalResult:
     require_scores_of(run, round_, split)
     folder, record = run.evaluation(round_, split), run.record()
-    if record and not reader.data and not (folder / MANIFEST).exists():
-        data = getattr(record.recipe.data, "test" if split == FINAL else split)
-        reader = replace(reader, data=Path(data))
     name = f"{run.path.resolve().name}:{round_}"
     if split == "dev":
         name += " on dev"
     entry = reader.evaluation(folder, name)
     caveats = run.caveats(round_) + (settings_caveats(record, split) if record else [])
-    return replace(entry, board=entry.board.with_caveats(caveats))
+    return entry.with_caveats(caveats)
 
 
 def reported_round(run: RunFolder) -> int:
@@ -189,7 +186,7 @@ def _without_best_of(reference: str) -> str:
     return reference.rpartition(":")[0] if fold(choice) == fold(BEST_OF) else reference
 
 
-def _told_apart(named: Sequence[tuple[str, Entry]]) -> list[Entry]:
+def _told_apart(named: Sequence[tuple[str, EvalResult]]) -> list[EvalResult]:
     """Add the path to the name of each entry whose name is not unique."""
     uses = Counter(entry.name for _, entry in named)
     entries = [
@@ -205,5 +202,5 @@ def _told_apart(named: Sequence[tuple[str, Entry]]) -> list[Entry]:
     return entries
 
 
-def _names(entries: Sequence[Entry]) -> str:
+def _names(entries: Sequence[EvalResult]) -> str:
     return ", ".join(entry.name for entry in entries)

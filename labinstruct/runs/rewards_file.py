@@ -53,6 +53,6 @@ def write_rewards(step_folder: Path, groups: list[StoredGroup]) -> None:
 
 
 def read_rewards(step_folder: Path) -> list[StoredGroup]:
-    """Return the groups by slot. An unfinished step has none, and nor does an older run."""
+    """Return the groups by slot. A step that has not recorded them has none."""
     file = step_folder / REWARDS
     return read_record(StoredStep, file, FORMAT).groups if file.exists() else []

@@ -9,21 +9,21 @@ from typing import Self
 
 import numpy as np
 
+from labinstruct import migrations
 from labinstruct.caveats import Caveat
 from labinstruct.data.contamination import caveats_of
 from labinstruct.data.folder import load_tasks
 from labinstruct.data.task import Item, Level, Task
 from labinstruct.errors import InputError
-from labinstruct.eval.entries import Reader
+from labinstruct.eval.reader import Reader
+from labinstruct.eval.result import EvalResult
 from labinstruct.eval.samples import Sample
-from labinstruct.eval.scoreboard import Scoreboard
 from labinstruct.reward.judges import Identity
-from labinstruct.reward.verdict_files import FORMAT as VERDICTS_FORMAT
 from labinstruct.reward.verdict_files import VerdictFile
 from labinstruct.runs.folder import RunFolder
 from labinstruct.runs.rewards_file import StoredGroup, StoredReward, read_rewards
 from labinstruct.runs.task_names import find_task
-from labinstruct.schema import Record, read_record
+from labinstruct.schema import Record, validate
 
 DEFAULT_GROUPS = 12
 MAX_GROUPS = 1000
@@ -143,7 +143,7 @@ class KeptRollouts:
 
     def _caveats(self, groups: Sequence[Group]) -> list[Caveat]:
         judges = [judge for group in groups for judge in group.judges]
-        caveats = [*Scoreboard([], [], judges).judge_caveats, *caveats_of(self.run.path)]
+        caveats = [*EvalResult("", [], [], judges).judge_caveats, *caveats_of(self.run.path)]
         record = self.run.record()
         if record and record.recipe.model_dump()["reward"].get("shuffle"):
             text = (
@@ -151,10 +151,7 @@ class KeptRollouts:
             )
             caveats.append(Caveat(text=text))
         if unrecorded := sum(not group.is_recorded for group in groups):
-            text = (
-                "Groups whose rewards and advantages were not recorded, because their step is "
-                f"unfinished or was taken by an earlier release: {unrecorded}."
-            )
+            text = f"Groups whose rewards and advantages were not recorded: {unrecorded}."
             caveats.append(Caveat(text=text))
         return caveats
 
@@ -185,7 +182,7 @@ def _stored(folder: Path) -> StoredGroup | None:
 def _task_of(folder: Path, stored: StoredGroup | None) -> Task:
     level, checklist = stored.level if stored else Level.L1, tuple[Item, ...]()
     if file := min(folder.glob("[0-9]*.json"), default=None):
-        judged = read_record(JudgedChecklist, file, VERDICTS_FORMAT)
+        judged = validate(JudgedChecklist, migrations.verdicts(file), file)
         level, checklist = judged.task_level, judged.qa_results
     instruction = stored.instruction if stored else ""
     return Task(folder.name, level, instruction, checklist, first_frame=Path())

@@ -25,13 +25,8 @@ def _why_not_passed(settings: JudgeSettings, folder: str | None) -> str | None:
         record = AuditFolder(Path(folder)).record()
     except InputError as error:
         return f"train.audit cannot be read: {error}"
-    if record.judge is None:
-        return (
-            f"The audit in {folder} lacks the controls looped and restyled. Run the same "
-            "`labinstruct audit` command again, which judges only the missing clips."
-        )
-    if record.judge_fingerprint != judge_fingerprint(judge := settings.identity()):
-        return f"The audit in {folder} is of {record.judge}, but the run's judge is {judge}."
     if not record.passed:
         return f"It did not pass the audit in {folder}: {'; '.join(record.faults)}."
+    if record.judge_fingerprint != judge_fingerprint(judge := settings.identity()):
+        return f"The audit in {folder} is of {record.judge}, but the run's judge is {judge}."
     return None

@@ -7,17 +7,19 @@ them itself, judges what was unjudged, and does not need the other folder again.
 import logging
 import shutil
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from labinstruct.data.folder import short_list
 from labinstruct.data.task import Task
 from labinstruct.errors import InputError
 from labinstruct.eval.evaluation import MANIFEST, SCORES, Evaluation
-from labinstruct.eval.generating import video_path, why_no_video
-from labinstruct.eval.judging import verdict_file
-from labinstruct.eval.samples import sample_seed
+from labinstruct.eval.generating import planned_spec, why_no_video
+from labinstruct.eval.rules import REUSE_RESULT, REUSE_VIDEO
+from labinstruct.eval.samples import sample_seed, verdict_file, video_path
+from labinstruct.eval.spec import EvalSpec, describe
 from labinstruct.files import staged
-from labinstruct.origin import META, differences, maker_in, read_meta, was_replaced
+from labinstruct.origin import META
 from labinstruct.runs.folder import FINAL, RunFolder
 from labinstruct.train.plan import Plan
 
@@ -85,46 +87,33 @@ def _mismatches(plan: Plan, split: str, source: Path) -> Iterator[str]:
     if not ((source / SCORES).exists() and (source / MANIFEST).exists()):
         yield f"it is not a finished evaluation, which has {SCORES} and {MANIFEST}"
         return
-    ours, theirs = plan.evaluation(0, split), Evaluation.saved_in(source)
-    checklists = {task.id: task.checklist for task in theirs.tasks}
-    if absent := [task.id for task in ours.tasks if task.id not in checklists]:
-        yield f"it lacks the tasks {short_list(absent)}"
-    elif unlike := [task.id for task in ours.tasks if task.checklist != checklists[task.id]]:
-        yield f"it has other checklists for {short_list(unlike)}"
-    elif theirs.samples != ours.samples:
-        yield f"it was made with samples {theirs.samples}, not {ours.samples}"
-    else:
-        yield from _video_mismatches(plan, split, theirs)
-        judge = plan.recipe.judge_of(split).identity()
-        for _, verdicts in theirs.by_sample.values():
-            for task in ours.tasks:
-                if (stored := verdict_file(verdicts, task).read()) and stored.identity != judge:
-                    yield f"it was judged by {stored.identity}, not by {judge}"
-
-
-def _video_mismatches(plan: Plan, split: str, theirs: Evaluation) -> Iterator[str]:
-    recipe, planned = plan.recipe, plan.evaluation_plan(split)
-    adapter = Path(recipe.lora.init) if recipe.lora.init else None
-
     from labinstruct.models.pipeline_generator import PipelineGenerator  # it needs torch
 
+    recipe, planned = plan.recipe, plan.evaluation_plan(split)
+    ours, saved = plan.evaluation(0, split), Evaluation.saved_in(source)
+    tasks = {task.id: task for task in ours.tasks}
+    if absent := sorted(tasks.keys() - {task.id for task in saved.tasks}):
+        yield f"it lacks the tasks {short_list(absent)}"
+    theirs = replace(saved, tasks=[task for task in saved.tasks if task.id in tasks]).read()
+    checklists = {task.id: {"checklist": task.checklist} for task in ours.tasks}
+    judges = [recipe.judge_of(split).identity()]
+    wanted = EvalSpec(samples=ours.samples, judges=judges, tasks=checklists)
+    if changes := REUSE_RESULT.broken_by(theirs.spec, wanted):
+        yield f"it {describe(changes)}"
+
+    adapter = Path(recipe.lora.init) if recipe.lora.init else None
     generator = PipelineGenerator.open(plan.model, planned.settings, adapter, plan.loading)
-    for number, (videos, _) in theirs.by_sample.items():
-        seed = sample_seed(planned.settings.seed, number)
-        for task in planned.splits[split]:
-            if why_no_video(videos, task):  # the run tries to generate it again
-                continue
-            video = video_path(videos, task)
-            if not video.exists():
-                yield f"{video} is missing"
-            elif not (meta := read_meta(video)):
-                yield f"{video} comes from another tool"
-            elif was_replaced(video, meta):
-                yield f"{video} was replaced after it was generated"
-            else:
-                wanted = dict.fromkeys(maker_in(meta)) | generator.provenance(task) | {"seed": seed}
-                if changed := differences(meta, wanted):
-                    yield f"its video of {task.id} was made with {changed}"
+    for sample in theirs.samples:
+        task, videos = tasks[sample.task.id], saved.by_sample[sample.number][0]
+        if sample.video:
+            wanted = planned_spec(
+                generator, task, sample_seed(planned.settings.seed, sample.number)
+            )
+            found = EvalSpec.of_video(task.id, sample.video.meta)
+            if changes := REUSE_VIDEO.broken_by(found, wanted):
+                yield f"its video of {task.id} {describe(changes)}"
+        elif not why_no_video(videos, task):  # with a reason, the run tries to generate it again
+            yield f"{video_path(videos, task)} is missing"
 
 
 def _copy(file: Path, folder: Path) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from time import perf_counter
 
 from labinstruct.distributed.torch_world import TorchWorld
-from labinstruct.eval.evaluation import generate_and_judge
+from labinstruct.eval.routine import Survey, complete, survey
 from labinstruct.models.adapter_files import adapter_fingerprint
 from labinstruct.models.pipeline_generator import PipelineGenerator
 from labinstruct.reward.evaluator import Evaluator
@@ -93,21 +93,25 @@ class HeldOutEvaluator:
         """The splits share their settings. Of the others, only unjudged videos are judged again."""
         started, planned = perf_counter(), self.plan.evaluation_plan(splits[0])
         evaluations = {split: self.plan.evaluation(round_, split) for split in splits}
-        for evaluator, own in groupby(to_generate, self._evaluator_of):
-            fresh, generator = [evaluations[s] for s in own], self._generator(round_, planned)
-            generate_and_judge(fresh, generator, evaluator, self.world, planned.settings.seed)
-        for split in splits:
-            if self.world.is_main and split not in to_generate:
-                evaluations[split].judge_the_unjudged(self._evaluator_of(split))
+        generator = self._generator(round_, planned) if to_generate else None
+        surveys: dict[str, Survey] = {}
+        # Splits that share a judge are done together, so that no GPU waits between them.
+        kinds = groupby(splits, lambda split: (self._evaluator_of(split), split in to_generate))
+        for (evaluator, is_generated), own in kinds:
+            source, seed = generator if is_generated else None, planned.settings.seed
+            look = partial(survey, judge=evaluator.identity, generator=source, seed=seed)
+            found = {s: self.world.broadcast(partial(look, evaluations[s])) for s in own}
+            complete([*found.values()], evaluator, source, self.world)
+            surveys |= found
         self.world.barrier()
         if not self.run_logger:
             return
 
-        boards = {split: evaluation.scoreboard() for split, evaluation in evaluations.items()}
+        boards = {split: each.result() for split, each in surveys.items()}
         second_judge = self.second_judge if "dev" in splits else None
         if second_judge:
-            evaluations[SECOND_DEV] = self.plan.second_evaluation(round_)
-            boards[SECOND_DEV] = second_judge.judge(round_)
+            evaluations[SECOND_DEV] = evaluations["dev"].second
+            boards[SECOND_DEV] = second_judge.judge(evaluations[SECOND_DEV], boards["dev"])
         for split, board in boards.items():
             if ("dev" if split == SECOND_DEV else split) in to_generate:
                 reasons, where = list(board.unjudged.values()), f"round {round_}'s {split} set"

@@ -15,7 +15,7 @@ from labinstruct.data.folder import (
     spread,
 )
 from labinstruct.data.groups import is_synthetic, source_of
-from labinstruct.data.leaks import GUARD_EDITION, Leaks, Split, find_leaks
+from labinstruct.data.leaks import Leaks, Split, find_leaks
 from labinstruct.data.splits import split_sources
 from labinstruct.data.task import Task
 from labinstruct.errors import InputError
@@ -31,9 +31,9 @@ from labinstruct.runs.folder import (
     FINAL,
     FROZEN_LORA,
     INITIAL_ADAPTER,
-    SECOND_JUDGE,
     WEIGHTS,
     RunFolder,
+    RunRecord,
     is_tested,
 )
 from labinstruct.train.audited import audit_warnings
@@ -55,7 +55,7 @@ if TYPE_CHECKING:
 
 SPLITS = ("train", "dev", "test")
 MAX_DEV_SHARE = 0.2
-REFERENCE_CLIPS = "the reference clips"
+REFERENCE_CLIPS = "data.train/video_clips"
 
 
 @dataclass(frozen=True)
@@ -92,6 +92,8 @@ class Plan:
     """The number of tasks that supervised training leaves out."""
     held_out: dict[str, list[Task]]
     """The tasks of dev and of test that the rounds evaluate."""
+    dev_tasks: list[str] | None
+    """The ids of the tasks that were taken out of data.train, if the recipe has no data.dev."""
     inputs: dict[str, str]
     """Fingerprints of what the recipe only names: tasks, weights, the judge's prompt and code."""
     leaks: list[str]
@@ -116,12 +118,11 @@ class Plan:
         reward_function = RewardFunction(recipe.reward)
         folder, data, assumed = RunFolder(out.resolve()), recipe.data, assumed or {}
 
-        edition = guard_edition(folder)
+        record = folder.record()
         given = [name for name in SPLITS if getattr(data, name)]
         whole = {name: assumed.get(name) or load_tasks(getattr(data, name)) for name in given}
         if not data.dev:
-            whole |= _carve_dev(whole["train"], data, edition, is_assumed="train" in assumed)
-        record = folder.record()
+            whole |= _carve_dev(whole["train"], data, record, is_assumed="train" in assumed)
         recipe = with_judges_for(as_begun(recipe, record), whole["test"])
         splits = {name: prepared(whole[name]) for name in SPLITS} if data.only_prepared else whole
         training = [task for task in splits["train"] if data.level in (None, task.level)]
@@ -137,7 +138,7 @@ class Plan:
 
         # A task is held out even if this run does not score it: another evaluation will.
         guarded = {
-            name: Split(whole[name], Path(getattr(data, name) or data.train), edition)
+            name: Split(whole[name], Path(getattr(data, name) or data.train))
             for name in held_out
             if name not in assumed and "train" not in assumed
         }
@@ -179,6 +180,7 @@ class Plan:
             training_tasks=training,
             without_clips=without_clips,
             held_out=held_out,
+            dev_tasks=None if data.dev else [task.id for task in whole["dev"]],
             inputs=_fingerprints(recipe, model, frozen, splits, training),
             leaks=leaks,
             leak_warnings=warnings,
@@ -239,11 +241,6 @@ class Plan:
         folder, planned = self.folder.evaluation(round_, split), self.evaluation_plan(split)
         return Evaluation(folder, planned.splits[split], planned.caveats, planned.settings.samples)
 
-    def second_evaluation(self, round_: int) -> Evaluation:
-        """Return the second judge's evaluation of dev."""
-        dev = self.evaluation(round_, "dev")
-        return replace(dev, folder=dev.folder / SECOND_JUDGE)
-
     def example_videos(self, judge: JudgeSettings) -> list[tuple[Task, GenerationParams]]:
         """Return a task and its parameters for each kind of video that this judge will see."""
         videos = []
@@ -287,24 +284,23 @@ def with_judges_for(recipe: Recipe, test: Sequence[Task]) -> Recipe:
     return recipe.model_copy(update={name: judge.for_tasks(data, test) for name, judge in judges})
 
 
-def guard_edition(run: RunFolder) -> int:
-    record = run.record()
-    return record.guard_edition if record else GUARD_EDITION
-
-
 def _carve_dev(
-    tasks: list[Task], data: DataSettings, edition: int, is_assumed: bool
+    tasks: list[Task], data: DataSettings, record: RunRecord | None, is_assumed: bool
 ) -> dict[str, list[Task]]:
+    """A begun run keeps its dev tasks."""
     size = min(data.dev_tasks, MAX_DEV_SHARE * len(tasks))
     if is_assumed:  # these tasks share one photo, and so would count as one source
-        dev = spread(tasks, round(size))
-        return {"train": [task for task in tasks if task not in dev], "dev": dev}
-    of_source = split_sources(Split(tasks, Path(data.train), edition), size, {})
+        in_dev = {task.id for task in spread(tasks, round(size))}
+    elif record and record.dev_tasks:
+        in_dev = set(record.dev_tasks)
+    else:
+        of_source = split_sources(Split(tasks, Path(data.train)), size, {})
+        in_dev = {task.id for task in tasks if of_source[source_of(task)] == "dev"}
     splits = {
-        name: [task for task in tasks if of_source[source_of(task)] == name]
-        for name in ("train", "dev")
+        "train": [task for task in tasks if task.id not in in_dev],
+        "dev": [task for task in tasks if task.id in in_dev],
     }
-    if not splits["dev"]:
+    if not in_dev:
         raise InputError(
             f"data.dev is not set, and all tasks of {data.train} come from one source video, so "
             "none can be held out. Add tasks from another video, or set data.dev."
@@ -328,11 +324,11 @@ def _check_leaks(
 ) -> tuple[list[str], list[str]]:
     """Refuse a leak that is not allowed. Return why the run is contaminated, and any warnings."""
     data = recipe.data
-    own = Split(training, Path(data.train), guard_edition(run))
+    own = Split(training, Path(data.train))
     leaks = find_leaks(own, held_out) if held_out else Leaks()
-    earlier, record = reasons_in(run.path), run.record()
-    began_unchecked = record is not None and not record.guarded
-    if leaks.pairs and not (allowed or earlier or began_unchecked):
+    earlier = reasons_in(run.path)
+    # A refusal cannot undo the steps that a run has taken, so that run is marked instead.
+    if leaks.pairs and not (allowed or earlier or run.has_trained):
         raise InputError(
             f"data.train shares material with held-out tasks:\n{leaks}\n"
             f"Take these tasks out of {data.train}. To train on them anyway, pass "
@@ -364,29 +360,28 @@ def _fingerprints(
     splits: Mapping[str, list[Task]],
     training: Sequence[Task],
 ) -> dict[str, str]:
-    """The keys are stored in run.json, so they must not be reworded."""
-    inputs = {f"the tasks in data.{name}": _digest_of_tasks(splits[name]) for name in splits}
+    inputs = {f"data.{name}": _digest_of_tasks(splits[name]) for name in splits}
     inputs[WEIGHTS] = model.revision
     if recipe.is_supervised:
         clips = (reference_clip(Path(recipe.data.train), task) for task in training)
         inputs[REFERENCE_CLIPS] = digest(*(sampled_digest(c) for c in clips if c.is_file()))
     if model.family_code:
-        inputs["the code of model.family"] = model.family_code
+        inputs["model.family"] = model.family_code
     if recipe.lora.init:
         _check_initial_adapter(Path(recipe.lora.init), recipe.lora)
         require_base_of(Path(recipe.lora.init), frozen, "model.frozen_lora")
         inputs[INITIAL_ADAPTER] = adapter_fingerprint(Path(recipe.lora.init))
     if frozen:
         inputs[FROZEN_LORA] = frozen.fingerprint
-    for name, settings in (("judge", recipe.judge), ("test judge", recipe.test_judge)):
+    for name, settings in (("judge", recipe.judge), ("test_judge", recipe.test_judge)):
         if settings is None:
             continue
         judge = settings.identity()
-        inputs[f"the {name}'s prompt"] = judge.prompt
+        inputs[f"{name}.prompt_file"] = judge.prompt
         if "distilled" in judge.options:
-            inputs[f"the distilled {name}"] = str(judge.options["distilled"])
+            inputs[f"{name}.model"] = str(judge.options["distilled"])
         if settings.kind == "custom":
-            inputs[f"the {name}'s code or identity"] = digest(str(judge))
+            inputs[f"{name}.model"] = digest(str(judge))
     return inputs
 
 

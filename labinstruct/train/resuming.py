@@ -22,7 +22,7 @@ from labinstruct.train.checkpoint import furthest_state
 from labinstruct.train.config import Recipe
 from labinstruct.train.objective_settings import OBJECTIVES
 from labinstruct.train.objectives import objective_class
-from labinstruct.train.plan import REFERENCE_CLIPS, Plan, guard_edition
+from labinstruct.train.plan import REFERENCE_CLIPS, Plan
 from labinstruct.train.recipe_file import IMPORT_PATHS, save_recipe
 
 # These leave the base model's evaluation valid, which may have taken hours.
@@ -79,9 +79,8 @@ def record_run(plan: Plan) -> RunRecord:
         id=earlier.id if earlier else secrets.token_hex(6),
         recipe=StoredRecipe.model_validate(recipe.model_dump(mode="json")),
         inputs=plan.inputs,
-        guarded=True,
-        guard_edition=guard_edition(plan.folder),
-        defaults=plan.model.edition,
+        dev_tasks=plan.dev_tasks,
+        same_area_families=plan.model.same_area_families,
         renames_loras=plan.model.renames_loras,
         family=plan.model.family,
         usage=plan.model.usage(recipe.eval, plan.frozen_lora),
@@ -150,7 +149,7 @@ def _changed_inputs(plan: Plan, record: RunRecord) -> list[str]:
     changed = [what for what in old | new if old.get(what) != new.get(what)]
     if not plan.folder.has_trained:  # like the objective, which decides whether they are used
         changed = [what for what in changed if what != REFERENCE_CLIPS]
-    return [f"{what} changed" for what in changed]
+    return [f"the content of {key} changed" for key in changed]
 
 
 def _by_key(recipe: Recipe) -> dict[str, Any]:

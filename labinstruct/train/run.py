@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from labinstruct.eval.entries import Reader
-from labinstruct.eval.run import Scores
+from labinstruct.eval.reader import Reader
+from labinstruct.eval.scores import Scores
 from labinstruct.extras import require_extra
 from labinstruct.progress import default_logging
 from labinstruct.reward.judges.served import serving
@@ -94,7 +94,7 @@ def train(
     def scores(split: str, among: Iterable[int]) -> dict[int, Scores]:
         rounds = [n for n in among if plan.folder.has_scores(n, split)]
         entries = {n: open_round(plan.folder, n, Reader(), split) for n in rounds}
-        return {n: Scores.of(entries[n].board, plan.folder.evaluation(n, split)) for n in rounds}
+        return {n: Scores.of(entries[n], plan.folder.evaluation(n, split)) for n in rounds}
 
     best, evaluated = best_round(plan.folder) or 0, evaluated_rounds(plan.folder)
     return TrainResult(

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from labinstruct.analysis.rows import open_rows
-from labinstruct.eval.entries import Reader
+from labinstruct.eval.reader import Reader
 from labinstruct.report.curves import Curves
 from labinstruct.report.strips import median_tasks, strips_of
 from tests.support.data import edit_json, frame_number
@@ -110,7 +110,7 @@ def test_a_folder_with_a_comma_and_an_equals_sign_is_one_result(ask):
     [
         (["a1,a1"], "the same result"),
         (["a3,b1"], "the same result"),
-        (["a1,other"], "different judges"),
+        (["a1,other"], "was judged by"),
         (["a1,a9"], "a9: no such"),
         (["x=a9"], "a9: no such"),
         (["x=a1", "x=a2"], "x is named twice"),
@@ -136,7 +136,7 @@ def test_seeds_must_have_one_maker_and_different_videos(ask, here):
 
     made("a1", "one", adapter="x")
     assert "steps 4, not 8" in made("a2", "two", adapter="y", steps=4)
-    assert "only one of them has an adapter" in made("a2", "two")
+    assert "has_adapter None, not True" in made("a2", "two")
     assert "the same result" in made("a2", "one", adapter="x")
     assert "repeat an adapter" in made("a2", "two", adapter="x")
     assert "may not be seeds" in made("a2", "two", adapter="y")

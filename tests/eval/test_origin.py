@@ -125,11 +125,11 @@ def test_two_models_cannot_share_a_folder(do, fresh):
 
     for task in TASKS[1:]:
         shutil.copytree(fresh / "tuned" / "videos" / task, do.out / "videos" / task)
-    assert "One score cannot mix them" in do.judge().err
+    assert "one score cannot mix them" in do.judge().err
     shutil.copytree(fresh / "base" / "verdicts", do.out / "mixed")
     shutil.copy(fresh / "tuned" / "verdicts" / "t2_L2.json", do.out / "mixed")
     shutil.rmtree(do.out / "videos")
-    assert "One score cannot mix them" in do.score("mixed").err
+    assert "one score cannot mix them" in do.score("mixed").err
 
 
 def test_one_level_after_the_other_gives_both(do, fresh):

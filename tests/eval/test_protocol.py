@@ -82,6 +82,7 @@ def test_a_run_gives_the_test_folders_prompt_to_every_judge_wherever_that_folder
 @pytest.mark.thorough
 def test_a_run_from_before_these_defaults_goes_on_as_it_began(train, run, server, tmp_path):
     def forget(record):
+        record |= {"format": 1, "defaults": 2}
         for key in ("serve", "gpus", "response_format"):
             del record["recipe"]["judge"][key]
         record["recipe"]["judge"]["prompt_file"] = None

@@ -84,7 +84,7 @@ def test_a_verdict_on_another_wording_is_not_scored(score, verdicts):
         reply(q01="maybe"),
         reply([*IDS, "q01"]),
         reply() | {"task_id": "t2_L2"},
-        reply() | {"format": 2},
+        reply() | {"format": 99},
         [],
     ],
 )

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from labinstruct.eval.entries import Reader
+from labinstruct.eval.reader import Reader
 from labinstruct.files import locked, read_json, write_json
 from labinstruct.models.adapter_files import adapter_fingerprint
 from labinstruct.report.html_report import write_report

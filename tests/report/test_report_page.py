@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from labinstruct.eval.entries import Reader
+from labinstruct.eval.reader import Reader
 from labinstruct.report.charts import Chart
 from labinstruct.report.html_report import write_report
 from tests.support.data import edit_json, reply, write_video

@@ -32,7 +32,7 @@ def write_run(folder, missed, seed=0, gpus=4, rewarded=True, **train):
             write_verdicts(evaluation.verdicts, zeros(*numbers))
             for name in NAMES[: 2 * (split == "test")]:
                 write_video(evaluation.videos / name / "video.mp4", frames=8, fps=4)
-            evaluation.save(evaluation.scoreboard())
+            evaluation.save(evaluation.read())
         if round_:
             (checkpoint := folder / f"checkpoints/round-{round_:04}").mkdir(parents=True)
             weights = {f"transformer.to_q.lora_{x}.weight": np.ones((4, 4), "f") for x in "AB"}

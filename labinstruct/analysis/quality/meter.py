@@ -8,9 +8,8 @@ import numpy as np
 
 from labinstruct.analysis.quality.measures import Encoder, Quality, measure
 from labinstruct.errors import InputError
-from labinstruct.eval.entries import Entry
-from labinstruct.eval.judging import find_video
-from labinstruct.eval.samples import sample_folder
+from labinstruct.eval.result import EvalResult
+from labinstruct.eval.samples import find_video, sample_folder
 from labinstruct.extras import require_extra
 from labinstruct.files import digest, read_json, sampled_digest, write_json
 from labinstruct.models.hub import file_of
@@ -38,7 +37,7 @@ class QualityMeter:
             )
         self._folder, self._fingerprint = weights.parent, sampled_digest(weights)
 
-    def by_task(self, entry: Entry) -> dict[str, list[float]]:
+    def by_task(self, entry: EvalResult) -> dict[str, list[float]]:
         """Measure the videos that the scores cover. A task gets the means over its samples."""
         if not entry.videos:
             raise InputError(
@@ -46,7 +45,7 @@ class QualityMeter:
                 "Name an evaluation or a run."
             )
         measured = defaultdict(list)
-        for sample in track([s for s in entry.board.samples if s.answers], "Measuring quality"):
+        for sample in track([s for s in entry.samples if s.answers], "Measuring quality"):
             video = find_video(sample_folder(entry.videos, sample.number), sample.task)
             quality = self._cached(video, entry.videos.parent / CACHE)
             measured[sample.task.id].append(list(quality.model_dump().values()))

@@ -10,8 +10,8 @@ from labinstruct.analysis.quality.measures import MEASURES
 from labinstruct.analysis.quality.meter import QualityMeter
 from labinstruct.data.groups import source_of
 from labinstruct.errors import InputError
-from labinstruct.eval.entries import Entry
 from labinstruct.eval.intervals import Array, mean_intervals
+from labinstruct.eval.result import EvalResult
 from labinstruct.report.document import Cell, Document, Number, Record, Table
 
 
@@ -44,11 +44,13 @@ class Column:
         return record
 
 
-def with_quality(document: Document, entries: Sequence[Entry], meter: QualityMeter) -> Document:
+def with_quality(
+    document: Document, entries: Sequence[EvalResult], meter: QualityMeter
+) -> Document:
     """Add the quality of one entry or of two, on the tasks that all their seeds have."""
     measured = [[meter.by_task(seed) for seed in entry.each_seed] for entry in entries]
     every_seed = [seed for side in measured for seed in side]
-    tasks = [t for t in entries[0].board.tasks if all(t.id in seed for seed in every_seed)]
+    tasks = [t for t in entries[0].tasks if all(t.id in seed for seed in every_seed)]
     if not tasks:
         raise InputError("No task is judged, so --quality has no video. Finish the evaluation.")
     sources = list(map(source_of, tasks))

@@ -21,7 +21,6 @@ from labinstruct.models.settings import (
     GenerationSettings,
     LoadingSettings,
     Size,
-    same_area,
 )
 from labinstruct.video.clip import Clip
 
@@ -132,7 +131,6 @@ SPEC_5B = replace(
     SPEC,
     defaults=GenerationSettings(frames=FrameCounts(L1=97, L2=289), fps=24).over(SPEC.defaults),
     canvas=_native_5b_canvas,
-    first_edition_canvas=same_area,
     frames=range(5, MAX_FRAMES + 1, 4),
     side_multiple=32,
     supported_sizes=((1280, 704),),

@@ -8,7 +8,6 @@ from typing import Any
 
 from labinstruct.errors import InputError
 from labinstruct.files import check_format, read_json, staged
-from labinstruct.origin import differences
 from labinstruct.schema import Record, validate
 
 FORMAT = 1
@@ -33,7 +32,9 @@ class JobFile:
             return None
         record = validate(JobRecord, read_json(self.path), self.path)
         check_format(self.path, record.format, FORMAT)
-        if changed := differences(record.origin, self.origin):
+        old, new = record.origin, self.origin
+        unlike = (f"{k} {old.get(k)!r}, not {new[k]!r}" for k in new if old.get(k) != new[k])
+        if changed := "; ".join(unlike):
             raise InputError(
                 f"{self.path} belongs to a job submitted with {changed}. Use those settings to "
                 "collect it, choose another --out, or remove that file to abandon the job."

@@ -1,18 +1,12 @@
 """The judge protocol. A judge gets frames and a checklist, and gives a verdict on each item."""
 
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
-from pydantic import model_validator
-
-from labinstruct.caveats import CaveatKind, kind_in_format_1
 from labinstruct.data.task import Task
 from labinstruct.llm.meter import Meter
 from labinstruct.reward.verdicts import Answer
 from labinstruct.schema import Record
 from labinstruct.video.sampling import Frames as Frames  # public through labinstruct.reward
-
-# The paper's prompt, as verdicts know it that do not record `papers_prompt`.
-PAPERS_PROMPT_FILE = "file-95004ca0dfa3b28c"
 
 
 class Identity(Record):
@@ -36,24 +30,10 @@ class Identity(Record):
     papers_prompt: bool = False
     """Whether the prompt has the words of the paper's. It follows from `prompt`."""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _read_format_1(cls, stored: Any) -> Any:
-        if isinstance(stored, dict) and "simulated" not in stored:
-            kind = kind_in_format_1(str(stored.get("caveat")))
-            return stored | {"simulated": kind is CaveatKind.SIMULATED}
-        return stored
-
-    @model_validator(mode="before")
-    @classmethod
-    def _know_the_papers_prompt(cls, stored: Any) -> Any:
-        is_known = isinstance(stored, dict) and stored.get("prompt") == PAPERS_PROMPT_FILE
-        return stored | {"papers_prompt": True} if is_known else stored
-
     def __eq__(self, other: object) -> bool:
-        """Verdicts that do not record `papers_prompt` are still those of the same judge."""
-        unrecorded = {"papers_prompt": False}
-        return isinstance(other, Identity) and dict(self) | unrecorded == dict(other) | unrecorded
+        """`papers_prompt` follows from `prompt`, so it tells no two judges apart."""
+        ignored = {"papers_prompt": False}
+        return isinstance(other, Identity) and dict(self) | ignored == dict(other) | ignored
 
     def __str__(self) -> str:
         details = {

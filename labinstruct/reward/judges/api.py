@@ -29,8 +29,8 @@ class ApiJudge:
     sent only if they are set. `prompt_file` is your copy of the official prompt. Without it,
     labinstruct's own prompt is used. `no_json_request` leaves out `response_format`, for a server
     that rejects it. With `response_format="json_schema"`, the server constrains the reply to the
-    checklist's ids and the three verdicts. Four `retries` last a few seconds, and 12 outlast an
-    outage of seven minutes.
+    checklist's ids and the three verdicts. The default `retries` outlast an outage of seven
+    minutes.
     """
 
     def __init__(
@@ -44,7 +44,7 @@ class ApiJudge:
         detail: str | None = None,
         prompt_file: str | os.PathLike[str] | None = None,
         timeout: float = 600,
-        retries: int = 4,
+        retries: int = 12,
         key_variable: str = DEFAULT_KEY_VARIABLE,
         no_json_request: bool = False,
         response_format: Literal["json_object", "json_schema"] = "json_object",

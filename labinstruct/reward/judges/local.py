@@ -3,30 +3,34 @@
 import threading
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Self
 
 from pydantic import Field
 
+from labinstruct import migrations
 from labinstruct.data.task import Item, Task
 from labinstruct.extras import require_extra
 from labinstruct.files import digest
 from labinstruct.reward.judges import Identity, prompt
 from labinstruct.reward.verdicts import Answer, Verdict
-from labinstruct.schema import Record, read_record
+from labinstruct.schema import Record, validate
 from labinstruct.video.sampling import Frames
 
 DEFAULT_MODEL = "Qwen/Qwen3-VL-8B-Instruct"
 DISTILLED = "distilled.json"
-FORMAT = 1
 
 
 class Distilled(Record):
     """The record that `distill` writes into a judge's folder."""
 
-    format: int = FORMAT
     origin: str
     """The fingerprint of the training data and settings."""
     teacher: Identity
     settings: dict[str, object] = Field(default_factory=dict)
+
+    @classmethod
+    def of(cls, folder: Path) -> Self:
+        return validate(cls, migrations.distilled_judge(folder / DISTILLED), folder / DISTILLED)
 
 
 def local_identity(model: str) -> Identity:
@@ -34,7 +38,7 @@ def local_identity(model: str) -> Identity:
     if not Path(model, DISTILLED).exists():
         return Identity(model=model, prompt=fingerprint)
     # The same folder may later hold another judge, and their verdicts must not mix.
-    record = read_record(Distilled, Path(model, DISTILLED), FORMAT)
+    record = Distilled.of(Path(model))
     options: dict[str, str | float] = {"distilled": record.origin}
     return Identity(
         model=model,

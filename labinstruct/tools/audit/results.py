@@ -10,10 +10,11 @@ from typing import Any
 from labinstruct.analysis.statistics import wilson
 from labinstruct.caveats import texts
 from labinstruct.data.groups import source_of
-from labinstruct.eval.audit_folder import FORMAT, ORIGINAL, REPEAT, judge_fingerprint
+from labinstruct.eval.audit_folder import ORIGINAL, REPEAT, judge_fingerprint
 from labinstruct.eval.intervals import Interval, score_intervals
+from labinstruct.eval.result import EvalResult
 from labinstruct.eval.samples import Sample
-from labinstruct.eval.scoreboard import Scoreboard
+from labinstruct.migrations import AUDIT_FORMAT
 from labinstruct.report.document import Cell, Document, Number, Record, Table
 from labinstruct.report.score_tables import judge_notes
 from labinstruct.reward.judges import Identity
@@ -42,7 +43,7 @@ def _interval_of_caught(pairs: list[tuple[Sample, Sample]]) -> Interval:
 
 @dataclass(frozen=True)
 class AuditResults:
-    boards: Mapping[str, Scoreboard]
+    boards: Mapping[str, EvalResult]
     """A scoreboard for each variant: the original, each control, and the repeat."""
     judge: Identity
     borrowed_from: Mapping[str, str]
@@ -129,7 +130,7 @@ class AuditResults:
             *judge_notes([board]),
         ]
         json = {
-            "format": FORMAT,
+            "format": AUDIT_FORMAT,
             "judge": self.judge.model_dump(),
             "judge_fingerprint": judge_fingerprint(self.judge),
             "passed": not self.faults,

@@ -15,8 +15,10 @@ from labinstruct.data.groups import source_of
 from labinstruct.data.task import Task
 from labinstruct.errors import InputError
 from labinstruct.eval.audit_folder import ORIGINAL, REPEAT, AuditFolder
-from labinstruct.eval.judging import find_video, refuse_other_judges, verdict_file
-from labinstruct.eval.scoreboard import Scoreboard
+from labinstruct.eval.evaluation import Evaluation
+from labinstruct.eval.result import EvalResult
+from labinstruct.eval.routine import survey
+from labinstruct.eval.samples import find_video, verdict_file
 from labinstruct.files import write_bytes
 from labinstruct.progress import track
 from labinstruct.reward.evaluator import Evaluator, Outcome
@@ -54,9 +56,9 @@ class AuditRun:
 
     def refuse_other_judges(self, judge: Identity) -> None:
         for variant in VARIANTS:
-            refuse_other_judges(judge, self.tasks, self.folder.verdicts(variant))
+            survey(self._evaluation(variant), judge)
 
-    def run(self, evaluator: Evaluator) -> dict[str, Scoreboard]:
+    def run(self, evaluator: Evaluator) -> dict[str, EvalResult]:
         pending: list[Future[Outcome]] = []
         for task in track(self.tasks, "Corrupting clips"):
             files = {name: verdict_file(self.folder.verdicts(name), task) for name in VARIANTS}
@@ -71,7 +73,10 @@ class AuditRun:
                 pending.append(evaluator.submit(task, video, file.path, afresh=name == REPEAT))
         for future in track(as_completed(pending), "Judging", len(pending)):
             future.result()
-        return {name: Scoreboard.read(self.tasks, self.folder.verdicts(name)) for name in VARIANTS}
+        return {name: self._evaluation(name).read(name) for name in VARIANTS}
+
+    def _evaluation(self, variant: str) -> Evaluation:
+        return Evaluation(self.folder.verdicts(variant), self.tasks, is_bare=True)
 
     def _write_variants(self, task: Task) -> None:
         """Encode the original like the corrupted clips, so that only their content differs."""

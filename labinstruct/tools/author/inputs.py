@@ -103,14 +103,14 @@ def read_inputs(
     discipline: str = "",
     columns: str = "",
     media: Path = Path("media"),
-    as_in_format_1: bool = False,
+    unused_columns: str = "",
 ) -> Inputs:
     """Read tables and folders. `level` and `discipline` are defaults for rows without them."""
     defaults = {"level": level or "", "discipline": discipline}
     inputs, length_of = Inputs(), cache(_video_seconds)
     row_of: dict[str, str] = {}
     photo_uses: Counter[Path] = Counter()
-    for row in _all_rows(paths, TableReader(columns, media, as_in_format_1)):
+    for row in _all_rows(paths, TableReader(columns, media, unused_columns)):
         written = Path(row.cells.get("file", "").replace("\\", "/"))
         file = _located(row.base, written)
         names = (file, row.base / written, Path(row.original_path))

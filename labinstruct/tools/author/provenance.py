@@ -9,19 +9,18 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from labinstruct import migrations
 from labinstruct.files import digest, sole_use, write_bytes, write_json
-from labinstruct.schema import read_record
+from labinstruct.schema import validate
 from labinstruct.tools.author.inputs import TaskInput
 
-FORMAT = 2
 FOLDER = ".author"
 
 
 class ProvenanceRecord(BaseModel):
     """The content of `.author/<task>.json`. The field names are its keys."""
 
-    format: int = FORMAT
-    """The format in which the task was first drafted."""
+    format: int = migrations.DRAFT_FORMAT
     brief: TaskInput
     """What the user gave for the task."""
     files: dict[str, dict[str, str]] = {}
@@ -32,6 +31,8 @@ class ProvenanceRecord(BaseModel):
     rejected: bool = False
     refused_pictures: int = 0
     """The number of drawn first frames that were refused. The next one gets a new seed."""
+    unused_columns: str = ""
+    """A pattern for the columns of a table of cuts that the task was drafted without."""
 
 
 class Provenance:
@@ -43,14 +44,14 @@ class Provenance:
         file = _file(out, task_input.id)
         if not file.exists():
             return cls(out, ProvenanceRecord(brief=task_input))
-        record = read_record(ProvenanceRecord, file, FORMAT)
+        record = _read(file)
         record.brief = task_input
         return cls(out, record)
 
     @classmethod
     def all_in(cls, out: Path) -> list["Provenance"]:
         files = sorted((out / FOLDER).glob("[!.]*.json"))
-        return [cls(out, read_record(ProvenanceRecord, file, FORMAT)) for file in files]
+        return [cls(out, _read(file)) for file in files]
 
     def make(self, path: Path, inputs: str, produce: Callable[[], bytes]) -> None:
         """Write the file if it is missing, or if it is unedited and its inputs have changed."""
@@ -93,14 +94,18 @@ class Provenance:
         return path.relative_to(self.out).as_posix()
 
 
-def began_in_format_1(out: Path) -> bool:
-    return any(provenance.record.format == 1 for provenance in Provenance.all_in(out))
+def unused_columns(out: Path) -> str:
+    return max((each.record.unused_columns for each in Provenance.all_in(out)), default="")
 
 
 def locked(out: Path) -> AbstractContextManager[None]:
     return sole_use(
         out / FOLDER / ".lock", f"Another process is writing in {out}. Wait until it finishes."
     )
+
+
+def _read(file: Path) -> ProvenanceRecord:
+    return validate(ProvenanceRecord, migrations.draft_record(file), file)
 
 
 def _file(out: Path, task_id: str) -> Path:

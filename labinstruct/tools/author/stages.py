@@ -10,7 +10,8 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from labinstruct.files import digest, json_bytes, sampled_digest
-from labinstruct.reward.verdict_files import FORMAT, results_of
+from labinstruct.migrations import VERDICTS_FORMAT
+from labinstruct.reward.verdict_files import results_of
 from labinstruct.reward.verdicts import Failure, JudgeError
 from labinstruct.seeds import derive_seed
 from labinstruct.tools.author import prompts
@@ -189,7 +190,7 @@ class Stages:
         if isinstance(answers, Failure):
             raise DraftFailed(answers.reason)
         judge = evaluator.identity.model_dump()
-        return {"format": FORMAT, "qa_results": results_of(answers), "judge": judge}
+        return {"format": VERDICTS_FORMAT, "qa_results": results_of(answers), "judge": judge}
 
     @property
     def _models(self) -> Models:

@@ -41,9 +41,6 @@ COLUMNS = {
 }
 FILE_COLUMNS = ("file", "video", "image")
 TYPED_SUFFIXES = (".parquet", ".jsonl", ".ndjson")
-UNUSED_IN_FORMAT_1 = re.compile(
-    "(?:domain|checklist|qa_item|task_level|prompt(?:_for_gen)?|caption|text)s?"
-)
 MAY_HOLD_TIMES = re.compile(
     r"(?:.*_)?(?:start|begin|beginning|onset|end|stop|finish|offset|timestamps?|segment)(?:_.*)?"
     rf"|(?:from|to|until|in|out|t[01]){IN_SECONDS}"
@@ -68,14 +65,14 @@ class InputRow:
 
 
 class TableReader:
-    def __init__(self, columns: str, media: Path, as_in_format_1: bool) -> None:
+    def __init__(self, columns: str, media: Path, unused: str) -> None:
         """`columns` is the flag --columns. Files that a table embeds are written to `media`.
 
-        An --out of format 1 was drafted without some columns of its table of cuts. They stay
+        `unused` matches the columns of a table of cuts that --out was drafted without. They stay
         unused, because all its tasks would otherwise be drafted and paid for again.
         """
         self._mapping = dict(map(_parse_pair, split_commas(columns)))
-        self._media, self._as_in_format_1 = media, as_in_format_1
+        self._media, self._unused = media, unused
         self.unmatched = set(self._mapping.values())
         """The headings of --columns that no table has had."""
 
@@ -116,11 +113,11 @@ class TableReader:
             if matches:
                 columns[column] = matches[0]
         is_table_of_cuts = {"file", "start", "end"} <= columns.keys()
-        if self._as_in_format_1 and is_table_of_cuts and path.suffix.lower() not in TYPED_SUFFIXES:
+        if self._unused and is_table_of_cuts and path.suffix.lower() not in TYPED_SUFFIXES:
             return {
                 column: heading
                 for column, heading in columns.items()
-                if column in self._mapping or not UNUSED_IN_FORMAT_1.fullmatch(heading)
+                if column in self._mapping or not re.fullmatch(self._unused, heading)
             }
         return columns
 

@@ -12,7 +12,7 @@ from labinstruct.eval.audit_folder import (
     AuditFolder,
     judge_fingerprint,
 )
-from labinstruct.eval.judging import verdict_file
+from labinstruct.eval.samples import verdict_file
 from labinstruct.reward.judges import Identity
 from labinstruct.reward.verdict_files import VerdictFile
 

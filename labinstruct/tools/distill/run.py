@@ -8,17 +8,17 @@ from typing import Any
 
 from labinstruct.errors import InputError
 from labinstruct.files import digest, locked, staged, write_json, write_text
+from labinstruct.migrations import DISTILLED_FORMAT
 from labinstruct.progress import track
 from labinstruct.report.document import Document
 from labinstruct.reward.evaluator import Evaluator, Outcome
-from labinstruct.reward.judges.local import DISTILLED, FORMAT, Distilled, LocalJudge, check_local
+from labinstruct.reward.judges.local import DISTILLED, Distilled, LocalJudge, check_local
 from labinstruct.reward.judges.settings import CACHE
 from labinstruct.reward.verdicts import Failure
 from labinstruct.runs.folder import RunFolder
-from labinstruct.schema import read_record
 from labinstruct.tools.distill.agreement import agreement_with_teacher
 from labinstruct.tools.distill.dataset import DistillDataset, Example
-from labinstruct.tools.distill.settings import LATER_KEYS, DistillSettings
+from labinstruct.tools.distill.settings import DistillSettings
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ def _distill(dataset: DistillDataset, jsonl: str, settings: DistillSettings, out
         _train(dataset, settings, out, digest(jsonl, settings.model_dump_json()))
     after = _verdicts(str(out), dataset.unseen, out)
     document = agreement_with_teacher(dataset, {"before": before, "after": after})
-    write_json(out / AGREEMENT, {"format": FORMAT, **document.json})
+    write_json(out / AGREEMENT, {"format": 1, **document.json})
     return document
 
 
@@ -70,7 +70,7 @@ def _train(dataset: DistillDataset, settings: DistillSettings, out: Path, origin
             file.replace(out / file.name)
     (out / ".adapter").rmdir()
     record: dict[str, Any] = {
-        "format": FORMAT,
+        "format": DISTILLED_FORMAT,
         "origin": origin,
         "teacher": dataset.teacher.model_dump(),
         "settings": settings.model_dump(),
@@ -89,9 +89,9 @@ def _verdicts(model: str, examples: Sequence[Example], out: Path) -> list[Outcom
 
 def _refuse_other_content(out: Path, jsonl: str, settings: DistillSettings) -> None:
     if (out / DISTILLED).exists():
-        record = read_record(Distilled, out / DISTILLED, FORMAT)
-        unknown = LATER_KEYS - record.settings.keys() - settings.model_fields_set
-        if record.origin != digest(jsonl, settings.model_dump_json(exclude=unknown)):
+        record = Distilled.of(out)
+        stated = record.settings.keys() | settings.model_fields_set
+        if record.origin != digest(jsonl, settings.model_dump_json(include=stated)):
             raise InputError(
                 f"{out} holds a judge trained with other data or settings. Choose another --out."
             )

@@ -7,9 +7,6 @@ from pydantic import Field, model_validator
 from labinstruct.reward.judges.local import DEFAULT_MODEL
 from labinstruct.schema import Settings
 
-LATER_KEYS = {"tune", "balance", "micro_batch_size"}
-"""The first distilled judges of format 1 have no such settings."""
-
 
 class DistillSettings(Settings):
     model: str = Field(DEFAULT_MODEL, min_length=1)

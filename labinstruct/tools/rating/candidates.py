@@ -10,10 +10,10 @@ from labinstruct.data.contamination import caveats_of
 from labinstruct.data.folder import load_tasks, of_level
 from labinstruct.data.task import Task
 from labinstruct.errors import InputError
-from labinstruct.eval.entries import Entry, Reader
 from labinstruct.eval.evaluation import SCORES
-from labinstruct.eval.judging import find_video
-from labinstruct.eval.samples import sample_folder, sample_numbers, samples_in
+from labinstruct.eval.reader import Reader
+from labinstruct.eval.result import EvalResult
+from labinstruct.eval.samples import find_video, sample_folder, sample_numbers, samples_in
 from labinstruct.runs.folder import RunFolder, kept_rollouts
 from labinstruct.runs.results import open_all
 
@@ -60,10 +60,10 @@ def _videos(folder: Path, tasks: Sequence[Task]) -> dict[tuple[Task, int], Path]
     return {key: video for key, video in found.items() if video.is_file()}
 
 
-def _of_entry(entry: Entry, known: Sequence[Task]) -> Candidates:
+def _of_entry(entry: EvalResult, known: Sequence[Task]) -> Candidates:
     """Take Chinese questions from --data, because an evaluation may be saved without them."""
     chinese = {(task.id, task.checklist): task.chinese for task in known}
-    board = entry.board
+    board = entry
     tasks = [replace(t, chinese=chinese.get((t.id, t.checklist), t.chinese)) for t in board.tasks]
     if not (videos := _videos(entry.videos, tasks) if entry.videos else {}):
         raise InputError(f"{entry.name} has no videos. Give a folder of videos, with --data.")

@@ -9,8 +9,10 @@ from labinstruct.data.task import Task
 from labinstruct.errors import InputError
 from labinstruct.eval.evaluation import StoredTask
 from labinstruct.eval.rating_study import RatedModel, StoredVideo, Study, model_folder_name
+from labinstruct.eval.rules import AVERAGE
+from labinstruct.eval.spec import EvalSpec
 from labinstruct.files import sampled_digest
-from labinstruct.origin import VideoOrigin, one_maker
+from labinstruct.origin import VideoFile, system_in
 from labinstruct.seeds import derive_seed
 from labinstruct.tools.rating.candidates import Candidates
 
@@ -39,8 +41,9 @@ def plan_study(out: Path, candidates: Sequence[Candidates], sample: int | None) 
     study = Study(out, list(models.values()))
     _refuse_changed_videos(study)
     for name in map(model_folder_name, names):
-        makers = ((v.path, VideoOrigin.of(v.path, out).maker) for v in models[name].videos)
-        one_maker(makers, "Give each model's folder of videos its own name.")
+        videos = filter(None, (VideoFile.read(video.path) for video in models[name].videos))
+        specs = ((video.path, EvalSpec(system_in(video.meta))) for video in videos)
+        AVERAGE.require_alike(specs, "Give each model's folder of videos its own name.")
     return study
 
 

@@ -8,9 +8,9 @@ from statistics import fmean, pstdev
 from typing import Any
 
 from labinstruct.errors import InputError
-from labinstruct.eval.entries import Reader
+from labinstruct.eval.reader import Reader
+from labinstruct.eval.result import EvalResult
 from labinstruct.eval.samples import percent
-from labinstruct.eval.scoreboard import Scoreboard
 from labinstruct.eval.summary import VIEWS, mean_metrics
 from labinstruct.progress import printable
 from labinstruct.report.run_report import write_run_report
@@ -81,7 +81,7 @@ class RunLogger:
                 f"The first reason: {failures[0]}"
             )
 
-    def evaluation(self, round_: int, boards: Mapping[str, Scoreboard], extra: Row) -> None:
+    def evaluation(self, round_: int, boards: Mapping[str, EvalResult], extra: Row) -> None:
         row: Row = {"round": round_, "step": round_ * self.plan.recipe.train.steps_per_round}
         for split, board in boards.items():
             row |= _prefixed(split, _evaluation_metrics(board))
@@ -187,7 +187,7 @@ def _video_metrics(groups: Sequence[GroupRewards]) -> Row:
     return row
 
 
-def _evaluation_metrics(board: Scoreboard) -> Row:
+def _evaluation_metrics(board: EvalResult) -> Row:
     row: Row = {}
     for view, summary in board.views.items():
         row |= _prefixed(view, summary.metrics or {})

@@ -9,10 +9,11 @@ from pathlib import Path
 from statistics import fmean
 
 from labinstruct.data.groups import source_of
-from labinstruct.eval.evaluation import SCORES, saved_scores
+from labinstruct.eval.evaluation import SCORES, Evaluation, SavedScores
 from labinstruct.eval.intervals import mean_intervals
-from labinstruct.eval.judging import judge_videos, refuse_other_judges, try_judge
-from labinstruct.eval.scoreboard import Scoreboard
+from labinstruct.eval.judging import try_judge
+from labinstruct.eval.result import EvalResult
+from labinstruct.eval.routine import complete, survey
 from labinstruct.files import write_text
 from labinstruct.models.settings import params_per_level
 from labinstruct.reward.evaluator import Evaluator
@@ -72,16 +73,14 @@ class SecondJudge:
     evaluator: Evaluator
 
     def check(self) -> None:
-        first = self.plan.second_evaluation(0)
-        refuse_other_judges(self.evaluator.identity, first.tasks, first.verdicts)
+        first = self.plan.evaluation(0, "dev").second
+        survey(first, self.evaluator.identity)
         if not (first.folder / SCORES).exists():
             try_judge(self.evaluator, params_per_level(first.tasks, self.plan.evaluation_params))
 
-    def judge(self, round_: int) -> Scoreboard:
-        dev, second = self.plan.evaluation(round_, "dev"), self.plan.second_evaluation(round_)
-        for number, (videos, _) in dev.by_sample.items():
-            judge_videos(self.evaluator, dev.tasks, videos, second.by_sample[number][1])
-        return second.scoreboard()
+    def judge(self, second: Evaluation, first: EvalResult) -> EvalResult:
+        complete([found := survey(second, self.evaluator.identity, beside=first)], self.evaluator)
+        return found.result()
 
     def compare(self, round_: int) -> Row:
         """Call this once both judges' scores are saved for this round and all earlier ones."""
@@ -98,6 +97,4 @@ class SecondJudge:
 
 
 def _overalls(evaluation: Path) -> dict[str, float]:
-    if not (evaluation / SCORES).exists():
-        return {}
-    return {task: scores["overall"] for task, scores in saved_scores(evaluation).tasks.items()}
+    return SavedScores.of(evaluation).overalls if (evaluation / SCORES).exists() else {}

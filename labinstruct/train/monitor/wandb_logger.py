@@ -13,9 +13,8 @@ import wandb
 
 from labinstruct.data.folder import spread
 from labinstruct.errors import InputError
-from labinstruct.eval.generating import video_path
-from labinstruct.eval.samples import Sample
-from labinstruct.eval.scoreboard import Scoreboard
+from labinstruct.eval.result import EvalResult
+from labinstruct.eval.samples import Sample, video_path
 from labinstruct.reward.scoring import missed
 from labinstruct.runs.rollouts import groups_of_step
 from labinstruct.train.config import Recipe
@@ -97,7 +96,7 @@ def _usual_mode() -> Literal["online", "offline", "disabled"]:
     return "offline" if wants_offline or not wandb.login(prompt=False, verify=False) else "online"
 
 
-def sample_table(round_: int, board: Scoreboard, videos: Path) -> wandb.Table:
+def sample_table(round_: int, board: EvalResult, videos: Path) -> wandb.Table:
     """Show the same tasks in every round, whatever their scores are."""
     shown = {task.id for task in spread(board.tasks, VIDEOS_SHOWN)}
     samples = (s for s in board.samples if s.number == 1 and s.task.id in shown)

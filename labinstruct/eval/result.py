@@ -1,78 +1,93 @@
-"""A model's scores, from 0 to 100.
+"""The result of an evaluation, with its scores from 0 to 100.
 
 Each metric is computed per video, averaged over a task's samples, and then averaged over tasks.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from labinstruct.caveats import SYNTHETIC, Caveat, CaveatKind, is_contaminated, texts
-from labinstruct.data.contamination import caveats_of
+from labinstruct.caveats import Caveat, CaveatKind, is_contaminated, texts
 from labinstruct.data.coverage import describe_coverage, is_whole_benchmark
-from labinstruct.data.groups import discipline_of, domains_of, is_model_labelled, is_synthetic
+from labinstruct.data.groups import discipline_of, domains_of, is_model_labelled
 from labinstruct.data.task import Task
 from labinstruct.eval.causes import Causes
-from labinstruct.eval.judging import find_video, verdict_file
 from labinstruct.eval.protocol import protocol_differences
-from labinstruct.eval.samples import Metrics, Sample, Seen, sample_folder, sample_numbers
+from labinstruct.eval.samples import (
+    Metrics,
+    Sample,
+)
+from labinstruct.eval.spec import EvalSpec
 from labinstruct.eval.summary import VIEWS, Summary, in_view, mean_metrics, views_to_json
 from labinstruct.files import digest, json_bytes
-from labinstruct.origin import Maker, VideoOrigin, one_maker
-from labinstruct.reward.evaluator import Outcome
+from labinstruct.migrations import SCORES_FORMAT
+from labinstruct.origin import OF_TASK
 from labinstruct.reward.judges import Identity
-from labinstruct.reward.verdict_files import REPLACED, Stored, VerdictFile
-from labinstruct.reward.verdicts import Failure
-from labinstruct.video.decoding import VideoError, opened, video_stream
 
-FORMAT = 1
+if TYPE_CHECKING:
+    from labinstruct.eval.best_of import BestOf
+
+ENOUGH_SEEDS = 3
 
 
 @dataclass(frozen=True)
-class Scoreboard:
+class EvalResult:
+    """What made some videos, and each one's answers or failure. All scores are derived from it."""
+
+    name: str
+    """What tables call it."""
     tasks: Sequence[Task]
     samples: Sequence[Sample]
     judges: Sequence[Identity]
     caveats: Sequence[Caveat] = ()
-    maker: Maker = field(default_factory=dict)
+    system: Mapping[str, Any] = field(default_factory=dict)
     """The model, adapter and settings that made the videos, if that is known."""
+    videos: Path | None = None
+    raters: frozenset[Path] = frozenset()
+    """The folders of the people whose answers these are."""
+    best_of: "BestOf | None" = None
+    """The score against N, if it was asked for."""
+    seeds: Sequence["EvalResult"] = ()
+    """The results that it pools. It then has the samples of all, and the videos of the first."""
 
     @classmethod
-    def read(
-        cls,
-        tasks: Sequence[Task],
-        verdicts: Path,
-        caveats: Sequence[Caveat] = (),
-        per_task: int = 1,
-        videos: Path | None = None,
-    ) -> Self:
-        """Read verdicts, and check their origin. By default, they say where their videos are."""
-        samples: list[Sample] = []
-        judges: list[Identity] = []
-        for task in tasks:
-            for number in sample_numbers(per_task):
-                file = verdict_file(sample_folder(verdicts, number), task)
-                if not (stored := file.read()):
-                    samples.append(Sample(task, number, file.why_absent()))
-                    continue
-                video = videos and find_video(sample_folder(videos, number), task)
-                outcome, origin = _checked(file, stored, video)
-                video = video or (origin.video_in(file.path.parent) if origin else None)
-                samples.append(Sample(task, number, outcome, origin, _seen(stored, video)))
-                if stored.identity not in judges:
-                    judges.append(stored.identity)
+    def pooled(cls, seeds: Sequence["EvalResult"]) -> "EvalResult":
+        """Pool results on the same tasks. One result is returned as it is."""
+        first, *others = seeds
+        if not others:
+            return first
+        return cls(
+            name=", ".join(seed.name for seed in seeds),
+            tasks=first.tasks,
+            samples=[sample for seed in seeds for sample in seed.samples],
+            judges=first.judges,
+            caveats=list(dict.fromkeys(caveat for seed in seeds for caveat in seed.caveats)),
+            system={
+                k: v for k, v in first.system.items() if all(s.system.get(k) == v for s in others)
+            },
+            videos=first.videos,
+            seeds=tuple(seeds),
+        )
 
-        origins = {verdicts / s.name: s.origin for s in samples if s.origin}
-        makers = ((name, origin.maker) for name, origin in origins.items())
-        maker = one_maker(makers, "Generate and judge each model in folders of its own.")
-        caveats = caveats or [caveat for origin in origins.values() for caveat in origin.caveats]
-        if any(map(is_synthetic, tasks)):
-            caveats = [*caveats, SYNTHETIC]
-        return cls(tasks, samples, judges, caveats, maker).with_caveats(caveats_of(verdicts))
+    @cached_property
+    def spec(self) -> EvalSpec:
+        tasks = {
+            task.id: {"checklist": task.checklist, "instruction": digest(task.instruction)}
+            for task in self.tasks
+        }
+        for sample in self.samples:
+            own, meta = tasks[sample.task.id], sample.video.meta if sample.video else {}
+            own |= {key: meta[key] for key in OF_TASK if key in meta and key != "instruction"}
+            if sample.origin and sample.origin.instruction:
+                own["instruction"] = sample.origin.instruction
+        return EvalSpec(self.system, samples=self.samples_per_task, judges=self.judges, tasks=tasks)
+
+    @property
+    def each_seed(self) -> Sequence["EvalResult"]:
+        return self.seeds or [self]
 
     def with_caveats(self, more: Sequence[Caveat]) -> Self:
         return replace(self, caveats=[*dict.fromkeys([*more, *self.caveats])])
@@ -83,6 +98,10 @@ class Scoreboard:
     @cached_property
     def judged(self) -> dict[str, Metrics]:
         """The metrics of each judged task: the mean over its judged samples."""
+        if self.seeds:  # a task counts only if every seed has it, so that they have equal weight
+            by_seed = [seed.judged for seed in self.seeds]
+            shared = [id_ for id_ in by_seed[0] if all(id_ in judged for judged in by_seed)]
+            return {id_: mean_metrics([judged[id_] for judged in by_seed]) or {} for id_ in shared}
         by_task = defaultdict(list)
         for sample in self.samples:
             if sample.metrics:
@@ -92,10 +111,17 @@ class Scoreboard:
     @property
     def unjudged(self) -> dict[str, str]:
         """The reason why each unjudged video has no verdicts, by the video's name."""
+        if self.seeds:
+            return unjudged_in(self.seeds)
         return {s.name: s.failure for s in self.samples if s.failure is not None}
 
+    @property
+    def unjudged_by_any(self) -> dict[str, str]:
+        """Also the reason for each video that lacks the verdicts of best-of's second judge."""
+        return (self.best_of.chosen.unjudged if self.best_of else {}) | self.unjudged
+
     def summary(self, tasks: Sequence[Task]) -> Summary:
-        return Summary.of(tasks, self.judged)
+        return Summary.of(tasks, self.judged, [[seed.judged for seed in self.each_seed]])
 
     @cached_property
     def views(self) -> dict[str, Summary]:
@@ -111,24 +137,26 @@ class Scoreboard:
         }
 
     @cached_property
+    def by_seed(self) -> dict[str, dict[str, Metrics | None]]:
+        """Each seed's metrics by view, on the tasks that the mean covers."""
+        ids = {v: [t.id for t in in_view(self.tasks, v) if t.id in self.judged] for v in VIEWS}
+        return {
+            seed.name: {v: mean_metrics([seed.judged[id_] for id_ in ids[v]]) for v in VIEWS}
+            for seed in self.seeds
+        }
+
+    @cached_property
     def causes(self) -> Causes:
         return Causes.of([sample.answers for sample in self.samples if sample.answers])
 
     @property
     def fingerprint(self) -> str:
-        return digest(json_bytes([self.maker, list(map(str, self.judges)), self.judged]))
-
-    @property
-    def instructions(self) -> dict[str, str]:
-        """A fingerprint of the instruction that the model was given, by task."""
-        given = {s.task.id: s.origin.instruction for s in self.samples if s.origin}
-        return {task.id: given.get(task.id) or digest(task.instruction) for task in self.tasks}
+        return digest(json_bytes([self.system, list(map(str, self.judges)), self.judged]))
 
     @property
     def samples_per_task(self) -> int:
-        return max(
-            Counter(task for task, _ in {(s.task.id, s.number) for s in self.samples}).values()
-        )
+        videos = {(sample.task.id, sample.number) for sample in self.each_seed[0].samples}
+        return max(Counter(task for task, _ in videos).values())
 
     @property
     def is_subset(self) -> bool:
@@ -163,12 +191,24 @@ class Scoreboard:
             notes.append(
                 f"Videos that are unjudged, and left out of the means: {len(self.unjudged)}."
             )
-        return [*notes, *texts(self.caveats)]
+        return [*notes, *texts(self.caveats), *([self._seeds_note] if self.seeds else [])]
+
+    @property
+    def _seeds_note(self) -> str:
+        overalls = ", ".join(
+            f"{name} {views['pooled']['overall']:.1f}"
+            for name, views in self.by_seed.items()
+            if views["pooled"]
+        )
+        note = f"A mean over {len(self.seeds)} seeds, whose Overall is: {overalls}."
+        if len(self.seeds) < ENOUGH_SEEDS:
+            note += " Two seeds say little about their spread, so use three or more."
+        return note
 
     def to_json(self) -> dict[str, Any]:
         differences = protocol_differences(self.tasks, self.samples, self.judges, self.caveats)
         return {
-            "format": FORMAT,
+            "format": SCORES_FORMAT,
             **views_to_json(self.views),
             "protocol": {"paper": not differences, "differences": differences},
             "whole_benchmark": not self.is_subset,
@@ -180,7 +220,7 @@ class Scoreboard:
             "causes": self.causes.to_json(),
             "tasks": self.judged,
             "unjudged": self.unjudged,
-            "origin": self.maker,
+            "origin": self.system,
             "judges": [judge.model_dump() for judge in self.judges],
             "caveats": [c.model_dump(mode="json") for c in (*self.judge_caveats, *self.caveats)],
             "notes": self.notes,
@@ -194,23 +234,6 @@ class Scoreboard:
         return {group: self.summary(members[group]) for group in sorted(members)}
 
 
-def _seen(stored: Stored, video: Path | None) -> Seen | None:
-    """If the verdicts do not record the size, the video's header has it."""
-    if not (stored.judge_frames and stored.judge_fps):
-        return None
-    size = stored.judge_size
-    if video and not size:
-        with suppress(VideoError), opened(video) as container:
-            size = video_stream(container).width, video_stream(container).height
-    return Seen(stored.judge_frames / stored.judge_fps, size)
-
-
-def _checked(
-    file: VerdictFile, stored: Stored, video: Path | None
-) -> tuple[Outcome, VideoOrigin | None]:
-    origin = stored.video_origin
-    if origin is None:  # older verdicts are believed to be about the video that is beside them
-        return stored.answers_to(file.task), file.origin_of(video) if video else None
-    if origin.is_outdated_by(video or origin.video_in(file.path.parent)):
-        return Failure.of(REPLACED), None
-    return stored.answers_to(file.task), origin
+def unjudged_in(results: Sequence[EvalResult]) -> dict[str, str]:
+    """Return the reason for each unjudged video, by the names of its result and of the video."""
+    return {f"{r.name}, {video}": why for r in results for video, why in r.unjudged.items()}

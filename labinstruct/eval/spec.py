@@ -1,0 +1,91 @@
+"""What made a result, and the one function that says how two such values differ."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Self
+
+from labinstruct.data.folder import short_list
+from labinstruct.origin import OF_TASK, system_in
+from labinstruct.reward.judges import Identity
+
+
+@dataclass(frozen=True)
+class EvalSpec:
+    """A spec may state only some of its parts. What one side does not state is not compared."""
+
+    system: Mapping[str, Any] | None = None
+    """What made the videos: the model, its adapter and its settings. It is empty for another
+    tool's videos."""
+    seed: int | None = None
+    samples: int | None = None
+    judges: Sequence[Identity] = ()
+    """The measure: what scored the videos."""
+    tasks: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """What is known of each task, by its id, such as its instruction, checklist and video."""
+
+    @classmethod
+    def of_video(cls, task_id: str, meta: Mapping[str, Any]) -> Self:
+        own = {key: meta[key] for key in OF_TASK if key in meta}
+        return cls(system_in(meta), meta.get("seed"), tasks={task_id: own})
+
+
+class Difference(NamedTuple):
+    part: Literal["system", "measure", "tasks"]
+    field: str
+    found: Any
+    wanted: Any
+    task: str | None = None
+
+
+def differences(found: EvalSpec, wanted: EvalSpec) -> Iterator[Difference]:
+    if found.system is not None and wanted.system is not None:
+        yield from _of_systems(found.system, wanted.system)
+    for name in ("seed", "samples"):
+        one, other = getattr(found, name), getattr(wanted, name)
+        if one != other and None not in (one, other):
+            yield Difference("system", name, one, other)
+    if found.judges and wanted.judges and list(found.judges) != list(wanted.judges):
+        sides = (found.judges, wanted.judges)
+        one, other = ([judge.model_copy(update={"votes": 1}) for judge in side] for side in sides)
+        yield Difference("measure", "votes" if one == other else "judge", *sides)
+    if found.tasks and wanted.tasks and found.tasks.keys() != wanted.tasks.keys():
+        yield Difference("tasks", "ids", set(found.tasks), set(wanted.tasks))
+    for id_, task in found.tasks.items():
+        for name, value in wanted.tasks.get(id_, {}).items():
+            if task.get(name, value) != value:
+                yield Difference("tasks", name, task[name], value, id_)
+
+
+def _of_systems(found: Mapping[str, Any], wanted: Mapping[str, Any]) -> Iterator[Difference]:
+    if not (found and wanted) and "model" in {*found, *wanted}:
+        yield Difference("system", "tool", bool(found), bool(wanted))
+        return
+    has_same_weights = "revision" in found and found["revision"] == wanted.get("revision")
+    for name in {**wanted, **found}:
+        if found.get(name) != wanted.get(name) and not (name == "model" and has_same_weights):
+            yield Difference("system", name, found.get(name), wanted.get(name))
+
+
+def describe(changes: Sequence[Difference]) -> str:
+    """Return the rest of a sentence that begins with the name of what was found."""
+    clauses, values = [], []
+    for name in dict.fromkeys(change.field for change in changes):
+        first, *_ = alike = [change for change in changes if change.field == name]
+        if name == "tool":
+            clauses.append(
+                "is as labinstruct generated it, and not replaced or from another tool"
+                if first.found
+                else "was replaced or comes from another tool"
+            )
+        elif first.part == "measure":
+            found, wanted = (", ".join(map(str, side)) for side in (first.found, first.wanted))
+            clauses.append(f"was judged by {found}, not by {wanted}")
+        elif name == "ids":
+            ids = short_list(sorted(first.found ^ first.wanted))
+            clauses.append(f"was evaluated on different tasks ({ids})")
+        elif name == "checklist":
+            ids = short_list([str(change.task) for change in alike])
+            clauses.append(f"was judged on different checklists for {ids}")
+        else:
+            values.append(f"{name} {first.found!r}, not {first.wanted!r}")
+    return " and ".join([*clauses, f"was made with {'; '.join(values)}"] if values else clauses)
