@@ -10,12 +10,13 @@ from labinstruct.data.task import Level, Task
 from labinstruct.estimate.compute_cost import GB, ComputeCost, Hardware
 from labinstruct.estimate.rehearsal import Rehearsal, rehearsing_evaluation, rehearsing_training
 from labinstruct.estimate.schedule import Schedule
+from labinstruct.estimate.weightless import local_judge_bytes, weight_bytes
 from labinstruct.estimate.workload import evaluations_of
 from labinstruct.models.adapter_files import largest_rank
 from labinstruct.models.host_memory import HostMemory
 from labinstruct.models.pipeline_generator import PipelineGenerator
+from labinstruct.models.placement import networks
 from labinstruct.models.settings import GenerationParams, largest
-from labinstruct.models.weightless import local_judge_bytes
 from labinstruct.reward.judges.settings import JudgeSettings
 from labinstruct.train.curriculum import tasks_of_run
 from labinstruct.train.plan import Plan
@@ -135,6 +136,7 @@ def _memory(
     weights = rehearsal.weight_bytes(shards, GATHERED_BLOCKS)
     by_phase = {"loading": rehearsal.weight_bytes(shards, BLOCKS_IN_LOADING)}
     by_phase |= {phase: weights + peak for phase, peak in peaks.items()}
-    host = HostMemory.of(rehearsal.model, rehearsal.family, loading)
+    sizes = {name: weight_bytes(part) for name, part in networks(rehearsal.family).items()}
+    host = HostMemory.of(rehearsal.model, sizes, loading)
     host_gb = host.needed(min(hardware.gpus, GPUS_PER_NODE)) / GB
     return {phase: (judge_bytes + size) / GB for phase, size in by_phase.items()}, host_gb, notes

@@ -16,6 +16,7 @@ from labinstruct.distributed.torch_world import TorchWorld
 from labinstruct.estimate.accelerator import DEVICE, CopiedToHost, FakeAccelerator, Work
 from labinstruct.estimate.layouts import from_layout, layout_of, map_tensors, signature
 from labinstruct.estimate.schedule import GroupPieces, Piece
+from labinstruct.estimate.weightless import load_weightless, weight_bytes
 from labinstruct.models.base import Family, Flow
 from labinstruct.models.loading import precision
 from labinstruct.models.lora import Lora
@@ -23,7 +24,6 @@ from labinstruct.models.placement import networks, offloaded, place
 from labinstruct.models.registry import Model
 from labinstruct.models.settings import GenerationParams, LoadingSettings
 from labinstruct.models.speed import store_in_float8
-from labinstruct.models.weightless import load_weightless, weight_bytes
 from labinstruct.train.config import Recipe
 from labinstruct.train.objectives.base import Example, Pooling
 from labinstruct.train.policy import add_adapter, objective_of

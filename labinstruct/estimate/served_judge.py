@@ -24,7 +24,7 @@ def describe_serving(cost: JudgeCost, hardware: Hardware) -> Printout:
     if not (judge.kind == "hosted" and may_be_open and judge.gpus and usage.requests):
         return UNKNOWN
     try:
-        from labinstruct.models.weightless import weight_bytes, weightless_judge  # needs torch
+        from labinstruct.estimate.weightless import weight_bytes, weightless_judge  # needs torch
 
         network = weightless_judge(judge.model)
     except Exception:  # a service's names look like Hub ids, and a library may raise anything

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import Field
+from safetensors import SafetensorError, deserialize, safe_open
 
 from labinstruct.errors import InputError
 from labinstruct.files import digest, read_json
@@ -38,9 +39,9 @@ class Scaling(Record):
 
 @dataclass(frozen=True)
 class AdapterFile:
-    tensors: dict[str, Any]
-    """The dtype, shape and place of each tensor, by its name."""
-    data: bytes
+    path: Path
+    tensors: dict[str, list[int]]
+    """The shape of each tensor by its name, in the order in which the file holds them."""
     config: dict[str, Any]
     """The whole peft configuration, if diffusers has stored it in the file's header."""
     scaling: Scaling
@@ -53,17 +54,22 @@ class AdapterFile:
     @property
     def ranks(self) -> set[int]:
         down = (name for name in self.tensors if any(part in name for part in DOWN_NAMES))
-        return {self.tensors[name]["shape"][0] for name in down}
+        return {self.tensors[name][0] for name in down}
 
     @property
     def fingerprint(self) -> str:
         """The header is not hashed as it is, because its key order changes with each save."""
+        stored = dict(deserialize(self.path.read_bytes()))
+        data, table = bytearray(), {}
+        for name in self.tensors:
+            start = len(data)
+            data += stored[name].pop("data")
+            table[name] = stored[name] | {"data_offsets": [start, len(data)]}
         in_diffusers_form = all(name.startswith("transformer.") for name in self.tensors)
         states_no_alpha = in_diffusers_form and self.scaling.lora_alpha is None
         if self.scaling.is_plain and (self.config or states_no_alpha):  # results store this hash
-            return digest(self.data, repr(self.settings.get("lora_alpha")))
-        tables = json.dumps([self.tensors, self.settings], sort_keys=True)
-        return digest(self.data, tables)
+            return digest(bytes(data), repr(self.settings.get("lora_alpha")))
+        return digest(bytes(data), json.dumps([table, self.settings], sort_keys=True))
 
 
 def adapter_file(folder: Path, transformer: str) -> Path:
@@ -117,22 +123,21 @@ def read_adapter(file: Path) -> AdapterFile:
             f"{file} is not a .safetensors file. Other formats can run code when they are "
             "loaded, so convert it first."
         )
-    content = file.read_bytes()
-    start = 8 + int.from_bytes(content[:8], "little")
+    damaged = InputError(f"{file} is cut off, or is not a safetensors file. Copy it again.")
     try:
-        tensors = json.loads(content[8:start])
-        header = tensors.pop("__metadata__", None) or {}
+        with safe_open(file, "numpy") as opened:
+            tensors = {name: opened.get_slice(name).get_shape() for name in opened.offset_keys()}
+            header = opened.metadata() or {}
         stored = json.loads(header.get("lora_adapter_metadata", "{}"))
-        config = {key.removeprefix("transformer."): value for key, value in stored.items()}
-        whole = start + max(entry["data_offsets"][1] for entry in tensors.values()) == len(content)
-    except (ValueError, AttributeError, KeyError, TypeError):
-        whole = False
-    if not whole:
-        raise InputError(f"{file} is cut off, or is not a safetensors file. Copy it again.")
+    except (SafetensorError, ValueError):
+        raise damaged from None
+    if not tensors or not isinstance(stored, dict):
+        raise damaged
+    config = {key.removeprefix("transformer."): value for key, value in stored.items()}
     # kohya's format has an alpha beside each layer's weights, and diffusers applies that one.
     has_alphas = any(name.endswith(".alpha") for name in tensors)
     scaling = Scaling() if has_alphas else _scaling(file, config, header.get("alpha"))
-    return AdapterFile(tensors, content[start:], config, scaling)
+    return AdapterFile(file, tensors, config, scaling)
 
 
 def _scaling(file: Path, config: dict[str, Any], alpha: str | None) -> Scaling:

@@ -10,7 +10,7 @@ import atexit
 import logging
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,15 +26,15 @@ from torch.distributed.tensor import DTensor
 from labinstruct.distributed.gpus import unusable_gpu
 from labinstruct.distributed.launch import is_launched
 from labinstruct.errors import InputError
-from labinstruct.files import digest, read_json, staged
+from labinstruct.files import digest, staged
 from labinstruct.liveness import waiting
 from labinstruct.models.base import Family
 from labinstruct.models.hub import configuration_folder
-from labinstruct.models.loading import IncompleteFamily
-from labinstruct.models.placement import networks, offloaded
+from labinstruct.models.loading import precision
+from labinstruct.models.placement import is_offloaded, is_transformer, networks, offloaded
 from labinstruct.models.registry import Model
 from labinstruct.models.settings import LoadingSettings
-from labinstruct.models.weightless import load_weightless, weight_bytes
+from labinstruct.models.stored_weights import stored_bytes, stored_parameters
 
 logger = logging.getLogger(__name__)
 
@@ -56,18 +56,18 @@ class HostMemory:
     """The part of `converted` that is offloaded, and so stays in host memory."""
 
     @classmethod
-    def of(cls, model: Model, weightless: Family, loading: LoadingSettings) -> Self:
+    def of(cls, model: Model, sizes: Mapping[str, int], loading: LoadingSettings) -> Self:
+        """`sizes` has the bytes of each component, once it is loaded."""
         folder = configuration_folder(model.name, model.commit)
-        sizes = {name: weight_bytes(part) for name, part in networks(weightless).items()}
         # Another dtype halves or doubles a size. An unknown stored size counts as converted.
         converted = {
             name: size
             for name, size in sizes.items()
-            if not 0.75 * size < _stored_bytes(folder / name) < 1.5 * size
-            or (loading.frozen_lora and name in weightless.transformers)
+            if not 0.75 * size < stored_bytes(folder / name) < 1.5 * size
+            or (loading.frozen_lora and is_transformer(name))
         }
-        staying = (converted.get(name, 0) for name in offloaded(weightless, model.spec, loading))
-        return cls(sum(converted.values()), sum(staying))
+        staying = (name for name in converted if is_offloaded(name, model.spec, loading))
+        return cls(sum(converted.values()), sum(converted[name] for name in staying))
 
     def needed(self, processes: int) -> float:
         shared = self.staying if processes > 1 else 0
@@ -81,16 +81,12 @@ def device_for(loading: LoadingSettings) -> torch.device:
 def require_room(model: Model, dtype: str, loading: LoadingSettings) -> None:
     """Refuse a model that is too large for a CPU, or for the host's memory."""
     device = device_for(loading)
-    try:
-        weightless = load_weightless(model, device, dtype, loading)
-    except IncompleteFamily:
-        raise
-    except Exception:  # the real loader gives a better message, and may even succeed
-        return
+    parameters = _parameters_by_component(model)
     if device.type == "cpu" and loading.device != "cpu":
-        _require_small(model, weightless)
+        _require_small(model, sum(n for name, n in parameters.items() if is_transformer(name)))
+    sizes = {name: n * precision(dtype, device).itemsize for name, n in parameters.items()}
     processes = processes_on_this_node()
-    needed = HostMemory.of(model, weightless, loading).needed(processes)
+    needed = HostMemory.of(model, sizes, loading).needed(processes)
     if needed > (limit := _memory_limit()):
         raise InputError(
             f"Loading {model.name} in {processes} process(es) needs at least {needed / 1e9:.0f} GB "
@@ -99,8 +95,22 @@ def require_room(model: Model, dtype: str, loading: LoadingSettings) -> None:
         )
 
 
-def _require_small(model: Model, weightless: Family) -> None:
-    size = sum(w.numel() for each in weightless.transformers.values() for w in each.parameters())
+def _parameters_by_component(model: Model) -> dict[str, int]:
+    """Count the transformers and the encoders, which gives a lower bound.
+
+    A checkpoint may hold components that are never loaded, and families choose their VAE's dtype.
+    """
+    folder = configuration_folder(model.name, model.commit)
+    experts = (part.name for part in folder.glob("transformer_[2-9]"))
+    names = {"transformer", *experts, *model.spec.offloadable} - {"vae"}
+    return {
+        name: stored_parameters(model, folder / name)
+        for name in names
+        if (folder / name / "config.json").exists()
+    }
+
+
+def _require_small(model: Model, size: int) -> None:
     cause = unusable_gpu()
     if size > MAX_PARAMETERS_ON_A_CPU:
         raise InputError(
@@ -177,12 +187,6 @@ def _write(file: Path, weights: dict[str, torch.Tensor]) -> None:
 def _file_of_this_job(ending: str) -> Path:
     job = digest(str(os.getuid()), *(os.environ.get(f"MASTER_{k}", "") for k in ("ADDR", "PORT")))
     return Path(tempfile.gettempdir(), f"labinstruct-{os.uname().nodename}-{job}.{ending}")
-
-
-def _stored_bytes(part: Path) -> int:
-    if index := next(part.glob("*.safetensors.index.json"), None):
-        return int(read_json(index).get("metadata", {}).get("total_size", 0))
-    return sum(file.stat().st_size for file in part.glob("*.safetensors"))
 
 
 def _memory_limit() -> int:

@@ -10,14 +10,11 @@ from safetensors import SafetensorError
 from labinstruct.errors import InputError
 from labinstruct.liveness import waiting
 from labinstruct.models.base import Family
+from labinstruct.models.placement import is_transformer
 from labinstruct.models.registry import Model
 from labinstruct.models.saved_lora import merge_adapter
 from labinstruct.models.settings import PLAIN, LoadingSettings
 from labinstruct.models.speed import choose_tf32, require_attention_backend, speed_up
-
-
-class IncompleteFamily(InputError):
-    """A loaded family lacks an attribute. Loading it without weights already shows this."""
 
 
 def hide_loading_bars() -> None:
@@ -57,21 +54,19 @@ def load_family(
 
 def _check_attributes(family: Family, name: str) -> None:
     if missing := [key for key in ("pipeline", "transformers") if not hasattr(family, key)]:
-        raise IncompleteFamily(
+        raise InputError(
             f"What {name}.load returned lacks {', '.join(missing)}. Return an instance that has "
             "every member of labinstruct.models.Family."
         )
     names = list(family.transformers)
-    if "transformer" not in names or not all(
-        key == "transformer" or key.startswith("transformer_") for key in names
-    ):
-        raise IncompleteFamily(
+    if "transformer" not in names or not all(map(is_transformer, names)):
+        raise InputError(
             f"{name}.transformers has the keys {names}, but adapter files are named after them. "
             "Use 'transformer', and 'transformer_2' for a second expert."
         )
     classes = {type(module).__name__ for module in family.transformers["transformer"].modules()}
     if classes.isdisjoint(family.block_classes):
-        raise IncompleteFamily(
+        raise InputError(
             f"{name}.block_classes is {family.block_classes!r}, but the transformer has no such "
             f"module. Make it a tuple of names from: {', '.join(sorted(classes))}."
         )

@@ -24,12 +24,17 @@ def networks(family: Family) -> dict[str, nn.Module]:
 
 def offloaded(family: Family, spec: ModelSpec, loading: LoadingSettings) -> set[str]:
     """Return the names of the components that stay on the CPU while they are idle."""
-    if loading.offload == "none":
-        return set()
-    names = set(spec.offloadable)
-    if loading.offload == "all":
-        names.update(family.transformers)
-    return names & networks(family).keys()
+    return {name for name in networks(family) if is_offloaded(name, spec, loading)}
+
+
+def is_offloaded(component: str, spec: ModelSpec, loading: LoadingSettings) -> bool:
+    if is_transformer(component):
+        return loading.offload == "all"
+    return loading.offload != "none" and component in spec.offloadable
+
+
+def is_transformer(component: str) -> bool:
+    return component == "transformer" or component.startswith("transformer_")
 
 
 def place(family: Family, spec: ModelSpec, device: torch.device, loading: LoadingSettings) -> None:

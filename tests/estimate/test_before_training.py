@@ -1,10 +1,8 @@
 """`train --dry-run`, `train --smoke`, and what a run checks before its first round."""
 
 import shutil
-from types import SimpleNamespace
 
 import numpy as np
-import psutil
 import pytest
 import torch
 from diffusers import WanTransformer3DModel
@@ -16,7 +14,7 @@ from labinstruct.models.registry import Model
 from labinstruct.models.settings import GenerationSettings
 from labinstruct.train.objectives.grpo import Grpo
 from labinstruct.video.sampling import sample
-from tests.support.data import edit_json, reply, write_json, write_tasks
+from tests.support.data import edit_json, reply, write_tasks
 from tests.support.real_size import write_configuration
 from tests.support.server import JudgeServer, completion, error
 
@@ -181,22 +179,6 @@ def test_a_lack_of_memory_at_the_longest_size_is_found_before_round_0(
 
     monkeypatch.undo()
     assert train().status == 0  # with other settings, since no run was begun
-
-
-def test_too_little_host_memory_is_found_before_any_weights_load(
-    train, server, tmp_path, monkeypatch
-):
-    """Wan 2.2 A14B's transformers are stored in float32, and its text encoder in bfloat16."""
-    model = write_configuration(tmp_path / "a14b", "wan2.2-i2v-a14b")
-    for part, size in {"transformer": 57e9, "transformer_2": 57e9, "text_encoder": 11e9}.items():
-        write_json(model / part / "a.safetensors.index.json", {"metadata": {"total_size": size}})
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=8e9))
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
-    unguided = ["--rollout.guidance", 1, "--eval.guidance", 1]
-    result = train("--model.path", model, "--model.dtype", "bfloat16", "--device", "cpu", *unguided)
-    assert result.status == 2
-    assert "in 8 process(es) needs at least 66 GB of host memory" in result.err
-    assert not server.requests
 
 
 def test_a_package_that_a_model_needs_is_named_before_its_weights_load(

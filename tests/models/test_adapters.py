@@ -144,6 +144,19 @@ def test_the_fingerprint_of_a_file_without_a_header_is_the_one_that_results_stor
     assert adapter_fingerprint(file) == digest(digest(data, "None"))
 
 
+def test_the_fingerprint_of_a_file_with_other_names_is_the_one_that_results_store(tmp_path):
+    """numpy has no bfloat16, and the file's order is by dtype and not by name."""
+    tensors = {
+        "lora_unet_a.lora_down.weight": torch.ones(2, 3, dtype=torch.bfloat16),
+        "lora_unet_b.alpha": torch.tensor(4.0),
+    }
+    save_file(tensors, file := tmp_path / "style.safetensors")
+    content = file.read_bytes()
+    start = 8 + int.from_bytes(content[:8], "little")
+    tables = json.dumps([json.loads(content[8:start]), {}], sort_keys=True)
+    assert adapter_fingerprint(file) == digest(digest(content[start:], tables))
+
+
 def test_the_fingerprint_of_a_checkpoint_is_the_one_that_results_store(tmp_path):
     Lora(family(), RANK, 12.0, 0, ["to_q"]).save(tmp_path)
     content = (tmp_path / WEIGHTS).read_bytes()

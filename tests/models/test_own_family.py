@@ -116,15 +116,27 @@ def test_a_wrong_family_is_named_before_weights_load(generate, without_weights, 
         ("@classmethod\n    def spec", "def spec", "its spec is not a class method"),
         ("return ModelSpec(", "return dict(", "must return a ModelSpec"),
         ("steps=50,", "", "defaults lacks steps"),
-        ("self.transformers =", "self.networks =", "lacks transformers"),
-        ('{"transformer": pipe', '{"dit": pipe', "has the keys ['dit']"),
-        ('Block",)', 'Block")', "block_classes is 'Hunyuan"),
     ],
 )
 def test_a_faulty_member_is_named_before_weights_load(
     generate, without_weights, tmp_path, old, new, message
 ):
     result = generate(without_weights, "--family", edited_example(tmp_path, old, new))
+    assert (result.status, message in result.err) == (2, True), result.err
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("self.transformers =", "self.networks =", "lacks transformers"),
+        ('{"transformer": pipe', '{"dit": pipe', "has the keys ['dit']"),
+        ('Block",)', 'Block")', "block_classes is 'Hunyuan"),
+    ],
+)
+def test_a_faulty_attribute_is_named_once_the_family_has_loaded(
+    generate, tiny, tmp_path, old, new, message
+):
+    result = generate(tiny.folder("hunyuan"), "--family", edited_example(tmp_path, old, new))
     assert (result.status, message in result.err) == (2, True), result.err
 
 

@@ -37,14 +37,7 @@ def compiler(monkeypatch):
 
 @pytest.fixture
 def no_weights(monkeypatch):
-    load = Wan.load.__func__
-
-    def only_weightless(family, *arguments):
-        loaded = load(family, *arguments)
-        assert loaded.pipeline.transformer.device == DEVICE, "weights were loaded"
-        return loaded
-
-    monkeypatch.setattr(Wan, "load", classmethod(only_weightless))
+    monkeypatch.setattr(Wan, "load", lambda *_: pytest.fail("weights were loaded"))
 
 
 def other_weights(lora, seed):

@@ -3,11 +3,10 @@
 import logging
 import os
 import shlex
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Literal
-from unittest.mock import patch
 
 import wandb
 
@@ -21,6 +20,7 @@ from labinstruct.train.config import Recipe
 
 logger = logging.getLogger(__name__)
 
+DATA_DIR = "WANDB_DATA_DIR"
 VIDEOS_SHOWN = 12
 GROUPS_SHOWN = 4
 COLUMNS = ["round", "task", "level", "instruction", "video", "overall", "failed_questions"]
@@ -43,9 +43,7 @@ class WandbLogger:
             mode = _usual_mode() if settings.mode == "auto" else settings.mode
             if mode == "offline":
                 # Videos wait there for the upload. By default that is in this node's home folder.
-                self._environment.enter_context(
-                    patch.dict(os.environ, WANDB_DATA_DIR=str(folder / "wandb" / "data"))
-                )
+                self._environment.enter_context(_data_dir(folder / "wandb" / "data"))
             self._run = wandb.init(
                 id=run_id,
                 resume="allow" if mode == "online" else None,
@@ -87,6 +85,20 @@ class WandbLogger:
     def close(self, failed: bool) -> None:
         self._run.finish(exit_code=int(failed))
         self._environment.close()
+
+
+@contextmanager
+def _data_dir(folder: Path) -> Iterator[None]:
+    """W&B has no setting for it, and reads this variable whenever it stages a file."""
+    earlier = os.environ.get(DATA_DIR)
+    os.environ[DATA_DIR] = str(folder)
+    try:
+        yield
+    finally:
+        if earlier is None:
+            del os.environ[DATA_DIR]
+        else:
+            os.environ[DATA_DIR] = earlier
 
 
 def _usual_mode() -> Literal["online", "offline", "disabled"]:

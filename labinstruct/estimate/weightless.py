@@ -1,6 +1,7 @@
 """Load a model from its configuration files alone: the real architecture, with no weights.
 
 Each family's own `load` runs unchanged, and only the libraries' `from_pretrained` are replaced.
+That affects every thread, so only a dry run may do it.
 """
 
 from collections.abc import Iterator
@@ -8,7 +9,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import diffusers
 import torch
@@ -97,7 +97,8 @@ def _from_configuration(folder: Path) -> Iterator[None]:
     }
     with ExitStack() as stack:
         for base, loader in loaders.items():
-            stack.enter_context(patch.object(base, "from_pretrained", classmethod(loader)))
+            stack.callback(setattr, base, "from_pretrained", vars(base)["from_pretrained"])
+            base.from_pretrained = classmethod(loader)
         yield
 
 
