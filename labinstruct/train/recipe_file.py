@@ -82,11 +82,6 @@ def load_recipe(path: Path, flags: Mapping[str, Any]) -> Recipe:
     return validate(Recipe, tables, source)
 
 
-def with_keys(recipe: Recipe, keys: Mapping[str, Any]) -> Recipe:
-    values = flatten(recipe.model_dump()) | dict(keys)
-    return validate(Recipe, nest(values, "the recipe"), "the recipe")
-
-
 def save_recipe(path: Path, recipe: Recipe) -> None:
     write_text(path, tomli_w.dumps(recipe.model_dump(mode="json", exclude_none=True)))
 
