@@ -38,6 +38,9 @@ INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 # A CPU accepts mixed dtypes in these operations, and a GPU does not.
 NORMS = {aten.native_layer_norm, aten.native_group_norm}
 
+# Working out a result's shape is slow, and models repeat the same few operations.
+_results: dict[Any, tuple[Any, int]] = {}
+
 
 class NeedsValues(Exception):
     """The control flow depends on what the weights compute, as in a mixture of experts."""
@@ -67,8 +70,6 @@ class FakeAccelerator(TorchDispatchMode):
         self.peak_bytes = 0
         self._storages: dict[int, Any] = {}
         self._values: dict[int, torch.UntypedStorage] = {}
-        # Working out a result's shape is slow, and a model repeats the same few operations.
-        self._results: dict[Any, tuple[Any, int]] = {}
         self._patches = ExitStack()
 
     def __enter__(self) -> Self:
@@ -140,8 +141,8 @@ class FakeAccelerator(TorchDispatchMode):
         return result
 
     def _on_meta(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        key = (op, signature(args), signature(kwargs))
-        if earlier := self._results.get(key):
+        key = (op, signature(args), signature(kwargs), torch.get_default_dtype())
+        if earlier := _results.get(key):
             layout, flops = earlier
             result = args[0] if layout is IN_PLACE else from_layout(layout)
         else:
@@ -151,9 +152,9 @@ class FakeAccelerator(TorchDispatchMode):
             given = {id(tensor.untyped_storage()) for tensor in tensors_in(args)}
             aliases = any(id(t.untyped_storage()) in given for t in tensors_in(result))
             if args and result is args[0] and not _has_tag(op, "inplace_view"):
-                self._results[key] = IN_PLACE, flops
+                _results[key] = IN_PLACE, flops
             elif not aliases and not op._schema.is_mutable:
-                self._results[key] = layout_of(result), flops
+                _results[key] = layout_of(result), flops
         self.flops += flops
         return result
 

@@ -19,6 +19,8 @@ from tests.support.real_size import write_configuration
 from tests.support.server import JudgeServer, completion, error
 
 PRICES = ["--judge.input-price", 2, "--judge.output-price", 10]
+FEW_STEPS = ["--train.steps-per-round", 1, "--rollout.steps", 2, "--eval.steps", 2]
+BRIEF = [*FEW_STEPS, "--rollout.tasks-per-step", 1, "--eval.limit", 1]
 
 
 @pytest.fixture
@@ -29,7 +31,7 @@ def weightless(tiny_wan, tmp_path):
 
 @pytest.mark.thorough
 def test_a_dry_run_counts_what_the_run_then_does(train, run, server, weightless):
-    flags = ["--rollout.tasks-per-step", 3, "--train.steps-per-round", 1, "--eval.samples", 2]
+    flags = ["--rollout.tasks-per-step", 3, "--eval.samples", 2, *FEW_STEPS]
     ahead = train(*flags, *PRICES, *weightless, "--judge.votes", 2, "--dry-run", "--json").json
     assert (server.requests, run.path.exists()) == ([], False)
 
@@ -41,26 +43,28 @@ def test_a_dry_run_counts_what_the_run_then_does(train, run, server, weightless)
 
 
 @pytest.mark.thorough
-def test_a_dry_run_charges_for_the_tasks_that_will_be_drawn(train, run):
+def test_a_dry_run_charges_for_the_tasks_that_will_be_drawn(train, run, unrehearsable):
     """Of two tasks with videos of unequal length, a run of one group draws one."""
-    one_group = ["--rollout.tasks-per-step", 1, "--train.steps-per-round", 1]
 
     def tokens(*flags):
-        return train(*one_group, *flags, "--dry-run", "--json").json["training"]["input_tokens"]
+        ahead = train(*BRIEF, *unrehearsable, *flags, "--dry-run", "--json").json
+        return ahead["training"]["input_tokens"]
 
     by_level = {level: tokens("--data.level", level) for level in ("L1", "L2")}
     ahead = tokens()
-    train(*one_group)
+    train(*BRIEF)
     [drawn] = run.path.glob("rollouts/*/*/*/*")
     assert by_level["L1"] < by_level["L2"]
     assert ahead == by_level[drawn.name[-2:]]
 
 
-def test_a_dry_run_needs_no_folder_and_warns_of_the_cap(cli, recipe):
-    result = cli("train", recipe, "--dry-run", "--judge.max-total-tokens", 100)
+def test_a_dry_run_needs_no_folder_and_warns_of_each_cap(cli, recipe, unrehearsable):
+    caps = ["--judge.max-total-tokens", 100, "--second-judge.max-total-tokens", 50]
+    result = cli("train", recipe, *unrehearsable, "--dry-run", "--second-judge.model", "sim", *caps)
     assert result.status == 0
     assert "16 rollouts in 2 steps" in result.out
     assert "exceeds judge.max_total_tokens (100)" in result.out
+    assert "exceeds second_judge.max_total_tokens (50)" in result.out
     assert "--out is missing" in cli("train", recipe).err
 
 
@@ -79,12 +83,12 @@ def test_a_dry_run_refuses_what_the_run_would(train, flags, message):
 
 
 @pytest.mark.thorough
-def test_a_dry_run_notes_a_judge_that_is_down_and_refuses_a_wrong_key(train, server):
+def test_a_dry_run_notes_a_judge_that_is_down_and_refuses_a_wrong_key(train, server, unrehearsable):
     server.listing_status = 401
     assert "Check OPENAI_API_KEY" in train("--dry-run").err
     with JudgeServer() as stopped:
         pass
-    result = train("--dry-run", "--judge.base-url", stopped.url)
+    result = train(*unrehearsable, "--dry-run", "--judge.base-url", stopped.url)
     assert (result.status, "does not answer" in result.out) == (0, True)
     assert "16 rollouts" in result.out
 
@@ -112,7 +116,7 @@ def test_a_smoke_run_projects_from_one_group_and_one_video(train, run, server):
 
 
 def test_a_smoke_run_shows_its_rollouts_below_an_evaluation_video(train, run):
-    sheet = Image.open(train("--smoke", "--json").json["contact_sheet"])
+    sheet = Image.open(train("--smoke", "--json", *FEW_STEPS).json["contact_sheet"])
     videos = [
         *run.path.glob("smoke-1/eval/**/*.mp4"),
         *sorted(run.path.glob("smoke-1/rollouts/**/*.mp4")),
@@ -125,13 +129,13 @@ def test_a_smoke_run_shows_its_rollouts_below_an_evaluation_video(train, run):
 
 @pytest.mark.thorough
 def test_a_smoke_run_leaves_the_run_as_it_would_have_been(train, run, server, tmp_path):
-    assert "Projected" in train("--smoke").out
+    assert "Projected" in train("--smoke", *BRIEF).out
     asked = len(server.requests)
-    assert train("--smoke").status == 0
+    assert train("--smoke", *BRIEF).status == 0
     assert len(server.requests) == 2 * asked
 
     plain = type(run)(tmp_path / "plain")
-    assert train().status == train(out=plain.path).status == 0
+    assert train(*BRIEF).status == train(*BRIEF, out=plain.path).status == 0
     assert run.untimed_rows == plain.untimed_rows
 
 
@@ -178,7 +182,7 @@ def test_a_lack_of_memory_at_the_longest_size_is_found_before_round_0(
     assert not list(run.path.rglob("*.mp4"))
 
     monkeypatch.undo()
-    assert train().status == 0  # with other settings, since no run was begun
+    assert train(*BRIEF).status == 0  # with other settings, since no run was begun
 
 
 def test_a_package_that_a_model_needs_is_named_before_its_weights_load(
@@ -214,12 +218,14 @@ def test_a_size_that_the_maker_does_not_support_is_warned_of(tmp_path, data):
 
 
 @pytest.mark.thorough
-def test_an_instruction_that_the_text_encoder_would_cut_is_warned_of(train, cli, recipe, tiny_wan):
-    assert "will not see the end" not in train("--dry-run").out
+def test_an_instruction_that_the_text_encoder_would_cut_is_warned_of(
+    train, cli, recipe, tiny_wan, unrehearsable
+):
+    assert "will not see the end" not in train(*unrehearsable, "--dry-run").out
     spec = recipe.parent / "test/specs/test2_L2_spec.json"
     edit_json(spec, lambda spec: spec.update(prompt_for_gen="fill the red beaker " * 3))
     warning = "reads 8 tokens, so the model will not see the end of 1 instruction(s): test2_L2"
-    assert warning in train().err
+    assert warning in train(*FEW_STEPS, "--rollout.tasks-per-step", 1).err
     places = ["--data", recipe.parent / "test", "--out", recipe.parent / "videos"]
     assert warning in cli("generate", "--model", tiny_wan(), *places).err
 
@@ -228,9 +234,11 @@ def test_an_instruction_that_the_text_encoder_would_cut_is_warned_of(train, cli,
 @pytest.mark.parametrize(("start", "size"), [(0, 1), (0, 2), (1, 2), (2, 2), (3, 1)])
 def test_an_expert_is_warned_of_exactly_if_it_does_not_learn(train, run, tiny_wan, start, size):
     window = ["--rollout.window-start", start, "--rollout.window-size", size, "--rollout.shift", 5]
-    short = ["--train.steps-per-round", 1, "--eval.limit", 1]
+    short = ["--train.steps-per-round", 1, "--eval.limit", 1, "--eval.steps", 2]
+    short += ["--rollout.tasks-per-step", 1, "--data.level", "L1"]
     result = train("--model.path", tiny_wan("a14b"), *window, *short)
     for name, folder in {"first (high-noise)": "", "second (low-noise)": "transformer_2"}.items():
         learnt = any(w.any() for key, w in run.adapter(expert=folder).items() if "lora_B" in key)
         assert (f"The {name} expert runs in no trained step" in result.err) is not learnt
+    assert [row["train/updates"] for row in run.steps] == [1]
     assert ("window_start = 1 and" in result.err) == (start != 1)

@@ -13,6 +13,8 @@ from tests.support.marks import slow
 pytestmark = pytest.mark.thorough
 
 LARGE = ["--rollout.height", 256, "--rollout.width", 256]
+ONE_LEVEL = ["--data.level", "L1", "--eval.limit", 1]
+ONE_STEP = "--train.steps-per-round 1"
 
 
 @pytest.fixture
@@ -29,15 +31,22 @@ def rehearse(train):
 @pytest.mark.parametrize(
     ("name", "flags"),
     [
-        ("a14b", "--rollout.guidance 3 --rollout.window-start 1 --rollout.batch-size 3"),
+        (
+            "a14b",
+            f"--rollout.guidance 3 --rollout.window-start 1 --rollout.batch-size 3 {ONE_STEP}",
+        ),
         slow("5b", "--train.objective nft --model.gradient-checkpointing true --eval.samples 2"),
-        ("a14b", "--eval.height 16 --eval.width 16 --final-eval.samples 2 --final-eval.limit 1"),
+        (
+            "a14b",
+            f"--eval.height 16 --eval.width 16 {ONE_STEP} "
+            "--final-eval.samples 2 --final-eval.limit 1",
+        ),
         slow("2.1", "--grpo.kl 0 --rollout.keep-encodings false"),
         ("a14b", "--train.objective art --rollout.window-size 4 --rollout.window-draws 1"),
         ("2.1", "--train.objective sft"),
         slow("ltx", "--rollout.guidance 3"),
         slow("cosmos", "--train.objective nft"),
-        slow("minimax", "--rollout.group-size 2 --eval.limit 1 --train.steps-per-round 1"),
+        slow("minimax", f"--rollout.group-size 2 --eval.limit 1 {ONE_STEP}"),
     ],
 )
 def test_the_flops_are_those_that_the_run_then_takes(
@@ -45,6 +54,7 @@ def test_the_flops_are_those_that_the_run_then_takes(
 ):
     write_clips(recipe.parent / "train")
     flags = ["--model.path", tiny.folder(name), "--train.updates-per-step", 2, *flags.split()]
+    flags += ["--eval.steps", 2]
     ahead = rehearse(*flags)["pflop"]
     monkeypatch.setattr(
         "labinstruct.train.trainer.group_advantages", lambda group: [1.0] * len(group)
@@ -61,7 +71,7 @@ def test_the_flops_are_those_that_the_run_then_takes(
 def test_it_needs_no_weights_and_no_tokenizer(rehearse, tiny, tmp_path, name):
     left_out = shutil.ignore_patterns("*.safetensors", "tokenizer*.json", "*.jinja")
     bare = shutil.copytree(tiny.folder(name), tmp_path / "bare", ignore=left_out)
-    figures = rehearse("--model.path", bare, "--data.level", "L1", "--eval.limit", 1)
+    figures = rehearse("--model.path", bare, *ONE_LEVEL)
     assert min(figures["pflop"].values()) > 0
 
 
@@ -89,7 +99,7 @@ def test_sharding_saves_memory_and_makes_every_turn_as_long_as_its_longest_job(r
 
 
 def test_a_run_that_does_not_fit_gets_advice_that_lowers_its_memory(rehearse):
-    flags = [*LARGE, "--data.level", "L1", "--eval.limit", 1, "--gpu-memory", 1e-6]
+    flags = [*LARGE, *ONE_LEVEL, "--gpu-memory", 1e-6]
     before = rehearse(*flags, "--rollout.batch-size", 4)
     keys = re.findall(r'([\w.]+) = "?(\w+)', before["advice"])
     advised = [word for key, value in keys for word in (f"--{key.replace('_', '-')}", value)]
@@ -100,9 +110,9 @@ def test_a_run_that_does_not_fit_gets_advice_that_lowers_its_memory(rehearse):
 
 
 def test_a_local_judge_takes_memory_unless_it_has_another_device(rehearse, recipe, server):
-    served = rehearse()["peak_gb"]
+    served = rehearse(*ONE_LEVEL)["peak_gb"]
     recipe.write_text(recipe.read_text().replace(f'base_url = "{server.url}"', ""))
-    local = ["--judge.model", "HuggingFaceTB/SmolVLM-256M-Instruct"]
+    local = [*ONE_LEVEL, "--judge.model", "HuggingFaceTB/SmolVLM-256M-Instruct"]
     assert rehearse(*local)["peak_gb"] - served == pytest.approx(0.51, abs=0.01)
     assert rehearse(*local, "--judge.device", "cuda:7")["peak_gb"] == served
 
@@ -117,16 +127,14 @@ def test_without_data_it_assumes_the_benchmarks_mix_and_says_so(train, recipe):
     assert train().status == 2
 
 
-def test_the_benchmark_may_still_lack_its_first_frames(train, recipe):
+def test_the_benchmark_may_still_lack_its_first_frames(train, recipe, unrehearsable):
     shutil.rmtree(recipe.parent / "test" / "first_frames")
-    result = train("--dry-run")
+    result = train(*unrehearsable, "--dry-run")
     assert (result.status, "has no first frames yet. Assumed" in result.out) == (0, True)
 
 
-def test_where_it_cannot_rehearse_a_dry_run_gives_the_rest(train, tiny_wan, tmp_path):
-    partial = shutil.copytree(tiny_wan(), tmp_path / "partial")
-    (partial / "vae" / "config.json").unlink()
-    whole, result = (train(*f, "--dry-run", "--json") for f in ([], ["--model.path", partial]))
+def test_where_it_cannot_rehearse_a_dry_run_gives_the_rest(train, unrehearsable):
+    whole, result = (train(*ONE_LEVEL, *f, "--dry-run", "--json") for f in ([], unrehearsable))
     assert (result.status, result.json["rehearsal"]) == (0, None)
     assert result.json["input_tokens"] == whole.json["input_tokens"]
     assert "unconfirmed" in result.json["notes"][-1]
@@ -139,7 +147,7 @@ def test_the_flags_for_planning_are_refused_in_a_real_run(train):
 
 
 def test_an_evaluation_is_rehearsed_too(cli, train, run, tiny_wan, data, server, tmp_path):
-    train("--train.steps-per-round", 1)
+    train(*ONE_STEP.split(), *ONE_LEVEL, "--rollout.tasks-per-step", 1)
     evaluate = ["eval", "--model", tiny_wan(), "--lora", run.checkpoint(), "--samples", 2]
     evaluate += ["--judge.model", "vlm", "--judge.base-url", server.url, "--json"]
     places = ["--data", data, "--out", tmp_path / "eval"]

@@ -1,7 +1,5 @@
 """What `--dry-run` says of a served judge's hours."""
 
-import shutil
-
 import pytest
 from transformers import AutoModelForImageTextToText
 
@@ -25,14 +23,9 @@ def judge_hours(usage, parameters):
     return (prefill + usage["output_tokens"] * 4 * parameters / (16 * 2e12)) / 3600
 
 
-def test_the_hours_follow_from_the_tokens_and_the_judges_gpus(
-    train, tiny_wan, open_model, tmp_path
-):
-    """They need no rehearsal, which a model without its VAE's configuration does not get."""
+def test_the_hours_follow_from_the_tokens_and_need_no_rehearsal(train, unrehearsable, open_model):
     folder, parameters = open_model
-    partial = shutil.copytree(tiny_wan(), tmp_path / "partial")
-    (partial / "vae" / "config.json").unlink()
-    flags = ["--model.path", partial, "--judge.model", folder, "--judge.gpus", 4]
+    flags = [*unrehearsable, "--judge.model", folder, "--judge.gpus", 4]
     ahead = train(*flags, "--dry-run", "--json").json
     served, gpu_hours = ahead["served_judge"], judge_hours(ahead, parameters)
     assert (ahead["rehearsal"], served["parameters"]) == (None, parameters)
