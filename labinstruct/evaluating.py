@@ -34,7 +34,7 @@ from labinstruct.models.settings import (
 )
 from labinstruct.progress import default_logging, printable
 from labinstruct.report.html_report import write_report
-from labinstruct.report.pages import REPORT, PageKind, PageOrigin, refuse_other_page
+from labinstruct.report.pages import REPORT, Owner, refuse_other_page
 from labinstruct.reward.judges import Judge
 from labinstruct.reward.judges.served import serving
 from labinstruct.reward.judges.shared import open_judge
@@ -146,7 +146,7 @@ def begin(
 ) -> Iterator[Begun]:
     """Lock the folder, and make all checks. No weights load, and no request is paid for."""
     out = evaluation.folder
-    refuse_other_page(out / REPORT, PageOrigin(kind=PageKind.EVALUATION))
+    refuse_other_page(out / REPORT, Owner.EVALUATION)
     options = options.with_judges_for(data, evaluation.tasks, out)
     if judge:
         identity = judge.identity.model_copy(update={"votes": options.judge.votes})
@@ -170,8 +170,7 @@ def evaluate_videos(
     """Judge, score and report videos that exist, by their model's name. All share one cap."""
     identity, all_tasks = options.judge.identity(), load_tasks(data)
     are_nested = any(found.name for found, _ in videos.values())
-    kind = PageKind.REPORT if are_nested else PageKind.EVALUATION
-    refuse_other_page(out / REPORT, PageOrigin(kind=kind))
+    refuse_other_page(out / REPORT, None if are_nested else Owner.EVALUATION)
     with ExitStack() as stack:
         if are_nested:
             stack.enter_context(locked(out))

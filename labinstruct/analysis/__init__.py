@@ -1,1 +1,1 @@
-"""Statistics over scores: intervals, comparisons, rankings and agreement."""
+"""Statistics over scores: comparisons, rankings and agreement. `report` makes their tables."""

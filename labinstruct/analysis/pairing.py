@@ -32,7 +32,7 @@ class Pairing:
 
 def pair_results(first: Sequence[EvalResult], second: Sequence[EvalResult]) -> Pairing:
     """Pair what the two sides share, and name the models that they do not share."""
-    models = [_paired(*entries) for entries in _match_models(first, second)]
+    models = [_paired(*results) for results in _match_models(first, second)]
     shared = [model for model in models if model.videos]
     if not shared:
         example = next(iter(unjudged_in([*first, *second]).items()), None)
@@ -40,26 +40,26 @@ def pair_results(first: Sequence[EvalResult], second: Sequence[EvalResult]) -> P
             "No video has verdicts on both sides. Judge or rate the same videos on both."
             + (f" For example, {example[0]}: {example[1]}." if example else "")
         )
-    used = {_key(entry) for model in shared for entry in (model.first, model.second)}
-    left_out = {_key(entry): entry.name for entry in (*second, *first) if _key(entry) not in used}
+    used = {_key(result) for model in shared for result in (model.first, model.second)}
+    left_out = {_key(r): r.name for r in (*second, *first) if _key(r) not in used}
     notes = [note for model in shared for note in _check_videos(model)]
     if left_out:
         notes.append(f"Models with no video judged by both: {', '.join(left_out.values())}.")
     return Pairing(models, notes)
 
 
-def _key(entry: EvalResult) -> str:
-    return fold(model_folder_name(entry.name))
+def _key(result: EvalResult) -> str:
+    return fold(model_folder_name(result.name))
 
 
 def _match_models(
     first: Sequence[EvalResult], second: Sequence[EvalResult]
 ) -> list[tuple[EvalResult, EvalResult]]:
-    """Pair the entries of the two sides by name. If each side has one entry, pair those."""
+    """Pair the results of the two sides by name. If each side has one result, pair those."""
     if len(first) == len(second) == 1:
         return [(first[0], second[0])]
     if not (pairs := [(a, b) for a in first for b in second if _key(a) == _key(b)]):
-        names = [", ".join(entry.name for entry in side) for side in (first, second)]
+        names = [", ".join(result.name for result in side) for side in (first, second)]
         raise InputError(
             f"No model is on both sides: the first has {names[0]}, and the second has "
             f"{names[1]}. Choose one model on each side, as PATH:MODEL."

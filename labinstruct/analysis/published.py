@@ -1,6 +1,5 @@
 """The paper's scores for eight models, from its VLM judge and from its human raters."""
 
-from collections import defaultdict
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -20,22 +19,22 @@ CREDIT = (
 
 @dataclass(frozen=True)
 class Published:
-    model: str
     name: str
-    views: dict[str, dict[str, Summary]]
-    """The summaries by judge, then by view. The pooled view has only Overall."""
+    title: str
+    judge: str
+    views: dict[str, Summary]
+    """The pooled view has only Overall."""
 
 
 @cache
-def published_models() -> list[Published]:
+def published_results(judge: str) -> list[Published]:
     sizes = {str(level): tasks for level, (tasks, _) in BENCHMARK_SIZE.items()}
     sizes["pooled"] = sum(sizes.values())
     models: dict[str, Published] = {}
     for row in read_records(TABLE, ["model", "judge", "level"]).values():
-        model = models.setdefault(
-            row["model"], Published(row["model"], row["name"], defaultdict(dict))
-        )
-        metrics = {name: float(row[name]) for name in METRICS if row[name]}
-        tasks = sizes[row["level"]]
-        model.views[row["judge"]][row["level"]] = Summary(tasks, tasks, metrics)
+        if row["judge"] == judge:
+            model = models.setdefault(row["model"], Published(row["model"], row["name"], judge, {}))
+            metrics = {name: float(row[name]) for name in METRICS if row[name]}
+            tasks = sizes[row["level"]]
+            model.views[row["level"]] = Summary(tasks, tasks, metrics)
     return list(models.values())

@@ -2,19 +2,16 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import combinations
 from pathlib import Path
 from typing import Self
 
-from labinstruct.analysis.seeds import not_one_method, pool_seeds
-from labinstruct.caveats import Caveat
+from labinstruct.analysis.seeds import pool_seeds
 from labinstruct.errors import InputError
 from labinstruct.eval.reader import Reader, with_videos
 from labinstruct.eval.result import EvalResult
-from labinstruct.runs.recipe_keys import FINGERPRINTED, SEEDS, experiment_of
-from labinstruct.runs.results import only_entry, open_each, trained_round
+from labinstruct.runs.results import only_result, open_each
 
 MAX_COMMAS = 64
 
@@ -47,36 +44,30 @@ class RowReference:
 
 
 def open_rows(
-    references: Sequence[str], reader: Reader, videos: Path | None = None
+    references: Sequence[str], reader: Reader, videos: Path | None = None, one_each: bool = False
 ) -> list[EvalResult]:
-    """`videos` holds the videos of the results that have none of their own."""
-    return _open(list(dict.fromkeys(references)), reader, videos, one_each=False)
+    """`videos` holds the videos of the results that have none of their own.
 
-
-def open_pair(first: str, second: str, reader: Reader) -> list[EvalResult]:
-    return _open([first, second], reader, None, one_each=True)
-
-
-def _open(
-    references: Sequence[str], reader: Reader, videos: Path | None, one_each: bool
-) -> list[EvalResult]:
-    rows = list(map(RowReference.parse, references))
-    opened = open_each([result for row in rows for result in row.results], reader)
+    With `one_each`, every reference must give one row, and a folder of several models is refused.
+    """
+    rows = list(map(RowReference.parse, references if one_each else dict.fromkeys(references)))
+    opened = open_each([reference for row in rows for reference in row.results], reader)
     if videos:
         models = sum(map(len, opened.values()))
-        opened = {r: [_with_videos(e, videos, models) for e in each] for r, each in opened.items()}
+        for found in opened.values():
+            found[:] = [_with_videos(result, videos, models) for result in found]
 
-    entries = []
+    results = []
     for row in rows:
         if row.is_plain and not one_each:
-            entries += opened[row.results[0]]
+            results += opened[row.results[0]]
             continue
-        seeds = [only_entry(result, opened[result]) for result in row.results]
-        entry = pool_seeds(seeds, _check_training(seeds)) if len(seeds) > 1 else seeds[0]
-        entries.append(replace(entry, name=row.name or entry.name))
-    if twice := [name for name, uses in Counter(e.name for e in entries).items() if uses > 1]:
+        seeds = [only_result(reference, opened[reference]) for reference in row.results]
+        result = pool_seeds(seeds) if len(seeds) > 1 else seeds[0]
+        results.append(replace(result, name=row.name or result.name))
+    if twice := [name for name, uses in Counter(r.name for r in results).items() if uses > 1]:
         raise InputError(f"{twice[0]} is named twice. Leave one out, or give it another name.")
-    return entries
+    return results
 
 
 def _split(text: str) -> tuple[str, ...]:
@@ -101,45 +92,10 @@ def _exists(result: str) -> bool:
     return any(os.path.exists(result[:at]) for at in (len(result), *cuts))  # noqa: PTH110
 
 
-def _check_training(seeds: Sequence[EvalResult]) -> list[Caveat]:
-    """Refuse seeds that were trained in different ways, and say what cannot be checked."""
-    names = ", ".join(seed.name for seed in seeds)
-    trained = [(seed, found) for seed in seeds if (found := trained_round(seed))]
-    doubts: list[str] = []
-    for (first, one), (second, other) in combinations(trained, 2):
-        if one.record.id == other.record.id and one.round != other.round:
-            raise not_one_method(first, second, "they are rounds of one run")
-        doubts += _doubts(first, second, experiment_of(one.record), experiment_of(other.record))
-    makers = [seed.system for seed in seeds]
-    if len(trained) < len(seeds) and not all(maker and maker == makers[0] for maker in makers):
-        doubts.append("not all of them record how their model was made")
-    if not doubts:
-        return []
-    return [
-        Caveat(text=f"{names} may not be seeds of one method: {'; '.join(dict.fromkeys(doubts))}.")
-    ]
-
-
-def _doubts(
-    first: EvalResult, second: EvalResult, one: dict[str, object], other: dict[str, object]
-) -> Iterator[str]:
-    if one["seed"] == other["seed"]:
-        yield f"two were trained with the same seed, {one['seed']}"
-    for key in one | other:
-        if key in SEEDS or key in FINGERPRINTED or one.get(key) == other.get(key):
-            continue
-        if key == "train.rounds":
-            yield "they differ in train.rounds"
-        elif key in one and key in other:
-            raise not_one_method(first, second, f"{key} is {one[key]!r} and {other[key]!r}")
-        else:
-            yield f"not all of them record {key}"
-
-
-def _with_videos(entry: EvalResult, videos: Path, models: int) -> EvalResult:
-    if entry.videos:
-        return entry
-    own = videos if models == 1 and not (videos / entry.name).is_dir() else videos / entry.name
+def _with_videos(result: EvalResult, videos: Path, models: int) -> EvalResult:
+    if result.videos:
+        return result
+    own = videos if models == 1 and not (videos / result.name).is_dir() else videos / result.name
     if not own.is_dir():
-        raise InputError(f"--videos: {own} is not a folder, so {entry.name} has no videos.")
-    return with_videos(entry, own)
+        raise InputError(f"--videos: {own} is not a folder, so {result.name} has no videos.")
+    return with_videos(result, own)

@@ -1,10 +1,10 @@
 from pathlib import Path
 
-from labinstruct.analysis.agreement import agreement, published_agreement
 from labinstruct.cli.flags import LevelFlag
 from labinstruct.cli.printing import OutputFlags
 from labinstruct.errors import InputError
 from labinstruct.eval.reader import Reader
+from labinstruct.report.agreement_tables import agreement_document, published_agreement_document
 from labinstruct.runs.results import open_results
 
 
@@ -30,5 +30,5 @@ def run(
     if len(verdicts) != (0 if published else 2):
         raise InputError("Give exactly two sets of verdicts, or pass --published with none.")
     sides = [open_results(reference, Reader(data, level)) for reference in verdicts]
-    output.show(published_agreement() if published else agreement(*sides))
+    output.show(published_agreement_document() if published else agreement_document(*sides))
     return 0

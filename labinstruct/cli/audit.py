@@ -8,7 +8,7 @@ from labinstruct.errors import InputError
 from labinstruct.eval.judging import keeping_prompt
 from labinstruct.files import locked, require_writable, write_json
 from labinstruct.plugins import without_folder
-from labinstruct.report.pages import REPORT, PageKind, PageOrigin, refuse_other_page
+from labinstruct.report.pages import REPORT, Owner, refuse_other_page
 from labinstruct.reward.judges.served import serving
 from labinstruct.reward.judges.settings import JudgeSettings
 from labinstruct.tools.audit.report import write_audit_report
@@ -45,7 +45,7 @@ def run(
     name = without_folder(settings.model) if settings.kind == "custom" else settings.model
     with locked(out):
         audit.refuse_other_judges(settings.identity())
-        refuse_other_page(page := out / REPORT, PageOrigin(kind=PageKind.AUDIT))
+        refuse_other_page(page := out / REPORT, Owner.AUDIT)
         require_writable(out)
         with serving([settings], out), settings.evaluator(settings.open(), out) as evaluator:
             results = AuditResults(audit.run(evaluator), evaluator.identity, audit.borrowed_from)

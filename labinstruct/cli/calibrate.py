@@ -1,10 +1,10 @@
 from pathlib import Path
 
-from labinstruct.analysis.calibration import calibration
 from labinstruct.cli.printing import OutputFlags
 from labinstruct.errors import InputError
 from labinstruct.eval.ratings_file import HUMAN
 from labinstruct.eval.reader import Reader
+from labinstruct.report.agreement_tables import calibration_document
 from labinstruct.runs.results import open_all, open_results
 
 
@@ -24,10 +24,10 @@ def run(
         raise InputError("Give the evaluations or runs whose videos were rated.")
     reader = Reader(data)
     judged, rated = open_all(results, reader), open_results(ratings, reader)
-    if any(HUMAN in entry.judges for entry in judged):
+    if any(HUMAN in result.judges for result in judged):
         raise InputError(
             "The positional arguments include human ratings. Give the judge's results there, "
             "and the human ratings with --ratings."
         )
-    output.show(calibration(judged, rated))
+    output.show(calibration_document(judged, rated))
     return 0

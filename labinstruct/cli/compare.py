@@ -1,12 +1,13 @@
 from pathlib import Path
 
 from labinstruct.analysis.comparison import Comparison
-from labinstruct.analysis.rows import open_pair
+from labinstruct.analysis.rows import open_rows
 from labinstruct.cli.flags import LevelFlag
 from labinstruct.cli.printing import OutputFlags, list_unjudged
 from labinstruct.cli.quality import QualityFlags
 from labinstruct.eval.reader import Reader
 from labinstruct.eval.result import unjudged_in
+from labinstruct.report.comparison_tables import comparison_document
 
 
 def run(
@@ -29,6 +30,6 @@ def run(
         data: The data folder with the tasks. Only folders of verdicts and ratings.json need it.
         level: Use only the tasks of this level: L1 or L2.
     """
-    entries = open_pair(first, second, Reader(data, level))
-    output.show(quality.added_to(Comparison(*entries).document(), entries))
-    return list_unjudged(unjudged_in(entries))
+    results = open_rows([first, second], Reader(data, level), one_each=True)
+    output.show(quality.added_to(comparison_document(Comparison(*results)), results))
+    return list_unjudged(unjudged_in(results))

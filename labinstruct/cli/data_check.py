@@ -6,8 +6,9 @@ from labinstruct.data.check import check
 from labinstruct.data.coverage import describe_coverage, is_whole_benchmark, known_mix, mix
 from labinstruct.data.folder import load_tasks, short_list
 from labinstruct.data.groups import is_model_labelled, is_synthetic
+from labinstruct.eval.summary import Number
 from labinstruct.progress import printable
-from labinstruct.report.document import Cell, Document, Number, Table
+from labinstruct.report.document import Cell, Document, Table
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from labinstruct.analysis.comparison import Comparison, can_be_paired
-from labinstruct.analysis.leaderboard import leaderboard
 from labinstruct.cli.printing import Output, list_unjudged, print_either, print_usage
 from labinstruct.data.folder import load_tasks, of_level, prepared, spread
 from labinstruct.data.task import Task
@@ -19,7 +18,8 @@ from labinstruct.eval.result import EvalResult, unjudged_in
 from labinstruct.eval.run import EvalOptions
 from labinstruct.eval.video_sets import VideoSet, find_video_sets
 from labinstruct.evaluating import evaluate_videos
-from labinstruct.report.best_of_tables import with_best_of
+from labinstruct.report.comparison_tables import overall_table
+from labinstruct.report.leaderboard_tables import leaderboard_document
 from labinstruct.report.pages import REPORT
 from labinstruct.report.score_tables import scores_document
 from labinstruct.reward.judges.settings import JudgeSettings
@@ -74,13 +74,9 @@ def print_results(
 ) -> int:
     """Return the exit status."""
     first, *others = entries
-    document = with_best_of(scores_document(first, first.name), first.name, first.best_of)
-    if others:
-        document = leaderboard(entries, published=False)
+    document = leaderboard_document(entries) if others else scores_document(first, first.name)
     if len(others) == 1 and can_be_paired(*entries):
-        document = replace(
-            document, tables=[*document.tables, Comparison(*entries).overall_table()]
-        )
+        document = replace(document, tables=[*document.tables, overall_table(Comparison(*entries))])
     output.show(document)
     print_usage(options.judge, out)
     if options.second_judge:

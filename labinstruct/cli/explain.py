@@ -5,9 +5,8 @@ from labinstruct.cli.printing import OutputFlags, list_unjudged
 from labinstruct.eval.reader import Reader
 from labinstruct.report.rollouts_page import rollouts_document
 from labinstruct.report.score_tables import explanation_document
-from labinstruct.runs.results import open_one
+from labinstruct.runs.results import find_task, open_one
 from labinstruct.runs.rollouts import KeptRollouts, refuse_groups
-from labinstruct.runs.task_names import find_task
 
 
 def run(
@@ -37,9 +36,9 @@ def run(
         output.show(rollouts_document(rollouts.choose(reader, groups, tasks, "--task")))
         return 0
     refuse_groups(groups)
-    board = open_one(result, reader)
+    found = open_one(result, reader)
     if task is not None:
-        id_ = find_task([each.id for each in board.tasks], task, "--task", result)
-        board = board.of_tasks([each for each in board.tasks if each.id == id_])
-    output.show(explanation_document(board, every_miss=task is not None))
-    return list_unjudged(board.unjudged)
+        id_ = find_task([each.id for each in found.tasks], task, "--task", result)
+        found = found.of_tasks([each for each in found.tasks if each.id == id_])
+    output.show(explanation_document(found, every_miss=task is not None))
+    return list_unjudged(found.unjudged)

@@ -1,12 +1,12 @@
 from pathlib import Path
 
-from labinstruct.analysis.leaderboard import leaderboard
 from labinstruct.analysis.rows import open_rows
 from labinstruct.cli.flags import LevelFlag
 from labinstruct.cli.printing import OutputFlags, list_unjudged
 from labinstruct.errors import InputError
 from labinstruct.eval.reader import Reader
 from labinstruct.eval.result import unjudged_in
+from labinstruct.report.leaderboard_tables import leaderboard_document
 
 
 def run(
@@ -32,6 +32,6 @@ def run(
     """
     if not (results or published):
         raise InputError("Give the evaluations or runs to rank, or pass --published.")
-    entries = open_rows(results, Reader(data, level))
-    output.show(leaderboard(entries, published, overall_only))
-    return list_unjudged(unjudged_in(entries))
+    rows = open_rows(results, Reader(data, level))
+    output.show(leaderboard_document(rows, published, overall_only))
+    return list_unjudged(unjudged_in(rows))

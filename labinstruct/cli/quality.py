@@ -7,10 +7,10 @@ from typing import Annotated, TypeAlias
 import tyro
 
 from labinstruct.analysis.quality.meter import DEFAULT_ENCODER, QualityMeter
-from labinstruct.analysis.quality.table import with_quality
 from labinstruct.errors import InputError
 from labinstruct.eval.result import EvalResult
 from labinstruct.report.document import Document
+from labinstruct.report.quality_table import with_quality
 
 
 @dataclass(frozen=True)
@@ -21,9 +21,9 @@ class Quality:
     quality_encoder: str = DEFAULT_ENCODER
     """The DINOv2 model that measures consistency, as a Hub id or a folder."""
 
-    def added_to(self, document: Document, entries: Sequence[EvalResult]) -> Document:
+    def added_to(self, document: Document, results: Sequence[EvalResult]) -> Document:
         if self.quality:
-            return with_quality(document, entries, QualityMeter(self.quality_encoder))
+            return with_quality(document, results, QualityMeter(self.quality_encoder))
         if self.quality_encoder != DEFAULT_ENCODER:
             raise InputError("--quality-encoder has an effect only with --quality. Pass both.")
         return document

@@ -10,7 +10,7 @@ from labinstruct.eval.reader import Reader
 from labinstruct.files import LOCK, locked
 from labinstruct.report.curves import Curves
 from labinstruct.report.html_report import write_report
-from labinstruct.report.pages import REPORT, PageKind, kind_of_folder
+from labinstruct.report.pages import REPORT, owner_of, refuse_other_page
 from labinstruct.report.rollouts_page import write_rollouts_page
 from labinstruct.report.run_figures import Figures
 from labinstruct.report.run_report import background_of, write_run_report
@@ -73,34 +73,33 @@ def run(
     refuse_groups(groups)
     if names and not figures:
         raise InputError("--tasks chooses the tasks of a figure. Add --figures.")
-    entries = open_rows(results, reader, videos)
-    curves = Curves(entries, reader)
-    drawn = Figures.of(entries, curves.on_test, names, reader) if figures else None
-    home = (
-        Path(results[0]) if RowReference.parse(results[0]).is_plain and len(results) == 1 else None
-    )
+    rows = open_rows(results, reader, videos)
+    curves = Curves(rows, reader)
+    drawn = Figures.of(rows, curves.on_test, names, reader) if figures else None
+    is_one_folder = len(results) == 1 and RowReference.parse(results[0]).is_plain
+    home = Path(results[0]) if is_one_folder else None
     page = _page(out, home, level)
     with _locked_briefly(page.parent):
         if home and RunFolder(home).record():
             write_run_report(RunFolder(home), page, reader, published)
         else:
-            title, charts = ", ".join(entry.name for entry in entries), curves.charts
-            background = background_of(entries)
-            write_report(
-                page, title, entries, charts, published, level=level, background=background
-            )
+            title = ", ".join(row.name for row in rows)
+            write_report(page, title, rows, curves.charts, published, background_of(rows))
         files = [page, *drawn.write(page)] if drawn else [page]
     print(*files, sep="\n")
     return 0
 
 
 def _page(out: Path | None, home: Path | None, level: str | None) -> Path:
+    """Return the file to write. `home` is the folder of the results, if they have only one."""
+    page = Path(f"report-{Level(level)}.html" if level else REPORT)
     if out:
-        return out if out.suffix.lower() in (".html", ".htm") else out / REPORT
-    name = f"report-{Level(level)}.html" if level else REPORT
-    if home and (kind_of_folder(home) is not PageKind.REPORT or (home / REPORT).exists()):
-        return home / name
-    return Path(name)
+        page = out if out.suffix.lower() in (".html", ".htm") else out / REPORT
+    elif home and (owner_of(home) or (home / REPORT).exists()):
+        page = home / page
+    is_own = home and not level and home.resolve() == page.parent.resolve()
+    refuse_other_page(page, owner_of(page.parent) if is_own else None)
+    return page
 
 
 @contextmanager

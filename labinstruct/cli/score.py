@@ -4,7 +4,6 @@ from labinstruct.cli.flags import LevelFlag
 from labinstruct.cli.printing import OutputFlags, list_unjudged
 from labinstruct.cli.quality import QualityFlags
 from labinstruct.eval.reader import Reader
-from labinstruct.report.best_of_tables import with_best_of
 from labinstruct.report.score_tables import scores_document
 from labinstruct.runs.results import open_one
 
@@ -25,7 +24,6 @@ def run(
         data: The data folder with the tasks. Only folders of verdicts and ratings.json need it.
         level: Use only the tasks of this level: L1 or L2.
     """
-    entry = open_one(verdicts, Reader(data, level))
-    document = with_best_of(scores_document(entry, verdicts), verdicts, entry.best_of)
-    output.show(quality.added_to(document, [entry]))
-    return list_unjudged(entry.unjudged_by_any)
+    result = open_one(verdicts, Reader(data, level))
+    output.show(quality.added_to(scores_document(result, verdicts), [result]))
+    return list_unjudged(result.unjudged_by_any)

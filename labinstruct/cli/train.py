@@ -13,6 +13,7 @@ from labinstruct.estimate.dry_run import dry_run_training
 from labinstruct.eval.evaluation import SavedScores
 from labinstruct.eval.reader import Reader
 from labinstruct.extras import require_extra
+from labinstruct.report.comparison_tables import comparison_document, overall_table
 from labinstruct.report.document import Document
 from labinstruct.report.run_report import before_and_after
 from labinstruct.report.score_tables import scores_document
@@ -123,7 +124,8 @@ def _before_and_after(run: RunFolder, round_: int) -> Document:
     if not can_be_paired(before, after):
         return scores
     change = Comparison(before, after)
-    return replace(scores, tables=[scores.tables[0], change.overall_table()], notes=change.notes)
+    tables = [scores.tables[0], overall_table(change)]
+    return replace(scores, tables=tables, notes=comparison_document(change).notes)
 
 
 def _unjudged(result: TrainResult, has_second_judge: bool) -> Mapping[str, str]:

@@ -22,7 +22,7 @@ from labinstruct.eval.samples import (
 )
 from labinstruct.eval.spec import EvalSpec
 from labinstruct.eval.summary import VIEWS, Summary, in_view, mean_metrics, views_to_json
-from labinstruct.files import digest, json_bytes
+from labinstruct.files import digest
 from labinstruct.migrations import SCORES_FORMAT
 from labinstruct.origin import OF_TASK
 from labinstruct.reward.judges import Identity
@@ -148,10 +148,6 @@ class EvalResult:
     @cached_property
     def causes(self) -> Causes:
         return Causes.of([sample.answers for sample in self.samples if sample.answers])
-
-    @property
-    def fingerprint(self) -> str:
-        return digest(json_bytes([self.system, list(map(str, self.judges)), self.judged]))
 
     @property
     def samples_per_task(self) -> int:

@@ -9,14 +9,10 @@ from labinstruct.data.groups import source_of
 from labinstruct.data.task import Task
 from labinstruct.eval.intervals import Interval, mean_intervals, score_intervals
 from labinstruct.eval.samples import Metrics
-from labinstruct.report.document import Number, Record
 from labinstruct.reward.scoring import METRICS
 
 VIEWS = ("L1", "L2", "pooled")
 """A view is a group of tasks that gets its own scores: one level, or all tasks pooled."""
-VIEW_TITLES = {"L1": "Level 1", "L2": "Level 2", "pooled": "Pooled"}
-METRIC_TITLES = {metric: metric.replace("_", " ").capitalize() for metric in METRICS}
-INTERVAL_NOTE = "Brackets show 95 % confidence intervals, with tasks clustered by source video."
 
 T = TypeVar("T")
 ByTask: TypeAlias = Mapping[str, Metrics]
@@ -28,7 +24,7 @@ def in_view(tasks: Iterable[Task], view: str) -> list[Task]:
 
 
 def shown_views(views: Mapping[str, T], has_scores: Callable[[T], object]) -> dict[str, T]:
-    """Return the views that a table shows. It has a pooled view only if both levels have scores.
+    """Return the views to quote. The pooled view is among them only if both levels have scores.
 
     Otherwise the score of one level would pass for the benchmark's. JSON keeps all three views.
     """
@@ -38,6 +34,30 @@ def shown_views(views: Mapping[str, T], has_scores: Callable[[T], object]) -> di
 
 def mean_metrics(each: Sequence[Metrics]) -> Metrics | None:
     return {name: fmean(metrics[name] for metrics in each) for name in METRICS} if each else None
+
+
+@dataclass(frozen=True)
+class Number:
+    """A value, and possibly its confidence interval."""
+
+    value: float | None
+    interval: Interval | None = None
+    style: str = ".1f"
+
+    @property
+    def text(self) -> str:
+        return "n/a" if self.value is None else self._formatted(self.value)
+
+    @property
+    def interval_text(self) -> str:
+        return f"[{', '.join(map(self._formatted, self.interval))}]" if self.interval else ""
+
+    def __str__(self) -> str:
+        return f"{self.text} {self.interval_text}".strip()
+
+    def _formatted(self, value: float) -> str:
+        # Round and add 0.0, so that a floating-point error is not shown as "-0.0".
+        return format(round(value, 9) + 0.0, self.style)
 
 
 @dataclass(frozen=True)
@@ -87,14 +107,6 @@ class Summary:
 
     def to_json(self) -> dict[str, Any]:
         return {"coverage": self.coverage, "figures": self.metrics, "intervals": self.intervals}
-
-    def to_record(self) -> Record:
-        record: Record = dict(self.coverage)
-        for metric in METRICS:
-            number = self.number(metric)
-            low, high = number.interval or (None, None)
-            record |= {metric: number.value, f"{metric}_low": low, f"{metric}_high": high}
-        return record
 
 
 def shown_summaries(views: Mapping[str, Summary]) -> dict[str, Summary]:

@@ -6,23 +6,22 @@ from dataclasses import replace
 from labinstruct.caveats import CaveatKind, texts
 from labinstruct.eval.best_of import BestOf
 from labinstruct.eval.result import EvalResult
-from labinstruct.eval.summary import VIEW_TITLES, shown_summaries
+from labinstruct.eval.summary import shown_summaries
+from labinstruct.files import json_bytes
 from labinstruct.report.charts import Chart
-from labinstruct.report.document import Cell, Document, Record, Table
+from labinstruct.report.document import VIEW_TITLES, Cell, Document, Record, Table, record_of
 
 
-def curves_of(entries: Sequence[EvalResult]) -> list[tuple[str, BestOf]]:
+def curves_of(results: Sequence[EvalResult]) -> list[tuple[str, BestOf]]:
     """An evaluation and its best-of row have the same curve, which is listed once."""
-    curves = [(entry.name, entry.best_of) for entry in entries if entry.best_of]
-    return list({best.chosen.fingerprint: (name, best) for name, best in curves}.values())
+    curves = [(result.name, result.best_of) for result in results if result.best_of]
+    return list({json_bytes(best.to_json()): (name, best) for name, best in curves}.values())
 
 
-def with_best_of(document: Document, name: str, best: BestOf | None) -> Document:
+def with_best_of(document: Document, name: str, best: BestOf) -> Document:
     """Add the score against N to a document about one result."""
-    if best is None:
-        return document
     records: list[Record] = [
-        {"by": f"best_of_{n}", "group": view} | summary.to_record()
+        {"by": f"best_of_{n}", "group": view} | record_of(summary)
         for n, views in best.by_n.items()
         for view, summary in shown_summaries(views).items()
     ]

@@ -10,13 +10,13 @@ from labinstruct.analysis.comparison import unlike_settings
 from labinstruct.errors import InputError
 from labinstruct.eval.reader import Reader
 from labinstruct.eval.result import EvalResult
-from labinstruct.eval.summary import VIEW_TITLES
+from labinstruct.eval.summary import Number
 from labinstruct.progress import printable
 from labinstruct.report.charts import Chart
-from labinstruct.report.document import Number
+from labinstruct.report.document import VIEW_TITLES
 from labinstruct.runs.folder import FINAL, evaluated_rounds
 from labinstruct.runs.metrics_file import MetricsFile, Row, seconds_of, steps_in
-from labinstruct.runs.results import TrainedRound, open_round, trained_round
+from labinstruct.runs.results import TrainedRound, open_round, trained_rounds
 
 logger = logging.getLogger(__name__)
 
@@ -42,15 +42,15 @@ class Training:
         """Open the rounds that every seed has evaluated."""
         runs = [each.run for each in self.runs]
         reader = self.reader if split == "test" else replace(self.reader, data=None)
-        entries = {}
+        results = {}
         for round_ in sorted(set.intersection(*(set(evaluated_rounds(r, split)) for r in runs))):
             try:
                 seeds = [open_round(run, round_, reader, split) for run in runs]
             except InputError as error:  # the rounds that the user named are intact
                 logger.warning(printable(f"The curve on {split} lacks round {round_}: {error}"))
                 continue
-            entries[round_] = EvalResult.pooled(seeds)
-        return entries
+            results[round_] = EvalResult.pooled(seeds)
+        return results
 
     def judge_calls(self, round_: int) -> float:
         votes = self.runs[0].record.recipe.model_dump()["judge"]["votes"]
@@ -77,17 +77,17 @@ class Training:
 class Curves:
     """A row that was trained has a curve. Any other row is a horizontal line."""
 
-    def __init__(self, entries: Sequence[EvalResult], reader: Reader) -> None:
-        self._entries = entries
+    def __init__(self, results: Sequence[EvalResult], reader: Reader) -> None:
+        self._entries = results
         self._trainings: dict[str, Training] = {}
         seen = []
-        for entry in entries:
-            runs = [found for seed in entry.each_seed if (found := trained_round(seed))]
+        for result in results:
+            runs = trained_rounds(result)
             paths = {each.run.path for each in runs}
             # The rounds of a run hold the mean over its samples, and not their best.
-            is_trained = len(runs) == len(entry.each_seed) and "best_of" not in entry.system
+            is_trained = len(runs) == len(result.each_seed) and "best_of" not in result.system
             if is_trained and paths not in seen:
-                self._trainings[entry.name] = Training(runs, reader)
+                self._trainings[result.name] = Training(runs, reader)
                 seen.append(paths)
 
     @cached_property
@@ -115,8 +115,8 @@ class Curves:
         trainings = self._trainings
         dev = {name: training.rounds("dev") for name, training in trainings.items()}
         rewards = {
-            entry.name: trainings[entry.name].rewards() if entry.name in trainings else []
-            for entry in self._entries
+            result.name: trainings[result.name].rewards() if result.name in trainings else []
+            for result in self._entries
         }
         return [
             *self.on_test,
@@ -132,25 +132,25 @@ class Curves:
         x_of: Callable[[Training, int], float],
     ) -> Chart:
         # Every chart lists every row, so that a row has one colour in all of them.
-        lines: dict[str, list[tuple[float, ...]]] = {entry.name: [] for entry in self._entries}
+        lines: dict[str, list[tuple[float, ...]]] = {result.name: [] for result in self._entries}
         bands = {}
         for name, by_round in rounds.items():
-            points = [(x_of(self._trainings[name], n), _overall(e)) for n, e in by_round.items()]
+            points = [(x_of(self._trainings[name], n), _overall(r)) for n, r in by_round.items()]
             if any(x for x, _ in points):  # supervised training calls no judge
                 lines[name] = [(x, y.value) for x, y in points if y.value is not None]
                 bands[name] = [(x, *y.interval) for x, y in points if y.interval]
         starts = [next(iter(rounds[name].values())) for name in bands]
         levels = {
-            entry.name: overall
-            for entry in self._entries
-            if entry.name not in bands and all(_are_alike(entry, start) for start in starts)
-            if (overall := _overall(entry).value) is not None
+            result.name: overall
+            for result in self._entries
+            if result.name not in bands and all(_are_alike(result, start) for start in starts)
+            if (overall := _overall(result).value) is not None
         }
         return Chart(self._title(split), x_label, lines, bands=bands, levels=levels)
 
     def _title(self, split: str) -> str:
         title = f"Overall on {split}"
-        levels = {task.level for entry in self._entries for task in entry.tasks}
+        levels = {task.level for result in self._entries for task in result.tasks}
         if len(levels) == 1:
             title += f", {VIEW_TITLES[levels.pop()]}"
         if any(each.record.settings_of(FINAL) for t in self._trainings.values() for each in t.runs):
@@ -158,11 +158,11 @@ class Curves:
         return title
 
 
-def _overall(entry: EvalResult) -> Number:
-    return entry.views["pooled"].number()
+def _overall(result: EvalResult) -> Number:
+    return result.views["pooled"].number()
 
 
-def _are_alike(entry: EvalResult, other: EvalResult) -> bool:
+def _are_alike(result: EvalResult, other: EvalResult) -> bool:
     """A line from other tasks or settings, as of a final evaluation, would mislead."""
-    tasks = [{(task.id, task.checklist) for task in each.tasks} for each in (entry, other)]
-    return tasks[0] == tasks[1] and not unlike_settings(entry, other)
+    tasks = [{(task.id, task.checklist) for task in each.tasks} for each in (result, other)]
+    return tasks[0] == tasks[1] and not unlike_settings(result, other)

@@ -1,35 +1,13 @@
 """A result that can be shown in any format: terminal, JSON, CSV, Markdown, LaTeX or HTML."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from labinstruct.eval.intervals import Interval
+from labinstruct.eval.summary import Number, Summary
+from labinstruct.reward.scoring import METRICS
 
-
-@dataclass(frozen=True)
-class Number:
-    """A table cell that holds a value, and possibly its confidence interval."""
-
-    value: float | None
-    interval: Interval | None = None
-    style: str = ".1f"
-
-    @property
-    def text(self) -> str:
-        return "n/a" if self.value is None else self._formatted(self.value)
-
-    @property
-    def interval_text(self) -> str:
-        return f"[{', '.join(map(self._formatted, self.interval))}]" if self.interval else ""
-
-    def __str__(self) -> str:
-        return f"{self.text} {self.interval_text}".strip()
-
-    def _formatted(self, value: float) -> str:
-        # Round and add 0.0, so that a floating-point error is not shown as "-0.0".
-        return format(round(value, 9) + 0.0, self.style)
-
+VIEW_TITLES = {"L1": "Level 1", "L2": "Level 2", "pooled": "Pooled"}
 
 Cell: TypeAlias = str | Number
 Record: TypeAlias = dict[str, str | float | None]
@@ -69,3 +47,16 @@ class Document:
         if self.subset:
             marks.append("subset or other data")
         return f"{table.title} ({'; '.join(marks)})" if marks else table.title
+
+
+def record_of(summary: Summary) -> Record:
+    return {**summary.coverage, **with_bounds({name: summary.number(name) for name in METRICS})}
+
+
+def with_bounds(numbers: Mapping[str, Number]) -> Record:
+    """Give each value a column, and each end of its interval another."""
+    record: Record = {}
+    for name, number in numbers.items():
+        low, high = number.interval or (None, None)
+        record |= {name: number.value, f"{name}_low": low, f"{name}_high": high}
+    return record

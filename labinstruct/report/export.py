@@ -3,8 +3,7 @@
 import logging
 import shutil
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from itertools import product
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +14,8 @@ from labinstruct import migrations
 from labinstruct.caveats import NOT_CHOSEN_BY_DEV, Caveat, texts
 from labinstruct.data.contamination import MARKS, mark, reasons_in
 from labinstruct.errors import InputError
-from labinstruct.eval.summary import INTERVAL_NOTE, VIEW_TITLES, shown_views
-from labinstruct.files import read_text, staged, write_bytes, write_text
+from labinstruct.eval.summary import Number, shown_views
+from labinstruct.files import digest, staged, write_bytes, write_text
 from labinstruct.models.adapter_files import WEIGHTS, adapter_files, adapter_fingerprint
 from labinstruct.models.comfyui import comfyui_files
 from labinstruct.models.frozen_lora import FrozenLora
@@ -25,8 +24,9 @@ from labinstruct.models.registry import full_name
 from labinstruct.models.settings import GenerationSettings
 from labinstruct.plugins import without_folder
 from labinstruct.progress import printable_lines
-from labinstruct.report.document import Number
+from labinstruct.report.document import VIEW_TITLES
 from labinstruct.report.formats import markdown_code, markdown_text
+from labinstruct.report.notes import INTERVAL_NOTE
 from labinstruct.runs.folder import (
     FINAL,
     FROZEN_LORA,
@@ -44,6 +44,7 @@ logger = logging.getLogger(__name__)
 # Cards get published, so they show no folder and no server.
 SHOWN_TABLES = ("seed", "reward", "rollout", "train")
 SHOWN_JUDGE_KEYS = ("model", "temperature", "reasoning_effort", "detail", "votes")
+SEAL = "\n<!-- labinstruct export "
 
 
 @dataclass(frozen=True)
@@ -81,17 +82,16 @@ def export(run: RunFolder, out: Path | None, round_: int | None = None) -> Expor
     converted = _for_comfyui(source, record)
     result = Export(out, chosen, dev[chosen], dev[0], chosen == best, tuple(converted))
 
+    card = _model_card(run, record, result, split)
     if (out / WEIGHTS).exists() and adapter_fingerprint(out) == adapter_fingerprint(source):
-        _complete(out, run, result, converted)
-        _renew_card(run, record, result, split)
+        _complete(out, run, result, card, converted)
         return result
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise InputError(f"{out} already holds something else. Choose another --out.")
     files = [file.relative_to(source) for file in adapter_files(source)]
-    card, frozen = _model_card(run, record, result, split), _frozen_lora(record)
+    frozen = _frozen_lora(record)
     with staged(out.absolute()) as stage:
-        write_text(stage / "README.md", card)
-        _complete(stage, run, result, converted)
+        _complete(stage, run, result, card, converted)
         if frozen:
             frozen.copy_to(stage)
         for file in files:
@@ -127,8 +127,11 @@ def _for_comfyui(checkpoint: Path, record: RunRecord) -> dict[str, bytes]:
     return dict(zip(names, contents, strict=False))
 
 
-def _complete(folder: Path, run: RunFolder, export: Export, converted: dict[str, bytes]) -> None:
-    """Write the marks, and the files for ComfyUI that are missing."""
+def _complete(
+    folder: Path, run: RunFolder, export: Export, card: str, converted: dict[str, bytes]
+) -> None:
+    """Write the card, the marks, and the files for ComfyUI that are missing."""
+    _write_card(folder / "README.md", card)
     # An adapter that is named by its file has only the marks that lie beside that file.
     for marked in {folder, *((folder / name).parent for name in converted)}:
         if export.is_best:
@@ -141,23 +144,19 @@ def _complete(folder: Path, run: RunFolder, export: Export, converted: dict[str,
             write_bytes(folder / name, content)
 
 
-def _renew_card(run: RunFolder, record: RunRecord, export: Export, split: str | None) -> None:
-    """Replace a card that an earlier export wrote, unless it was edited."""
-    file = export.folder / "README.md"
-    if not file.exists():
-        return
-    found, card = read_text(file), _model_card(run, record, export, split)
-    if found == card:
-        return
-    splits = (None, "test", split) if split == FINAL else (None, split)
-    earlier = (
-        _model_card(run, record, replace(export, is_best=is_best, comfyui=comfyui), each)
-        for each, is_best, comfyui in product(splits, (True, False), (export.comfyui, ()))
-    )
-    if found in earlier:
-        write_text(file, card)
+def _write_card(file: Path, card: str) -> None:
+    """A card ends with its digest, so that a later export can tell whether it was edited."""
+    found = file.read_text("utf-8", "replace") if file.exists() else card
+    if found in (card, _sealed(found.rpartition(SEAL)[0])):
+        write_text(file, _sealed(card))
     else:
-        logger.warning(f"{file} differs from the run's card, and was kept. Use another --out.")
+        logger.warning(
+            f"{file} may have been edited, and was kept. Delete it to have it written again."
+        )
+
+
+def _sealed(card: str) -> str:
+    return f"{card}{SEAL}{digest(card)} -->\n"
 
 
 def _model_card(run: RunFolder, record: RunRecord, export: Export, split: str | None) -> str:

@@ -7,8 +7,9 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
+from labinstruct.eval.summary import Number
 from labinstruct.progress import printable
-from labinstruct.report.document import Cell, Document, Number, Table
+from labinstruct.report.document import Cell, Document, Table
 
 LATEX_ESCAPES = str.maketrans(
     {char: rf"\{char}" for char in "&%$#_{}"}

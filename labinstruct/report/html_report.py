@@ -3,36 +3,35 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TypeAlias
 
-from labinstruct.analysis.comparison import Comparison, can_be_paired, seeds_notes
-from labinstruct.analysis.leaderboard import leaderboard
-from labinstruct.data.task import Dimension, Level
+from labinstruct.analysis.comparison import Comparison, can_be_paired
+from labinstruct.data.task import Dimension
 from labinstruct.eval.causes import CAUSE_TITLES, effect_of
 from labinstruct.eval.result import EvalResult
-from labinstruct.eval.summary import INTERVAL_NOTE
+from labinstruct.eval.summary import Number, shown_summaries
 from labinstruct.report.best_of_tables import best_of_chart, curves_of, with_best_of
 from labinstruct.report.charts import Chart
-from labinstruct.report.document import Document, Table
-from labinstruct.report.headlines import difference_headlines, score_headlines
+from labinstruct.report.comparison_tables import SIGNED, comparison_document, differences_table
+from labinstruct.report.document import VIEW_TITLES, Document, Table
+from labinstruct.report.leaderboard_tables import leaderboard_document
+from labinstruct.report.notes import INTERVAL_NOTE, judge_notes, notes_on
 from labinstruct.report.page_videos import PageVideos
 from labinstruct.report.pages import (
-    PageKind,
-    PageOrigin,
-    kind_of_folder,
-    refuse_other_page,
     write_page,
 )
 from labinstruct.report.score_tables import (
     breakdown_tables,
     causes_table,
     items_table,
-    judge_notes,
     metrics_table,
-    notes_on,
 )
 from labinstruct.report.task_cards import median_card, task_cards
 
 SHOWN_SETTINGS = ("steps", "guidance", "shift", "fps", "resolution")
+
+Headline: TypeAlias = tuple[str, Number, Sequence[str]]
+"""A large number at the top of the page, with its title and the lines below it."""
 
 
 @dataclass(frozen=True)
@@ -47,58 +46,45 @@ class Background:
 def write_report(
     page: Path,
     title: str,
-    entries: Sequence[EvalResult],
+    results: Sequence[EvalResult],
     charts: Sequence[Chart] = (),
     published: bool = False,
-    *,
-    kind: PageKind | None = None,
-    level: str | None = None,
     background: Background | None = None,
 ) -> None:
     """Show one model's scores, a paired comparison of two models, or a leaderboard of more."""
-    names = tuple(entry.name for entry in entries)
-    chosen = Level(level) if level else None
-    origin = PageOrigin(
-        kind=kind or _kind(page, entries),
-        results=names,
-        fingerprints=tuple(entry.fingerprint for entry in entries),
-        level=chosen,
-    )
-    refuse_other_page(page, origin)  # before any video is copied
     background = background or Background()
     videos = PageVideos(page)
-    cards = task_cards(entries, videos)
+    cards = task_cards(results, videos)
 
-    pair = Comparison(*entries) if len(entries) == 2 and can_be_paired(*entries) else None
-    document = _document(entries, pair, published)
-    for name, best in curves_of(entries):
+    pair = Comparison(*results) if len(results) == 2 and can_be_paired(*results) else None
+    document = _document(results, pair, published)
+    for name, best in curves_of(results):
         document, charts = with_best_of(document, name, best), [*charts, best_of_chart(name, best)]
     headlines, example = [], None
     if pair:
-        headlines, example = difference_headlines(pair), median_card(cards, pair.differences)
-    elif len(entries) == 1:
-        board = entries[0]
-        headlines, example = score_headlines(board), median_card(cards, board.judged)
+        headlines, example = _difference_headlines(pair), median_card(cards, pair.differences)
+    elif len(results) == 1:
+        [result] = results
+        headlines, example = _score_headlines(result), median_card(cards, result.judged)
 
     # These are no caveats, and have their own places on the page.
-    elsewhere = [*judge_notes(entry for entry in entries), INTERVAL_NOTE]
+    elsewhere = [*judge_notes(j for result in results for j in result.judges), INTERVAL_NOTE]
     notes = dict.fromkeys([*document.notes, *background.notes])
     write_page(
         page,
         "report.html.jinja",
-        origin,
         title=title,
-        models={name: name for name in names},
+        models={result.name: result.name for result in results},
         pair=pair,
         headlines=headlines,
         example=example,
-        facts=_facts(entries) | dict(background.facts),
+        facts=_facts(results) | dict(background.facts),
         caveats=[note for note in notes if note not in elsewhere],
         interval_note=INTERVAL_NOTE if INTERVAL_NOTE in notes else "",
         document=document,
         charts=[chart for chart in charts if any(chart.lines.values())],
         settings=background.settings,
-        first_seeds={e.name: e.seeds[0].name for e in entries if e.seeds},
+        first_seeds={r.name: r.seeds[0].name for r in results if r.seeds},
         cards=cards,
         dimensions={dimension.name: dimension.value for dimension in Dimension},
         causes=CAUSE_TITLES | {"unjudged": "Unjudged"},
@@ -107,18 +93,28 @@ def write_report(
     videos.remove_unused()
 
 
-def _kind(page: Path, entries: Sequence[EvalResult]) -> PageKind:
-    folders = [entry.videos and entry.videos.parent.resolve() for entry in entries]
-    if folders == [page.parent.resolve()] and kind_of_folder(page.parent) is PageKind.EVALUATION:
-        return PageKind.EVALUATION
-    return PageKind.REPORT
+def _score_headlines(result: EvalResult) -> list[Headline]:
+    return [
+        (VIEW_TITLES[view], summary.number(), [f"{summary.coverage_text} tasks judged"])
+        for view, summary in shown_summaries(result.views).items()
+    ]
 
 
-def _facts(entries: Sequence[EvalResult]) -> dict[str, str]:
+def _difference_headlines(pair: Comparison) -> list[Headline]:
+    """Every number is on the tasks judged in both, so a missing verdict cannot pass for a gain."""
+    headlines: list[Headline] = []
+    for view, difference in shown_summaries(pair.views).items():
+        change = " → ".join(side.views[view].number().text for side in pair.sides.values())
+        details = [change, f"{difference.coverage_text} tasks judged in both"]
+        headlines.append((VIEW_TITLES[view], difference.number(style=SIGNED), details))
+    return headlines
+
+
+def _facts(results: Sequence[EvalResult]) -> dict[str, str]:
     """State a fact once if all the results share it, and otherwise once for each result."""
-    by_name = {entry.name: _origin_of(entry) for entry in entries}
+    by_name = {result.name: _origin_of(result) for result in results}
     facts = {}
-    for label, first in by_name[entries[0].name].items():
+    for label, first in by_name[results[0].name].items():
         if all(own[label] == first for own in by_name.values()):
             facts[label] = first
         else:
@@ -126,32 +122,31 @@ def _facts(entries: Sequence[EvalResult]) -> dict[str, str]:
     return {label: text for label, text in facts.items() if text}
 
 
-def _origin_of(board: EvalResult) -> dict[str, str]:
-    system = board.system
+def _origin_of(result: EvalResult) -> dict[str, str]:
+    system = result.system
     return {
         "Model": system.get("model", ""),
         "Adapter": f"fingerprint {system['adapter']}" if "adapter" in system else "",
         "Settings": ", ".join(f"{key} {system[key]}" for key in SHOWN_SETTINGS if key in system),
-        "Judge": "; ".join(map(str, board.judges)),
+        "Judge": "; ".join(map(str, result.judges)),
     }
 
 
-def _document(entries: Sequence[EvalResult], pair: Comparison | None, published: bool) -> Document:
-    boards = {entry.name: entry for entry in entries}
-    contaminated = any(board.is_contaminated for board in boards.values())
-    notes: Sequence[str] = pair.notes if pair else [*notes_on(entries), *seeds_notes(entries)]
-    tables, scope = [], ""
+def _document(results: Sequence[EvalResult], pair: Comparison | None, published: bool) -> Document:
+    shown, tables, scope = {result.name: result for result in results}, [], ""
     if pair:
         # Tables that stand side by side must cover the same videos.
-        if any(b.causes != pair.boards[name].causes for name, b in boards.items()):
-            boards, scope = pair.boards, ", on the videos judged in both"
-        tables.append(pair.differences_table())
-    if published or (len(entries) > 1 and not pair):
-        ranking = leaderboard(entries, published)
+        if any(result.causes != pair.sides[result.name].causes for result in results):
+            shown, scope = pair.sides, ", on the videos judged in both"
+        tables.append(differences_table(pair))
+    if published or (len(results) > 1 and not pair):
+        ranking = leaderboard_document(results, published)
         tables, notes = [*tables, *ranking.tables], ranking.notes
     else:
-        tables += [metrics_table(name + scope, board.views) for name, board in boards.items()]
-    details = [causes_table(boards), *breakdown_tables(boards)]
-    details += [items_table(board, f"{name}: items by dimension") for name, board in boards.items()]
+        tables += [metrics_table(name + scope, result.views) for name, result in shown.items()]
+        notes = comparison_document(pair).notes if pair else notes_on(results, [results[0].views])
+    details = [causes_table(shown), *breakdown_tables(shown)]
+    details += [items_table(each, f"{name}: items by dimension") for name, each in shown.items()]
     tables += [replace(table, title=table.title + scope) for table in details]
+    contaminated = any(result.is_contaminated for result in results)
     return Document(None, [], tables, notes, contaminated=contaminated)

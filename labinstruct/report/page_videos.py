@@ -6,7 +6,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from labinstruct.files import remove_leftovers, sampled_digest, staged
-from labinstruct.report.pages import read_page, stored_origin
+from labinstruct.report.pages import read_page
 
 VIDEO_TAG = re.compile(r'<video src="([^"]*)"')
 
@@ -21,7 +21,6 @@ class PageVideos:
     def __init__(self, page: Path) -> None:
         self._home = page.parent.resolve()
         self._folder = self._home / f"{page.stem}_videos"
-        self._numbered = set() if stored_origin(page) else self._numbered_copies(page)
 
     def link(self, video: Path, name: str) -> str:
         """Return the video's path relative to the page."""
@@ -39,28 +38,12 @@ class PageVideos:
         if not self._folder.is_dir():
             return
         remove_leftovers(self._folder)
-        used = {video for page in self._home.glob("*.[hH][tT][mM]*") for video in self._links(page)}
-        for copy in {*filter(_is_copy, self._folder.iterdir()), *self._numbered} - used:
+        pages = map(read_page, self._home.glob("*.[hH][tT][mM]*"))
+        used = {self._home / unquote(link) for page in pages for link in VIDEO_TAG.findall(page)}
+        for copy in {*filter(_is_copy, self._folder.iterdir())} - used:
             copy.unlink()
-            for folder in copy.parents:
-                if folder == self._home or folder.is_symlink() or any(folder.iterdir()):
-                    break
-                folder.rmdir()
-
-    def _links(self, page: Path) -> list[Path]:
-        return [self._home / unquote(link) for link in VIDEO_TAG.findall(read_page(page))]
-
-    def _numbered_copies(self, page: Path) -> set[Path]:
-        """An older page has a numbered folder for each model, and for each that it once showed."""
-        folders = [folder for folder in self._folder.glob("*/") if folder.name.isdecimal()]
-        links = self._links(page)
-        names = {link.relative_to(f) for link in links for f in folders if f in link.parents}
-        return {
-            file
-            for folder in folders
-            for file in folder.rglob("*")
-            if file.relative_to(folder) in names
-        }
+        if not (self._folder.is_symlink() or any(self._folder.iterdir())):
+            self._folder.rmdir()
 
 
 def _is_copy(file: Path) -> bool:

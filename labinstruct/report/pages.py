@@ -1,71 +1,29 @@
-"""Write HTML pages, each with a record of what made it. Every value is escaped."""
+"""Write HTML pages, over our own earlier ones and nothing else. Every value is escaped."""
 
-import html
-import json
-import re
 from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from labinstruct.data.task import Level
 from labinstruct.errors import InputError
-from labinstruct.files import check_format, write_text
-from labinstruct.report.document import Number
-from labinstruct.schema import Record, validate
+from labinstruct.eval.summary import Number
+from labinstruct.files import write_text
 
-FORMAT = 1
 REPORT = "report.html"
 TITLE_END = " · labinstruct</title>"
-ORIGIN_TAG = re.compile(r'<meta name="labinstruct-origin" content="([^"]*)">')
 
 
-class PageKind(StrEnum):
-    """The first three are pages that lie in the folder whose results they show."""
+class Owner(StrEnum):
+    """What keeps a report.html in its folder. The value is the file that marks such a folder."""
 
-    RUN = "run"
-    AUDIT = "audit"
-    EVALUATION = "evaluation"
-    ROLLOUTS = "rollouts"
-    REPORT = "report"
+    RUN = "run.json"
+    AUDIT = "audit.json"
+    EVALUATION = "scores.json"
 
 
-KIND_NAMES = {
-    PageKind.RUN: "a training run's own report",
-    PageKind.AUDIT: "an audit's own report",
-    PageKind.EVALUATION: "an evaluation's own report",
-    PageKind.ROLLOUTS: "a page of rollouts",
-    PageKind.REPORT: "a report",
-}
-FOLDER_MARKERS = {
-    PageKind.RUN: "run.json",
-    PageKind.AUDIT: "audit.json",
-    PageKind.EVALUATION: "scores.json",
-}
-
-
-class PageOrigin(Record):
-    """What made a page. The page stores it in a meta tag."""
-
-    format: int = FORMAT
-    kind: PageKind
-    results: tuple[str, ...] = ()
-    fingerprints: tuple[str, ...] = ()
-    """One for each result, of what made it and of its scores."""
-    level: Level | None = None
-    """The level that `report --level` chose."""
-
-    def __str__(self) -> str:
-        details = [*self.results, f"--level {self.level}"] if self.level else self.results
-        name = KIND_NAMES[self.kind]
-        return f"{name} ({', '.join(details)})" if details else name
-
-
-def kind_of_folder(folder: Path) -> PageKind:
-    """Return the kind of the report.html that belongs in a folder."""
-    kinds = (kind for kind, marker in FOLDER_MARKERS.items() if (folder / marker).exists())
-    return next(kinds, PageKind.REPORT)
+def owner_of(folder: Path) -> Owner | None:
+    return next((owner for owner in Owner if (folder / owner).exists()), None)
 
 
 def read_page(page: Path) -> str:
@@ -74,40 +32,21 @@ def read_page(page: Path) -> str:
     return text if TITLE_END in text else ""
 
 
-def stored_origin(page: Path) -> PageOrigin | None:
-    if not (tag := ORIGIN_TAG.search(read_page(page))):
-        return None
-    try:
-        origin = validate(PageOrigin, json.loads(html.unescape(tag[1])), page)
-    except json.JSONDecodeError:
-        raise InputError(f"{page} is damaged. Remove it, or choose another --out.") from None
-    check_format(page, origin.format, FORMAT)
-    return origin
-
-
-def refuse_other_page(page: Path, new: PageOrigin) -> None:
-    """A page may be replaced only by a page of the same kind and level.
-
-    The results may differ, because a run gains rounds and a report gains or loses models.
-    """
-    if not page.exists():
-        return
-    if not read_page(page):
+def refuse_other_page(page: Path, writer: Owner | None = None) -> None:
+    """Refuse a user's file, and the report.html of a folder that is not the `writer`'s."""
+    if page.exists() and not read_page(page):
         raise InputError(
             f"{page} exists, and is not a labinstruct report. Move it, or choose another --out."
         )
-    if not (old := stored_origin(page)):
-        # An older page has no origin, so only its place tells what wrote it.
-        kind = kind_of_folder(page.parent) if page.name == REPORT else PageKind.REPORT
-        old = new if kind is PageKind.REPORT else PageOrigin(kind=kind)
-    if (old.kind, old.level) != (new.kind, new.level):
+    if page.name == REPORT and (owner := owner_of(page.parent)) and owner is not writer:
         raise InputError(
-            f"{page} is {old}, and would be replaced by {new}. Move it, or choose another --out."
+            f"{page} is reserved for the {owner.name.lower()}'s own report. Choose another --out."
         )
 
 
-def write_page(page: Path, template: str, origin: PageOrigin, **values: Any) -> None:
-    refuse_other_page(page, origin)
+def write_page(page: Path, template: str, **values: Any) -> None:
+    """A command calls `refuse_other_page` before it begins its work."""
+    refuse_other_page(page, owner_of(page.parent))
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader("labinstruct.report"),
         autoescape=True,
@@ -116,5 +55,4 @@ def write_page(page: Path, template: str, origin: PageOrigin, **values: Any) -> 
         lstrip_blocks=True,
     )
     pages.tests["number_cell"] = lambda cell: isinstance(cell, Number)
-    stored = json.dumps(origin.model_dump())
-    write_text(page, pages.get_template(template).render(values, origin=stored))
+    write_text(page, pages.get_template(template).render(values))

@@ -7,9 +7,11 @@ from typing import Any
 from labinstruct.caveats import is_contaminated, texts
 from labinstruct.data.task import Item
 from labinstruct.eval.causes import effect_of
-from labinstruct.report.document import Cell, Document, Number, Record, Table
+from labinstruct.eval.summary import Number
+from labinstruct.report.document import Cell, Document, Record, Table
+from labinstruct.report.notes import judge_notes
 from labinstruct.report.page_videos import PageVideos
-from labinstruct.report.pages import PageKind, PageOrigin, refuse_other_page, write_page
+from labinstruct.report.pages import write_page
 from labinstruct.report.score_tables import missed_items
 from labinstruct.reward.scoring import missed
 from labinstruct.runs.rollouts import Group, Rollout, Selection
@@ -41,8 +43,6 @@ def rollouts_document(selection: Selection) -> Document:
 
 
 def write_rollouts_page(page: Path, title: str, selection: Selection) -> None:
-    origin = PageOrigin(kind=PageKind.ROLLOUTS)
-    refuse_other_page(page, origin)  # before any video is copied
     videos = PageVideos(page)
     links = {
         rollout.video: videos.link(rollout.video, group.task.id)
@@ -53,7 +53,6 @@ def write_rollouts_page(page: Path, title: str, selection: Selection) -> None:
     write_page(
         page,
         "rollouts.html.jinja",
-        origin,
         title=title,
         notes=_notes(selection),
         groups=selection.groups,
@@ -74,7 +73,7 @@ def _notes(selection: Selection) -> list[str]:
             f"These are {len(groups)} of {selection.among:,} groups, evenly spread. For others, "
             "raise --groups, or name the folder of a round, a step or a group."
         )
-    return [*notes, *dict.fromkeys(f"Judge: {j}." for group in groups for j in group.judges)]
+    return [*notes, *judge_notes(judge for group in groups for judge in group.judges)]
 
 
 def _title(group: Group) -> str:

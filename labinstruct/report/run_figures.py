@@ -6,37 +6,37 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from labinstruct.analysis.leaderboard import label_of, ranking_notes, scope_of
 from labinstruct.data.task import Task
 from labinstruct.eval.reader import Reader
 from labinstruct.eval.result import EvalResult
 from labinstruct.progress import printable
 from labinstruct.report.charts import Chart
+from labinstruct.report.leaderboard_tables import label_of, scope_of
+from labinstruct.report.notes import difference_notes
 from labinstruct.report.run_report import before_and_after
 from labinstruct.report.strips import Strip, median_tasks, strips_of
-from labinstruct.runs.results import trained_round
-from labinstruct.runs.task_names import find_task
+from labinstruct.runs.results import find_task, trained_round
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Figures:
-    entries: Sequence[EvalResult]
+    results: Sequence[EvalResult]
     charts: Sequence[Chart]
     blocks: Sequence[tuple[Task, Sequence[Strip]]]
 
     @classmethod
     def of(
         cls,
-        entries: Sequence[EvalResult],
+        results: Sequence[EvalResult],
         charts: Sequence[Chart],
         tasks: Sequence[str],
         reader: Reader,
     ) -> Self:
         """Read all that the figures show, so that a wrong task is refused before any writing."""
-        shown = list(entries)
-        if len(entries) == 1 and (found := trained_round(entries[0])):
+        shown = list(results)
+        if len(results) == 1 and (found := trained_round(results[0])):
             shown.insert(0, before_and_after(found.run, reader, found.round)[0])
         known = [task.id for task in shown[0].tasks]
         ids = [find_task(known, name, "--tasks", shown[0].name) for name in tasks]
@@ -47,11 +47,11 @@ class Figures:
         # It loads matplotlib, which is slow.
         from labinstruct.report.figures import write_curves, write_strips
 
-        for note in ranking_notes(self.entries):
+        for note in difference_notes(self.results, are_ranked=True):
             logger.warning(printable(note))
-        scopes = {scope_of(entry) for entry in self.entries}
+        scopes = {scope_of(result) for result in self.results}
         mark = scopes.pop() if len(scopes) == 1 else ""
-        labels = {entry.name: label_of(entry, with_scope=not mark) for entry in self.entries}
+        labels = {result.name: label_of(result, with_scope=not mark) for result in self.results}
         files = []
         if self.charts:
             files += write_curves(page.with_name(f"{page.stem}-curves"), self.charts, labels, mark)

@@ -8,11 +8,10 @@ from typing import Any
 from labinstruct.caveats import Caveat, CaveatKind, texts
 from labinstruct.eval.reader import Reader
 from labinstruct.eval.result import EvalResult
-from labinstruct.eval.summary import VIEW_TITLES, VIEWS, shown_views
+from labinstruct.eval.summary import VIEWS, shown_views
 from labinstruct.report.charts import Chart
-from labinstruct.report.document import Table
+from labinstruct.report.document import VIEW_TITLES, Table
 from labinstruct.report.html_report import Background, write_report
-from labinstruct.report.pages import PageKind
 from labinstruct.runs.diagnosis import training_caveats
 from labinstruct.runs.folder import (
     FINAL,
@@ -29,7 +28,7 @@ from labinstruct.runs.results import (
     open_round,
     reported_round,
     stand_in_caveats,
-    trained_round,
+    trained_rounds,
 )
 
 COLLAPSE_METRICS = ("motion", "drift", "diversity")
@@ -50,7 +49,7 @@ def before_and_after(run: RunFolder, reader: Reader, after: int) -> list[EvalRes
 
 def write_run_report(run: RunFolder, page: Path, reader: Reader, published: bool = False) -> None:
     shown, stand_in = reported_round(run), stand_in_caveats(run)
-    entries = before_and_after(run, reader, shown)
+    results = before_and_after(run, reader, shown)
     facts, notes = {}, texts([*stand_in, *training_caveats(run), *_latest_caveats(run)])
     rows, of_curves = MetricsFile(run.metrics).rows, ""
     if record := run.record():
@@ -66,28 +65,20 @@ def write_run_report(run: RunFolder, page: Path, reader: Reader, published: bool
             facts["Checkpoint"] += ", the best checkpoint on the dev set"
         if has_rewards(rows) and not (record and record.has_another_test_judge):
             notes.append(SAME_JUDGE)
-    write_report(
-        page,
-        f"{run.path.resolve().name}: the test set",
-        entries,
-        _charts(rows, shown, of_curves),
-        published,
-        kind=PageKind.RUN if page.parent.resolve() == run.path.resolve() else PageKind.REPORT,
-        level=reader.level,
-        background=Background(facts, notes),
-    )
+    title, charts = f"{run.path.resolve().name}: the test set", _charts(rows, shown, of_curves)
+    write_report(page, title, results, charts, published, Background(facts, notes))
 
 
-def background_of(entries: Sequence[EvalResult]) -> Background:
-    """Describe the training of each entry that is a trained round of a run."""
+def background_of(results: Sequence[EvalResult]) -> Background:
+    """Describe the training of each result that is a trained round of a run."""
     recipes, rewarded, experiments = {}, [], {}
-    for entry in entries:
-        if trained := [found for seed in entry.each_seed if (found := trained_round(seed))]:
+    for result in results:
+        if trained := trained_rounds(result):
             is_rewarded = has_rewards(MetricsFile(trained[0].run.metrics).rows)
-            recipes[f"Recipe of {entry.name}"] = _recipe_summary(trained[0].record, is_rewarded)
-            experiments[entry.name] = [experiment_of(each.record) for each in trained]
+            recipes[f"Recipe of {result.name}"] = _recipe_summary(trained[0].record, is_rewarded)
+            experiments[result.name] = [experiment_of(each.record) for each in trained]
             if is_rewarded and not trained[0].record.has_another_test_judge:
-                rewarded.append(entry.name)
+                rewarded.append(result.name)
     notes = [f"{', '.join(rewarded)}: {SAME_JUDGE}"] if rewarded else []
     return Background(recipes, notes, _differing_settings(experiments))
 

@@ -65,21 +65,21 @@ class TaskCard:
         return models
 
 
-def task_cards(entries: Sequence[EvalResult], videos: PageVideos) -> list[TaskCard]:
+def task_cards(results: Sequence[EvalResult], videos: PageVideos) -> list[TaskCard]:
     """Tasks that have the same id but different checklists get separate cards.
 
-    An entry of several seeds shows the videos of the first.
+    A result of several seeds shows the videos of the first.
     """
     cards: dict[object, TaskCard] = {}
     uses: Counter[str] = Counter()
-    for entry in entries:
-        for sample in entry.each_seed[0].samples:
+    for result in results:
+        for sample in result.each_seed[0].samples:
             task = sample.task
             if (key := (task.id, task.checklist)) not in cards:
                 uses[task.id] += 1
                 number = uses[task.id] if uses[task.id] > 1 else ""
                 cards[key] = TaskCard(task, f"task{number}-{task.id}")
-            cards[key].videos.append(VideoCard(entry.name, sample, _link(entry, sample, videos)))
+            cards[key].videos.append(VideoCard(result.name, sample, _link(result, sample, videos)))
     return list(cards.values())
 
 
@@ -94,8 +94,8 @@ def median_card(cards: Sequence[TaskCard], metrics: Mapping[str, Metrics]) -> Ta
     return playable[(len(playable) - 1) // 2] if playable else None
 
 
-def _link(entry: EvalResult, sample: Sample, videos: PageVideos) -> str | None:
-    if not entry.videos:
+def _link(result: EvalResult, sample: Sample, videos: PageVideos) -> str | None:
+    if not result.videos:
         return None
-    video = find_video(sample_folder(entry.videos, sample.number), sample.task)
+    video = find_video(sample_folder(result.videos, sample.number), sample.task)
     return videos.link(video, sample.task.id) if video.is_file() else None

@@ -54,10 +54,9 @@ class RoundReference:
         return int(choice)
 
     def open(self, reader: Reader, beside: Sequence[str]) -> EvalResult:
-        entry = open_round(self.run, self.round(), reader, self.split or self._shared_split(beside))
-        if self.choice:
-            return entry
-        return entry.with_caveats(stand_in_caveats(self.run))
+        round_, split = self.round(), self.split or self._shared_split(beside)
+        result = open_round(self.run, round_, reader, split)
+        return result if self.choice else result.with_caveats(stand_in_caveats(self.run))
 
     def _shared_split(self, beside: Sequence[str]) -> str:
         """The rounds of one run that a command shows together have the same settings."""
@@ -72,41 +71,41 @@ def open_results(reference: str, reader: Reader, beside: Sequence[str] = ()) -> 
     """`beside` names the results that are shown with it."""
     whole, beside = _without_best_of(reference), list(map(_without_best_of, beside))
     if whole != reference:
-        return [as_best_of(entry) for entry in open_results(whole, reader, beside)]
+        return [as_best_of(result) for result in open_results(whole, reader, beside)]
     if round_ := RoundReference.parse(reference):
         return [round_.open(reader, beside)]
     path, choice = _path_and_choice(reference)
-    entries = reader.entries(path)
-    if not (chosen := [e for e in entries if not choice or fold(e.name) == fold(choice)]):
-        raise InputError(f"{path} has no model {choice}. It has {_names(entries)}.")
+    results = reader.entries(path)
+    if not (chosen := [r for r in results if not choice or fold(r.name) == fold(choice)]):
+        raise InputError(f"{path} has no model {choice}. It has {_names(results)}.")
     return chosen
 
 
 def open_one(reference: str, reader: Reader) -> EvalResult:
-    return only_entry(reference, open_results(reference, reader))
+    return only_result(reference, open_results(reference, reader))
 
 
-def only_entry(reference: str, entries: Sequence[EvalResult]) -> EvalResult:
-    first, *others = entries
+def only_result(reference: str, results: Sequence[EvalResult]) -> EvalResult:
+    first, *others = results
     if others:
         raise InputError(
-            f"{reference} holds several models: {_names(entries)}. "
+            f"{reference} holds several models: {_names(results)}. "
             f"Choose one, as in {reference}:{first.name}."
         )
     return first
 
 
 def open_each(references: Sequence[str], reader: Reader) -> dict[str, list[EvalResult]]:
-    """Open results that are shown together, so that no two entries have the same name."""
+    """Open results that are shown together, so that no two results have the same name."""
     opened: dict[str, list[EvalResult]] = {reference: [] for reference in references}
-    named = [(r, entry) for r in opened for entry in open_results(r, reader, list(opened))]
-    for (reference, _), entry in zip(named, _told_apart(named), strict=True):
-        opened[reference].append(entry)
+    named = [(r, result) for r in opened for result in open_results(r, reader, list(opened))]
+    for (reference, _), result in zip(named, _told_apart(named), strict=True):
+        opened[reference].append(result)
     return opened
 
 
 def open_all(references: Sequence[str], reader: Reader) -> list[EvalResult]:
-    return [entry for entries in open_each(references, reader).values() for entry in entries]
+    return [result for results in open_each(references, reader).values() for result in results]
 
 
 @dataclass(frozen=True)
@@ -116,12 +115,17 @@ class TrainedRound:
     round: int
 
 
-def trained_round(entry: EvalResult) -> TrainedRound | None:
-    """Return the round of a run whose videos an entry has, unless that is round 0."""
-    within = entry.videos and WITHIN_A_RUN.fullmatch(entry.videos.resolve().parent.as_posix())
+def trained_round(result: EvalResult) -> TrainedRound | None:
+    """Return the round of a run whose videos a result has, unless that is round 0."""
+    within = result.videos and WITHIN_A_RUN.fullmatch(result.videos.resolve().parent.as_posix())
     if within and int(within[2]) and (record := (run := RunFolder(Path(within[1]))).record()):
         return TrainedRound(run, record, int(within[2]))
     return None
+
+
+def trained_rounds(result: EvalResult) -> list[TrainedRound]:
+    """Return `trained_round` of each seed that has one."""
+    return [found for seed in result.each_seed if (found := trained_round(seed))]
 
 
 def open_round(run: RunFolder, round_: int, reader: Reader, split: str = "test") -> EvalResult:
@@ -130,9 +134,9 @@ def open_round(run: RunFolder, round_: int, reader: Reader, split: str = "test")
     name = f"{run.path.resolve().name}:{round_}"
     if split == "dev":
         name += " on dev"
-    entry = reader.evaluation(folder, name)
+    result = reader.evaluation(folder, name)
     caveats = run.caveats(round_) + (settings_caveats(record, split) if record else [])
-    return entry.with_caveats(caveats)
+    return result.with_caveats(caveats)
 
 
 def reported_round(run: RunFolder) -> int:
@@ -174,6 +178,22 @@ def describe_settings(record: RunRecord, split: str) -> str:
     return f"{table['steps']} steps at {size}"
 
 
+def find_task(ids: Sequence[str], name: str, flag: str, where: str) -> str:
+    """Find a task by what a user types: its id, another spelling, or the number at its start."""
+    start = f"{fold(name)}_".lstrip("0")
+    named = (
+        [id_ for id_ in ids if id_ == name]
+        or [id_ for id_ in ids if fold(id_) == fold(name)]
+        or [id_ for id_ in ids if f"{fold(id_)}_".lstrip("0").startswith(start)]
+    )
+    if len(named) != 1:
+        raise InputError(
+            f"{flag} is {name}, which matches {len(named)} tasks of {where}. "
+            f"Give one task's id, such as {ids[0]}."
+        )
+    return named[0]
+
+
 def _path_and_choice(reference: str) -> tuple[Path, str]:
     if ":" in reference and not Path(reference).exists():
         head, _, choice = reference.rpartition(":")
@@ -187,20 +207,20 @@ def _without_best_of(reference: str) -> str:
 
 
 def _told_apart(named: Sequence[tuple[str, EvalResult]]) -> list[EvalResult]:
-    """Add the path to the name of each entry whose name is not unique."""
-    uses = Counter(entry.name for _, entry in named)
-    entries = [
+    """Add the path to the name of each result whose name is not unique."""
+    uses = Counter(result.name for _, result in named)
+    results = [
         replace(
-            entry, name=path if path.rstrip("/").endswith(entry.name) else f"{path}:{entry.name}"
+            result, name=path if path.rstrip("/").endswith(result.name) else f"{path}:{result.name}"
         )
-        if uses[entry.name] > 1
-        else entry
-        for path, entry in named
+        if uses[result.name] > 1
+        else result
+        for path, result in named
     ]
-    if len({entry.name for entry in entries}) < len(entries):
-        raise InputError(f"A result is named twice among {_names(entries)}. Leave one out.")
-    return entries
+    if len({result.name for result in results}) < len(results):
+        raise InputError(f"A result is named twice among {_names(results)}. Leave one out.")
+    return results
 
 
-def _names(entries: Sequence[EvalResult]) -> str:
-    return ", ".join(entry.name for entry in entries)
+def _names(results: Sequence[EvalResult]) -> str:
+    return ", ".join(result.name for result in results)

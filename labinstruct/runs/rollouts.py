@@ -21,8 +21,8 @@ from labinstruct.eval.samples import Sample
 from labinstruct.reward.judges import Identity
 from labinstruct.reward.verdict_files import VerdictFile
 from labinstruct.runs.folder import RunFolder
+from labinstruct.runs.results import find_task
 from labinstruct.runs.rewards_file import StoredGroup, StoredReward, read_rewards
-from labinstruct.runs.task_names import find_task
 from labinstruct.schema import Record, validate
 
 DEFAULT_GROUPS = 12

@@ -33,12 +33,21 @@ def test_dev_chooses_on_the_tasks_that_every_round_has(cli, train, run, tmp_path
 
 
 @pytest.mark.thorough
-def test_the_card_has_the_scores(cli, train, run, tmp_path):
+def test_the_card_has_the_scores_and_keeps_a_users_edits(cli, train, run, tmp_path):
     train()
     cli("export", run.path, "--out", tmp_path / "adapter")
     card = (tmp_path / "adapter" / "README.md").read_text()
     figures = (run.evaluations[1][f"test/{view}/overall"] for view in ("L1", "L2", "pooled"))
     assert "| this adapter | {:.1f} | {:.1f} | {:.1f} | 2/2 |".format(*figures) in card
+
+    file = tmp_path / "adapter" / "README.md"
+    for edited in (card.replace("lab procedures", "my lab"), f"{card}Mine.\n", "Mine.\n", ""):
+        file.write_text(edited)
+        assert "was kept" in cli("export", run.path, "--out", file.parent).err
+        assert file.read_text() == edited
+    file.unlink()
+    assert "was kept" not in cli("export", run.path, "--out", file.parent).err
+    assert file.read_text() == card
 
 
 @pytest.mark.thorough

@@ -1,6 +1,5 @@
 """What `report` writes, replaces and removes. test_report_page.py uses the page in a browser."""
 
-import re
 import shutil
 
 import pytest
@@ -53,10 +52,7 @@ def test_one_level_gets_its_own_page_and_is_not_called_pooled(report, tmp_path, 
     assert report(*models, "--level", "l2").out == "report-L2.html\n"
     assert "Pooled" in text_of(tmp_path / "report.html")
     assert "Pooled" not in text_of(tmp_path / "report-L2.html")
-
-    refused = report(*models, "--level", "L2", "--out", "report.html")
-    assert (refused.status, (tmp_path / "report.html").read_bytes()) == (2, whole)
-    assert "--level L2" in refused.err
+    assert (tmp_path / "report.html").read_bytes() == whole
 
 
 @pytest.mark.parametrize("models", ["a", "ab", "abc"])
@@ -70,13 +66,13 @@ def test_each_caveat_stands_once_above_the_scores(report, tmp_path, models):
 
 
 def test_each_model_is_shown_with_its_own_instruction(tmp_path):
-    entries = []
+    results = []
     for name in "ab":
         data = write_benchmark(tmp_path / "data" / name)
         spec = data / "specs" / f"{NAMES[0]}_spec.json"
         write_json(spec, read_json(spec) | {"prompt_for_gen": f"Pour {name}."})
-        entries += Reader(data).entries(write_verdicts(tmp_path / name))
-    write_report(tmp_path / "report.html", "Two prompts", entries)
+        results += Reader(data).entries(write_verdicts(tmp_path / name))
+    write_report(tmp_path / "report.html", "Two prompts", results)
     text = text_of(tmp_path / "report.html")
     assert "a: Pour a. b: Pour b." in text
     assert text.count("different instructions") == 1
@@ -107,17 +103,14 @@ def test_a_renamed_page_keeps_its_videos_until_it_is_removed(report, tmp_path):
     assert len(list(sent.rglob("*.mp4"))) == 1
 
 
-def test_an_older_page_is_replaced_with_its_numbered_videos(report, tmp_path):
-    """It has no origin, and it left behind the videos of a model that it had dropped."""
-    sent, mine = tmp_path / "sent", tmp_path / "sent/report_videos/2/talk.mp4"
-    for file in (mine, *(sent / f"report_videos/{n}/{NAMES[0]}.mp4" for n in (1, 2, 3))):
-        write_video(file)
-    (sent / "report.html").write_text(
-        f'<title>a · labinstruct</title><video src="report_videos/1/{NAMES[0]}.mp4"></video>'
+def test_a_page_of_an_earlier_release_is_written_again(report, tmp_path):
+    video = write_video(tmp_path / f"sent/report_videos/1/{NAMES[0]}.mp4")
+    (tmp_path / "sent/report.html").write_text(
+        f'<title>b · labinstruct</title><video src="report_videos/1/{NAMES[0]}.mp4"></video>'
     )
-    assert report("a", "--level", "L1", "--out", sent).status == 0
-    assert set(sent.rglob("*.mp4")) == {mine, *linked_videos(sent / "report.html")}
-    assert sorted(folder.name for folder in sent.glob("report_videos/*/")) == ["2"]
+    assert report("a", "--out", "sent").status == 0
+    assert "The scores measure" in text_of(tmp_path / "sent/report.html")
+    assert video.exists()  # nothing tells it from a user's file
 
 
 def test_a_users_page_is_not_overwritten(report, tmp_path):
@@ -127,26 +120,19 @@ def test_a_users_page_is_not_overwritten(report, tmp_path):
     assert files_in(tmp_path / "sent") == {tmp_path / "sent/report.html": b"mine"}
 
 
-def without_origin(page):
-    """As commit 4475d05 wrote it."""
-    page.write_text(re.sub(r'<meta name="labinstruct-origin".*\n', "", page.read_text()))
-
-
-@pytest.mark.parametrize("is_older", [False, True])
-def test_an_audit_and_a_report_do_not_replace_each_other(cli, report, server, tmp_path, is_older):
+def test_an_audits_page_is_replaced_only_by_its_own(cli, report, server, tmp_path):
     for name in NAMES[:2]:
         write_video(tmp_path / "data/video_clips" / f"{name}.mp4", frames=8, fps=4)
     audit = ["audit", "--data", "data", "--model", "vlm", "--base-url", server.url, "--out"]
     assert cli(*audit, "audit").status == 0
-    if is_older:
-        without_origin(tmp_path / "audit/report.html")
     before = files_in(tmp_path / "audit")
     refused = report("a", "--out", "audit")
     assert (refused.status, files_in(tmp_path / "audit")) == (2, before)
-    assert "an audit's own report" in refused.err
+    assert "the audit's own report" in refused.err
     assert cli(*audit, "audit").status == 0
 
-    report("a", "--out", "sent")
+    (tmp_path / "sent").mkdir()
+    (tmp_path / "sent/report.html").write_text("mine")
     server.requests.clear()
     assert (cli(*audit, "sent").status, server.requests) == (2, [])
 
@@ -173,7 +159,8 @@ def test_an_evaluations_page_is_replaced_only_by_its_own(cli, tiny_wan, data, se
     assert cli("report", first).out == f"{first / 'report.html'}\n"
     assert cli(*evaluate, first).status == 0
 
-    cli("report", first, "--out", tmp_path / "sent")
+    (tmp_path / "sent").mkdir()
+    (tmp_path / "sent/report.html").write_text("mine")
     server.requests.clear()
     assert (cli(*evaluate, tmp_path / "sent").status, server.requests) == (2, [])
 
@@ -202,13 +189,12 @@ def test_a_runs_page_shows_its_best_round_on_dev(cli, train, run, server, tmp_pa
         cli("report", f"{run.path}:{round_}", "--out", tmp_path / "sent")
         assert ("also gave the reward" in text_of(tmp_path / "sent/report.html")) is says_so
 
-    for _ in ("with its origin", "without"):
-        before = page.read_bytes()
-        assert cli("report", run.path, "--level", "L2").out == f"{run.path / 'report-L2.html'}\n"
-        assert cli("report", run.path, "--level", "L2", "--out", run.path).status == 2
-        assert cli("report", f"{run.path}:2", "--out", run.path).status == 2
-        assert page.read_bytes() == before
-        without_origin(page)
+    before = page.read_bytes()
+    assert cli("report", run.path, "--level", "L2").out == f"{run.path / 'report-L2.html'}\n"
+    assert cli("report", run.path, "--level", "L2", "--out", run.path).status == 2
+    assert cli("report", f"{run.path}:2", "--out", run.path).status == 2
+    assert cli("report", run.path / "rollouts", "--out", run.path).status == 2
+    assert page.read_bytes() == before
 
     page.write_text("mine")
     resumed = train("--train.rounds", 2, "--train.steps-per-round", 1)

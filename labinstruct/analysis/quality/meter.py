@@ -37,17 +37,17 @@ class QualityMeter:
             )
         self._folder, self._fingerprint = weights.parent, sampled_digest(weights)
 
-    def by_task(self, entry: EvalResult) -> dict[str, list[float]]:
+    def by_task(self, result: EvalResult) -> dict[str, list[float]]:
         """Measure the videos that the scores cover. A task gets the means over its samples."""
-        if not entry.videos:
+        if not result.videos:
             raise InputError(
-                f"--quality measures videos, and {entry.name} has only verdicts. "
+                f"--quality measures videos, and {result.name} has only verdicts. "
                 "Name an evaluation or a run."
             )
         measured = defaultdict(list)
-        for sample in track([s for s in entry.samples if s.answers], "Measuring quality"):
-            video = find_video(sample_folder(entry.videos, sample.number), sample.task)
-            quality = self._cached(video, entry.videos.parent / CACHE)
+        for sample in track([s for s in result.samples if s.answers], "Measuring quality"):
+            video = find_video(sample_folder(result.videos, sample.number), sample.task)
+            quality = self._cached(video, result.videos.parent / CACHE)
             measured[sample.task.id].append(list(quality.model_dump().values()))
         return {task: np.mean(rows, axis=0).tolist() for task, rows in measured.items()}
 

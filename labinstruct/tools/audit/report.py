@@ -5,7 +5,7 @@ from typing import Any
 
 from labinstruct.eval.audit_folder import ORIGINAL, AuditFolder
 from labinstruct.eval.samples import Sample
-from labinstruct.report.pages import PageKind, PageOrigin, write_page
+from labinstruct.report.pages import write_page
 from labinstruct.reward.scoring import missed
 from labinstruct.tools.audit.controls import CONTROLS
 from labinstruct.tools.audit.results import AuditResults, overall
@@ -23,7 +23,7 @@ def write_audit_report(page: Path, audit: AuditFolder, results: AuditResults, ju
             not_caught.setdefault(original.task.id, {})[title] = card(name, corrupted)
 
     missed_cases, zero_cases = [], []
-    for original in results.boards[ORIGINAL].samples:
+    for original in results.variants[ORIGINAL].samples:
         if original.task.id in not_caught:
             clips = {ORIGINAL: card(ORIGINAL, original)}
             if overall(original):
@@ -33,7 +33,6 @@ def write_audit_report(page: Path, audit: AuditFolder, results: AuditResults, ju
     write_page(
         page,
         "audit.html.jinja",
-        PageOrigin(kind=PageKind.AUDIT, results=(judge,)),
         title=f"Audit of {judge}: {results.outcome}",
         is_unfinished=bool(results.shortfall),
         document=results.document(),

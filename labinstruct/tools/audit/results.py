@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
 from typing import Any
@@ -12,11 +12,12 @@ from labinstruct.caveats import texts
 from labinstruct.data.groups import source_of
 from labinstruct.eval.audit_folder import ORIGINAL, REPEAT, judge_fingerprint
 from labinstruct.eval.intervals import Interval, score_intervals
-from labinstruct.eval.result import EvalResult
+from labinstruct.eval.result import EvalResult, unjudged_in
 from labinstruct.eval.samples import Sample
+from labinstruct.eval.summary import Number
 from labinstruct.migrations import AUDIT_FORMAT
-from labinstruct.report.document import Cell, Document, Number, Record, Table
-from labinstruct.report.score_tables import judge_notes
+from labinstruct.report.document import Cell, Document, Record, Table
+from labinstruct.report.notes import judge_notes
 from labinstruct.reward.judges import Identity
 from labinstruct.tools.audit.controls import CONTROLS
 
@@ -43,14 +44,14 @@ def _interval_of_caught(pairs: list[tuple[Sample, Sample]]) -> Interval:
 
 @dataclass(frozen=True)
 class AuditResults:
-    boards: Mapping[str, EvalResult]
-    """A scoreboard for each variant: the original, each control, and the repeat."""
+    variants: Mapping[str, EvalResult]
+    """The result of each variant: the original, each control, and the repeat."""
     judge: Identity
     borrowed_from: Mapping[str, str]
 
     def pairs(self, variant: str) -> list[tuple[Sample, Sample]]:
         """Pair each original with its variant, for the clips where both were judged."""
-        both = zip(self.boards[ORIGINAL].samples, self.boards[variant].samples, strict=True)
+        both = zip(self.variants[ORIGINAL].samples, self.variants[variant].samples, strict=True)
         return [(original, other) for original, other in both if original.metrics and other.metrics]
 
     def not_lower(self, variant: str) -> list[tuple[Sample, Sample]]:
@@ -77,19 +78,18 @@ class AuditResults:
 
     @property
     def originals(self) -> Number:
-        return self.boards[ORIGINAL].views["pooled"].number()
+        return self.variants[ORIGINAL].views["pooled"].number()
 
     @property
     def unjudged(self) -> dict[str, str]:
-        boards = self.boards.items()
-        return {f"{name}, {id_}": why for name, b in boards for id_, why in b.unjudged.items()}
+        return unjudged_in([replace(result, name=name) for name, result in self.variants.items()])
 
     @cached_property
     def shortfall(self) -> str | None:
         """Why there are too few verdicts to pass or fail the judge, if that is so."""
-        if not any(board.judged for board in self.boards.values()):
+        if not any(result.judged for result in self.variants.values()):
             return "nothing was judged"
-        clips = len(self.boards[ORIGINAL].tasks)
+        clips = len(self.variants[ORIGINAL].tasks)
         judged = min(each["judged"] for each in (*self.controls.values(), self.noise))
         if judged < MIN_JUDGED * clips:
             return f"one control has verdicts for only {judged} of {clips} clips"
@@ -118,16 +118,16 @@ class AuditResults:
         return faults
 
     def document(self) -> Document:
-        board = self.boards[ORIGINAL]
+        result = self.variants[ORIGINAL]
         notes = [
             *self._conclusion(),
-            *texts(board.judge_caveats),
+            *texts(result.judge_caveats),
             "A corrupted clip is caught if it scores below its original. To pass, the judge must "
             f"catch {MIN_CAUGHT:.0%} of the clips for each control, give the originals a mean of "
             f"{MIN_ORIGINALS} or more, and change its scores by at most {MAX_NOISE} points on "
             "average when it judges them again.",
             "Brackets show 95 % confidence intervals. Clips are clustered by source video.",
-            *judge_notes([board]),
+            *judge_notes(result.judges),
         ]
         json = {
             "format": AUDIT_FORMAT,
@@ -136,7 +136,7 @@ class AuditResults:
             "passed": not self.faults,
             "outcome": self.outcome,
             "faults": self.faults,
-            "clips": len(board.tasks),
+            "clips": len(result.tasks),
             "controls": self.controls,
             "originals": {"overall": self.originals.value, "interval": self.originals.interval},
             "noise": self.noise,
@@ -181,7 +181,7 @@ class AuditResults:
                 name,
                 Number(found["caught"], found["interval"], ".0%"),
                 Number(found["overall"]),
-                f"{found['judged']}/{len(self.boards[name].tasks)}",
+                f"{found['judged']}/{len(self.variants[name].tasks)}",
             ]
             for name, found in self.controls.items()
         ]

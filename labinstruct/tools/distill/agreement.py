@@ -6,7 +6,8 @@ from statistics import fmean
 
 from labinstruct.analysis.statistics import cohens_kappa
 from labinstruct.data.task import Dimension, Item
-from labinstruct.report.document import Cell, Document, Number, Table
+from labinstruct.eval.summary import Number
+from labinstruct.report.document import Cell, Document, Table
 from labinstruct.reward.evaluator import Outcome
 from labinstruct.reward.verdicts import Answer, Failure, Verdict
 from labinstruct.tools.distill.dataset import DistillDataset

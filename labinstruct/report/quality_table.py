@@ -12,7 +12,8 @@ from labinstruct.data.groups import source_of
 from labinstruct.errors import InputError
 from labinstruct.eval.intervals import Array, mean_intervals
 from labinstruct.eval.result import EvalResult
-from labinstruct.report.document import Cell, Document, Number, Record, Table
+from labinstruct.eval.summary import Number
+from labinstruct.report.document import Cell, Document, Record, Table, with_bounds
 
 
 @dataclass(frozen=True)
@@ -36,21 +37,14 @@ class Column:
         means = {name: number.value for name, number in self.numbers.items()}
         return means | {"intervals": {name: n.interval for name, n in self.numbers.items()}}
 
-    def to_record(self) -> Record:
-        record: Record = {"by": "quality", "group": self.title}
-        for name, number in self.numbers.items():
-            low, high = number.interval or (None, None)
-            record |= {name: number.value, f"{name}_low": low, f"{name}_high": high}
-        return record
-
 
 def with_quality(
-    document: Document, entries: Sequence[EvalResult], meter: QualityMeter
+    document: Document, results: Sequence[EvalResult], meter: QualityMeter
 ) -> Document:
-    """Add the quality of one entry or of two, on the tasks that all their seeds have."""
-    measured = [[meter.by_task(seed) for seed in entry.each_seed] for entry in entries]
+    """Add the quality of one result or of two, on the tasks that all their seeds have."""
+    measured = [[meter.by_task(seed) for seed in result.each_seed] for result in results]
     every_seed = [seed for side in measured for seed in side]
-    tasks = [t for t in entries[0].tasks if all(t.id in seed for seed in every_seed)]
+    tasks = [t for t in results[0].tasks if all(t.id in seed for seed in every_seed)]
     if not tasks:
         raise InputError("No task is judged, so --quality has no video. Finish the evaluation.")
     sources = list(map(source_of, tasks))
@@ -58,8 +52,8 @@ def with_quality(
     sides = [np.array([[seed[task.id] for task in tasks] for seed in side]) for side in measured]
 
     columns = [
-        Column.of(entry.name, side.mean(0), sources, [side], ".2f")
-        for entry, side in zip(entries, sides, strict=True)
+        Column.of(result.name, side.mean(0), sources, [side], ".2f")
+        for result, side in zip(results, sides, strict=True)
     ]
     json: dict[str, Any] = {"encoder": meter.encoder, "tasks": len(tasks)}
     if len(sides) == 1:
@@ -73,6 +67,9 @@ def with_quality(
     rows: list[list[Cell]] = [
         [column.title, *(column.numbers[name] for name in MEASURES)] for column in columns
     ]
+    records: list[Record] = [
+        {"by": "quality", "group": column.title} | with_bounds(column.numbers) for column in columns
+    ]
     header = ["", *(name.capitalize() for name in MEASURES)]
     note = (
         f"Consistency is the similarity of a video to its first frame, by {meter.encoder}. Flicker "
@@ -82,7 +79,7 @@ def with_quality(
     return replace(
         document,
         json=document.json | {"quality": json},
-        records=[*document.records, *(column.to_record() for column in columns)],
+        records=[*document.records, *records],
         tables=[*document.tables, Table(f"Video quality on {len(tasks)} tasks", header, rows)],
         notes=[*document.notes, note],
     )
