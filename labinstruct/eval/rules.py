@@ -53,7 +53,7 @@ AVERAGE = Rule(
 )
 POOL = Rule(
     equal=("system", "measure", "tasks"),
-    free=("seed", "adapter", "renames_loras"),
+    free=("seed", "adapter", "renames_loras", "video"),
     consequence="so they are not seeds of one method",
 )
 COMPARE = Rule(equal=("checklist",), consequence="so they cannot be compared")

@@ -135,12 +135,15 @@ def with_earlier_tasks(evaluation: Evaluation, data: Path) -> Evaluation:
     out = evaluation.folder
     if not (out / MANIFEST).exists():
         return evaluation
-    earlier, now = Evaluation.saved_in(out), {task.id for task in evaluation.tasks}
-    scored = {task.id for task in earlier.tasks}
-    given = {task.id: task.instruction for task in (*earlier.tasks, *evaluation.tasks)}
-    if scored <= now:
+    earlier, now = Evaluation.saved_in(out), {task.id: task for task in evaluation.tasks}
+    scored = {task.id: task.instruction for task in earlier.tasks}
+    if scored.keys() <= now.keys():
         return evaluation
-    tasks = [replace(t, instruction=given[t.id]) for t in load_tasks(data) if t.id in given]
+    tasks = [
+        now.get(task.id) or replace(task, instruction=scored[task.id])
+        for task in load_tasks(data)
+        if task.id in now or task.id in scored
+    ]
     if not any(task.id in scored for task in tasks):
         raise InputError(f"{out} holds scores on other tasks than {data}. Choose another --out.")
     return replace(

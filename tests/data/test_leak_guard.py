@@ -2,13 +2,10 @@ import json
 import shutil
 
 import pytest
-from PIL import Image, ImageDraw, ImageOps
+from PIL import Image, ImageDraw
 
 from labinstruct.data.addresses import Address
 from labinstruct.sheets import read_records
-from labinstruct.train.plan import Plan
-from labinstruct.train.recipe_file import load_recipe
-from labinstruct.train.resuming import record_run
 from tests.support.data import edit_json, edited, scene, write_footage, write_tasks
 
 LONG = " ".join(f"The operator lifts flask {n} with care." for n in range(6))
@@ -83,24 +80,6 @@ def test_an_edited_copy_of_a_first_frame_is_refused(check, tmp_path):
 
 
 @pytest.mark.thorough
-def test_a_run_that_began_before_edited_copies_counted_resumes_unmarked(
-    train, recipe, run, tmp_path
-):
-    scene(1).save(photo(tmp_path, "test2_L2"))
-    edited(scene(1)).save(photo(tmp_path, "train1_L1"))
-    ImageOps.mirror(scene(1)).save(photo(tmp_path, "dev1_L1"))
-    record_run(Plan.of(load_recipe(recipe, {}), run.path, allow_leaks=True))
-    assert_refused(train())
-    edit_json(run.path / "run.json", lambda record: record.pop("guard_edition"))
-    for flags in ([], ["--dry-run"]):
-        result = train(*flags)
-        assert result.status == 0
-        assert "the same first frame, edited, as a test task: 1" in result.out + result.err
-    assert run.checkpoint(1).exists()
-    assert not [*run.path.rglob("CONTAMINATED.txt"), *run.path.rglob("CHOSEN_BY_TEST.txt")]
-
-
-@pytest.mark.thorough
 def test_a_near_instruction_on_another_bench_is_a_warning(train, tmp_path):
     spec(tmp_path, "test1_L1", prompt_for_gen=LONG)
     spec(tmp_path, "test2_L2", prompt_for_gen="Light the burner.")
@@ -153,17 +132,12 @@ def test_a_source_video_is_known_by_what_it_holds(check, tmp_path, size, how):
     assert_refused(check(), f"train1_L1 and dev's dev1_L1: the same source video, by its {how}")
 
 
-def test_a_download_counts_under_its_own_name_unless_the_run_began_before(
-    check, recipe, run, tmp_path
-):
+def test_a_download_counts_under_its_own_name(check, tmp_path):
     spec(tmp_path, "test1_L1", source_video_id="032")
     (tmp_path / "test/video_sources.csv").write_text(f"source_video_id,source_url\n032,{BILIBILI}")
-    record_run(Plan.of(load_recipe(recipe, {}), run.path))
     write_footage(tmp_path / "test/source_videos/Titration [BV1Ns411M7zf_p1].mp4", 1)
     write_footage(tmp_path / "train/source_videos/train1_L1.mp4", 1)
     assert_refused(check(), "train1_L1 and test's test1_L1: the same source video, by its content")
-    edit_json(run.path / "run.json", lambda record: record.pop("guard_edition"))
-    assert check().status == 0
 
 
 @pytest.mark.parametrize(
@@ -238,13 +212,10 @@ def test_the_override_marks_nothing_where_nothing_leaks(check):
 
 
 @pytest.mark.thorough
-def test_a_leak_that_comes_to_light_stops_a_run_unless_it_began_unchecked(
-    cli, train, run, tmp_path
-):
+def test_a_leak_that_comes_to_light_marks_a_run_that_has_trained(cli, train, run, tmp_path):
     assert train().status == 0
     for task in ("train/source_videos/train1_L1.mp4", "test/source_videos/test1_L1.mp4"):
         write_footage(tmp_path / task, 1)
-    assert_refused(train())
-    edit_json(run.path / "run.json", lambda record: record.pop("guarded"))
+    assert_refused(train(out=tmp_path / "new"))
     assert train().status == 0
     assert "(contaminated" in cli("score", "--verdicts", f"{run.path}:0").out

@@ -1,8 +1,10 @@
 """A folder holds one model's results, and every number knows what made it."""
 
 import errno
+import io
 import json
 import shutil
+from collections import Counter
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
@@ -117,6 +119,37 @@ def test_verdicts_of_replaced_videos_are_unjudged(
     assert all("replaced" in reason for reason in scores["unjudged"].values())
 
 
+def test_a_rerun_opens_each_video_and_verdict_once_and_decodes_nothing(do, fresh, server):
+    assert do.eval("--samples", 2).status == 0
+    before, opened, open_ = scores_in(do.out), Counter(), io.open
+    server.requests.clear()
+
+    def counting(file, *arguments, **keywords):
+        opened[str(file)] += 1
+        return open_(file, *arguments, **keywords)
+
+    with patch("io.open", counting), patch("av.open", side_effect=AssertionError("decoded")):
+        assert do.eval("--samples", 2).json == before
+    files = [*do.out.glob("videos/**/t?_L?/*"), *do.out.glob("verdicts/**/t?_L?.json")]
+    # The first video's record and the first verdicts also say with what the folder was begun.
+    twice = ["videos/t1_L1/meta.json", "verdicts/t1_L1.json"]
+    counts = {file.relative_to(do.out).as_posix(): opened[str(file)] for file in files}
+    assert (len(files), server.requests) == (18, [])
+    assert counts == dict.fromkeys(counts, 1) | dict.fromkeys(twice, 2)
+
+
+def test_a_video_that_differs_in_any_byte_loses_its_verdicts(cli, judge, data, videos, out):
+    video, padding = videos / "t1_L1/video.mp4", 2**20
+    content = video.read_bytes() + (8 + padding).to_bytes(4) + b"free" + bytes(padding)
+    video.write_bytes(content)
+    assert judge().status == 0
+    video.write_bytes(content[: padding // 4] + b"x" + content[padding // 4 + 1 :])
+    scores = cli("score", "--verdicts", out, "--data", data, "--json").json
+    assert list(scores["unjudged"]) == ["t1_L1"]
+    assert judge("--json").json["usage"]["requests"] == 0  # its frames are the same
+    assert cli("score", "--verdicts", out, "--data", data).status == 0
+
+
 def test_two_models_cannot_share_a_folder(do, fresh):
     assert do.generate("--level", "L1").status == 0
     for command in (do.generate, do.eval):
@@ -196,8 +229,11 @@ def interrupted_at_write(number):
         yield
 
 
-@pytest.mark.slow
-def test_after_any_commands_and_accidents_a_score_is_that_of_a_fresh_run(do, fresh, tmp_path):
+@pytest.mark.thorough
+@pytest.mark.parametrize("seeds", [range(4), pytest.param(range(4, 24), marks=pytest.mark.slow)])
+def test_after_any_commands_and_accidents_a_score_is_that_of_a_fresh_run(
+    do, fresh, tmp_path, seeds
+):
     truth = {name: scores_in(fresh / name) for name in ("base", "tuned")}
     assert truth["base"]["tasks"] != truth["tuned"]["tasks"]
     by_adapter = {each["origin"].get("adapter"): each["tasks"] for each in truth.values()}
@@ -246,10 +282,10 @@ def test_after_any_commands_and_accidents_a_score_is_that_of_a_fresh_run(do, fre
         elif paths:
             path.unlink()
 
-    for seed in range(20):
+    for seed in seeds:
         random, do.out = Random(seed), tmp_path / str(seed)
         for _ in range(8):
             random.choice([run_a_command, run_a_command, swap_in_a_file, delete_something])(random)
             check(do.score())
             check(do.score("verdicts"))
-    assert min(outcomes.count("refused"), outcomes.count("scored")) > 50
+    assert min(outcomes.count("refused"), outcomes.count("scored")) > 2 * len(seeds)

@@ -9,7 +9,6 @@ import pytest
 from diffusers.pipelines.ltx2.utils import DEFAULT_NEGATIVE_PROMPT
 from huggingface_hub import constants
 
-from labinstruct.models import registry
 from labinstruct.models.families import wan
 from labinstruct.models.settings import GenerationSettings
 from tests.support.data import edit_json
@@ -179,20 +178,21 @@ def changed_model(request, tiny, tmp_path):
     return folder, {}, {"height": 608, "width": 608}
 
 
-def test_an_evaluation_begun_under_the_first_defaults_keeps_them(
-    evaluate, changed_model, tmp_path, monkeypatch
-):
+def as_first_released(record):
+    del record["same_area_families"]
+    record["format"] = 1
+
+
+def test_an_evaluation_begun_under_the_first_defaults_keeps_them(evaluate, changed_model, tmp_path):
     model, settings, first_defaults = changed_model
     flags = [f"--{key}={value}" for key, value in settings.items()]
-    with monkeypatch.context() as earlier:
-        earlier.setattr(registry, "EDITION", 1)
-        evaluate(model, *flags)
-    edit_json(next(tmp_path.glob("eval/videos/*/meta.json")), lambda meta: meta.pop("defaults"))
+    evaluate(model, *flags, *(f"--{k.replace('_', '-')}={v}" for k, v in first_defaults.items()))
+    edit_json(next(tmp_path.glob("eval/videos/*/meta.json")), as_first_released)
     assert evaluate(model, *flags, "--samples", 2).status == 0
     assert meta_of(tmp_path / "eval/videos/sample-2").items() >= first_defaults.items()
 
 
-def test_a_run_begun_under_the_first_defaults_keeps_them(train, run, changed_model, monkeypatch):
+def test_a_run_begun_under_the_first_defaults_keeps_them(train, run, changed_model):
     model, settings, first_defaults = changed_model
     flags = [f"--eval.{key}={value}" for key, value in settings.items()] + SHORT
     flags += [
@@ -203,12 +203,13 @@ def test_a_run_begun_under_the_first_defaults_keeps_them(train, run, changed_mod
         "--rollout.height=32",
         "--rollout.width=32",
     ]
-    with monkeypatch.context() as earlier:
-        earlier.setattr(registry, "EDITION", 1)
-        train(*flags)
-    edit_json(run.path / "run.json", lambda record: record.pop("defaults"))
+    train(*flags, *(f"--eval.{k.replace('_', '-')}={v}" for k, v in first_defaults.items()))
+    edit_json(run.path / "run.json", as_first_released)
+    edit_json(
+        run.path / "run.json", lambda r: r["recipe"]["eval"].update(dict.fromkeys(first_defaults))
+    )
     assert train(*flags, "--train.rounds", 2).status == 0
-    assert json.loads((run.path / "run.json").read_text())["defaults"] == 1
+    assert train(*flags, "--train.rounds", 2).status == 0  # from a record in today's format
     assert meta_of(run.path / "eval/round-0002").items() >= first_defaults.items()
 
 

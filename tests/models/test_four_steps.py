@@ -184,7 +184,7 @@ def test_videos_that_were_begun_without_the_differences_go_on_without_them(
     save_file(pairs | norm, whole := tmp_path / "whole.safetensors")
     record = generate("begun", "L1", whole).with_name("meta.json")
     assert json.loads(record.read_bytes())["renames_loras"]
-    edit_json(record, lambda meta: meta.pop("renames_loras"))
+    edit_json(record, lambda meta: (meta.pop("renames_loras"), meta.update(format=1, defaults=2)))
     resumed = generate("begun", "L2", whole).read_bytes()
     assert generate("new", "L2", whole).read_bytes() != resumed
     assert generate("plain", "L2", plain).read_bytes() == resumed

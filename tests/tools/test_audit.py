@@ -185,6 +185,7 @@ def as_with_six_controls(out):
     shutil.rmtree(out / ".judge/cache")
     for key in ("judge", "judge_fingerprint", "borrowed_from"):
         edit_json(out / "audit.json", lambda d, key=key: d.pop(key))
+    edit_json(out / "audit.json", lambda d: d.update(format=1))
 
 
 def test_an_audit_with_six_controls_pays_only_for_the_other_two(audit, server, out):

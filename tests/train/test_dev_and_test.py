@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from labinstruct import InputError
 from labinstruct.train.plan import Plan
 from labinstruct.train.recipe_file import load_recipe
 from labinstruct.train.resuming import record_run
@@ -50,8 +51,10 @@ def test_an_edited_copy_joins_its_original_unless_the_run_began_with_another_dev
     assert (len(dev), original in dev) == (4, copy in dev)
 
     record_run(before)
-    edit_json(run.path / "run.json", lambda record: record.pop("guard_edition"))
-    assert (plan().held_out, plan().leaks) == (before.held_out, [])
+    with pytest.raises(InputError, match="shares material"):
+        plan()
+    run.checkpoint(1).mkdir(parents=True)
+    assert (plan().held_out, len(plan().leaks)) == (before.held_out, 1)
 
 
 @pytest.mark.thorough

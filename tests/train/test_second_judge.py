@@ -7,7 +7,7 @@ import pytest
 from labinstruct.train.monitor.collapse import collapse_metrics, thumbnails
 from labinstruct.train.monitor.second_judge import DevScores, alarm
 from labinstruct.video.clip import Clip
-from tests.support.data import reply
+from tests.support.data import reply, write_video
 from tests.support.runs import Run, arbitrary
 from tests.support.server import JudgeServer, completion, error
 
@@ -138,3 +138,11 @@ def test_the_collapse_metrics():
     assert collapse_metrics([flicker, fade]) == pytest.approx(
         {"motion": 60, "drift": 20, "diversity": 40}
     )
+
+
+def test_a_replaced_video_loses_the_second_judges_verdicts_too(cli, train, run, second):
+    assert train(*second.flags, "--train.steps-per-round", 1).status == 0
+    dev = run.path / "eval/round-0001/dev"
+    write_video(dev / "videos/dev1_L1/video.mp4")
+    scores = cli("score", "--verdicts", dev / "second_judge", "--json").json
+    assert (list(scores["unjudged"]), list(scores["tasks"])) == (["dev1_L1"], ["dev2_L2"])
