@@ -109,7 +109,7 @@ def find_video_sets(folder: Path, tasks: Sequence[Task], out: Path) -> list[Vide
         elif matches:
             key = int(path["sample"] or 1), matches.pop()
             first = found[path["model"] or ""].setdefault(key, file)
-            if not filecmp.cmp(first, file, shallow=False):
+            if first != file and not filecmp.cmp(first, file, shallow=False):
                 problems.messages.append(
                     f"{first} and {file} are both videos of {key[1]}. Remove one, or move it into "
                     "a subfolder named sample-2."

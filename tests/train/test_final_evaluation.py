@@ -8,6 +8,7 @@ import pytest
 from labinstruct.errors import InputError, RunStopped
 from labinstruct.estimate.workload import describe_workload, judge_costs
 from labinstruct.eval import evaluate
+from labinstruct.runs import folder as run_folder
 from labinstruct.runs.diagnosis import diagnose
 from labinstruct.train import train
 from labinstruct.train.evaluation import HeldOutEvaluator
@@ -276,3 +277,30 @@ def test_a_smoke_run_times_a_final_video_and_tries_the_judge_at_that_size(projec
     assert project.server.requests[0].images[0].height == 2 * 48
     assert len(videos_in(out / "smoke-1/final_eval")) == 1
     assert measured["evaluation_hours"] * 3600 > 2 * measured["final_video_seconds"] > 0
+
+
+def test_without_a_final_evaluation_every_command_shows_the_round_that_dev_chose(
+    cli, recipe, run, server
+):
+    def command():
+        flags = ["--train.rounds", 2, "--train.steps-per-round", 1, "--json"]
+        return cli("train", recipe, "--out", run.path, *flags).json
+
+    command()
+    for round_, overall in ((1, 100), (2, 0)):
+        file = run.path / f"eval/round-000{round_}/dev/scores.json"
+        edit_json(
+            file, lambda s, o=overall: [task.update(overall=o) for task in s["tasks"].values()]
+        )
+    first, last = (cli("score", "--verdicts", f"{run.path}:{n}", "--json").json for n in (1, 2))
+    chosen = cli("score", "--verdicts", run.path, "--json").json
+    assert command()["origin"] == chosen["origin"] == first["origin"] != last["origin"]
+
+    with patch.object(
+        run_folder, "adapter_fingerprint", wraps=run_folder.adapter_fingerprint
+    ) as hashed:
+        (run.checkpoint(1) / "pytorch_lora_weights.safetensors").touch()
+        assert (
+            cli("report", f"{run.path}:1", f"{run.path}:0", "--out", run.path / "pair").status == 0
+        )
+    assert hashed.call_count == 1
