@@ -28,7 +28,7 @@ def run(
         out: The run's folder. It also gets the lab's data/ and the model in base/.
         lab: The easy lab shows that training works. The hard one can tell methods apart.
         seed: The seed of the lab's benches, the base model and the training.
-        json: Print the last round's test scores as one JSON document.
+        json: Print the test scores of the round that dev chose, as one JSON document.
     """
     require_extra("train", "The demo")
     overrides = prepare_demo(out, seed, given(training, "train."), LABS[lab])

@@ -131,14 +131,16 @@ def is_bound(path):
 def assert_same_figures(found, stored, release, what=None):
     """Every key is still there, with the same number. Keys may be added and sentences reworded.
 
-    The first release's intervals did not cover 95 %, so their bounds are exempt.
+    The first release's intervals did not cover 95 %, so their bounds are exempt. So is the edition
+    of the default settings, which no longer have editions.
     """
-    assert key_paths(stored) - key_paths(found) == set(), what
+    assert key_paths(stored) - key_paths(found) <= {"origin.defaults"}, what
     figures = {
         path: leaf
         for path, leaf in leaves(stored).items()
         if leaf is None or isinstance(leaf, int | float)
-        if "format" not in path and not (release == FIRST and leaf is not None and is_bound(path))
+        if {"format", "defaults"}.isdisjoint(path)
+        if not (release == FIRST and leaf is not None and is_bound(path))
     }
     now = leaves(found)
     assert figures
@@ -149,8 +151,9 @@ def assert_verdicts_kept(earlier):
     """They may gain a record of what made their videos, and lose nothing."""
     for file, stored in earlier.items():
         found = json.loads(file.read_bytes())
-        kept = stored.keys() - {"format", "video_origin"}
-        assert {key: found.get(key) for key in kept} == {key: stored[key] for key in kept}, file
+        kept = {key: stored[key] for key in stored.keys() - {"format", "video_origin"}}
+        now = leaves(found)
+        assert {path: now.get(path, "missing") for path in leaves(kept)} == leaves(kept), file
         assert found["video_origin"]["fingerprint"]
 
 

@@ -246,7 +246,7 @@ def test_a_run_resumes_at_its_revision_after_a_new_commit(cli, train, run, hub, 
     assert result.status == 0, result.err
     assert_same_training(unbroken, run, 2)
 
-    assert "weights in model.path changed" in train(*flags, 2, "--model.revision", SECOND).err
+    assert "content of model.path changed" in train(*flags, 2, "--model.revision", SECOND).err
     cli("export", run.path, "--out", tmp_path / "adapter")
     assert f"revision = '{FIRST}'" in (tmp_path / "adapter" / "README.md").read_text()
 

@@ -45,8 +45,8 @@ def cache(tmp_path_factory):
     for name, (_, kind) in HUB.items():
         ignore = shutil.ignore_patterns("*.safetensors", "*.toml")
         folder = shutil.copytree(tiny.folder(kind), snapshot(root, name), ignore=ignore)
-        (folder.parents[2] / "refs").mkdir()
-        (folder.parents[2] / "refs" / "main").write_text(COMMIT)
+        (folder.parents[1] / "refs").mkdir()
+        (folder.parents[1] / "refs" / "main").write_text(COMMIT)
     return root
 
 

@@ -123,7 +123,7 @@ def test_blocked_rollouts_get_no_reward_and_the_rest_train(train, run, recipe, c
     [step] = run.steps
     assert (step["train/judge_failures"], step["train/updates"]) == (5, 1)
 
-    files = {file.relative_to(file.parents[2]).as_posix() for file in run.path.rglob("00?.*")}
+    files = {file.relative_to(file.parents[1]).as_posix() for file in run.path.rglob("00?.*")}
     passed = {f"train1_L1/00{n}.{suffix}" for n in (0, 2, 3) for suffix in ("mp4", "json")}
     blocked = {"train1_L1/001.failed", *(f"train2_L2/00{n}.failed" for n in range(4))}
     assert files == passed | blocked

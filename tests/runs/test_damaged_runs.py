@@ -75,9 +75,9 @@ def test_scores_are_tied_to_their_adapter(cli, train, export, run, has_origin):
     for file, content in zip(files, [file.read_bytes() for file in reversed(files)], strict=True):
         file.write_bytes(content)
     for file in run.path.glob("eval/*/*/scores.json") if not has_origin else ():
-        file.write_text(json.dumps(json.loads(file.read_text()) | {"origin": None}))
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"format": 1, "origin": None}))
     for result in (export(), cli("leaderboard", run.path), cli("report", run.path), train()):
-        assert (result.status, "are not those of round" in result.err) == (2, True)
+        assert (result.status, "is not that of round" in result.err) == (2, True)
 
 
 def test_a_checkpoint_of_another_run_is_refused(train, run, tmp_path):

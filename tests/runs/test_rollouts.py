@@ -41,7 +41,7 @@ def kept(tmp_path, monkeypatch):
             file.write(answers, Identity(model="vlm"), sample(video))
         VerdictFile(folder / "002.json", task).write_failure(failure := Failure("timed out"))
         rewards = [Reward(0.1, {}), Reward(0.9, {}), failure]
-        write_rewards(folder.parents[2], [StoredGroup.of(task, rewards, [-0.25, 3.5, None])])
+        write_rewards(folder.parents[1], [StoredGroup.of(task, rewards, [-0.25, 3.5, None])])
     return run / "rollouts"
 
 

@@ -66,7 +66,7 @@ class Project:
 
     def scored(self, split):
         files = self.run.path.glob(f"eval/*/{split}/scores.json")
-        return sorted(int(file.parents[2].name[-4:]) for file in files)
+        return sorted(int(file.parents[1].name[-4:]) for file in files)
 
 
 def videos_in(folder):
@@ -135,7 +135,7 @@ def test_scores_of_the_two_settings_are_never_paired_in_silence(project, cli):
     assert "different settings" not in str(rounds["notes"])
     for command in ("compare", "leaderboard"):
         mixed = cli(command, run / "eval/round-0000/final", f"{run}:2", "--json").json
-        assert "different settings (height, steps)" in mixed["notes"][0]
+        assert "different settings (steps, height)" in mixed["notes"][0]
     assert "has no final evaluation" in cli("leaderboard", run / "eval/round-0002/final").err
 
 
@@ -184,7 +184,7 @@ def test_without_its_final_evaluation_a_result_names_its_settings(original, proj
 
 @pytest.mark.parametrize(
     ("other", "said"),
-    [("round-0000/final", "not those of round 1's weights"), ("round-0001/test", "steps 2, not 4")],
+    [("round-0000/final", "is not that of round 1"), ("round-0001/test", "steps 2, not 4")],
 )
 def test_final_scores_are_tied_to_their_adapter_and_settings(project, cli, other, said):
     run = project.run.path
