@@ -78,7 +78,7 @@ class Curves:
     """A row that was trained has a curve. Any other row is a horizontal line."""
 
     def __init__(self, results: Sequence[EvalResult], reader: Reader) -> None:
-        self._entries = results
+        self._results = results
         self._trainings: dict[str, Training] = {}
         seen = []
         for result in results:
@@ -116,7 +116,7 @@ class Curves:
         dev = {name: training.rounds("dev") for name, training in trainings.items()}
         rewards = {
             result.name: trainings[result.name].rewards() if result.name in trainings else []
-            for result in self._entries
+            for result in self._results
         }
         return [
             *self.on_test,
@@ -132,7 +132,7 @@ class Curves:
         x_of: Callable[[Training, int], float],
     ) -> Chart:
         # Every chart lists every row, so that a row has one colour in all of them.
-        lines: dict[str, list[tuple[float, ...]]] = {result.name: [] for result in self._entries}
+        lines: dict[str, list[tuple[float, ...]]] = {result.name: [] for result in self._results}
         bands = {}
         for name, by_round in rounds.items():
             points = [(x_of(self._trainings[name], n), _overall(r)) for n, r in by_round.items()]
@@ -142,7 +142,7 @@ class Curves:
         starts = [next(iter(rounds[name].values())) for name in bands]
         levels = {
             result.name: overall
-            for result in self._entries
+            for result in self._results
             if result.name not in bands and all(_are_alike(result, start) for start in starts)
             if (overall := _overall(result).value) is not None
         }
@@ -150,7 +150,7 @@ class Curves:
 
     def _title(self, split: str) -> str:
         title = f"Overall on {split}"
-        levels = {task.level for result in self._entries for task in result.tasks}
+        levels = {task.level for result in self._results for task in result.tasks}
         if len(levels) == 1:
             title += f", {VIEW_TITLES[levels.pop()]}"
         if any(each.record.settings_of(FINAL) for t in self._trainings.values() for each in t.runs):

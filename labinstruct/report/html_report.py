@@ -17,9 +17,7 @@ from labinstruct.report.document import VIEW_TITLES, Document, Table
 from labinstruct.report.leaderboard_tables import leaderboard_document
 from labinstruct.report.notes import INTERVAL_NOTE, judge_notes, notes_on
 from labinstruct.report.page_videos import PageVideos
-from labinstruct.report.pages import (
-    write_page,
-)
+from labinstruct.report.pages import write_page
 from labinstruct.report.score_tables import (
     breakdown_tables,
     causes_table,

@@ -96,7 +96,7 @@ def only_result(reference: str, results: Sequence[EvalResult]) -> EvalResult:
 
 
 def open_each(references: Sequence[str], reader: Reader) -> dict[str, list[EvalResult]]:
-    """Open results that are shown together, so that no two results have the same name."""
+    """Open results that are shown together, so that no two have the same name."""
     opened: dict[str, list[EvalResult]] = {reference: [] for reference in references}
     named = [(r, result) for r in opened for result in open_results(r, reader, list(opened))]
     for (reference, _), result in zip(named, _told_apart(named), strict=True):
@@ -179,7 +179,7 @@ def describe_settings(record: RunRecord, split: str) -> str:
 
 
 def find_task(ids: Sequence[str], name: str, flag: str, where: str) -> str:
-    """Find a task by what a user types: its id, another spelling, or the number at its start."""
+    """An exact id wins over another spelling of an id, and that wins over the start of an id."""
     start = f"{fold(name)}_".lstrip("0")
     named = (
         [id_ for id_ in ids if id_ == name]

@@ -213,8 +213,8 @@ def test_a_strip_has_the_first_and_the_last_frame_and_its_videos_score(runs):
 
 def test_the_default_strips_show_the_median_gain_and_not_the_largest(ask):
     """On each level, three tasks gain 100 and three gain nothing."""
-    entries = open_rows(["a1", "a3"], Reader(Path("data")))
-    assert median_tasks(entries) == [NAMES[1], NAMES[10]]
+    results = open_rows(["a1", "a3"], Reader(Path("data")))
+    assert median_tasks(results) == [NAMES[1], NAMES[10]]
 
 
 def test_among_tasks_of_equal_gain_the_default_strip_has_a_typical_score(here):
