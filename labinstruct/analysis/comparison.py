@@ -37,7 +37,8 @@ def unlike_settings(first: EvalResult, second: EvalResult) -> list[str]:
     """Different models are expected to differ, so only results of one base model are compared."""
     if first.system.get("revision", "") != second.system.get("revision"):
         return []
-    return [*dict.fromkeys(d.field for d in OTHER_SETTINGS.broken_by(first.spec, second.spec))]
+    unlike = {each.field for each in OTHER_SETTINGS.broken_by(first.spec, second.spec)}
+    return [name for name in OTHER_SETTINGS.equal if name in unlike]
 
 
 @dataclass(frozen=True)
