@@ -2,7 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 # These tests expect a CPU's exact arithmetic, so any GPU is hidden.
-PYTEST := CUDA_VISIBLE_DEVICES= $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+# Cached bytecode spares each process that a test starts from compiling the package.
+PYTEST := CUDA_VISIBLE_DEVICES= PYTHONDONTWRITEBYTECODE= $(BIN)/pytest \
+	--numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo docs test test-all test-slow test-gpu lint
 

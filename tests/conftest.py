@@ -14,6 +14,7 @@ from labinstruct.github import MIRROR
 from tests.support.data import TASKS, write_tasks, write_video
 from tests.support.hub import serve_files
 from tests.support.server import JudgeServer
+from tests.support.serving import serve_through_program
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", OMP_NUM_THREADS="1")
 os.environ.pop("OPENAI_API_KEY", None)
@@ -26,7 +27,14 @@ OFFICIAL = Path(__file__).parents[2] / "shared" / "data" / "official"
 def pytest_collection_modifyitems(items):
     """Start the longest files first, so that no worker is left with one at the end."""
     items.sort(key=lambda item: not item.parent.get_closest_marker("thorough"))
-    gc.freeze()  # every collection would otherwise walk through all that the tests import
+    gc.freeze()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_imports():
+    """Every garbage collection would otherwise walk through all that has been imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -99,6 +107,11 @@ def server():
 
 
 @pytest.fixture
+def served(tmp_path, server, monkeypatch):
+    return serve_through_program(tmp_path / "served", server, monkeypatch)
+
+
+@pytest.fixture
 def videos(tmp_path):
     for task in TASKS:
         write_video(tmp_path / "videos" / task / "video.mp4")
@@ -134,7 +147,7 @@ def tiny_wan(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """A tiny real pipeline of each family."""
     from tests.support.families import TinyModels
@@ -143,9 +156,11 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture
-def recipe(tmp_path, tiny_wan, server):
+def recipe(tmp_path, tiny_wan, server, monkeypatch):
+    from tests.support.charts import savefig_without_svg
     from tests.support.runs import arbitrary, write_setup
 
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", savefig_without_svg)
     server.respond = arbitrary
     return write_setup(tmp_path, tiny_wan(), server.url)
 

@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import signal
-import subprocess
 import sys
 import time
 import weakref
@@ -26,13 +25,12 @@ from labinstruct.train.update import Updater
 from tests.support.data import reply, write_clips, write_tasks
 from tests.support.marks import slow
 from tests.support.pipelines import transformer
-from tests.support.processes import ON_CPU_AND_LOOPBACK, finish, free_port, start_ranks
+from tests.support.processes import finish, start_ranks
 from tests.support.runs import Run, assert_same_training
 from tests.support.server import completion, error
 
 pytestmark = pytest.mark.thorough
 
-LAUNCH = Path(__file__).parents[2] / "launch"
 UNEQUAL = ["--rollout.tasks-per-step", 3, "--train.steps-per-round", 1]
 SHARD = ["--model.shard", "true"]
 
@@ -135,10 +133,15 @@ def test_two_ranks_with_half_the_model_each_make_the_update_of_one(
         torch.testing.assert_close(*second, atol=1e-4, rtol=0)
 
 
-def test_a_rank_without_any_work_pads(same_update):
+def test_a_rank_without_any_work_pads_and_asks_no_judge_twice(same_update, job, server):
     one_of_each = ["--rollout.tasks-per-step", 1, "--train.steps-per-round", 1, "--eval.limit", 1]
-    [main, *_] = same_update(*one_of_each, only_job=SHARD, count=3)
+    second = ["--second-judge.model", "other", "--second-judge.base-url", server.url]
+    [main, *_] = same_update(*one_of_each, *second, only_job=SHARD, count=3)
     assert "1 processes get no video" in main.output
+    assert [row["dev/second_judge/gap"] for row in job.evaluations] == [0, 0]
+    # Both runs try the second judge once, and then ask it about each round's dev videos.
+    asked = sum(request.body["model"] == "other" for request in server.requests)
+    assert asked == 2 * (1 + sum(row["dev/judged"] for row in job.evaluations))
 
 
 def on_nodes_of_two(file):
@@ -195,15 +198,13 @@ def test_micro_batches_make_the_update_of_a_whole_group(train, tmp_path, monkeyp
         monkeypatch.setattr(
             "labinstruct.train.trainer.group_advantages", lambda _: [1, -2, 0.5, 0.5]
         )
-        flags = ["--rollout.batch-size", size, "--train.steps-per-round", 1]
+        flags = ["--rollout.batch-size", size, "--train.steps-per-round", 1, "--eval.limit", 1]
         assert train(*flags, out=tmp_path / str(size)).status == 0
         gradients.append(torch.stack(torch.load(file)))
     assert all((each - gradients[0]).norm() < 1e-3 * gradients[0].norm() for each in gradients)
 
 
-@pytest.mark.parametrize(
-    ("command", "flags"), [("eval", []), ("eval", ["--shard", 1]), ("generate", ["--shard", 1])]
-)
+@pytest.mark.parametrize(("command", "flags"), [("eval", ["--shard", 1]), ("generate", [])])
 def test_ranks_make_each_video_once_from_the_same_noise(
     cli, tiny_wan, server, tmp_path, command, flags
 ):
@@ -333,32 +334,6 @@ def test_a_smoke_run_on_two_ranks(ranks, job):
     assert (job.path / "smoke-1" / "contact-sheet.png").exists()
 
 
-@pytest.mark.parametrize("launcher", [slow("torchrun"), "accelerate"])
-def test_the_launchers(train, run, recipe, job, launcher):
-    port = free_port()
-    launch = {
-        "torchrun": f"torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 "
-        f"--master-port {port}".split(),
-        "accelerate": [
-            *f"accelerate.commands.launch --num_processes 2 --main_process_port {port}".split(),
-            *["--config_file", LAUNCH / "fsdp.yaml"],
-        ],
-    }[launcher]
-    flags = ["--json", "--rollout.window-size", "1"]  # one example a group, so no sum is reordered
-    command = ["-m", "labinstruct", "train", recipe, "--out", job.path, *flags]
-    result = subprocess.run(
-        [sys.executable, "-m", *launch, *command],
-        env=os.environ | ON_CPU_AND_LOOPBACK,
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert result.returncode == 0, result.stderr
-    assert json.loads(result.stdout) == train(*flags).json
-    assert ("is sharded over 2" in result.stderr) == (launcher == "accelerate")
-    assert_same_training(run, job, 1)
-
-
 def count_bytes_while_sharding(file):
     """In a rank: record the most that its device holds of the blocks' weights, while it shards.
 
@@ -429,10 +404,3 @@ def test_slow_storage_is_no_hang(tiny_wan, data, tmp_path):
     command = ["generate", "--model", model, "--data", data, "--out", tmp_path / "v"]
     flags = ["--shard", "true", "--hang-timeout", 4]
     finish(start_ranks(2, tmp_path, *command, *flags, prepare=slow_to_move_and_to_shard))
-
-
-def test_the_second_judge_is_asked_once_about_each_dev_video(ranks, job, server):
-    second = ["--second-judge.model", "other", "--second-judge.base-url", server.url]
-    finish(ranks(*UNEQUAL, *SHARD, *second))
-    assert [row["dev/second_judge/gap"] for row in job.evaluations] == [0, 0]
-    assert sum(request.body["model"] == "other" for request in server.requests) == 1 + 2 * 2

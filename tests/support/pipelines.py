@@ -20,7 +20,6 @@ from transformers import (
 
 from labinstruct.sim import networks
 
-VARIANTS = ["plain", "2.1", "a14b", "5b"]
 GENERATION = """
 height = 32
 width = 32

@@ -14,9 +14,7 @@ import psutil
 from labinstruct.cli import main
 
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(
-    ["labinstruct.train.setup", "labinstruct.cli.train", "labinstruct.reward.judges.api"]
-)
+FORKS.set_forkserver_preload(["tests.support.preloaded"])
 ON_CPU_AND_LOOPBACK = {
     "CUDA_VISIBLE_DEVICES": "",
     "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",

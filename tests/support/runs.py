@@ -1,10 +1,10 @@
 """A small training set-up, with a judge that likes red."""
 
 import json
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import torch
 from safetensors.torch import load_file
 
@@ -58,9 +58,8 @@ def arbitrary(request):
     return completion(reply(**misses))
 
 
-def redness(request):
-    pixels = np.stack(request.images).astype(float)
-    return pixels[..., 0].mean() - pixels[..., 2].mean()
+def requests_to(server):
+    return Counter((request.task, *request.jpegs) for request in server.requests)
 
 
 @dataclass

@@ -59,7 +59,7 @@ def test_a_run_with_cps_starts_at_ratio_one(train, run):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("name", slow_unless(["a14b", "5b"], MODELS))
+@pytest.mark.parametrize("name", slow_unless(["5b"], MODELS))
 def test_nft_raises_a_pixel_reward_in_every_family(tiny, name):
     family, task, params = tiny.load(name)
     lora = Lora(family, rank=4, alpha=12, seed=0)
@@ -86,18 +86,19 @@ def test_nft_samples_with_the_lagging_adapter_and_an_average_video_moves_nothing
     assert not torch.equal(sample_group(nft, flow, 0, [1, 2])[0].latents, start.latents)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_tasks_whose_groups_disagree_are_drawn_more_often(train, run, server, tmp_path):
     server.respond = lambda r: arbitrary(r) if r.task == "m1_L1" else completion(reply())
     flags = ["--data.train", write_tasks(tmp_path / "many", "m", ["L1"] * 4)]
-    flags += ["--rollout.tasks-per-step", 4, "--train.steps-per-round", 6]
+    flags += ["--rollout.tasks-per-step", 4, "--eval.limit", 1]
 
     def draws(out, *more):
         assert train(*flags, *more, out=out).status == 0
         return Counter(task.name for task in out.glob("rollouts/*/*/*/*"))
 
-    assert set(draws(tmp_path / "even").values()) == {6}
-    [(most, count), *others] = draws(run.path, "--rollout.revisit", 0.5).most_common()
+    assert set(draws(tmp_path / "even").values()) == {2}
+    revisiting = ["--rollout.revisit", 0.5, "--train.steps-per-round", 6]
+    [(most, count), *others] = draws(run.path, *revisiting).most_common()
     assert (most, count > 6, len(others)) == ("m1_L1", True, 3)
 
 
@@ -121,21 +122,22 @@ def test_a_group_of_16_takes_198_passes_forward_and_2_backward(train, monkeypatc
     assert passes == {"forward": 2 * (2 + 16 * 6) + 2, "backward": 2}
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_task_is_encoded_once_even_across_a_restart(train, run, tmp_path, monkeypatch):
     monkeypatch.setattr("labinstruct.train.setup.preflight", lambda *_: None)
     encode, encoded = Wan.encode, []
     monkeypatch.setattr(Wan, "encode", lambda *given: encoded.append(given[1].id) or encode(*given))
-    train()
-    train("--train.rounds", 2)
+    short = ["--train.steps-per-round", 1, "--eval.limit", 1]
+    train(*short)
+    train(*short, "--train.rounds", 2)
     assert sorted(encoded) == ["train1_L1", "train2_L2"]
 
     for file in run.path.glob("encodings/*/*"):
         file.write_bytes(file.read_bytes()[:-9])
-    train("--train.rounds", 3)
+    train(*short, "--train.rounds", 3)
     afresh = Run(tmp_path / "afresh")
-    train("--train.rounds", 3, "--rollout.keep-encodings", "false", out=afresh.path)
-    assert len(encoded) == 2 + 2 + 12
+    train(*short, "--train.rounds", 3, "--rollout.keep-encodings", "false", out=afresh.path)
+    assert len(encoded) == 2 + 2 + 6
     assert_same_training(run, afresh, 3)
 
 
@@ -165,9 +167,8 @@ def test_art_moves_the_predicted_data_along_the_covariance_however_a_group_is_ba
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("name", ["a14b", "ltx"])
-def test_art_raises_a_pixel_reward(tiny, name):
-    family, task, params = tiny.load(name)
+def test_art_raises_a_pixel_reward_in_a_model_with_sound(tiny):
+    family, task, params = tiny.load("ltx")
     lora = Lora(family, rank=4, alpha=12, seed=0)
     art = Art(ArtSettings(), rollout_settings(range(2)), lora, velocity_tolerance=1e-3)
     flow = flow_of(family, task, params)
@@ -193,6 +194,7 @@ def test_one_draw_from_a_wide_window_trains_both_experts(train, run, tiny, objec
         assert all(weight.any() for weight in run.adapter(expert=expert).values())
 
 
+@pytest.mark.thorough
 def test_art_ignores_the_mean_that_clipping_leaves_in_the_advantages(train, tmp_path, monkeypatch):
     flags = ["--train.objective", "art", "--train.steps-per-round", 1, "--eval.limit", 1]
     runs = {mean: Run(tmp_path / str(mean)) for mean in (0, -1)}

@@ -4,7 +4,6 @@ import os
 import resource
 import signal
 import threading
-from collections import Counter
 from functools import partial
 
 import pytest
@@ -16,10 +15,9 @@ from labinstruct.train import checkpoint
 from labinstruct.train.monitor.run_logger import RunLogger
 from labinstruct.train.update import Updater
 from tests.support.data import reply
-from tests.support.marks import slow
 from tests.support.processes import start
-from tests.support.runs import Run, arbitrary, assert_same_training, write_setup
-from tests.support.server import JudgeServer, completion
+from tests.support.runs import arbitrary, assert_same_training, requests_to
+from tests.support.server import completion
 
 pytestmark = pytest.mark.thorough
 
@@ -30,7 +28,7 @@ PLACES = {
     "saving": (checkpoint, "save_file"),
     "report": (RunLogger, "write_report"),
 }
-TWO_ROUNDS = ["--train.rounds", 2, "--wandb.mode", "offline"]
+TWO_ROUNDS = ["--train.rounds", 2]
 WITH_STATE = ["--train.objective", "nft", "--nft.lag", 0.5, "--rollout.revisit", 0.5]
 
 
@@ -63,56 +61,38 @@ def signal_at(place, call, number):
     setattr(owner, name, signalled)
 
 
-@pytest.fixture(scope="module")
-def unbroken(tmp_path_factory, tiny_wan):
-    """The run and its requests, by flags."""
-    folder, made = tmp_path_factory.mktemp("unbroken"), {}
-    with JudgeServer() as server:
-        server.respond = arbitrary
-        recipe = write_setup(folder, tiny_wan(), server.url)
-
-        def of(*flags):
-            if flags not in made:
-                server.requests.clear()
-                run = Run(folder / str(len(made)))
-                command = ["train", recipe, "--out", run.path, *flags, "--wandb.mode", "disabled"]
-                assert start(folder / "log", *command).wait() == 0
-                made[flags] = run, requests_to(server)
-            return made[flags]
-
-        yield of
-
-
-def requests_to(server):
-    return Counter((request.task, *request.jpegs) for request in server.requests)
-
-
 @pytest.fixture
 def process(recipe, run, tmp_path):
     command = ["train", recipe, "--out", run.path]
     return lambda *flags, prepare=None: start(tmp_path / "log", *command, *flags, prepare=prepare)
 
 
-@pytest.mark.parametrize("flags", [slow(TWO_ROUNDS), TWO_ROUNDS + WITH_STATE], ids=["grpo", "nft"])
-def test_killed_again_and_again_a_run_ends_bit_for_bit_as_an_unbroken_one(
-    process, run, server, unbroken, flags
-):
-    kills = [
-        ("evaluation", 3, 0),  # in round 0
-        ("rollout", 3, 0),
-        ("saving", 2, 2),  # step 2's row is written, and its state is not
-        ("update", 1, 1),
-        ("saving", 2, 2),  # round 1's checkpoint
-        ("evaluation", 2, 2),
-        ("report", 1, 2),
-        ("rollout", 6, 3),
-    ]
-    for place, call, rows in kills:
+@pytest.fixture
+def kill(process, run):
+    """Kill the run as a call ends, and check the number of steps that it has logged by then."""
+
+    def at(place, call, rows, *flags):
         killed = process(*flags, prepare=partial(signal_at, place, call, signal.SIGKILL))
         assert (killed.wait(), len(run.steps)) == (-signal.SIGKILL, rows), killed.output
+
+    return at
+
+
+def test_killed_again_and_again_grpo_ends_bit_for_bit_as_an_unbroken_run(
+    kill, process, run, server, unbroken
+):
+    flags = [*TWO_ROUNDS, "--wandb.mode", "offline"]
+    kill("evaluation", 3, 0, *flags)  # in round 0
+    kill("rollout", 3, 0, *flags)
+    kill("saving", 2, 2, *flags)  # step 2's row is written, and its state is not
+    kill("update", 1, 1, *flags)
+    kill("saving", 2, 2, *flags)  # round 1's checkpoint
+    kill("evaluation", 2, 2, *flags)
+    kill("report", 1, 2, *flags)
+    kill("rollout", 6, 3, *flags)
     assert process(*flags).wait() == 0
 
-    expected, requests = unbroken(*flags)
+    expected, requests = unbroken(*TWO_ROUNDS)
     assert_same_training(run, expected, 2)
     assert requests_to(server) == requests
     assert list(run.path.glob("checkpoints/**/.*")) == []
@@ -120,14 +100,26 @@ def test_killed_again_and_again_a_run_ends_bit_for_bit_as_an_unbroken_one(
     assert (len(attempts) > 1, len(set(attempts))) == (True, 1)
 
 
+def test_a_lagging_sampler_replays_exactly_and_outlasts_a_kill_as_the_revisits_do(
+    kill, train, run, server, unbroken
+):
+    flags = [*TWO_ROUNDS, *WITH_STATE]
+    kill("saving", 2, 2, *flags)  # within round 1
+    kill("report", 1, 2, *flags)  # between the rounds
+    assert train(*flags).status == 0
+    assert [row["train/fresh_velocity_error"] for row in run.steps] == [0] * 4
+    expected, requests = unbroken(*flags)
+    assert_same_training(run, expected, 2)
+    assert requests_to(server) == requests
+
+
 @pytest.mark.parametrize(("place", "call"), [("rollout", 6), ("saving", 1)])
 def test_sigterm_keeps_the_last_finished_step_and_leaves(
     process, train, run, server, unbroken, place, call
 ):
-    flags = [*TWO_ROUNDS, "--wandb.mode", "disabled"]
-    signalled = process(*flags, prepare=partial(signal_at, place, call, signal.SIGTERM))
+    signalled = process(*TWO_ROUNDS, prepare=partial(signal_at, place, call, signal.SIGTERM))
     assert (signalled.wait(), "Traceback" in signalled.output) == (143, False)
-    assert "Resuming after step 1." in train(*flags).err
+    assert "Resuming after step 1." in train(*TWO_ROUNDS).err
     expected, requests = unbroken(*TWO_ROUNDS)
     assert_same_training(run, expected, 2)
     assert requests_to(server) == requests
@@ -168,10 +160,9 @@ def refuse_writes_after(place, call, size):
 def test_a_full_disk_stops_a_run_that_then_resumes_exactly(
     process, train, run, unbroken, place, call, size
 ):
-    flags = [*TWO_ROUNDS, "--wandb.mode", "disabled"]
-    stopped = process(*flags, prepare=partial(refuse_writes_after, place, call, size))
+    stopped = process(*TWO_ROUNDS, prepare=partial(refuse_writes_after, place, call, size))
     assert (stopped.wait(), "Make room on the disk" in stopped.output) == (1, True), stopped.output
-    assert train(*flags).status == 0
+    assert train(*TWO_ROUNDS).status == 0
     assert_same_training(run, unbroken(*TWO_ROUNDS)[0], 2)
 
 

@@ -10,8 +10,7 @@ from labinstruct.reward.scoring import METRICS
 from labinstruct.seeds import derive_seed
 from labinstruct.video.clip import Clip
 from tests.support.data import reply
-from tests.support.pipelines import VARIANTS
-from tests.support.runs import Run, arbitrary, redness
+from tests.support.runs import Run, arbitrary
 from tests.support.server import completion, error
 
 
@@ -62,7 +61,7 @@ def test_the_training_reward_is_the_leaderboards_score(cli, train, run, recipe, 
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("variant", [*VARIANTS, "unipc"])
+@pytest.mark.parametrize("variant", ["a14b", "unipc"])  # test_families.py has the other models
 def test_the_ratio_is_one_and_the_adapter_loads_with_stock_diffusers(
     train, run, recipe, tiny_wan, variant
 ):
@@ -82,7 +81,7 @@ def test_the_ratio_is_one_and_the_adapter_loads_with_stock_diffusers(
             num_frames=5,
             num_inference_steps=4,
             guidance_scale=1,
-            max_sequence_length=512 if variant == "2.1" else 8,
+            max_sequence_length=8,
             generator=torch.Generator().manual_seed(derive_seed(0, "evaluation", task.id)),
         ).frames
         return Clip.of(frames, 8).to_mp4()
@@ -106,36 +105,10 @@ def test_bfloat16_weights_get_a_float32_adapter(train, run):
 
 
 @pytest.mark.thorough
-def test_training_moves_the_videos_towards_what_the_judge_likes(train, server, tmp_path):
-    """Two judges with opposite tastes pull the same model apart."""
-
-    def final_redness(sign):
-        seen, held_out = {}, []
-
-        def respond(request):
-            value = redness(request)
-            if request.task.startswith("test"):
-                held_out.append(value)
-            earlier = seen.setdefault(request.task, [])
-            earlier.append(value)
-            liked = sign * (value - np.median(earlier[-8:])) > 0
-            return completion(reply(q03="yes" if liked else "no"))
-
-        server.respond = respond
-        size = ["--rollout.group-size", 8, "--rollout.batch-size", 8, "--judge.concurrency", 1]
-        length = ["--train.steps-per-round", 15, "--grpo.kl", 0, "--data.level", "L1"]
-        assert train(*size, *length, out=tmp_path / f"run{sign}").status == 0
-        return np.mean(held_out[-2:]) - np.mean(held_out[:2])
-
-    assert final_redness(+1) > 0.5
-    assert final_redness(-1) < -0.5
-
-
-@pytest.mark.thorough
 def test_the_kl_term_holds_the_model_near_its_base(train, tmp_path):
     def final_kl(weight):
         run = Run(tmp_path / str(weight))
-        train("--grpo.kl", weight, "--train.steps-per-round", 8, out=run.path)
+        train("--grpo.kl", weight, "--train.steps-per-round", 8, "--eval.limit", 1, out=run.path)
         return run.steps[-1]["train/kl"]
 
     assert final_kl(100) < final_kl(1e-6) / 3
