@@ -17,9 +17,11 @@ from labinstruct import InputError
 from labinstruct.models.lora import Lora
 from labinstruct.models.pipeline_generator import PipelineGenerator
 from labinstruct.models.registry import Model
-from labinstruct.models.usage import usage_of_unrecorded_run
+from labinstruct.runs.folder import RunFolder
 from labinstruct.video.clip import Clip
+from tests.support.data import write_json
 from tests.support.families import EXAMPLE, MODELS
+from tests.support.made_up_runs import RECIPE
 
 SOURCE = Path(EXAMPLE.rpartition(":")[0]).read_text()
 
@@ -176,8 +178,10 @@ def test_a_run_that_recorded_no_snippet_gets_its_familys(tiny, name, tmp_path):
     family, _, _ = tiny.load(name)
     Lora(family, rank=2, alpha=2, seed=0).save(tmp_path)
     model = tiny.model(name)
-    snippet = usage_of_unrecorded_run(tmp_path, model.name, model.revision, model.defaults)
-    assert snippet == model.usage(model.defaults)
+    recipe = RECIPE | {"model": {"path": model.name}, "eval": model.defaults.model_dump()}
+    write_json(tmp_path / "run.json", {"format": 1, "id": "a", "recipe": recipe, "inputs": {}})
+    record = RunFolder(tmp_path).record(for_card_of=tmp_path)
+    assert (record.family, record.usage) == (model.family, model.usage(model.defaults))
 
 
 @pytest.mark.parametrize("name", ["a14b", "2.1"])

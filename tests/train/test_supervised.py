@@ -82,7 +82,7 @@ def test_a_run_asks_no_judge_to_train_and_resumes_and_starts_rl(
     assert train(*then_rl, "--train.steps-per-round", 1, out=tmp_path / "rl").status == 0
 
     write_video(clip, frames=9)
-    assert "the reference clips changed" in train(*flags, "--train.rounds", 3).err
+    assert "data.train/video_clips changed" in train(*flags, "--train.rounds", 3).err
 
 
 def test_missing_broken_or_leaking_clips_are_refused_before_any_work(train, recipe, run, tiny):

@@ -29,6 +29,6 @@ def test_it_alone_sees_test_and_sees_nothing_else(cli, train, run, server, tmp_p
 
         assert train(*flags, "--test-judge.concurrency", 1).status == 0
         assert "test_judge.model was 'papers'" in train(*flags, "--test-judge.model", "x").err
-        assert "test judge" in train("--final-eval.limit", 1).err
+        assert "test_judge" in train("--final-eval.limit", 1).err
         other = ["--eval.reuse-base", run.path, "--final-eval.limit", 1]
         assert "it was judged by papers" in train(*other, out=tmp_path / "other").err

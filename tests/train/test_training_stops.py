@@ -83,7 +83,7 @@ def test_a_changed_experiment_is_refused_by_name(train, run, recipe):
     assert result.status == 2
     assert "train.learning_rate was 0.01 and is now 0.5." in result.err
     edit_json(recipe.parent / "dev/specs/dev1_L1_spec.json", lambda d: d.update(prompt_for_gen="x"))
-    assert "the tasks in data.dev changed" in train().err
+    assert "content of data.dev changed" in train().err
     assert run.rows == rows
 
 
