@@ -63,7 +63,7 @@ def equal_but_for_rounding(clip, other):
     [
         *((name, settings) for name in NAMES for settings in ({}, steered(name))),
         ("cosmos-native", {"guidance": 0.5}),
-        ("ltx-deep", {"steps": 2, **GUIDED}),
+        pytest.param("ltx-deep", {"steps": 2, **GUIDED}, marks=pytest.mark.thorough),
     ],
     ids=str,
 )

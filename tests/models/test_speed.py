@@ -139,7 +139,7 @@ def test_a_gpu_may_use_tf32_unless_full_precision_is_needed(tiny, name, dtype, a
         matmul.allow_tf32 = False
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_compiled_blocks_give_the_same_gradient_and_do_not_compile_again(tiny, data, compiler):
     def passes(family, lora, task, seed):
         model = tiny.model("a14b")

@@ -132,6 +132,7 @@ def test_the_hard_labs_held_out_instructions_occur_in_no_other_split(seed):
     assert not splits["dev"] & learnt
 
 
+@pytest.mark.thorough
 def test_in_the_hard_lab_only_every_step_in_its_order_scores_100(hard):
     def overalls(change):
         return judge(hard, lambda s: world.render(s.bench, change(s.steps)))["overall"]

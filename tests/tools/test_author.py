@@ -43,6 +43,7 @@ def author(cli, cuts, lab, server):
     return lambda *flags, inputs=(cuts,): run_author(cli, server, lab, *inputs, *flags)
 
 
+@pytest.mark.thorough
 def test_from_videos_and_a_table_to_a_round_of_training(cli, train, run, author, lab, server):
     result = author()
     assert (result.status, result.json["review"]) == (0, {})

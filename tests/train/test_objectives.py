@@ -51,6 +51,7 @@ def test_cps_keeps_the_scheduled_amounts_of_data_and_noise(sigma, next_sigma, le
     torch.testing.assert_close(gaussian.mean, (1 - next_sigma) * flow.data + kept * flow.noise)
 
 
+@pytest.mark.thorough
 def test_a_run_with_cps_starts_at_ratio_one(train, run):
     assert train("--rollout.noise", "cps").status == 0
     assert [row["train/fresh_ratio_error"] for row in run.steps] == [0, 0]

@@ -33,6 +33,7 @@ def test_a_run_leaves_its_figures_checkpoints_and_rollouts(train, run):
     assert all(video.with_suffix(".json").exists() for video in videos)
 
 
+@pytest.mark.thorough
 def test_the_training_reward_is_the_leaderboards_score(cli, train, run, recipe, server, tmp_path):
     train("--rollout.tasks-per-step", 1, "--train.steps-per-round", 1)
     overalls = []
@@ -98,6 +99,7 @@ def test_the_ratio_is_one_and_the_adapter_loads_with_stock_diffusers(
     assert stock_video() == after
 
 
+@pytest.mark.thorough
 def test_bfloat16_weights_get_a_float32_adapter(train, run):
     assert train("--model.dtype", "bfloat16", "--model.gradient-checkpointing", "true").status == 0
     assert {weight.dtype for weight in run.adapter().values()} == {torch.float32}
@@ -114,6 +116,7 @@ def test_the_kl_term_holds_the_model_near_its_base(train, tmp_path):
     assert final_kl(100) < final_kl(1e-6) / 3
 
 
+@pytest.mark.thorough
 def test_one_level_and_fewer_kept_rollouts(train, run):
     train("--data.level", "L2", "--rollout.keep-groups", 1)
     assert [video.parent.name for video in run.path.glob("rollouts/**/*.mp4")] == ["train2_L2"] * 8
@@ -171,6 +174,7 @@ def test_a_rollout_that_the_judge_fails_on_is_no_zero(train, run, server):
     assert (step["train/judge_failures"], step["train/reward"], step["train/updates"]) == (2, 1, 0)
 
 
+@pytest.mark.thorough
 def test_a_reduced_evaluation_is_said_wherever_scores_are(train, run):
     result = train("--eval.steps", 2)
     for text in (result.out, (run.path / "report.html").read_text()):

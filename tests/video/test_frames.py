@@ -13,8 +13,10 @@ from labinstruct.video.sampling import as_video, sample
 from tests.support.data import frame_number, numbered_frames, write_video
 from tests.support.ffmpeg import ffmpeg, needs_ffmpeg
 
-H264 = ["-c:v", "libx264", "-pix_fmt", "yuv420p"]
+H264 = ["-c:v", "libx264", "-preset", "veryfast", "-pix_fmt", "yuv420p"]
 SILENCE = ["-f", "lavfi", "-t", "4", "-i", "anullsrc"]
+RATES_AND_COUNTS = [(16, 65), (24, 97), (24, 124), (25, 63), (3, 7)]
+RATES_AND_COUNTS += [("30000/1001", 121), ("24000/1001", 99)]
 
 
 def encode(path, rate, count, options):
@@ -49,10 +51,14 @@ def assert_as_ffmpeg(cli, tmp_path):
 
 @needs_ffmpeg
 @pytest.mark.parametrize(
-    ("rate", "count"),
-    [(16, 65), (24, 97), (24, 124), (25, 63), ("30000/1001", 121), ("24000/1001", 99), (3, 7)],
+    ("container", "rate", "count"),
+    [
+        # MOV keeps time as MP4 does, and WebM in whole milliseconds as Matroska does.
+        *((container, *case) for container in ("mp4", "mkv") for case in RATES_AND_COUNTS),
+        ("mov", "30000/1001", 121),
+        ("webm", "24000/1001", 99),
+    ],
 )
-@pytest.mark.parametrize("container", ["mp4", "mov", "mkv", "webm"])
 def test_constant_rates(assert_as_ffmpeg, tmp_path, container, rate, count):
     vp9 = ["-c:v", "libvpx-vp9", "-deadline", "realtime", "-pix_fmt", "yuv420p"]
     options = vp9 if container == "webm" else H264
