@@ -44,8 +44,6 @@ def judge_existing(
         data = Path(record.recipe.data.test)
     if data is None or out is None:
         raise InputError("--videos needs --data, for the checklists, and --out.")
-    if (out / "run.json").exists():
-        raise InputError(f"{out} is a training run. Choose another --out.")
     if not is_main_process():
         return 0
     all_tasks = load_tasks(data)

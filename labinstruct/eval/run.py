@@ -122,8 +122,6 @@ def prepare(
 
 
 def check_evaluation(evaluation: Evaluation, options: EvalOptions) -> None:
-    if (evaluation.folder / "run.json").exists():
-        raise InputError(f"{evaluation.folder} is a training run. Choose another --out.")
     if options.best_of and evaluation.samples < 2:
         raise InputError("--best-of chooses among a task's videos. Pass --samples 2 or more.")
     if options.second_judge and not options.best_of:

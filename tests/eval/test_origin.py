@@ -212,7 +212,7 @@ def test_an_evaluation_replaces_neither_a_run_nor_scores_on_other_tasks(do, fres
     do.data = ["--data", write_tasks(tmp_path / "other", "u", ["L1"])]
     assert "holds scores on other tasks" in do.eval().err
     (do.out / "run.json").write_text("{}")
-    assert "is a training run" in do.eval().err
+    assert "reserved for the run" in do.eval().err
     assert scores_in(do.out) == scores_in(fresh / "base")
 
 

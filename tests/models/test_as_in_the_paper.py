@@ -192,6 +192,9 @@ def test_an_evaluation_begun_under_the_first_defaults_keeps_them(evaluate, chang
     assert meta_of(tmp_path / "eval/videos/sample-2").items() >= first_defaults.items()
 
 
+@pytest.mark.parametrize(
+    "changed_model", ["ltx", pytest.param("5b", marks=pytest.mark.slow)], indirect=True
+)
 def test_a_run_begun_under_the_first_defaults_keeps_them(train, run, changed_model):
     model, settings, first_defaults = changed_model
     flags = [f"--eval.{key}={value}" for key, value in settings.items()] + SHORT
@@ -209,7 +212,7 @@ def test_a_run_begun_under_the_first_defaults_keeps_them(train, run, changed_mod
         run.path / "run.json", lambda r: r["recipe"]["eval"].update(dict.fromkeys(first_defaults))
     )
     assert train(*flags, "--train.rounds", 2).status == 0
-    assert train(*flags, "--train.rounds", 2).status == 0  # from a record in today's format
+    assert json.loads((run.path / "run.json").read_text())["same_area_families"] == ["wan"]
     assert meta_of(run.path / "eval/round-0002").items() >= first_defaults.items()
 
 

@@ -20,6 +20,8 @@ def serve_hub(commits, repository="lab/set"):
         if (files := commits.get(commit)) is None:
             return b"{}", 404, {"X-Error-Code": "RevisionNotFound"}
         oids = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
+        if kind == "resolve" and name not in files:
+            return b"{}", 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}
         if kind == "resolve":
             return files[name], 200, {"X-Repo-Commit": commit, "ETag": oids[name]}
         tree = [{"type": "file", "path": n, "size": len(files[n]), "oid": oids[n]} for n in files]

@@ -285,7 +285,7 @@ def test_two_models_are_not_rated_as_one(cli, flags, tmp_path):
     for task, lora in zip(TASKS, ["a", "a", "b"], strict=True):
         meta = {"format": 1, "model": "wan", "lora": lora}
         write_json(tmp_path / "outputs/wan-tuned" / task / "meta.json", meta)
-    assert "One score cannot mix them" in cli("rate", *flags, "--rater", "a").err
+    assert "one score cannot mix them" in cli("rate", *flags, "--rater", "a").err
 
 
 def test_the_human_score_of_the_whole_set_is_estimated(cli, study, tmp_path):

@@ -135,7 +135,7 @@ def test_scores_of_the_two_settings_are_never_paired_in_silence(project, cli):
     assert "different settings" not in str(rounds["notes"])
     for command in ("compare", "leaderboard"):
         mixed = cli(command, run / "eval/round-0000/final", f"{run}:2", "--json").json
-        assert "different settings (steps, height)" in mixed["notes"][0]
+        assert "different settings (height, steps)" in mixed["notes"][0]
     assert "has no final evaluation" in cli("leaderboard", run / "eval/round-0002/final").err
 
 
