@@ -1,6 +1,7 @@
 """Write HTML pages, over our own earlier ones and nothing else. Every value is escaped."""
 
 from enum import StrEnum
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,11 @@ def refuse_other_page(page: Path, writer: Owner | None = None) -> None:
 def write_page(page: Path, template: str, **values: Any) -> None:
     """A command calls `refuse_other_page` before it begins its work."""
     refuse_other_page(page, owner_of(page.parent))
+    write_text(page, _templates().get_template(template).render(values))
+
+
+@cache
+def _templates() -> jinja2.Environment:
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader("labinstruct.report"),
         autoescape=True,
@@ -55,4 +61,4 @@ def write_page(page: Path, template: str, **values: Any) -> None:
         lstrip_blocks=True,
     )
     pages.tests["number_cell"] = lambda cell: isinstance(cell, Number)
-    write_text(page, pages.get_template(template).render(values))
+    return pages
