@@ -180,10 +180,8 @@ def evaluate_videos(
             check_evaluation(evaluation, options)
             found.refuse_others_in(evaluation, all_tasks)
             first = survey(with_earlier_tasks(evaluation, data), identity, only=evaluation.tasks)
-            firsts[name], seconds[name] = (
-                first,
-                _survey_second(first.evaluation, first.found, options),
-            )
+            firsts[name] = first
+            seconds[name] = _survey_second(first.evaluation, first.found, options)
         for name, (found, evaluation) in videos.items():
             if found.copy_to(evaluation):
                 firsts[name] = survey(firsts[name].evaluation, identity, only=evaluation.tasks)

@@ -68,19 +68,19 @@ def judge_existing(
 
 
 def print_results(
-    entries: Sequence[EvalResult], out: Path, options: EvalOptions, output: Output
+    results: Sequence[EvalResult], out: Path, options: EvalOptions, output: Output
 ) -> int:
     """Return the exit status."""
-    first, *others = entries
-    document = leaderboard_document(entries) if others else scores_document(first, first.name)
-    if len(others) == 1 and can_be_paired(*entries):
-        document = replace(document, tables=[*document.tables, overall_table(Comparison(*entries))])
+    first, *others = results
+    document = leaderboard_document(results) if others else scores_document(first, first.name)
+    if len(others) == 1 and can_be_paired(*results):
+        document = replace(document, tables=[*document.tables, overall_table(Comparison(*results))])
     output.show(document)
     print_usage(options.judge, out)
     if options.second_judge:
         print_usage(options.second_judge, out / SECOND_JUDGE, "The second judge")
     logger.info(f"Report: {out / REPORT}")
-    return list_unjudged(unjudged_in(entries) if others else first.unjudged_by_any)
+    return list_unjudged(unjudged_in(results) if others else first.unjudged_by_any)
 
 
 def _sets_of_run(named: RoundReference, tasks: Sequence[Task], out: Path) -> list[VideoSet]:
@@ -88,11 +88,11 @@ def _sets_of_run(named: RoundReference, tasks: Sequence[Task], out: Path) -> lis
     rounds = [named.round()] if named.choice else sorted({0, named.round()})
     split, sets = named.split or reported_split(named.run, rounds), []
     for round_ in rounds:
-        board = open_round(named.run, round_, Reader(), split)
+        opened = open_round(named.run, round_, Reader(), split)
         folder = named.run.evaluation(round_, split)
         [found] = find_video_sets(folder, tasks, out)
         name = "" if named.choice else folder.parent.name
-        sets.append(replace(found, name=name, caveats=board.caveats))
+        sets.append(replace(found, name=name, caveats=opened.caveats))
     return sets
 
 

@@ -43,8 +43,8 @@ class BestOf:
     def same_judge(self) -> bool:
         """More votes, or a second request, do not remove a judge's blind spots."""
         chose, scored = (
-            {str(judge.model_copy(update={"votes": 1})) for judge in board.judges}
-            for board in (self.chooser, self.scorer)
+            {str(judge.model_copy(update={"votes": 1})) for judge in side.judges}
+            for side in (self.chooser, self.scorer)
         )
         return bool(chose & scored)
 
@@ -94,8 +94,8 @@ class BestOf:
     def _failed(self) -> dict[str, Sample]:
         """A task counts only if all its videos are judged: the best of fewer would be lower."""
         failed: dict[str, Sample] = {}
-        for judge, board in (("judge", self.chooser), ("second judge", self.scorer)):
-            for sample in board.samples:
+        for judge, side in (("judge", self.chooser), ("second judge", self.scorer)):
+            for sample in side.samples:
                 if sample.failure is not None:
                     reason = f"sample {sample.number} lacks the {judge}'s verdicts"
                     failure = Failure.of(f"{reason}: {sample.failure}")

@@ -50,29 +50,29 @@ def with_videos(result: EvalResult, folder: Path) -> EvalResult:
 
 @dataclass(frozen=True)
 class Reader:
-    """Turns a path into entries, as `--data` and `--level` direct."""
+    """Turns a path into results, as `--data` and `--level` direct."""
 
     data: Path | None = None
     """The data folder. Results that store their own tasks do not need it."""
     level: str | None = None
 
-    def entries(self, path: Path) -> list[EvalResult]:
+    def results(self, path: Path) -> list[EvalResult]:
         """Read an evaluation, a folder of verdicts, a folder of several of these, or ratings."""
         if not path.exists():
             raise InputError(f"{path}: no such file or folder.")
         if path.is_file():
             return read_ratings(path, self._tasks_for(path))
-        if rated := self._study_entries(path.resolve()):
+        if rated := self._rated(path.resolve()):
             return rated
-        if entry := self._entry(path):
-            return [entry]
-        if not (entries := [e for sub in sorted(path.glob("[!.]*/")) if (e := self._entry(sub))]):
+        if result := self._result(path):
+            return [result]
+        if not (results := [e for sub in sorted(path.glob("[!.]*/")) if (e := self._result(sub))]):
             example = self._tasks_for(path)[0].id
             raise InputError(
                 f"{path} has no verdicts on the tasks of {self.data}, such as {example}.json. "
                 "Check the path and --data."
             )
-        return entries
+        return results
 
     def evaluation(self, folder: Path, name: str) -> EvalResult:
         saved = Evaluation.saved_in(folder, self.data)
@@ -82,7 +82,7 @@ class Reader:
         result = chosen.read(name)
         return chosen.with_best_of(result) if chosen.shows_best_of else result
 
-    def _study_entries(self, path: Path) -> list[EvalResult]:
+    def _rated(self, path: Path) -> list[EvalResult]:
         """Read a rating study, one rater's folder in it, or one model's folder under a rater."""
         studies = map(Study.saved_in, [path, *path.parents][:3])
         if not (study := next(filter(None, studies), None)):
@@ -91,17 +91,17 @@ class Reader:
         if parts and parts[0] not in study.raters:
             return []
         raters = [parts[0]] if parts else study.raters
-        entries = []
+        results = []
         for model in study.models:
             if len(parts) == 2 and model.name != parts[1]:
                 continue
             tasks, caveats = self._own_tasks(list(model.task_by_id.values()), path)
             rated = study.result(raters, model, of_level(tasks, self.level, path))
             folders = frozenset(study.folder / rater / model.name for rater in raters)
-            entries.append(replace(rated.with_caveats(caveats), raters=folders))
-        return entries
+            results.append(replace(rated.with_caveats(caveats), raters=folders))
+        return results
 
-    def _entry(self, folder: Path) -> EvalResult | None:
+    def _result(self, folder: Path) -> EvalResult | None:
         name = folder.resolve().name
         if (folder / SCORES).exists() and (folder / "verdicts").is_dir():
             return self.evaluation(folder, name)

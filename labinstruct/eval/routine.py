@@ -59,11 +59,13 @@ def survey(
     seed: int = 0,
     only: Sequence[Task] | None = None,
     beside: EvalResult | None = None,
+    videos_may_be_deleted: bool = False,
 ) -> Survey:
     """Read a folder, and refuse it if it holds the work of another system or judge.
 
     This writes nothing. Without a generator, the videos must exist. With `only`, the other tasks
     count in the result, but get no work. `beside` is a result that has just read the same videos.
+    Verdicts without their video are set aside, unless `videos_may_be_deleted`.
     """
     found, tasks = evaluation.read(beside=beside), only or evaluation.tasks
     videos = {sample.video.path: sample.video for sample in found.samples if sample.video}
@@ -84,8 +86,7 @@ def survey(
     def is_pending(sample: Sample) -> bool:
         if sample.video:
             return not _is_settled(sample, judge, evaluation.by_sample[sample.number][1])
-        # An evaluation's verdicts outlive its videos, which a user may delete for space.
-        return bool(generator or sample.failure or evaluation.is_bare)
+        return bool(sample.failure) or not videos_may_be_deleted
 
     ids = {task.id for task in tasks}
     pending = [sample for sample in found.samples if sample.task.id in ids and is_pending(sample)]

@@ -75,7 +75,7 @@ def open_results(reference: str, reader: Reader, beside: Sequence[str] = ()) -> 
     if round_ := RoundReference.parse(reference):
         return [round_.open(reader, beside)]
     path, choice = _path_and_choice(reference)
-    results = reader.entries(path)
+    results = reader.results(path)
     if not (chosen := [r for r in results if not choice or fold(r.name) == fold(choice)]):
         raise InputError(f"{path} has no model {choice}. It has {_names(results)}.")
     return chosen

@@ -99,7 +99,13 @@ class HeldOutEvaluator:
         kinds = groupby(splits, lambda split: (self._evaluator_of(split), split in to_generate))
         for (evaluator, is_generated), own in kinds:
             source, seed = generator if is_generated else None, planned.settings.seed
-            look = partial(survey, judge=evaluator.identity, generator=source, seed=seed)
+            look = partial(
+                survey,
+                judge=evaluator.identity,
+                generator=source,
+                seed=seed,
+                videos_may_be_deleted=not is_generated,  # for space, once a round is scored
+            )
             found = {s: self.world.broadcast(partial(look, evaluations[s])) for s in own}
             complete([*found.values()], evaluator, source, self.world)
             surveys |= found
@@ -107,23 +113,23 @@ class HeldOutEvaluator:
         if not self.run_logger:
             return
 
-        boards = {split: each.result() for split, each in surveys.items()}
+        results = {split: each.result() for split, each in surveys.items()}
         second_judge = self.second_judge if "dev" in splits else None
         if second_judge:
             evaluations[SECOND_DEV] = evaluations["dev"].second
-            boards[SECOND_DEV] = second_judge.judge(evaluations[SECOND_DEV], boards["dev"])
-        for split, board in boards.items():
+            results[SECOND_DEV] = second_judge.judge(evaluations[SECOND_DEV], results["dev"])
+        for split, result in results.items():
             if ("dev" if split == SECOND_DEV else split) in to_generate:
-                reasons, where = list(board.unjudged.values()), f"round {round_}'s {split} set"
-                stop_if_too_many(reasons, len(board.samples), where, self.plan.recipe.reward)
+                reasons, where = list(result.unjudged.values()), f"round {round_}'s {split} set"
+                stop_if_too_many(reasons, len(result.samples), where, self.plan.recipe.reward)
         # Dev's scores come last, because they make the round count as evaluated.
-        for split in sorted(boards, key=lambda split: split == "dev"):
-            evaluations[split].save(boards[split])
+        for split in sorted(results, key=lambda split: split == "dev"):
+            evaluations[split].save(results[split])
         extra = second_judge.compare(round_) if second_judge else {}
         extra["time/final_evaluation" if FINAL in splits else "time/evaluation"] = (
             perf_counter() - started
         )
-        self.run_logger.evaluation(round_, boards, extra)
+        self.run_logger.evaluation(round_, results, extra)
 
     def _evaluator_of(self, split: str) -> Evaluator:
         return self.evaluator if split == "dev" else self.test_evaluator

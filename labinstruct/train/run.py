@@ -93,8 +93,8 @@ def train(
 
     def scores(split: str, among: Iterable[int]) -> dict[int, Scores]:
         rounds = [n for n in among if plan.folder.has_scores(n, split)]
-        entries = {n: open_round(plan.folder, n, Reader(), split) for n in rounds}
-        return {n: Scores.of(entries[n], plan.folder.evaluation(n, split)) for n in rounds}
+        results = {n: open_round(plan.folder, n, Reader(), split) for n in rounds}
+        return {n: Scores.of(results[n], plan.folder.evaluation(n, split)) for n in rounds}
 
     best, evaluated = best_round(plan.folder) or 0, evaluated_rounds(plan.folder)
     return TrainResult(

@@ -133,3 +133,10 @@ def test_a_runs_own_videos_go_before_another_judge_and_nothing_is_generated(
     ):
         scores = evaluate(named, "--json", out=f"one-{number}", tasks=()).json
         assert (scores["coverage"]["judged"], "adapter" in scores["origin"]) == (judged, True)
+
+
+def test_the_verdicts_of_removed_videos_do_not_count_for_the_next_ones(evaluate, tmp_path):
+    assert evaluate(write_videos(tmp_path / "first")).status == 0
+    shutil.rmtree(tmp_path / "out/videos")
+    (write_videos(tmp_path / "second", frames=32) / "t3_L2.mp4").unlink()
+    assert list(evaluate(tmp_path / "second", "--json").json["unjudged"]) == ["t3_L2"]

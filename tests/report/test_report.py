@@ -71,7 +71,7 @@ def test_each_model_is_shown_with_its_own_instruction(tmp_path):
         data = write_benchmark(tmp_path / "data" / name)
         spec = data / "specs" / f"{NAMES[0]}_spec.json"
         write_json(spec, read_json(spec) | {"prompt_for_gen": f"Pour {name}."})
-        results += Reader(data).entries(write_verdicts(tmp_path / name))
+        results += Reader(data).results(write_verdicts(tmp_path / name))
     write_report(tmp_path / "report.html", "Two prompts", results)
     text = text_of(tmp_path / "report.html")
     assert "a: Pour a. b: Pour b." in text

@@ -213,7 +213,7 @@ def test_long_checklists_and_wide_tables_are_readable_at_every_size(
 
 
 def test_the_dark_theme_covers_the_text_and_the_charts(page, tmp_path):
-    results = Reader(write_benchmark(tmp_path / "data")).entries(write_verdicts(tmp_path / "a"))
+    results = Reader(write_benchmark(tmp_path / "data")).results(write_verdicts(tmp_path / "a"))
     chart = Chart("Reward", "step", {"reward": [(0, 0), (1, 1)]})
     write_report(tmp_path / "report.html", "A title", results, [chart])
     for theme, paper, ink in (("light", 255, 37), ("dark", 23, 231)):

@@ -40,7 +40,7 @@ def find_candidates(references: Sequence[str], reader: Reader) -> list[Candidate
             candidates += [Candidates(f.name, _videos(f, known), caveats_of(f)) for f in folders]
         else:
             results.append(reference)
-    return candidates + [_of_entry(entry, known) for entry in open_all(results, reader)]
+    return candidates + [_of_result(result, known) for result in open_all(results, reader)]
 
 
 def _folders_of_videos(path: Path, tasks: Sequence[Task]) -> list[Path]:
@@ -60,14 +60,13 @@ def _videos(folder: Path, tasks: Sequence[Task]) -> dict[tuple[Task, int], Path]
     return {key: video for key, video in found.items() if video.is_file()}
 
 
-def _of_entry(entry: EvalResult, known: Sequence[Task]) -> Candidates:
+def _of_result(result: EvalResult, known: Sequence[Task]) -> Candidates:
     """Take Chinese questions from --data, because an evaluation may be saved without them."""
     chinese = {(task.id, task.checklist): task.chinese for task in known}
-    board = entry
-    tasks = [replace(t, chinese=chinese.get((t.id, t.checklist), t.chinese)) for t in board.tasks]
-    if not (videos := _videos(entry.videos, tasks) if entry.videos else {}):
-        raise InputError(f"{entry.name} has no videos. Give a folder of videos, with --data.")
-    return Candidates(entry.name, videos, [*board.judge_caveats, *board.caveats])
+    tasks = [replace(t, chinese=chinese.get((t.id, t.checklist), t.chinese)) for t in result.tasks]
+    if not (videos := _videos(result.videos, tasks) if result.videos else {}):
+        raise InputError(f"{result.name} has no videos. Give a folder of videos, with --data.")
+    return Candidates(result.name, videos, [*result.judge_caveats, *result.caveats])
 
 
 def _of_rollouts(run: RunFolder, data: Path, level: str | None) -> Candidates:

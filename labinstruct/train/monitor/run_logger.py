@@ -81,26 +81,26 @@ class RunLogger:
                 f"The first reason: {failures[0]}"
             )
 
-    def evaluation(self, round_: int, boards: Mapping[str, EvalResult], extra: Row) -> None:
+    def evaluation(self, round_: int, results: Mapping[str, EvalResult], extra: Row) -> None:
         row: Row = {"round": round_, "step": round_ * self.plan.recipe.train.steps_per_round}
-        for split, board in boards.items():
-            row |= _prefixed(split, _evaluation_metrics(board))
+        for split, result in results.items():
+            row |= _prefixed(split, _evaluation_metrics(result))
         row |= extra
         self.metrics_file.add(row)
         tables = {
-            name: sample_table(round_, boards[split], self.plan.evaluation(round_, split).videos)
+            name: sample_table(round_, results[split], self.plan.evaluation(round_, split).videos)
             for split, name in SAMPLE_TABLES.items()
-            if split in boards
+            if split in results
         }
         self.wandb.log(row | tables)
 
         overalls = (
-            f"{split} {board.views['pooled'].number()} "
-            f"({len(board.judged)}/{len(board.tasks)} judged)"
-            for split, board in boards.items()
+            f"{split} {result.views['pooled'].number()} "
+            f"({len(result.judged)}/{len(result.tasks)} judged)"
+            for split, result in results.items()
         )
         logger.info(f"Round {round_}, Overall: {', '.join(overalls)}")
-        for alarm in self.plan.folder.alarms(round_) if "dev" in boards else ():
+        for alarm in self.plan.folder.alarms(round_) if "dev" in results else ():
             logger.warning(alarm)
             self.wandb.alert("The reward and the second judge disagree", alarm)
         self._warn_if_not_learning(row)
@@ -187,14 +187,14 @@ def _video_metrics(groups: Sequence[GroupRewards]) -> Row:
     return row
 
 
-def _evaluation_metrics(board: EvalResult) -> Row:
+def _evaluation_metrics(result: EvalResult) -> Row:
     row: Row = {}
-    for view, summary in board.views.items():
+    for view, summary in result.views.items():
         row |= _prefixed(view, summary.metrics or {})
         if interval := summary.number().interval:
             low, high = interval
             row |= _prefixed(view, {"overall_low": low, "overall_high": high})
-    return row | {"judged": len(board.judged), "judge_failures": len(board.unjudged)}
+    return row | {"judged": len(result.judged), "judge_failures": len(result.unjudged)}
 
 
 def _prefixed(prefix: str, metrics: Mapping[str, float]) -> Row:

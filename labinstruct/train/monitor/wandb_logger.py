@@ -108,10 +108,10 @@ def _usual_mode() -> Literal["online", "offline", "disabled"]:
     return "offline" if wants_offline or not wandb.login(prompt=False, verify=False) else "online"
 
 
-def sample_table(round_: int, board: EvalResult, videos: Path) -> wandb.Table:
+def sample_table(round_: int, result: EvalResult, videos: Path) -> wandb.Table:
     """Show the same tasks in every round, whatever their scores are."""
-    shown = {task.id for task in spread(board.tasks, VIDEOS_SHOWN)}
-    samples = (s for s in board.samples if s.number == 1 and s.task.id in shown)
+    shown = {task.id for task in spread(result.tasks, VIDEOS_SHOWN)}
+    samples = (s for s in result.samples if s.number == 1 and s.task.id in shown)
     rows = [_row(round_, sample, video_path(videos, sample.task)) for sample in samples]
     return wandb.Table(columns=list(COLUMNS), data=rows)
 
