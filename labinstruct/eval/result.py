@@ -15,7 +15,7 @@ from labinstruct.data.coverage import describe_coverage, is_whole_benchmark
 from labinstruct.data.groups import discipline_of, domains_of, is_model_labelled
 from labinstruct.data.task import Task
 from labinstruct.eval.causes import Causes
-from labinstruct.eval.protocol import protocol_differences
+from labinstruct.eval.rules import FOLLOW_PROTOCOL
 from labinstruct.eval.samples import (
     Metrics,
     Sample,
@@ -202,7 +202,7 @@ class EvalResult:
         return note
 
     def to_json(self) -> dict[str, Any]:
-        differences = protocol_differences(self.tasks, self.samples, self.judges, self.caveats)
+        differences = [name for name, holds in FOLLOW_PROTOCOL.items() if not holds(self)]
         return {
             "format": SCORES_FORMAT,
             **views_to_json(self.views),

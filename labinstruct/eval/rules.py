@@ -1,13 +1,24 @@
-"""The table of the differences that each operation refuses. No command has a check of its own.
+"""The table of the differences that each operation refuses. No command has a check of its own."""
 
-Following the paper's protocol is the one rule that has tolerances. It is in protocol.py.
-"""
-
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
+from labinstruct.caveats import CaveatKind
+from labinstruct.data.coverage import is_whole_benchmark
 from labinstruct.errors import InputError
+from labinstruct.eval.protocol import (
+    HUMAN,
+    VLM,
+    has_papers_length,
+    has_papers_prompt,
+    has_papers_size,
+    is_papers_judge,
+)
 from labinstruct.eval.spec import Difference, EvalSpec, describe, differences
+
+if TYPE_CHECKING:
+    from labinstruct.eval.result import EvalResult
 
 
 @dataclass(frozen=True)
@@ -57,6 +68,19 @@ POOL = Rule(
     consequence="so they are not seeds of one method",
 )
 COMPARE = Rule(equal=("checklist",), consequence="so they cannot be compared")
+
+# The model and its sampling are what a benchmark compares, so they are no part of the protocol.
+FOLLOW_PROTOCOL: dict[str, Callable[["EvalResult"], bool]] = {
+    "judge": lambda r: any(all(is_papers_judge(j, by) for j in r.judges) for by in (VLM, HUMAN)),
+    "prompt": lambda r: all(map(has_papers_prompt, r.judges)),
+    "tasks": lambda r: is_whole_benchmark(r.tasks),
+    "unjudged": lambda r: not r.unjudged,
+    "size": lambda r: all(map(has_papers_size, r.samples)),
+    "length": lambda r: all(map(has_papers_length, r.samples)),
+    "instructions": lambda r: all(c.kind is not CaveatKind.OTHER_INSTRUCTIONS for c in r.caveats),
+    "best_of": lambda r: all(c.kind is not CaveatKind.BEST_OF for c in r.caveats),
+}
+"""A result that breaks one of these is not refused. Its scores.json lists the name."""
 
 # A comparison allows these differences, and names them under its table.
 OTHER_JUDGES = Rule(equal=("measure",))
