@@ -63,8 +63,11 @@ UNUSED_COLUMNS = "(?:domain|checklist|qa_item|task_level|prompt(?:_for_gen)?|cap
 
 
 def _read(path: Path, current: int, upgrade: Callable[[Document], None]) -> Any:
+    return _upgraded(read_json(path), path, current, upgrade)
+
+
+def _upgraded(document: Any, path: Path, current: int, upgrade: Callable[[Document], None]) -> Any:
     """`upgrade` changes the document in place."""
-    document = read_json(path)
     if not isinstance(document, dict) or not isinstance(found := document.get("format", 1), int):
         return document  # its reader names what is wrong
     check_format(path, found, current)
@@ -87,17 +90,15 @@ def verdicts(path: Path) -> Any:
 
 def video_meta(path: Path) -> Document:
     """Return an empty record if another tool wrote the file."""
-    is_ours = True
 
     def upgrade(stored: Document) -> None:
-        nonlocal is_ours
-        is_ours = "format" in stored
         _state_defaults(stored)
         if "adapter" in stored:
             stored.setdefault("renames_loras", None)
 
-    meta = _read(path, META_FORMAT, upgrade)
-    return meta if is_ours and isinstance(meta, dict) and meta["format"] == META_FORMAT else {}
+    meta = read_json(path)
+    is_ours = isinstance(meta, dict) and isinstance(meta.get("format"), int)
+    return _upgraded(meta, path, META_FORMAT, upgrade) if is_ours else {}
 
 
 def scores(path: Path) -> Any:

@@ -99,14 +99,22 @@ def run(
     if videos or not model:
         raise InputError("Give either --model, to generate videos, or --videos, for existing ones.")
     job = Job(processes, options.loading, out, options.judges, is_hosted=is_hosted(model))
-    common: dict[str, Any] = {"model": model, "lora": lora, "level": level, "samples": samples}
-    common |= {"only_prepared": only_prepared, "seed": seed}
 
     if dry_run:
         from labinstruct.estimate.dry_run import dry_run_evaluation  # slow to import
 
-        planned = job.hardware(gpus)
-        plan = dry_run_evaluation(**common, data=data, out=out, options=options, hardware=planned)
+        plan = dry_run_evaluation(
+            model=model,
+            data=data,
+            out=out,
+            lora=lora,
+            level=level,
+            samples=samples,
+            seed=seed,
+            only_prepared=only_prepared,
+            options=options,
+            hardware=job.hardware(gpus),
+        )
         print_either(output.is_json, plan.document, plan.text)
         return list_unjudged(plan.unjudged)
     if data is None or out is None:
