@@ -8,6 +8,8 @@ from labinstruct.schema import Record
 
 class CaveatKind(StrEnum):
     CONTAMINATED = "contaminated"
+    LABEL = "label"
+    OVERRULED = "overruled"
     NOT_COMPARABLE = "not_comparable"
     SIMULATED = "simulated"
     ALARM = "alarm"
@@ -54,6 +56,16 @@ TRAINED_ON_SYNTHETIC = Caveat(
     text="Synthetic training data: the run's training tasks include some whose first frame an "
     "image model drew.",
 )
+
+
+def label(text: str) -> Caveat:
+    """A few words about the system, such as "4 steps", which stand beside a result's name."""
+    return Caveat(kind=CaveatKind.LABEL, text=text)
+
+
+def overruled(text: str) -> Caveat:
+    """Record that a flag or key lifted a refusal, or that a run began before its rule."""
+    return Caveat(kind=CaveatKind.OVERRULED, text=text)
 
 
 def not_comparable(reason: str) -> Caveat:
