@@ -11,7 +11,7 @@ import openai
 from labinstruct.errors import InputError
 from labinstruct.llm.credentials import ApiKey, is_plain_url
 from labinstruct.llm.meter import Meter
-from labinstruct.llm.replies import BadReply, answer_of, usage_of
+from labinstruct.llm.replies import BadReply, Declined, answer_of, usage_of
 from labinstruct.llm.retries import RetryableError, RetryPolicy
 from labinstruct.llm.server_errors import ServerError
 from labinstruct.llm.usage import Usage
@@ -32,6 +32,10 @@ T = TypeVar("T")
 
 class ChatError(Exception):
     """This request got no usable reply. Other requests may still succeed."""
+
+    def __init__(self, message: str, is_refusal: bool = False) -> None:
+        super().__init__(message)
+        self.is_refusal = is_refusal
 
 
 class FormatRefused(InputError):
@@ -101,14 +105,14 @@ class ChatClient:
                 # The server is healthy, so waiting would not help.
                 raise RetryableError(
                     self._quote(reason), retry_after=0, max_retries=MAX_PAID_RETRIES
-                ) from None
+                ) from error
 
         try:
             return self._retry_policy.call(attempt, self.meter.sleep, self.meter.pause_all)
         except RetryableError as error:
             if error.max_retries is None:
                 self._seems_down = True
-            raise ChatError(str(error)) from None
+            raise ChatError(str(error), isinstance(error.__cause__, Declined)) from None
 
     def check(self) -> None:
         """Test the URL and the key with a free request for the list of models."""
@@ -174,6 +178,8 @@ class ChatClient:
                 f"{refusal} The account's quota is used up. Add credit or wait until the quota is "
                 "renewed, and run the same command again."
             )
+        if error.is_refusal:
+            return ChatError(f"{self._base_url}: {words}", is_refusal=True)
         if error.is_wrong_key_or_model:
             return InputError(
                 f"{refusal} Check {self._key.variable}, the model's name and the base URL."

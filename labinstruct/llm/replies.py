@@ -10,7 +10,8 @@ from labinstruct.llm.usage import Usage
 
 # Gemini appends its reason to a finish reason, as in "content_filter: PROHIBITED_CONTENT".
 OUT_OF_TOKENS = ("length", "model_length")
-INTERRUPTED = ("content_filter", "refusal", "abort", "error")
+FILTERED = ("content_filter", "refusal", "safety", "sensitive", "prohibited_content", "blocklist")
+INTERRUPTED = ("abort", "error")
 MORE_TOKENS = "Raise max_completion_tokens or the server's context length"
 
 _THOUGHT = r"(?:\w+:)?(?:think|thinking|thoughts?|reasoning|analysis|reflection|scratchpad)"
@@ -26,6 +27,10 @@ OBJECT_START = re.compile(r'\{\s*(?P<first_key>"[^"]*")')
 
 class BadReply(Exception):
     """The server replied, but the reply cannot be used. Asking again may help."""
+
+
+class Declined(BadReply):
+    """The model or its content filter would not answer."""
 
 
 def usage_of(completion: Any) -> Usage | None:
@@ -48,17 +53,21 @@ def answer_of(completion: Any) -> str:
         case {"choices": [dict(choice), *_]} if isinstance(choice.get("message") or {}, dict):
             # Gemini sends no message when it blocks a reply.
             message, details = choice.get("message") or {}, choice | {"message": None}
+        case {"promptFeedback": {"blockReason": reason}}:  # Gemini
+            raise Declined(f"the server blocked the request: {reason}")
         case _:
             raise BadReply(f"the reply is not a chat completion: {as_text(completion)}")
 
     content = message.get("content")
     if refusal := message.get("refusal") or _joined_parts(content, "refusal"):
-        raise BadReply(f"the model refused: {refusal}")
+        raise Declined(f"the model refused: {refusal}")
     finish_reason = str(details.get("finish_reason")).lower()
     if finish_reason.startswith(OUT_OF_TOKENS):
         raise BadReply(f"the reply was cut off ({finish_reason}). {MORE_TOKENS}")
+    if finish_reason.startswith(FILTERED):
+        raise Declined(f"the server withheld the reply: {as_text(details)}")
     if finish_reason.startswith(INTERRUPTED):
-        raise BadReply(f"the server withheld the reply: {as_text(details)}")
+        raise BadReply(f"the server broke off the reply: {as_text(details)}")
     text = content if isinstance(content, str) else _joined_parts(content, "text")
     if answer := _without_thinking(text).strip():
         return answer
@@ -72,8 +81,8 @@ def extract_json(text: str) -> Any:
     same key, one of the two is a draft, and there is no safe way to tell which.
     """
     objects = _objects_in(text)
-    if not objects:
-        raise BadReply("the reply holds no JSON object")
+    if not objects:  # most models decline in plain prose
+        raise (BadReply if "{" in text else Declined)("the reply holds no JSON object")
     first_key, answer = max(objects, key=lambda each: len(each[1]))
     if len({"".join(each.split()) for key, each in objects if key == first_key}) > 1:
         raise BadReply("the reply's JSON is malformed, or it gives several different answers")

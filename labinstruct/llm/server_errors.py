@@ -19,7 +19,14 @@ NO_QUOTA = (
 )
 # Gemini reports a wrong key with 400, and LM Studio a wrong path with 200.
 WRONG_KEY_OR_URL = "API_KEY_INVALID|API key not valid|pass a valid API key|Unexpected endpoint"
-MODERATED = "flagged|moderation|guardrail|content.policy|request blocked"  # OpenRouter, with 403
+# The codes of OpenAI, Azure, DashScope, Gemini and MiniMax. A gateway may give them any status.
+CONTENT_FILTER = re.compile(
+    'content_policy_violation|"content_filter"|ResponsibleAIPolicyViolation'
+    "|data_?inspection_?failed|PROHIBITED_CONTENT|new_sensitive",
+    re.IGNORECASE,
+)
+# OpenRouter and xAI send these with 403, like a wrong key.
+MODERATED = "flagged|moderation|guardrail|content.policy|request blocked|usage guidelines"
 # Anthropic's list of models needs another header, and a restricted OpenAI key may not read it.
 LIST_FORBIDDEN = "invalid bearer token|x-api-key header|missing scopes"
 UNKNOWN_FIELD = "extra_forbidden|extra inputs|unknown|unrecognized|unsupported parameter"
@@ -75,10 +82,18 @@ class ServerError:
         return self.status == 429 or (self.status < 300 and self._says("rate.limit"))
 
     @property
+    def is_refusal(self) -> bool:
+        """Whether a server that works has turned away what this request holds.
+
+        Filters have too many wordings to list, so a plain "bad request" counts as well.
+        """
+        if self.status in (400, 413, 422, 451) or CONTENT_FILTER.search(self.words):
+            return not self._says(WRONG_KEY_OR_URL)
+        return (self.status == 403 or self.status < 300) and self._says(MODERATED)
+
+    @property
     def is_wrong_key_or_model(self) -> bool:
-        if self.status == 403:
-            return not self._says(MODERATED)
-        return self.status in (401, 404) or self._says(WRONG_KEY_OR_URL)
+        return self.status in (401, 403, 404) or self._says(WRONG_KEY_OR_URL)
 
     @property
     def forbids_only_the_model_list(self) -> bool:

@@ -8,4 +8,5 @@ from .scoring import score as score
 from .verdicts import Answer as Answer
 from .verdicts import Item as Item
 from .verdicts import JudgeError as JudgeError
+from .verdicts import Refusal as Refusal
 from .verdicts import Verdict as Verdict

@@ -26,6 +26,7 @@ class Rewards:
     """Each array has one entry per video, in order. An unjudged video has NaN, never 0."""
 
     rewards: NDArray[np.float64]
+    """A video that the judge refused gets the lowest reward of its task's other videos."""
     scores: dict[str, NDArray[np.float64]]
     """The paper's nine metrics by name, each from 0 to 1."""
     failures: dict[int, str]
@@ -79,8 +80,14 @@ class ChecklistReward:
 
         judged = [None if isinstance(outcome, Failure) else outcome for outcome in outcomes]
         scores = [score(answers) if answers else None for answers in judged]
+        rewards = np.array([reward(a, self._dense) if a else math.nan for a in judged])
+        for index, outcome in enumerate(outcomes):
+            # If it were left out, a model could escape a low reward by provoking a refusal.
+            if isinstance(outcome, Failure) and outcome.is_refusal:
+                group = [task.id == tasks[index].id for task in tasks]
+                rewards[index] = np.fmin.reduce(rewards[group])
         return Rewards(
-            rewards=np.array([reward(a, self._dense) if a else math.nan for a in judged]),
+            rewards=rewards,
             scores={
                 f: np.array([getattr(s, f) if s else math.nan for s in scores]) for f in METRICS
             },

@@ -51,15 +51,21 @@ class Failure:
     """A video without verdicts. It has no score, not even 0."""
 
     reason: str
+    is_refusal: bool = False
+    """Whether this very video was turned away. Otherwise any video would have failed as it did."""
 
     @classmethod
     def of(cls, error: object) -> "Failure":
         """Keep one printable line, because a server's text ends up in terminals and logs."""
-        return cls(printable(str(error))[:MAX_REASON_LENGTH])
+        return cls(printable(str(error))[:MAX_REASON_LENGTH], isinstance(error, Refusal))
 
 
 class JudgeError(Exception):
     """The judge gave no usable answer for this video."""
+
+
+class Refusal(JudgeError):
+    """The judge works, but will not answer for this video, as when a content filter blocks it."""
 
 
 class Result(Record):

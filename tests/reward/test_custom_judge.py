@@ -6,7 +6,7 @@ import pytest
 
 import labinstruct.reward
 from labinstruct import ChecklistReward, InputError, load_tasks
-from labinstruct.reward import Identity
+from labinstruct.reward import Answer, Identity, Refusal, Verdict
 from labinstruct.reward.judges.settings import JudgeSettings
 from tests.support.data import numbered_frames, write_video
 
@@ -153,6 +153,20 @@ def test_a_judge_object_is_guarded_too(data, caplog):
     assert "Traceback" in caplog.text
     with pytest.raises(InputError, match="Pass an instance"):
         ChecklistReward(Broken)(tasks, frames, fps=16)
+
+
+def test_a_judge_can_refuse_a_video(data):
+    class Prudish:
+        identity = Identity(model="prudish")
+
+        def answer(self, task, frames):
+            if len(frames.jpegs) == 1:
+                raise Refusal("not this one")
+            return [Answer(item, Verdict.NO) for item in task.checklist]
+
+    videos = [numbered_frames(1), numbered_frames(2)]
+    result = ChecklistReward(Prudish())(load_tasks(data)[:1] * 2, videos, fps=4)
+    assert (result.rewards.tolist(), list(result.failures)) == ([0, 0], [0])
 
 
 @pytest.mark.parametrize("name", ["sim", "sim-lenient", "sim-last-frame"])

@@ -1,6 +1,7 @@
 """The replies of real servers, in the shapes that their documentation and their users report."""
 
 import json
+import math
 from dataclasses import dataclass, field
 
 import pytest
@@ -229,6 +230,47 @@ def test_a_servers_reply_is_understood(server, data, waits, monkeypatch, case):
         assert result.scores["state_correctness"] < result.scores["action_fidelity"] == 1
     if case.first_wait:
         assert waits[0] == case.first_wait
+
+
+REFUSALS = {
+    "OpenAI: a field": completion(None, refusal="I can't help"),
+    "OpenAI: prose": completion("I'm sorry, I can't assist with that."),
+    "OpenAI: an image": error(400, "Not allowed", code="content_policy_violation"),
+    "Azure": choice(finish_reason="content_filter", message={}),
+    "Gemini: a reply": choice(finish_reason="content_filter: PROHIBITED_CONTENT"),
+    "Gemini: a request": (200, {"promptFeedback": {"blockReason": "OTHER"}}),
+    "DashScope": error(400, "Inappropriate content", code="data_inspection_failed"),
+    "DashScope behind a gateway": error(500, "InternalError.Algo.DataInspectionFailed"),
+    "Zhipu": choice(finish_reason="sensitive", message={"content": ""}),
+    "OpenRouter": error(403, "Your input was flagged", metadata=MODERATION),
+    "xAI": error(403, "Content violates usage guidelines."),
+    "any: no cause given": error(400),
+}
+OTHER_FAILURES = {
+    "an outage": error(503),
+    "a filter that is down": error(503, "Moderation is unavailable", code="content_filter_error"),
+    "a rate limit": error(429),
+    "a lost connection": DROP,
+    "an aborted request": completion(DRAFT, "abort"),
+    "too few tokens": completion("", "length"),
+    "broken JSON": completion(ANSWER[:40]),
+    "a login page": (200, b"<h1>Please sign in</h1>"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSALS | OTHER_FAILURES)
+def test_only_a_refused_video_gets_the_lowest_reward_of_its_task(server, data, waits, name):
+    replies = {1: completion(reply()), 2: completion(ANSWER), 4: completion(DRAFT)}
+    server.respond = lambda r: replies.get(len(r.jpegs), (REFUSALS | OTHER_FAILURES)[name])
+    task, other, _ = load_tasks(data)
+    videos = [numbered_frames(count) for count in (1, 2, 3, 4)]
+    result = ChecklistReward(ApiJudge("vlm", server.url))([task, task, task, other], videos, fps=4)
+
+    best, lowest, failed, of_other_task = result.rewards
+    assert best > lowest > of_other_task
+    assert (failed == lowest) if name in REFUSALS else math.isnan(failed)
+    assert list(result.failures) == [2]
+    assert math.isnan(result.scores["overall"][2])
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from labinstruct.reward.judges import Identity
 from labinstruct.reward.judges.local import LocalJudge
 from labinstruct.reward.judges.settings import JudgeSettings
 from labinstruct.reward.judges.shared import open_judge
-from labinstruct.reward.verdicts import Answer, Failure, JudgeError, Verdict
+from labinstruct.reward.verdicts import Answer, Failure, Refusal, Verdict
 from labinstruct.video.sampling import Frames
 from tests.support.data import TASKS
 from tests.support.language import save_tiny_qwen_vl
@@ -76,7 +76,7 @@ class ScriptedJudge:
     def answer(self, task, frames):
         match frames.jpegs[0].decode():
             case "refuse":
-                raise JudgeError("too long")
+                raise Refusal("too long")
             case "break":
                 raise MemoryError("no room")
             case "die":
@@ -136,7 +136,7 @@ def test_a_nodes_first_process_answers_if_the_judge_has_its_own_device(job, devi
 def test_a_refused_video_fails_alone_and_a_host_that_is_done_still_answers(job):
     _, guest = processes = job("", "pause refuse answer")
     finish(processes)
-    assert "Failure(reason='too long')\nby rank 0" in guest.output
+    assert "Failure(reason='too long', is_refusal=True)\nby rank 0" in guest.output
 
 
 def test_a_guest_stops_and_blames_no_video_when_the_host_is_killed(job):

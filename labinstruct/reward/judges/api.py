@@ -16,7 +16,7 @@ from labinstruct.reward.judges import Identity
 from labinstruct.reward.judges.prompt import DefaultPrompt
 from labinstruct.reward.judges.prompt_file import BUILT_IN, PromptFile
 from labinstruct.reward.judges.reply_schema import response_format
-from labinstruct.reward.verdicts import Answer, JudgeError, Reply
+from labinstruct.reward.verdicts import Answer, JudgeError, Refusal, Reply
 from labinstruct.schema import validate
 from labinstruct.video.sampling import JUDGE_FPS, Frames
 
@@ -90,7 +90,7 @@ class ApiJudge:
             self._schema_fixes_order = False
             return self.answer(task, frames)
         except ChatError as error:
-            raise JudgeError(str(error)) from None
+            raise (Refusal if error.is_refusal else JudgeError)(str(error)) from None
 
     def report_to(self, meter: Meter) -> None:
         self._chat.meter = meter

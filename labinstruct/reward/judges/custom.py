@@ -10,7 +10,7 @@ from labinstruct.errors import InputError, RunStopped
 from labinstruct.llm.meter import Meter
 from labinstruct.plugins import code_fingerprint, load_object
 from labinstruct.reward.judges import Identity, Judge, Metered
-from labinstruct.reward.verdicts import Answer, JudgeError, Verdict
+from labinstruct.reward.verdicts import Answer, JudgeError, Refusal, Verdict
 from labinstruct.video.sampling import Frames
 
 logger = logging.getLogger(__name__)
@@ -35,7 +35,8 @@ class CustomJudge:
             if isinstance(self._judge, Metered) and isinstance(error, InputError | RunStopped):
                 raise
             logger.debug(f"The judge {self.identity.model} failed on {task.id}.", exc_info=True)
-            raise JudgeError(f"{type(error).__name__}: {error}") from error
+            kind = Refusal if isinstance(error, Refusal) else JudgeError
+            raise kind(f"{type(error).__name__}: {error}") from error
 
     def report_to(self, meter: Meter) -> None:
         if isinstance(self._judge, Metered):

@@ -137,7 +137,7 @@ def _reply(judge: Judge, task: Task, frames: Frames) -> list[Answer] | Exception
         with working():
             return judge.answer(task, frames)
     except JudgeError as error:
-        return JudgeError(str(error))
+        return error
     except Exception as error:  # such as a lack of memory, which also ends a job without a host
         logger.exception(f"The judge failed on another process's video of {task.id}.")
         return RunStopped(f"{HOST} reports {type(error).__name__}: {error}")
