@@ -26,10 +26,8 @@ def video_warnings(
 
 
 def training_warnings(model: Model, rollout: GenerationSettings, window: range) -> list[str]:
-    """Return the family's own warnings. `window` holds the denoising steps that are trained."""
-    if model.spec.training_warnings is None:
-        return []
-    return model.spec.training_warnings(model.read_config, rollout, window)
+    idle = [n for n, own in model.steps_by_transformer(rollout).items() if not {*own} & {*window}]
+    return [f"{name} runs in no trained step, so it will never learn." for name in idle]
 
 
 def _unsupported_size(

@@ -154,8 +154,8 @@ class ModelSpec:
     """The transformer passes a mask to its attention, which some back ends cannot take."""
     check_safety_checker: Callable[[], None] | None = None
     """It is set if the checkpoint runs a safety checker, and raises if that cannot run here."""
-    training_warnings: Callable[[ReadConfig, GenerationSettings, range], list[str]] | None = None
-    """Returns warnings about the rollouts' settings and the denoising steps that are trained."""
+    second_expert_start: Callable[[ReadConfig, GenerationSettings], int] | None = None
+    """Returns the number of denoising steps before the second of `two_experts` takes over."""
 
     def __post_init__(self) -> None:
         values = {key: getattr(self.defaults, key) for key in ("fps", "steps", "guidance")}

@@ -175,6 +175,14 @@ class Model:
         canvas = same_area if self.family in self.same_area_families else self.spec.canvas
         return GenerationParams.of(task, settings, self.spec.side_multiple, canvas)
 
+    def steps_by_transformer(self, settings: GenerationSettings) -> dict[str, range]:
+        """Return the denoising steps that each transformer runs, for completed settings."""
+        steps = range(settings.steps or 0)
+        if not (self.spec.two_experts and self.spec.second_expert_start):
+            return {"transformer": steps}
+        start = self.spec.second_expert_start(self.read_config, settings)
+        return {"transformer": steps[:start], "transformer_2": steps[start:]}
+
     def usage(self, settings: GenerationSettings, frozen: FrozenLora | None = None) -> str | None:
         """Render the model card's snippet for completed settings, if it can be a correct one."""
         if self.spec.usage is None:

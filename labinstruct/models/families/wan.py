@@ -86,25 +86,12 @@ def _is_low_noise(timestep: Tensor, scheduler: Any, boundary_ratio: float | None
     return bool(timestep < boundary_ratio * scheduler.config.num_train_timesteps)
 
 
-def _idle_expert_warnings(
-    read_config: ReadConfig, rollout: GenerationSettings, window: range
-) -> list[str]:
-    """Warn if one of two experts runs in none of the trained steps, so that it cannot learn."""
-    if (ratio := read_config("model_index.json").get("boundary_ratio")) is None:
-        return []
+def _second_expert_start(read_config: ReadConfig, settings: GenerationSettings) -> int:
+    ratio = read_config("model_index.json").get("boundary_ratio")
     config = read_config("scheduler/scheduler_config.json")
-    default_scheduler = getattr(diffusers, config["_class_name"]).from_config(config)
-    scheduler = _scheduler(default_scheduler, rollout)
-    scheduler.set_timesteps(rollout.steps)
-    low_noise = [_is_low_noise(timestep, scheduler, ratio) for timestep in scheduler.timesteps]
-    if len({low_noise[step] for step in window}) == 2:
-        return []
-
-    idle = "first (high-noise)" if low_noise[window[0]] else "second (low-noise)"
-    remedy = "It runs in no step of a rollout: raise rollout.steps."
-    if 0 < (boundary := low_noise.count(False)) < len(low_noise):
-        remedy = f"To train both, set rollout.window_start = {boundary - 1} and window_size = 2."
-    return [f"The {idle} expert runs in no trained step, so it will never learn. {remedy}"]
+    scheduler = _scheduler(getattr(diffusers, config["_class_name"]).from_config(config), settings)
+    scheduler.set_timesteps(settings.steps)
+    return sum(not _is_low_noise(timestep, scheduler, ratio) for timestep in scheduler.timesteps)
 
 
 SPEC = ModelSpec(
@@ -122,7 +109,7 @@ SPEC = ModelSpec(
     ),
     solvers=("euler",),
     usage=USAGE,
-    training_warnings=_idle_expert_warnings,
+    second_expert_start=_second_expert_start,
 )
 # Wan 2.1's attention treats the last 512 tokens as text, and the rest as the photo.
 SPEC_2_1 = replace(SPEC, fixed={"text_tokens": 512})
