@@ -3,9 +3,9 @@
 import csv
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from pathlib import Path
 
 from labinstruct.errors import InputError
@@ -27,10 +27,13 @@ class Row:
     has_open_quote: bool
 
 
-def read_rows(path: Path, width: int) -> list[Row]:
-    """The non-empty rows. The separator is the one that gives most rows at least `width` cells."""
-    lines = [f"{line}\n" for line in read_text(path).split("\n")]
-    splits = [_split(lines, separator) for separator in SEPARATORS]
+def read_rows(path: Path, width: int, most: int | None = None) -> list[Row]:
+    """The first `most` non-empty rows.
+
+    The separator is the one that gives most rows at least `width` cells.
+    """
+    lines = read_text(path).split("\n")
+    splits = [list(islice(_split(lines, separator), most)) for separator in SEPARATORS]
     rows = max(splits, key=lambda rows: sum(len(row.cells) >= width for row in rows))
     if broken := next((row for row in rows if row.has_open_quote), None):
         raise InputError(
@@ -70,17 +73,17 @@ def seconds(cell: str) -> float | None:
     return 3600 * hours + 60 * minutes + rest
 
 
-def _split(lines: Sequence[str], separator: str) -> list[Row]:
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    rows, start = [], 0
+def _split(lines: Sequence[str], separator: str) -> Iterator[Row]:
+    reader = csv.reader(map("{}\n".format, lines), delimiter=separator, skipinitialspace=True)
+    start = 0
     try:
         for cells in reader:
             is_open = _has_open_quote(lines[start : reader.line_num], cells, separator)
-            rows.append(Row(start + 1, [cell.strip() for cell in cells], is_open))
+            if any(stripped := [cell.strip() for cell in cells]) or is_open:
+                yield Row(start + 1, stripped, is_open)
             start = reader.line_num
     except csv.Error:  # a cell has outgrown the reader's limit of 128 kB
-        rows.append(Row(start + 1, [], has_open_quote=True))
-    return [row for row in rows if any(row.cells) or row.has_open_quote]
+        yield Row(start + 1, [], has_open_quote=True)
 
 
 def _has_open_quote(lines: Sequence[str], cells: Sequence[str], separator: str) -> bool:
@@ -90,7 +93,7 @@ def _has_open_quote(lines: Sequence[str], cells: Sequence[str], separator: str) 
     # Two stray quotes, such as ditto marks, are valid CSV. But each line is then a whole row.
     if len(cells) > 2 and all(line.count(separator) == len(cells) - 1 for line in lines):
         return True
-    tight = (re.sub('" +', '"', line) for line in lines)
+    tight = (re.sub('" +', '"', f"{line}\n") for line in lines)
     try:
         list(csv.reader(tight, delimiter=separator, skipinitialspace=True, strict=True))
     except csv.Error:

@@ -18,10 +18,11 @@ from labinstruct.schema import fold, nest, validate
 from labinstruct.tools.author.benches import MAX_BENCHES, plan_benches
 from labinstruct.tools.author.cuts import CutTable
 from labinstruct.tools.author.dry_run import RemainingWork
+from labinstruct.tools.author.ids import assign_ids
 from labinstruct.tools.author.inputs import Inputs, parse_level, read_inputs
 from labinstruct.tools.author.official_prompts import OfficialPrompts
 from labinstruct.tools.author.pipeline import Outcome, Pipeline, require_own_folder
-from labinstruct.tools.author.provenance import FOLDER, locked, unused_columns
+from labinstruct.tools.author.provenance import FOLDER, Provenance, locked
 from labinstruct.tools.author.review import ReviewSession
 from labinstruct.tools.author.review_server import review_page
 from labinstruct.tools.author.screening import HeldOut
@@ -113,7 +114,10 @@ def run(
     default_level, guard = parse_level(level, "--level"), HeldOut(held_out, out)
     with TemporaryDirectory() as scratch:
         media = Path(scratch) if dry_run else out / "media"
-        found = read_inputs(inputs, default_level, discipline, columns, media, unused_columns(out))
+        stored = [each.record for each in Provenance.all_in(out)]
+        ignored = max((record.unused_columns for record in stored), default="")
+        found = read_inputs(inputs, default_level, discipline, columns, media, ignored)
+        found.tasks = assign_ids(found, stored)
         found.add(plan_benches(benches, out, default_level, fold(discipline)))
         if not settings and (bare := [task.id for task in found.tasks if not task.checklist]):
             raise InputError(f"These tasks have no checklist: {short_list(bare)}. {NEEDS_MODEL}")

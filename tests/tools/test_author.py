@@ -320,7 +320,7 @@ def test_a_table_as_a_spreadsheet_saves_it(author, cuts, server):
         ("b.mp4,3,,L1", "'3' to '' is not a valid time range"),
         ("b.mp4,1,2,L3", "the level is 'L3'"),
         ("c.mp4,1,2,L1", "there is no file"),
-        ("a.mp4,0.0,1,L2", "line 2 would both be a_0-1"),
+        ("a.mp4,0.0,1,L1,chemistry,brine", "line 2 would both be a_0-1"),
         ("a.mp4,1,5,L1,,pour,stir", "'stir' is in a column without a heading"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
@@ -13,7 +14,7 @@ from labinstruct.progress import printable, track
 from labinstruct.reward.verdicts import Failure
 from labinstruct.sheets import read_records, seconds
 from labinstruct.tools.author.documents import MAX_STEP_SECONDS, MIN_STEP_SECONDS, level_by_length
-from labinstruct.tools.author.inputs import MAX_TEXT_LENGTH, files_in
+from labinstruct.tools.author.inputs import files_in
 from labinstruct.tools.author.known_sources import FINEBIO_TRIAL, why_held_out
 from labinstruct.tools.author.models import open_models, thread_pool
 from labinstruct.tools.author.provenance import locked
@@ -146,7 +147,7 @@ class CutTable:
         writer.writeheader()
         for cut in self.cuts:
             # A spreadsheet would run a note that begins like a formula.
-            note = printable(cut.note).lstrip("=+-@ ")[:MAX_TEXT_LENGTH]
+            note = re.sub(r"^\s*-(?=\d)", "\N{MINUS SIGN}", printable(cut.note)).lstrip("=+-@ ")
             writer.writerow(asdict(cut) | {"note": note})
         data = text.getvalue().encode("utf-8-sig", "replace")  # Excel needs the byte-order mark
         earlier = digest(self.path.read_bytes()) if self.path.exists() else ""

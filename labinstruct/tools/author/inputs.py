@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import re
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -42,6 +41,8 @@ class TaskInput(Record):
     id: str
     source: str
     """The name of the recording. All tasks of one source go to the same split."""
+    source_stated: bool = False
+    """Whether the table names the source. Otherwise it is only the name of the file."""
     file: Path
     cut: tuple[float, float] | None = None
     """The start and end in seconds. None means the whole video."""
@@ -87,6 +88,8 @@ class Inputs:
     tasks: list[TaskInput] = field(default_factory=list)
     bad_rows: dict[str, str] = field(default_factory=dict)
     """Why each row that is wrong cannot be used, by its location."""
+    bad_instructions: set[str] = field(default_factory=set)
+    """The instructions of those rows, whose drafts no other row may take."""
     held_out: dict[str, str] = field(default_factory=dict)
     """Why each file that is named like a source of the test set is left out, by its path."""
 
@@ -105,40 +108,45 @@ def read_inputs(
     media: Path = Path("media"),
     unused_columns: str = "",
 ) -> Inputs:
-    """Read tables and folders. `level` and `discipline` are defaults for rows without them."""
+    """Read tables and folders. `level` and `discipline` are defaults for rows without them.
+
+    Several rows may have one id, until `assign_ids` has numbered them.
+    """
     defaults = {"level": level or "", "discipline": discipline}
     inputs, length_of = Inputs(), cache(_video_seconds)
-    row_of: dict[str, str] = {}
-    photo_uses: Counter[Path] = Counter()
+    clips: dict[tuple[str, Path], tuple[str, TaskInput]] = {}
     for row in _all_rows(paths, TableReader(columns, media, unused_columns)):
         written = Path(row.cells.get("file", "").replace("\\", "/"))
         file = _located(row.base, written)
-        names = (file, row.base / written, Path(row.original_path))
-        if held_out := next((name for name in names if why_held_out(name)), None):
-            inputs.held_out[str(held_out)] = why_held_out(held_out)
+        stated = (row.original_path, row.cells.get("source", ""), row.cells.get("url", ""))
+        if reason := next(filter(None, map(why_held_out, (file, row.base / written, *stated))), ""):
+            inputs.held_out[row.original_path or str(file)] = reason
             continue
-        photo_uses[file] += _is_photo(file)  # a bad row counts, so that the later ids stay
         try:
             task_input = _parse_row(row, written, file, defaults | row.cells)
-            if task_input.has_clip:
+            if task_input.has_clip:  # unlike a photo, it has only one task
                 _check_length(task_input, length_of(file))
-            elif (use := photo_uses[file]) > 1:  # one photo may have many tasks
-                task_input = task_input.model_copy(update={"id": f"{task_input.id}.{use}"})
-            if earlier := row_of.get(task_input.id.casefold()):
-                raise InputError(
-                    f"this row and {earlier} would both be {task_input.id}, but each task needs "
-                    "its own id. Remove one of them."
-                )
+                where, first = clips.setdefault((task_input.id, file), (row.where, task_input))
+                if first is not task_input:
+                    reason = f"would both be {first.id}, but a clip has one task. Remove one."
+                    if first != task_input and where not in inputs.bad_rows:
+                        inputs.tasks.remove(first)  # its draft may be that of either row
+                        inputs.bad_rows[where] = f"this row and {row.where} {reason}"
+                    raise InputError(f"this row and {where} {reason}")
         except InputError as error:
             inputs.bad_rows.setdefault(row.where, str(error))
+            inputs.bad_instructions.add(" ".join(row.cells.get("instruction", "").split()))
         else:
-            row_of[task_input.id.casefold()] = row.where
             inputs.tasks.append(task_input)
     if not inputs.tasks:
         problems = Problems()
         problems.messages = [f"{where}: {reason}" for where, reason in inputs.bad_rows.items()]
         problems.raise_if_any()
     return inputs
+
+
+def times_in_id(cut: tuple[float, float] | None) -> str:
+    return f"_{cut[0]:.10g}-{cut[1]:.10g}" if cut else ""
 
 
 def files_in(folder: Path) -> list[Path]:
@@ -223,8 +231,9 @@ def _parse_row(row: InputRow, written: Path, file: Path, cells: Mapping[str, str
         )
     name = _safe_name("_".join(written.with_suffix("").parts[-2:]))
     return TaskInput(
-        id=f"{name}_{cut[0]:.10g}-{cut[1]:.10g}" if cut else name,
+        id=name + times_in_id(cut),
         source=_safe_name(cells.get("source", name)),
+        source_stated="source" in cells,
         file=file,
         cut=cut,
         level=level,
@@ -256,6 +265,12 @@ def _parse_checklist(cell: str) -> ChecklistFile:
     except (ValueError, RecursionError) as error:
         raise InputError(f"the checklist is not valid JSON ({error}). Repair it.") from None
     document = listed if isinstance(listed, dict) else {"items": listed}
+    if isinstance(document.get("question"), list):  # `datasets` stores a list for each key
+        try:
+            items = zip(*document.values(), strict=True)
+            document = {"items": [dict(zip(document, item, strict=True)) for item in items]}
+        except (TypeError, ValueError):
+            raise InputError("the checklist's lists differ in length. Repair it.") from None
     return numbered_checklist(document, "the checklist", keep_ids=True)
 
 

@@ -15,12 +15,15 @@ FINEBIO_TRIALS = (
 )
 # ExpVid has one video as level_1/2465/clip_12.mp4, level_2/video_segments/2465/clip_5.mp4 and
 # level_3/2465_.mp4. These overlap, so all of them are left out.
-EXPVID_PATH = re.compile(r"/(\d+)/clip_?\d+[^/]*$|/level_?3/(\d+)[^/]*$|/(\d+)_\.\w+$")
+EXPVID_PATH = re.compile(
+    r"/(\d+)/clip_?\d+[^/]*$|/level_?3/(\d+)[^/]*$|/(\d+)_\.\w+$|/expvid_(\d+)$"
+)
 EXPVID_VIDEOS = ("2355", "2465", "3250")
 
 
-def why_held_out(file: Path) -> str:
-    """The reason why this file must not be trained on. It is empty for any other file."""
+def why_held_out(name: Path | str) -> str:
+    """Why a file, source or URL of this name must not be trained on. Empty for any other."""
+    file = Path(name)
     for trial in FINEBIO_TRIAL.findall("/".join(file.parts[-2:]).upper()):
         if trial in FINEBIO_TRIALS:
             return f"FineBio's trial {trial} is a source of the test set."

@@ -146,6 +146,7 @@ class Pipeline:
     def _first_frame(self, stages: Stages) -> None:
         with self._outcome.recording_failure(stages.draft.input.id):
             stages.write_first_frame()
+            stages.draft.provenance.save()  # the row may have changed, even if no file does
 
     def _draft(self, stages: Stages) -> list[TaskInput]:
         """Draft one task, and return the procedures that were proposed for its first frame."""
@@ -206,13 +207,20 @@ class Pipeline:
     def _withdraw(self, unlisted_too: bool) -> None:
         """A failed task keeps its last published version, and so do the tasks proposed from it."""
         outcome = self._outcome
-        for draft in filter(split_of, map(Draft, Provenance.all_in(self._out))):
+        listed = {*outcome.placed, *outcome.failed, *outcome.rejected, *outcome.dropped}
+        for draft in map(Draft, Provenance.all_in(self._out)):
             id_, parent = draft.input.id, draft.input.parent
-            is_listed = id_ in outcome.placed or id_ in outcome.failed or parent in outcome.failed
+            is_gone = unlisted_too and id_ not in listed and parent not in outcome.failed
+            if is_gone:
+                draft.provenance.record.listed = False
+                draft.provenance.save()
+            if not split_of(draft):
+                continue
+            names = (draft.input.file, draft.input.source, draft.input.url)
             with outcome.recording_failure(id_):
-                if self._is_dropped(draft) or why_held_out(draft.input.file):
+                if self._is_dropped(draft) or any(map(why_held_out, names)):
                     withdraw(draft)
-                elif unlisted_too and not is_listed:
+                elif is_gone:
                     withdraw(draft)
                     outcome.withdrawn.append(id_)
 

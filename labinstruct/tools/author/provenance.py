@@ -10,7 +10,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from labinstruct import migrations
-from labinstruct.files import digest, sole_use, write_bytes, write_json
+from labinstruct.files import digest, json_bytes, sole_use, write_bytes
 from labinstruct.schema import validate
 from labinstruct.tools.author.inputs import TaskInput
 
@@ -26,6 +26,10 @@ class ProvenanceRecord(BaseModel):
     files: dict[str, dict[str, str]] = {}
     """Path -> digest of the content -> fingerprint of its inputs. The newest content is last."""
     source_digest: str = ""
+    first_content: str = ""
+    """The digest of all bytes of the user's file, when it was first seen."""
+    listed: bool = True
+    """Whether the inputs of the latest run had the task."""
     approved: str = ""
     """The fingerprint that the task had when the user approved it."""
     rejected: bool = False
@@ -45,12 +49,12 @@ class Provenance:
         if not file.exists():
             return cls(out, ProvenanceRecord(brief=task_input))
         record = _read(file)
-        record.brief = task_input
+        record.brief, record.listed = task_input, True
         return cls(out, record)
 
     @classmethod
-    def all_in(cls, out: Path) -> list["Provenance"]:
-        files = sorted((out / FOLDER).glob("[!.]*.json"))
+    def all_in(cls, out: Path, prefix: str = "") -> list["Provenance"]:
+        files = sorted((out / FOLDER).glob(f"{prefix or '[!.]'}*.json"))
         return [cls(out, _read(file)) for file in files]
 
     def make(self, path: Path, inputs: str, produce: Callable[[], bytes]) -> None:
@@ -82,7 +86,10 @@ class Provenance:
         return bool(earlier) and earlier[-1] != inputs
 
     def save(self) -> None:
-        write_json(_file(self.out, self.record.brief.id), self.record.model_dump(mode="json"))
+        file = _file(self.out, self.record.brief.id)
+        data = json_bytes(self.record.model_dump(mode="json"))
+        if _content_digest(file) != digest(data):
+            write_bytes(file, data)
 
     def _is_current(self, path: Path, content: str, inputs: str) -> bool:
         return bool(content) and self._versions(path).get(content, inputs) == inputs
@@ -92,10 +99,6 @@ class Provenance:
 
     def _key(self, path: Path) -> str:
         return path.relative_to(self.out).as_posix()
-
-
-def unused_columns(out: Path) -> str:
-    return max((each.record.unused_columns for each in Provenance.all_in(out)), default="")
 
 
 def locked(out: Path) -> AbstractContextManager[None]:

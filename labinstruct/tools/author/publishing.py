@@ -60,7 +60,8 @@ def origin_keys(draft: Draft) -> dict[str, Any]:
         "source_cut": task_input.cut,
         "synthetic": task_input.synthetic,
     }
-    return {key: value for key, value in keys.items() if value}
+    stated = {"source_stated": task_input.source_stated or task_input.synthetic}
+    return {key: value for key, value in keys.items() if value} | stated
 
 
 def _labels(draft: Draft) -> str:

@@ -1,5 +1,6 @@
 """The stages of one task. Each writes one file, and runs again only when its inputs change."""
 
+import itertools
 import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -9,6 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from labinstruct import fingerprints
 from labinstruct.files import digest, json_bytes, sampled_digest
 from labinstruct.migrations import VERDICTS_FORMAT
 from labinstruct.reward.verdict_files import results_of
@@ -40,6 +42,7 @@ from labinstruct.tools.author.model_requests import (
     stated_keys,
 )
 from labinstruct.tools.author.models import Models
+from labinstruct.tools.author.provenance import Provenance
 from labinstruct.tools.author.settings import Options
 from labinstruct.tools.author.writer import DraftFailed
 from labinstruct.video.cutting import cut_clip, duration, first_frame
@@ -72,7 +75,7 @@ class Stages:
     def write_first_frame(self) -> None:
         draft, task_input = self.draft, self.draft.input
         if task_input.has_clip:
-            self._make(CLIP, [sampled_digest(task_input.file), task_input.cut], self._cut)
+            self._make(CLIP, [*self._content_of(task_input.file), task_input.cut], self._cut)
             self._make(FIRST_FRAME, [self._clip_digest], lambda: first_frame(draft.folder / CLIP))
         elif task_input.is_bench:
             bench = draft.bench()
@@ -81,7 +84,7 @@ class Stages:
             photo = task_input.file
             if task_input.parent:
                 photo = draft.folder.parent / task_input.parent / FIRST_FRAME
-            self._make(FIRST_FRAME, [sampled_digest(photo)], lambda: _as_jpeg(photo))
+            self._make(FIRST_FRAME, self._content_of(photo), lambda: _as_jpeg(photo))
         _ = self._photo_digest  # a picture that cannot be read fails here, and not in the guard
 
     def write_task(self) -> None:
@@ -110,7 +113,7 @@ class Stages:
             self._make(
                 PROPOSALS,
                 [self._photo_digest, spec.scene.model_dump_json(), count],
-                lambda: request_proposals(self._models.writer, spec, self._small_photo(), count),
+                lambda: self._proposals(spec, count),
             )
 
     def _draft_task(self) -> None:
@@ -148,6 +151,14 @@ class Stages:
         if provenance.is_outdated(path, fingerprint):
             self.outdated.append(name)
 
+    def _content_of(self, file: Path) -> list[str]:
+        """All bytes count only once they change, so that no stored draft is made again."""
+        record = self.draft.provenance.record
+        with failing_this_task_only():
+            content = fingerprints.of_file(file)
+        record.first_content = record.first_content or content
+        return [sampled_digest(file), *([content] if content != record.first_content else [])]
+
     def _cut(self) -> bytes:
         task_input = self.draft.input
         start, end = task_input.cut or (0, duration(task_input.file))
@@ -183,6 +194,18 @@ class Stages:
         if self.options.prompts and written:
             return str(written)
         return request_instruction(self._models.writer, spec)
+
+    def _proposals(self, spec: Spec, count: int) -> dict[str, Any]:
+        """A name stays with its procedure, so that a new one inherits no edits or decisions."""
+        drafted = request_proposals(self._models.writer, spec, self._small_photo(), count)
+        prefix = f"{self.draft.input.id}+"
+        earlier = (each.record.brief for each in Provenance.all_in(self.options.out, prefix))
+        procedures = {brief.id.removeprefix(prefix): brief.note for brief in earlier}
+        names = {procedure: name for name, procedure in procedures.items()}
+        unused = (name for n in itertools.count(1) if (name := f"p{n}") not in procedures)
+        for proposal in drafted["proposals"]:
+            proposal["name"] = names.get(proposal["procedure"]) or next(unused)
+        return drafted
 
     def _verdicts(self) -> dict[str, Any]:
         evaluator = self._models.evaluator

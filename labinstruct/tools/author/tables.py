@@ -7,21 +7,22 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from PIL import Image
 
 from labinstruct.errors import InputError
-from labinstruct.extras import require_extra
 from labinstruct.files import digest, read_text, unique_keys, write_bytes
 from labinstruct.schema import fold, split_commas
 from labinstruct.sheets import read_rows
+from labinstruct.tools.author.parquet import ParquetTable
 
 logger = logging.getLogger(__name__)
 
 MAX_TASKS = 20_000
+MAX_TITLE_ROWS = 100
 IN_SECONDS = r"_?(?:time)?_?[(\[]?(?:s|secs?|seconds)?[)\]]?"
 # Each column's other headings, as regular expressions in order of preference.
 COLUMNS = {
@@ -80,7 +81,8 @@ class TableReader:
         if path.suffix.lower() == ".parquet":
             headings, rows = _parquet(path)
         elif path.suffix.lower() in TYPED_SUFFIXES:
-            rows = lines = read_json_lines(path)
+            rows = lines = list(islice(read_json_lines(path), MAX_TASKS + 1))
+            require_few_enough(len(lines))
             objects = (row for _, row in lines if isinstance(row, dict))
             if not (headings := list(dict.fromkeys(key for row in objects for key in row))):
                 raise InputError(f"{path} has no row. Write one JSON object on each line.")
@@ -92,15 +94,16 @@ class TableReader:
             raise _no_header(path)
         if not (found := [self._row(path, where, row, columns) for where, row in rows]):
             raise InputError(f"{path} has no row below its header. Add one row for each task.")
+        _refuse_numbered_classes(path, found)
         _name_extra_columns(path, found, columns)
         return found
 
     def _csv(self, path: Path) -> tuple[list[str], Iterable[tuple[str, Values]]]:
-        rows = read_rows(path, width=2)
-        for index, header in enumerate(rows):
+        rows = read_rows(path, width=2, most=MAX_TITLE_ROWS + MAX_TASKS + 1)
+        for index, header in enumerate(rows[:MAX_TITLE_ROWS]):
             headings = [fold(cell) for cell in header.cells]
             if any(self._matches(column, headings) for column in FILE_COLUMNS):
-                below = rows[index + 1 :]
+                require_few_enough(len(below := rows[index + 1 :]))
                 return headings, [(f"line {r.line}", _by_heading(headings, r.cells)) for r in below]
         raise _no_header(path)
 
@@ -145,7 +148,11 @@ class TableReader:
                 if isinstance(value, dict):
                     original_path = str(value.get("path") or "")
                 column, value = "file", self._path_of(value, path)
-            if isinstance(value, list | dict) and column != "checklist":
+            if column == "domain" and isinstance(value, list):
+                value = " | ".join(map(str, value))
+            elif column in ("start", "end") and isinstance(value, float):
+                value = f"{value:.3f}"
+            elif isinstance(value, list | dict) and column != "checklist":
                 problem = f"{heading} holds several values. Give one."
             cells[column] = _as_text(value)
         extra = json.loads(_as_json(filled), parse_constant=lambda _: None)
@@ -164,15 +171,15 @@ class TableReader:
         return value
 
 
-def read_json_lines(path: Path) -> list[tuple[str, Values]]:
+def read_json_lines(path: Path) -> Iterator[tuple[str, Values]]:
     lines = enumerate(read_text(path).split("\n"), 1)
-    return [(f"line {number}", _json_row(line)) for number, line in lines if line.strip()]
+    return ((f"line {number}", _json_row(line)) for number, line in lines if line.strip())
 
 
 def require_few_enough(tasks: int) -> None:
     if tasks > MAX_TASKS:
         raise InputError(
-            f"The inputs list {tasks:,} tasks, and the limit is {MAX_TASKS:,}. "
+            f"The inputs list more tasks than the limit of {MAX_TASKS:,}. "
             "Divide them between several --out folders."
         )
 
@@ -184,32 +191,25 @@ def _json_row(line: str) -> Values:
         return InputError(f"it is not valid JSON ({error}). Repair the line.")
     if not isinstance(row, dict):
         return InputError("it is not a JSON object. Write one object on each line.")
-    return {fold(key): value for key, value in row.items()}
+    return _by_name(row.items())
 
 
 def _parquet(path: Path) -> tuple[list[str], Iterable[tuple[str, Values]]]:
-    require_extra("author", "A parquet table")
-    from pyarrow import ArrowException, parquet
+    table = ParquetTable(path)
+    require_few_enough(table.length)
+    rows = (_by_name(zip(table.headings, cells, strict=True)) for cells in table.rows())
+    return list(map(fold, table.headings)), ((f"row {n}", row) for n, row in enumerate(rows, 1))
 
-    def unreadable(error: Exception) -> InputError:
-        return InputError(f"{path} is not a readable parquet table ({error}). Replace it.")
 
-    try:
-        table = parquet.ParquetFile(path)
-    except (ArrowException, OSError) as error:
-        raise unreadable(error) from None
-    require_few_enough(table.metadata.num_rows)
-
-    def rows() -> Iterator[tuple[str, Values]]:
-        # Small batches, because a cell may hold a whole video.
-        listed = (row for batch in table.iter_batches(16) for row in batch.to_pylist())
-        try:
-            for number, row in enumerate(listed, 1):
-                yield f"row {number}", {fold(key): value for key, value in row.items()}
-        except (ArrowException, OSError) as error:
-            raise unreadable(error) from None
-
-    return [fold(name) for name in table.schema_arrow.names], rows()
+def _by_name(cells: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """A heading that is repeated gets a further underscore, so that no cell is lost."""
+    row: dict[str, Any] = {}
+    for heading, value in cells:
+        name = fold(heading)
+        while name in row:
+            name += "_"
+        row[name] = value
+    return row
 
 
 def _by_heading(headings: Sequence[str], cells: Sequence[str]) -> Values:
@@ -221,7 +221,19 @@ def _by_heading(headings: Sequence[str], cells: Sequence[str]) -> Values:
             f"{stray!r} is in a column without a heading. Put quotes around a cell that contains "
             "a comma, or separate the cells with semicolons."
         )
-    return dict(pairs)
+    return _by_name(pair for pair in pairs if pair[0])
+
+
+def _refuse_numbered_classes(path: Path, rows: Sequence[InputRow]) -> None:
+    """Classes that were saved as numbers count from 0, so their 1 would be Level 2."""
+    for column in ("level", "discipline", "domain"):
+        cells = {row.cells[column] for row in rows if column in row.cells}
+        is_numbered = cells and all(cell.isdecimal() for cell in cells)
+        if is_numbered and (column != "level" or ("0" in cells and "2" not in cells)):
+            raise InputError(
+                f"{path} gives the {column} as the numbers of classes, such as {min(cells)}. Write "
+                "their names. If the table comes from `datasets`, save it with to_parquet."
+            )
 
 
 def _name_extra_columns(path: Path, rows: Sequence[InputRow], columns: Mapping[str, str]) -> None:
@@ -260,12 +272,14 @@ def _no_header(path: Path) -> InputError:
 def _is_empty(value: Any) -> bool:
     if isinstance(value, str):
         return not value.strip()
+    if isinstance(value, dict):
+        return all(map(_is_empty, value.values()))
     return value in (None, []) or (isinstance(value, float) and math.isnan(value))
 
 
 def _as_text(value: Any) -> str:
     if isinstance(value, float):  # pandas stores whole numbers so, if their column has a gap
-        return f"{value:.3f}".removesuffix(".000")
+        return str(value).removesuffix(".0")
     return _as_json(value) if isinstance(value, list | dict) else str(value).strip()
 
 
