@@ -42,7 +42,7 @@ from labinstruct.train.preflight import preflight
 from labinstruct.train.references import References
 from labinstruct.train.rollout import Rollouts
 from labinstruct.train.run import checked_plan
-from labinstruct.train.update import Advantages, Updater, group_advantages, has_signal
+from labinstruct.train.update import Advantages, Updater, has_signal
 
 logger = logging.getLogger(__name__)
 
@@ -191,7 +191,7 @@ def _one_group_each(
     if all(total is None for group in rewards for total in group.totals):
         raise RunStopped(f"No rollout got a reward. The first reason: {rewards[0].failures[0]}.")
     rewarded = perf_counter()
-    updater.update(1, rollouts, [_with_signal(group_advantages(group.totals)) for group in rewards])
+    updater.update(1, rollouts, [_with_signal(group.advantages) for group in rewards])
     failed = {f"{len(g.failures)} of group {g.slot}": g.failures[0] for g in rewards if g.failures}
     return GroupTimes(sampled - started, rewarded - sampled, perf_counter() - rewarded, failed)
 

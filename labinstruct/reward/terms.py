@@ -132,6 +132,8 @@ class Reward:
     total: float
     terms: dict[str, float]
     """Each term's value before weighting, by name."""
+    refusal: str | None = None
+    """Why the video was refused for its content, if it has its group's lowest reward for that."""
 
 
 class RewardFunction:

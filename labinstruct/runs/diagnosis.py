@@ -1,24 +1,29 @@
-"""Find, from a run's metrics, that it is not learning. Each finding names a cause and a key."""
+"""Find, from a run's metrics, that it cannot learn. Each finding names a cause and a key."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
 from labinstruct.caveats import Caveat, CaveatKind
+from labinstruct.data.task import Level
 from labinstruct.runs.folder import FINAL, RunFolder
-from labinstruct.runs.metrics_file import MetricsFile, Row, has_rewards, steps_in
+from labinstruct.runs.metrics_file import MetricsFile, Row, steps_in
+from labinstruct.runs.stops_file import StopsFile
 
-# Fewer groups than this can all tie, or all score 0, by chance.
-MIN_GROUPS = 16
+# A long run has many chances of bad luck, so its latest quarter counts, within these limits.
+MIN_GROUPS, MAX_GROUPS = 16, 128
 MAX_NO_SIGNAL_SHARE = 0.9
+# The groups tie because the tasks are solved, if this share of those that tie passes every item.
+MIN_PASSING_SHARE = 0.8
 # A difference between rollouts, in % of the pixel range, that is below the codec's own error.
 MIN_DIVERSITY = 0.5
 # A step at the default learning rate changes a new adapter by about a hundredth.
 MIN_ADAPTER_CHANGE = 1e-5
-MIN_FALL = 10
 MIN_SHARE_OF_BASE = 1 / 3
+MAX_CHANCE = 0.01
+MIN_FALL = 10
 
 Tables = Mapping[str, Any]
 """A recipe as plain data."""
@@ -26,122 +31,137 @@ Tables = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Finding:
-    symptom: str
-    row: Row
-    """The step or evaluation at which it was found."""
-    text: str
+    key: str
+    """The recipe key that overrules it."""
+    reason: str
+    remedy: str = ""
+    is_success: bool = False
+    """The run has nothing left to learn."""
 
 
-def diagnose(rows: Sequence[Row], recipe: Tables) -> list[Finding]:
-    """Return the findings in order of time, with each symptom at most once in a round."""
-    findings: dict[tuple[str, float], Finding] = {}
-    for symptom, row, text in _symptoms(rows, recipe):
-        if text:
-            findings.setdefault((symptom, row["round"]), Finding(symptom, row, text))
-    return sorted(findings.values(), key=lambda finding: finding.row["step"])
+def diagnose(rows: Sequence[Row], recipe: Tables, counted_from: int = 0) -> list[Finding]:
+    """Return what holds after the last row. Only the steps after `counted_from` count."""
+    steps = [row for row in steps_in(rows) if row["step"] > counted_from]
+    per_step = recipe["rollout"]["tasks_per_step"]
+    groups = min(MAX_GROUPS, max(MIN_GROUPS, len(steps) * per_step / 4))
+    rounds = sorted((row for row in rows if "dev/judged" in row), key=lambda row: row["round"])
+    findings = [_fall_on_dev(rounds, counted_from, recipe)]
+    if len(steps) * per_step >= MIN_GROUPS:
+        latest = steps[-math.ceil(groups / per_step) :]
+        if steps[-1]["step"] - counted_from <= math.ceil(MAX_GROUPS / per_step) and rounds:
+            findings.append(_weak_rollouts(steps, rounds[0], recipe))
+        findings += [_ties(latest, recipe), _still_adapter(latest, recipe)]
+    return [finding for finding in findings if finding]
 
 
 def training_caveats(run: RunFolder) -> list[Caveat]:
-    """Return the latest finding of each symptom, and say if the metrics are incomplete."""
-    record, metrics = run.record(), MetricsFile(run.metrics)
-    findings = diagnose(metrics.rows, record.recipe.model_dump()) if record else []
-    latest = {finding.symptom: finding.text for finding in findings}
-    caveats = [Caveat(kind=CaveatKind.NOT_LEARNING, text=text) for text in latest.values()]
-    if gap := metrics.describe_gap(int(max((row["step"] for row in metrics.rows), default=0))):
+    """Say why the run stopped, if no step changed its adapter, and if its curves have a gap."""
+    metrics, stops = MetricsFile(run.metrics), StopsFile(run.path).stops
+    facts = [stop.text for stop in stops]
+    if {row.get("train/updates") for row in steps_in(metrics.rows)} == {0}:
+        facts.append("No step changed the adapter, because every group had equal rewards.")
+    caveats = [Caveat(kind=CaveatKind.NOT_LEARNING, text=fact) for fact in facts]
+    if gap := metrics.describe_gap(metrics.last_step):
         caveats.append(Caveat(text=gap))
     return caveats
 
 
-def _symptoms(rows: Sequence[Row], recipe: Tables) -> Iterator[tuple[str, Row, str | None]]:
-    steps = steps_in(rows)
-    rounds = sorted((row for row in rows if "dev/pooled/overall" in row), key=lambda r: r["round"])
-    enough_steps = math.ceil(MIN_GROUPS / recipe["rollout"]["tasks_per_step"])
-    size = min(enough_steps, recipe["train"]["steps_per_round"] * recipe["train"]["rounds"])
-    for end in range(size, len(steps) + 1):
-        window = steps[end - size : end]
-        yield "no signal", window[-1], _no_signal(window, recipe)
-        yield "no movement", window[-1], _no_movement(window, recipe)
-        if window[0]["step"] == 1 and has_rewards(window) and rounds and rounds[0]["round"] == 0:
-            yield "weak rollouts", window[-1], _weak_rollouts(window, rounds[0], recipe)
-    for index in range(1, len(rounds)):
-        yield "fall on dev", rounds[index], _fall_on_dev(rounds[:index], rounds[index], recipe)
-
-
-def _no_signal(steps: Sequence[Row], recipe: Tables) -> str | None:
-    if (share := _mean(steps, "no_signal_share")) < MAX_NO_SIGNAL_SHARE:
+def _ties(steps: Sequence[Row], recipe: Tables) -> Finding | None:
+    share = _mean(steps, "no_signal_share")
+    if round(share, 9) < MAX_NO_SIGNAL_SHARE or any("train/passing_share" not in s for s in steps):
         return None
-    overall = _mean(steps, "pooled/overall")
+    reason = f"In {_span(steps)}, {share:.0%} of the groups had equal rewards, and so no gradient."
+    if _mean(steps, "passing_share") >= MIN_PASSING_SHARE * share:
+        return Finding("stop.ties", f"{reason} Their videos pass every item.", is_success=True)
     if _mean(steps, "diversity") < MIN_DIVERSITY:
-        cause = (
-            "The videos of a group are almost identical. Raise rollout.noise_level (for GRPO), "
-            "or lower rollout.window_start."
+        remedy = "The videos of a group are almost identical. " + (
+            "Raise rollout.noise_level, or lower rollout.window_start."
+            if recipe["train"]["objective"] == "grpo"
+            else "Lower rollout.guidance, or raise rollout.steps."
         )
-    elif overall < 1:
-        cause = "Nearly every video scores 0. Set reward.dense to 0.1, or data.level to L1."
-    elif overall > 90:
-        cause = (
-            "Nearly every video passes. Put harder tasks in data.train, or check judge.model "
-            "with `labinstruct audit`."
+    elif _mean(steps, "pooled/overall") < 1 and not recipe["reward"]["dense"]:
+        remedy = (
+            "Nearly every video scores 0. Set reward.dense to 0.1, or raise rollout.group_size."
         )
     else:
-        cause = (
+        remedy = (
             "The judge gives different videos the same verdicts. Raise rollout.group_size, or "
             "check judge.model with `labinstruct audit`."
         )
-    return (
-        f"No learning signal: in {_span(steps)}, {share:.0%} of the groups had equal rewards, and "
-        f"such a group has no gradient. {cause}"
-    )
+    return Finding("stop.ties", reason, remedy)
 
 
-def _no_movement(steps: Sequence[Row], recipe: Tables) -> str | None:
+def _still_adapter(steps: Sequence[Row], recipe: Tables) -> Finding | None:
     settings = recipe["train"]
     updated = [row for row in steps if "train/adapter_change" in row]
-    if not updated or steps[0]["step"] < settings.get("warmup_steps", 0):
+    if not updated or steps[0]["step"] < settings["warmup_steps"]:
         return None
     if (change := _mean(updated, "adapter_change")) >= MIN_ADAPTER_CHANGE:
         return None
-    remedy = f"Raise train.learning_rate, which is {settings['learning_rate']:g}."
+    key = "learning_rate"
     if _mean(updated, "grad_norm") > 1000 * settings["max_grad_norm"]:
-        remedy = f"Raise train.max_grad_norm, which is {settings['max_grad_norm']:g}."
-    return (
-        f"The adapter is not moving: in {_span(steps)}, a step changed its weights by only "
-        f"{change:.1g} of their size. The updates are too small. {remedy}"
-    )
+        key = "max_grad_norm"
+    reason = f"In {_span(steps)}, a step changed the adapter by only {change:.1g} of its size."
+    return Finding("stop.still_adapter", reason, f"Raise train.{key}, which is {settings[key]:g}.")
 
 
-def _weak_rollouts(steps: Sequence[Row], start: Row, recipe: Tables) -> str | None:
-    # If dev is evaluated at the rollouts' size, only the final evaluation shows what that costs.
-    view = recipe["data"].get("level") or "pooled"
-    places = {"dev": "on dev", FINAL: "on test in the final evaluation"}
-    if recipe.get("test_judge"):  # another judge's scores cannot be compared
-        del places[FINAL]
-    overalls = {split: start.get(f"{split}/{view}/overall", 0) for split in places}
-    split = max(overalls, key=overalls.__getitem__)
-    base = overalls[split]
-    rollouts = _mean(steps, "pooled/overall")
-    if rollouts > MIN_SHARE_OF_BASE * base or base - rollouts < MIN_FALL:
+def _weak_rollouts(steps: Sequence[Row], start: Row, recipe: Tables) -> Finding | None:
+    """Unjudged videos count in the rollouts' favour, and round 0 has their mix of levels."""
+    parts = [(row, level, row.get(f"train/{level}/groups", 0)) for row in steps for level in Level]
+    parts = [(row, level, groups) for row, level, groups in parts if groups]
+    weights = [groups for *_, groups in parts]
+    if start["round"] or sum(weights) < MIN_GROUPS:
         return None
-    return (
-        f"The first rollouts are far worse than the model at its evaluation settings: Overall is "
-        f"{rollouts:.1f} in {_span(steps)}, and {base:.1f} {places[split]}. Their settings may "
-        "ruin the videos. Look at them in rollouts/, and then raise rollout.steps, rollout.height "
-        "and rollout.width, or lower rollout.noise_level."
-    )
 
+    def of_round_0(split: str) -> float:
+        return fmean([_overall(start, f"{split}/{level}", "min") for _, level, _ in parts], weights)
 
-def _fall_on_dev(earlier: Sequence[Row], now: Row, recipe: Tables) -> str | None:
-    key = "dev/pooled/overall"
-    best = max(earlier, key=lambda row: row[key])
-    if now[key] > best[key] - MIN_FALL or now[key] >= best.get(f"{key}_low", best[key]):
+    rollouts = fmean([_overall(row, f"train/{level}", "max") for row, level, _ in parts], weights)
+    base, place = of_round_0("dev"), "on dev"
+    # Test may just have easier tasks, unless its own score falls as far at the rounds' settings.
+    final = 0 if recipe.get("test_judge") else of_round_0(FINAL)
+    if final > base and of_round_0("test") < MIN_SHARE_OF_BASE * final:
+        base, place = final, "on test in the final evaluation"
+    if rollouts >= MIN_SHARE_OF_BASE * base or _chance(rollouts, base, sum(weights)) > MAX_CHANCE:
         return None
+    reason = (
+        f"The rollouts of {_span(steps)} have an Overall of at most {rollouts:.1f}, where round 0 "
+        f"has {base:.1f} {place}."
+    )
+    remedy = "Look at them in rollouts/. Raise rollout.steps, rollout.height and rollout.width"
+    noise = ", or lower rollout.noise_level" if recipe["train"]["objective"] == "grpo" else ""
+    return Finding("stop.weak_rollouts", reason, f"{remedy}, or set rollout.guidance{noise}.")
+
+
+def _chance(found: float, expected: float, groups: float) -> float:
+    """Bound the chance of so low a mean, for scores from 0 to 100 with any spread (Hoeffding)."""
+    low, mean = max(found / 100, 1e-9), min(expected / 100, 1 - 1e-9)
+    divergence = low * math.log(low / mean) + (1 - low) * math.log((1 - low) / (1 - mean))
+    return math.exp(-groups * divergence)
+
+
+def _fall_on_dev(rounds: Sequence[Row], counted_from: int, recipe: Tables) -> Finding | None:
+    """Dev is small, so it takes two rounds in a row whose intervals lie below an earlier one's."""
+    key, (earlier, latest) = "dev/pooled/overall", (rounds[:-2], rounds[-2:])
+    earlier = [row for row in earlier if f"{key}_low" in row]
+    if not earlier or latest[0]["step"] <= counted_from:
+        return None
+    best, now = max(earlier, key=lambda row: row[key]), latest[-1]
+    for row in latest:
+        if row.get(f"{key}_high", 100) >= best[f"{key}_low"] or row[key] > best[key] - MIN_FALL:
+            return None
     remedy, objective = "Lower train.learning_rate", recipe["train"]["objective"]
     if "kl" in recipe.get(objective, {}):
         remedy += f", or raise {objective}.kl"
-    return (
+    reason = (
         f"Overall on dev fell from {best[key]:.1f} in round {best['round']:.0f} to {now[key]:.1f} "
-        f"in round {now['round']:.0f}. The updates may be too large. {remedy}."
+        f"in round {now['round']:.0f}."
     )
+    return Finding("stop.fall_on_dev", reason, f"{remedy}.")
+
+
+def _overall(row: Row, view: str, bound: str) -> float:
+    return row.get(f"{view}/overall", row.get(f"{view}/overall_{bound}", 0))
 
 
 def _mean(steps: Sequence[Row], name: str) -> float:

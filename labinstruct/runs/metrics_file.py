@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from labinstruct.errors import InputError
+from labinstruct.eval.summary import VIEWS
 from labinstruct.files import write_text
 
 Row: TypeAlias = dict[str, float]
@@ -23,6 +24,10 @@ class MetricsFile:
 
     def evaluation(self, round_: int) -> Row | None:
         return next((r for r in self.rows if r["round"] == round_ and _has_scores(r)), None)
+
+    @property
+    def last_step(self) -> int:
+        return int(max((row["step"] for row in self.rows), default=0))
 
     def is_fully_judged(self, round_: int, split: str) -> bool:
         return (self.evaluation(round_) or {}).get(f"{split}/judge_failures") == 0
@@ -44,6 +49,10 @@ class MetricsFile:
     def add(self, row: Row) -> None:
         """Later scores of a round go into its row, and replace those of the same split."""
         if _has_scores(row) and (earlier := self.evaluation(int(row["round"]))):
+            splits = [key.removesuffix("/judged") for key in row if key.endswith("/judged")]
+            replaced = tuple(f"{split}/{view}/" for split in splits for view in VIEWS)
+            for key in [key for key in earlier if key.startswith(replaced)]:
+                del earlier[key]
             earlier.update(row)
             self._rewrite()
             return

@@ -20,13 +20,15 @@ class StoredReward(Record):
     """Each term of the reward before weighting, by name."""
     advantage: float | None = None
     failure: str | None = None
-    """Why the video has no reward."""
+    """Why the video has no reward of its own. A refused one has its group's lowest."""
 
     @classmethod
     def of(cls, reward: Reward | Failure, advantage: float | None) -> Self:
         if isinstance(reward, Failure):
             return cls(failure=reward.reason)
-        return cls(reward=reward.total, terms=reward.terms, advantage=advantage)
+        return cls(
+            reward=reward.total, terms=reward.terms, advantage=advantage, failure=reward.refusal
+        )
 
 
 class StoredGroup(Record):

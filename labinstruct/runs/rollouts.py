@@ -46,6 +46,12 @@ class Rollout:
     def failure(self) -> str | None:
         return self.used.failure or self.sample.failure
 
+    @property
+    def failure_text(self) -> str | None:
+        if self.used.failure and self.used.reward is not None:
+            return f"Refused, so it has its group's lowest reward: {self.failure}"
+        return self.failure and f"No reward: {self.failure}"
+
 
 @dataclass(frozen=True)
 class Group:

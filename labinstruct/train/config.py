@@ -87,8 +87,9 @@ class RolloutSettings(GenerationSettings):
     """Number of videos of one task that are compared with each other."""
     batch_size: int = Field(1, ge=1)
     """Number of videos in one forward or backward pass."""
-    window_start: int = Field(0, ge=0)
-    """Index of the first denoising step that is trained, counted from 0."""
+    window_start: int | None = Field(None, ge=0)
+    """Index of the first denoising step that is trained, counted from 0. By default, the window
+    starts as early as it can while it still reaches the model's last expert."""
     window_size: int = Field(2, ge=1)
     """Number of denoising steps that are trained, from window_start."""
     window_draws: int | None = Field(None, ge=1)
@@ -100,7 +101,8 @@ class RolloutSettings(GenerationSettings):
     noise_level: float = Field(0.7, gt=0, le=2)
     """Strength (eta) of the noise that GRPO adds. With cps, it is at most 1."""
     revisit: float = Field(0, ge=0, lt=1)
-    """Share of a step's groups that goes to tasks whose last group had unequal rewards."""
+    """Share of a step's groups that goes to tasks whose last group had unequal rewards. The number
+    of those groups is rounded down."""
     keep_groups: int | None = Field(None, ge=0)
     """Number of groups of each step that stay on disk with their verdicts. By default, all stay."""
     keep_encodings: bool = True
@@ -143,7 +145,8 @@ class RolloutSettings(GenerationSettings):
 
     @property
     def window(self) -> range:
-        return range(self.window_start, self.window_start + self.window_size)
+        start = self.window_start or 0
+        return range(start, start + self.window_size)
 
     @property
     def steps_per_update(self) -> int:
@@ -160,7 +163,8 @@ class TrainSettings(Settings):
     steps_per_round: int = Field(20, ge=1)
     """Number of steps in a round. A step samples rollouts, rewards them and updates the adapter."""
     updates_per_step: int = Field(2, ge=1)
-    """Number of optimiser updates among which a step's groups are divided."""
+    """Number of optimiser updates among which a step's groups are divided. An update needs a group
+    whose rewards differ, so a step may make fewer."""
     learning_rate: float = Field(1e-4, gt=0)
     """AdamW learning rate. It is constant after the warm-up."""
     warmup_steps: int = Field(0, ge=0)
@@ -178,7 +182,7 @@ class TrainSettings(Settings):
     """Keep only the checkpoints of this many latest rounds, and the best on dev. By default, all
     are kept."""
     audit: str | None = None
-    """The --out folder of `labinstruct audit`. The run warns unless its judge passed that audit."""
+    """The --out folder of `labinstruct audit`. The run's judge must have passed that audit."""
 
 
 class EvalSettings(GenerationSettings):
@@ -212,13 +216,31 @@ class FinalEvalSettings(GenerationSettings):
 
 
 class AlarmSettings(Settings):
-    """The alarm warns that the model may be fooling its judge. It needs a second judge."""
+    """The alarm says that the model may be fooling its judge. It needs a second judge."""
 
     margin: float = Field(10, gt=0, le=100)
     """The alarm needs the dev score to rise by this many points more under the reward's judge
     than under the second judge."""
-    stop: bool = False
-    """Stop the run at an alarm. By default, the run only warns."""
+    stop: bool = True
+    """Stop the run at an alarm. With false it goes on, and its results record that."""
+
+
+class StopSettings(Settings):
+    """A run stops, or does not start, for each of these reasons. With false it goes on, and its
+    results record that."""
+
+    ties: bool = True
+    """Nine in ten of the latest groups have equal rewards."""
+    weak_rollouts: bool = True
+    """The first rollouts score under a third of round 0."""
+    still_adapter: bool = True
+    """The updates hardly change the adapter."""
+    fall_on_dev: bool = True
+    """Two rounds in a row are clearly worse on dev than an earlier round."""
+    failed_audit: bool = True
+    """The judge did not pass train.audit, or that is the audit of another judge."""
+    idle_expert: bool = True
+    """One of the model's experts runs in no step of the window."""
 
 
 class WandbSettings(Settings):
@@ -258,6 +280,7 @@ class CommonRecipe(Settings):
     second_judge: JudgeSettings | None = None
     test_judge: JudgeSettings | None = None
     alarm: AlarmSettings = AlarmSettings()
+    stop: StopSettings = StopSettings()
     lora: LoraSettings = LoraSettings()
     reward: RewardSettings = RewardSettings()
     rollout: RolloutSettings = RolloutSettings()
@@ -265,12 +288,6 @@ class CommonRecipe(Settings):
     eval: EvalSettings = EvalSettings()
     final_eval: FinalEvalSettings | None = None
     wandb: WandbSettings = WandbSettings()
-
-    @model_validator(mode="after")
-    def _an_alarm_needs_a_second_judge(self) -> Self:
-        if self.alarm.stop and not self.second_judge:
-            raise ValueError("alarm.stop is set, but no second_judge could raise one. Name one.")
-        return self
 
     @property
     def judges_by_table(self) -> dict[str, JudgeSettings]:

@@ -7,6 +7,9 @@ from pydantic import Field
 from labinstruct.schema import Settings
 
 SFT_SCHEDULE_STEPS = 64
+# The cuts that `author` proposes lie within this ratio of their level's length.
+MAX_SPEED_RATIO = 2.5
+ANY_SPEED_RATIO = 1e6
 
 
 class GrpoSettings(Settings):
@@ -51,6 +54,9 @@ class SftSettings(Settings):
     noise_levels: int = Field(4, ge=1, le=SFT_SCHEDULE_STEPS)
     """Number of noise levels at which a step trains on each clip. They are spread evenly over the
     model's schedule, at other places in every step."""
+    max_speed_ratio: float = Field(MAX_SPEED_RATIO, ge=1, le=ANY_SPEED_RATIO)
+    """A whole clip is fitted to the video's frames. One that is over this many times as long as the
+    video, or as short, is left out. The results record any clip that a higher value lets in."""
 
 
 @dataclass(frozen=True)

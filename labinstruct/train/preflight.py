@@ -45,7 +45,7 @@ def _train_on_the_largest_rollout(plan: Plan, policy: Policy) -> None:
             flow.velocity(latents, 0).square().mean().backward()
             return
         latents = sample_noise(flow, seeded(range(min(settings.batch_size, settings.group_size))))
-        flow.velocity(latents, settings.window_start).square().mean().backward()
+        flow.velocity(latents, settings.window.start).square().mean().backward()
         flow.decode(latents)
 
 

@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from random import Random
@@ -28,6 +28,7 @@ from labinstruct.seeds import derive_seed
 from labinstruct.train.batch import Batch, ExampleJob, drawn_steps
 from labinstruct.train.monitor.collapse import Thumbnails, collapse_metrics, thumbnails
 from labinstruct.train.objectives.base import Sampling, Trajectory
+from labinstruct.train.update import Advantages, group_advantages
 from labinstruct.video.clip import Clip
 
 MAX_CLIPS_WAITING = 16
@@ -63,6 +64,14 @@ class GroupRewards:
     @property
     def failures(self) -> list[str]:
         return [reward.reason for reward in self.rewards if isinstance(reward, Failure)]
+
+    @property
+    def refused(self) -> list[bool]:
+        return [isinstance(reward, Reward) and bool(reward.refusal) for reward in self.rewards]
+
+    @property
+    def advantages(self) -> Advantages:
+        return group_advantages(self.totals, self.refused)
 
 
 @dataclass
@@ -103,13 +112,11 @@ class Rollouts(Batch):
         drawn = drawn_steps(recipe.rollout, recipe.seed, self.step, update)
         return [job for job in self._examples if job.item[1].step in drawn]
 
-    def record(
-        self, groups: Sequence[GroupRewards], advantages: Sequence[Sequence[float | None]]
-    ) -> None:
+    def record(self, groups: Sequence[GroupRewards]) -> None:
         """Store what the update used beside the videos. One rank calls this."""
         stored = [
-            StoredGroup.of(task, group.rewards, of_group)
-            for task, group, of_group in zip(self.tasks, groups, advantages, strict=True)
+            StoredGroup.of(task, group.rewards, group.advantages)
+            for task, group in zip(self.tasks, groups, strict=True)
         ]
         write_rewards(self.plan.folder.rollouts(self.round, self.step), stored)
 
@@ -155,11 +162,10 @@ class Rollouts(Batch):
         self._keep(slot, trajectory.members.start, trajectory.examples)
 
     def _save_and_judge(self, slot: int, member: int, clip: Clip | GenerationFailed) -> None:
-        """A video that the model withheld leaves its group, like one that the judge failed on."""
         task, video = self.tasks[slot], self._video(slot, member)
         verdict_file = video.with_suffix(".json")
         if isinstance(clip, GenerationFailed):
-            self._verdicts[slot, member] = failure = Failure.of(clip)
+            self._verdicts[slot, member] = failure = replace(Failure.of(clip), is_refusal=True)
             VerdictFile(verdict_file, task).write_failure(failure)
             return
         self._thumbnails[slot, member] = thumbnails(clip)
@@ -178,7 +184,7 @@ class Rollouts(Batch):
 
     def _reward_group(self, videos: Sequence[VideoReward]) -> GroupRewards:
         recipe, slot = self.plan.recipe, videos[0].slot
-        rewards = [video.reward for video in videos]
+        rewards = _refusals_last([video.reward for video in videos])
         if recipe.reward.shuffle:
             _shuffle(rewards, derive_seed(recipe.seed, "shuffle", self.step, slot))
         scores = [video.score for video in videos if video.score]
@@ -201,6 +207,18 @@ class Rollouts(Batch):
     @property
     def _objective(self) -> Sampling[Any]:
         return cast(Sampling[Any], self.policy.objective)
+
+
+def _refusals_last(rewards: list[Reward | Failure]) -> list[Reward | Failure]:
+    """Give a refused video its group's lowest reward. Left out, it would escape its penalty."""
+    known = [reward for reward in rewards if isinstance(reward, Reward)]
+    lowest = min(known, key=lambda reward: reward.total, default=None)
+    return [
+        replace(lowest, refusal=each.reason)
+        if lowest and isinstance(each, Failure) and each.is_refusal
+        else each
+        for each in rewards
+    ]
 
 
 def _shuffle(rewards: list[Reward | Failure], seed: int) -> None:

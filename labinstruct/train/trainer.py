@@ -1,13 +1,16 @@
 """The training loop. A round is some steps, a checkpoint, and an evaluation of dev and test."""
 
 from dataclasses import dataclass
+from functools import partial
 from time import perf_counter
+from typing import cast
 
 from labinstruct.background import Background
 from labinstruct.distributed.torch_world import TorchWorld
-from labinstruct.errors import RunStopped
 from labinstruct.reward.evaluator import Evaluator
+from labinstruct.runs.diagnosis import Finding
 from labinstruct.signals import sigterm_deferred
+from labinstruct.train import stopping
 from labinstruct.train.checkpoint import Checkpoints
 from labinstruct.train.curriculum import Curriculum
 from labinstruct.train.evaluation import HeldOutEvaluator
@@ -17,7 +20,7 @@ from labinstruct.train.plan import Plan
 from labinstruct.train.policy import Policy
 from labinstruct.train.references import References
 from labinstruct.train.rollout import Rollouts
-from labinstruct.train.update import Updater, group_advantages, has_signal
+from labinstruct.train.update import Updater, has_signal
 
 
 @dataclass(frozen=True)
@@ -41,9 +44,11 @@ class Trainer:
         take_step = self._supervised_step if self.plan.recipe.is_supervised else self._step
         for round_ in range(settings.rounds + 1):
             last_step = round_ * settings.steps_per_round
-            while steps_taken < last_step:
+            while steps_taken < last_step and self._has_more_to_learn(steps_taken):
                 steps_taken += 1
                 take_step(round_, steps_taken)
+            if steps_taken < last_step:
+                break
 
             weights_are_this_rounds = steps_taken == last_step
             if weights_are_this_rounds and round_:
@@ -52,7 +57,6 @@ class Trainer:
             if self.run_logger and weights_are_this_rounds:
                 self.background.submit(self.run_logger.write_report)
                 self.background.submit(self.checkpoints.prune, settings.keep_checkpoints)
-                self._stop_at_alarm(round_)
         self.background.wait()
         self.held_out.evaluate_chosen_round()
 
@@ -73,7 +77,7 @@ class Trainer:
         rewarded = perf_counter()
 
         # Advantages: each reward is compared with the others of its group, [tasks, G].
-        advantages = [group_advantages(group.totals) for group in rewards]
+        advantages = [group.advantages for group in rewards]
         self.curriculum.record(tasks, [has_signal(group) for group in advantages])
 
         # Update: the objective turns the sampled examples and advantages into a loss.
@@ -82,8 +86,8 @@ class Trainer:
 
         if self.run_logger:
             with sigterm_deferred():
-                rollouts.record(rewards, advantages)
-                self.run_logger.step(round_, step, rewards, advantages, update_metrics, seconds)
+                rollouts.record(rewards)
+                self.run_logger.step(round_, step, rewards, update_metrics, seconds)
                 self.checkpoints.save_latest(step)
                 rollouts.prune()
 
@@ -97,7 +101,7 @@ class Trainer:
 
         if self.run_logger:
             with sigterm_deferred():
-                self.run_logger.step(round_, step, [], [], update_metrics, seconds)
+                self.run_logger.step(round_, step, [], update_metrics, seconds)
                 self.checkpoints.save_latest(step)
                 clips.prune()
 
@@ -105,7 +109,17 @@ class Trainer:
         if self.world.is_main and not self.plan.folder.checkpoint(round_).exists():
             self.checkpoints.save_round(round_, step)
 
-    def _stop_at_alarm(self, round_: int) -> None:
-        recipe, alarms = self.plan.recipe, self.plan.folder.alarms(round_)
-        if alarms and recipe.alarm.stop and round_ < recipe.train.rounds:
-            raise RunStopped(f"{alarms[0]} To continue despite it, pass --alarm.stop false.")
+    def _has_more_to_learn(self, step: int) -> bool:
+        """All ranks get the same answer, or all raise RunStopped."""
+        findings = self.world.broadcast(partial(self._halting_findings, step))
+        stopping.stop_for(self.plan, findings, step)
+        return not findings
+
+    def _halting_findings(self, step: int) -> list[Finding]:
+        run_logger = cast(RunLogger, self.run_logger)
+        found = stopping.findings_after(self.plan, run_logger.metrics_file.rows, step)
+        stopping.record_overruled(self.plan, found, step)
+        if halting := stopping.halting(self.plan, found):
+            self.background.wait()  # the state is on disk before any rank ends
+            run_logger.halt(stopping.record_halt(self.plan, halting, step))
+        return halting

@@ -23,9 +23,15 @@ Advantages: TypeAlias = list[float | None]
 Measurement: TypeAlias = tuple[str, float]
 
 
-def group_advantages(rewards: Sequence[float | None]) -> Advantages:
-    """Standardise the rewards within their group. A video without a reward leaves the group."""
+def group_advantages(rewards: Sequence[float | None], refused: Sequence[bool] = ()) -> Advantages:
+    """Standardise the rewards within their group. A video without a reward leaves the group.
+
+    If all rewards are equal, the videos that were `refused` still rank below the others.
+    """
     known = [reward for reward in rewards if reward is not None]
+    if len(set(known)) < 2 and any(refused):
+        pairs = zip(rewards, refused, strict=True)
+        return group_advantages([None if r is None else float(not is_last) for r, is_last in pairs])
     if len(set(known)) < 2:
         return [None if reward is None else 0.0 for reward in rewards]
     mean, scale = fmean(known), pstdev(known) + EPSILON

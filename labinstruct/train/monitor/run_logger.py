@@ -15,9 +15,9 @@ from labinstruct.eval.summary import VIEWS, mean_metrics
 from labinstruct.progress import printable
 from labinstruct.report.run_report import write_run_report
 from labinstruct.reward.terms import Reward
-from labinstruct.runs.diagnosis import diagnose
 from labinstruct.runs.folder import FINAL
 from labinstruct.runs.metrics_file import MetricsFile, Row, seconds_of, steps_in
+from labinstruct.runs.stops_file import Stop
 from labinstruct.train.monitor.wandb_logger import (
     WandbLogger,
     groups_table,
@@ -26,7 +26,7 @@ from labinstruct.train.monitor.wandb_logger import (
 )
 from labinstruct.train.plan import Plan
 from labinstruct.train.rollout import GroupRewards
-from labinstruct.train.update import Advantages, has_signal
+from labinstruct.train.update import has_signal
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +54,6 @@ class RunLogger:
         round_: int,
         step: int,
         groups: Sequence[GroupRewards],
-        advantages: Sequence[Advantages],
         update_metrics: Row,
         seconds: StepSeconds,
     ) -> None:
@@ -63,9 +62,10 @@ class RunLogger:
         metrics: Row = {}
         if groups:
             metrics = {
-                "rollouts": step * videos,
+                "rollouts": self._rollouts_before(step, videos) + videos,
                 **_reward_metrics(groups),
-                "no_signal_share": fmean(not has_signal(group) for group in advantages),
+                "no_signal_share": fmean(not has_signal(group.advantages) for group in groups),
+                "passing_share": fmean(map(_ties_by_passing, groups)),
                 **_video_metrics(groups),
             }
         row: Row = {"round": round_, "step": step} | _prefixed("train", metrics | update_metrics)
@@ -74,9 +74,8 @@ class RunLogger:
         self.wandb.log(row | self._media(round_, step, groups))
 
         logger.info(self._step_line(row))
-        self._warn_if_not_learning(row)
         if failures := [reason for group in groups for reason in group.failures]:
-            logger.warning(
+            logger.info(
                 f"  {len(failures)} of {videos} rollouts got no reward, and left their groups. "
                 f"The first reason: {failures[0]}"
             )
@@ -101,9 +100,15 @@ class RunLogger:
         )
         logger.info(f"Round {round_}, Overall: {', '.join(overalls)}")
         for alarm in self.plan.folder.alarms(round_) if "dev" in results else ():
-            logger.warning(alarm)
-            self.wandb.alert("The reward and the second judge disagree", alarm)
-        self._warn_if_not_learning(row)
+            logger.info(alarm)
+
+    def halt(self, stops: Sequence[Stop]) -> None:
+        """A stop's text is in its error, so only an early end is logged here."""
+        for stop in stops:
+            self.wandb.alert(f"The run {stop.outcome}: {stop.key}", stop.text)
+            if stop.outcome == "ended":
+                logger.info(stop.text)
+        self.write_report()
 
     def result(self, chosen: int) -> None:
         """Put the final scores in W&B's summary. Its own last values may be of another round."""
@@ -129,6 +134,11 @@ class RunLogger:
         if step in (1, round_ * self.plan.recipe.train.steps_per_round):
             media["groups"] = groups_table(self.plan.folder.rollouts(round_, step))
         return media
+
+    def _rollouts_before(self, step: int, per_step: int) -> float:
+        """A run that stopped may have been resumed with another number of videos in a step."""
+        last = next(reversed(steps_in(self.metrics_file.rows)), {"step": 0})
+        return last.get("train/rollouts", 0) + (step - 1 - last["step"]) * per_step
 
     def _step_line(self, row: Row) -> str:
         parts = []
@@ -157,23 +167,19 @@ class RunLogger:
             + final
         )
 
-    def _warn_if_not_learning(self, row: Row) -> None:
-        for finding in diagnose(self.metrics_file.rows, self.plan.recipe.model_dump()):
-            if finding.row == row:
-                logger.warning(finding.text)
-                self.wandb.alert(f"Not learning: {finding.symptom}", finding.text)
-
 
 def _reward_metrics(groups: Sequence[GroupRewards]) -> Row:
     rewards = [each for group in groups for each in group.rewards if isinstance(each, Reward)]
     terms = {name: fmean(reward.terms[name] for reward in rewards) for name in rewards[0].terms}
+    refusals = sum(sum(group.refused) for group in groups)
     totals = ([total for total in group.totals if total is not None] for group in groups)
     return {
         "reward": fmean(reward.total for reward in rewards),
         "reward_std": fmean(pstdev(of_group) for of_group in totals if of_group),
         **_prefixed("reward", terms),
         "judge_failures": sum(len(group.failures) for group in groups),
-        "term_failures": sum(len(group.scores) for group in groups) - len(rewards),
+        "refusals": refusals,
+        "term_failures": sum(len(group.scores) for group in groups) - len(rewards) + refusals,
     }
 
 
@@ -182,9 +188,24 @@ def _video_metrics(groups: Sequence[GroupRewards]) -> Row:
     if measured := [group.collapse_metrics for group in groups if group.collapse_metrics]:
         row |= {name: fmean(group[name] for group in measured) for name in measured[0]}
     for view in VIEWS:
-        scores = [percent(s) for g in groups if view in ("pooled", g.level) for s in g.scores]
-        row |= _prefixed(view, mean_metrics(scores) or {})
+        if in_view := [group for group in groups if view in ("pooled", group.level)]:
+            row |= _prefixed(view, {"groups": len(in_view), **_rollout_scores(in_view)})
     return row
+
+
+def _rollout_scores(groups: Sequence[GroupRewards]) -> Row:
+    """Return the means, or the bounds of Overall if the unjudged videos leave it open."""
+    scores = [percent(score) for group in groups for score in group.scores]
+    videos = sum(len(group.rewards) for group in groups)
+    least = sum(score["overall"] for score in scores) / videos
+    if (open_points := 100 * (videos - len(scores)) / videos) > 1:
+        return {"overall_min": least, "overall_max": least + open_points}
+    return dict(mean_metrics(scores) or {})
+
+
+def _ties_by_passing(group: GroupRewards) -> bool:
+    passes = {score.overall for score in group.scores} == {1}
+    return passes and not has_signal(group.advantages)
 
 
 def _evaluation_metrics(result: EvalResult) -> Row:
