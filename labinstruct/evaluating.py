@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from labinstruct.analysis.leaderboard import require_rankable
 from labinstruct.data.folder import load_tasks
 from labinstruct.distributed.launch import join_world
 from labinstruct.distributed.world import World
@@ -185,6 +186,7 @@ def evaluate_videos(
         for name, (found, evaluation) in videos.items():
             if found.copy_to(evaluation):
                 firsts[name] = survey(firsts[name].evaluation, identity, only=evaluation.tasks)
+        require_rankable([replace(each.found, name=n, judges=[]) for n, each in firsts.items()])
 
         if any(each and each.pending for each in (*firsts.values(), *seconds.values())):
             stack.enter_context(serving([*options.judges.values()], out))

@@ -28,7 +28,7 @@ def estimates(model: PairedModel) -> dict[str, dict[str, Any]]:
         return {
             "judged": len(judge),
             "rated": len(human),
-            "judge": fmean(judge.values()) if judge else None,
+            "judge": model.first.views[view].number().value,
             "rated_sample": fmean(human.values()) if human else None,
             "estimate": estimate,
             "interval": interval,

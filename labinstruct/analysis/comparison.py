@@ -1,44 +1,28 @@
 """A paired comparison of two models, or two rounds, on the same tasks."""
 
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from labinstruct.data.task import Task
 from labinstruct.errors import InputError
 from labinstruct.eval.result import EvalResult
-from labinstruct.eval.rules import COMPARE, OTHER_SETTINGS
+from labinstruct.eval.rules import COMPARE, shared_tasks
 from labinstruct.eval.samples import Metrics
 from labinstruct.eval.summary import VIEWS, Summary, in_view
 from labinstruct.reward.scoring import METRICS
 
-SAME_DATA = "Evaluate both on one data folder."
+ONE_MEASURE = (
+    "Use one data folder and one judge: `eval --videos` judges existing videos again, and `agree` "
+    "compares two judges."
+)
 
 
-def shared_tasks(first: EvalResult, second: EvalResult) -> list[Task]:
-    """Return the tasks that both results have.
-
-    Two data folders can use one id for different tasks. Such tasks are refused, never paired.
-    """
-    COMPARE.require_alike([(first.name, first.spec), (second.name, second.spec)], SAME_DATA)
-    shared = [task for task in first.tasks if task.id in second.spec.tasks]
-    if not any(t.id in first.judged and t.id in second.judged for t in shared):
-        raise InputError(f"No task was judged in both {first.name} and {second.name}. {SAME_DATA}")
-    return shared
-
-
-def can_be_paired(first: EvalResult, second: EvalResult) -> bool:
-    with suppress(InputError):
-        return bool(shared_tasks(first, second))
-    return False
-
-
-def unlike_settings(first: EvalResult, second: EvalResult) -> list[str]:
-    """Different models are expected to differ, so only results of one base model are compared."""
-    if first.system.get("revision", "") != second.system.get("revision"):
-        return []
-    unlike = {each.field for each in OTHER_SETTINGS.broken_by(first.spec, second.spec)}
-    return [name for name in OTHER_SETTINGS.equal if name in unlike]
+def paired(first: EvalResult, second: EvalResult) -> "Comparison | None":
+    """Return None where `compare` would refuse."""
+    try:
+        return Comparison(first, second)
+    except InputError:
+        return None
 
 
 @dataclass(frozen=True)
@@ -48,51 +32,56 @@ class Comparison:
     first: EvalResult
     second: EvalResult
 
+    def __post_init__(self) -> None:
+        results = (self.first, self.second)
+        COMPARE.require_alike([(each.name, each.spec) for each in results], ONE_MEASURE)
+        judged = {name: side.judged for name, side in self.judged_in_both.items()}
+        remedy = "Evaluate both on the same tasks, and run `eval` again for the unjudged videos."
+        shared_tasks(judged, min(len(each.tasks) for each in results), remedy)
+
     @cached_property
     def tasks(self) -> list[Task]:
-        return shared_tasks(self.first, self.second)
+        return [task for task in self.first.tasks if task.id in self.second.spec.tasks]
 
     @cached_property
     def sides(self) -> dict[str, EvalResult]:
-        """Each result, by its name, without the videos that a side or a seed lacks."""
-        every = [*self.first.each_seed, *self.second.each_seed]
+        """Each result, by its name, on the tasks that both have."""
+        ids = {task.id for task in self.tasks}
+        return {side.name: side.of_tasks(ids) for side in (self.first, self.second)}
+
+    @cached_property
+    def judged_in_both(self) -> dict[str, EvalResult]:
+        """Each side without the videos that a side or a seed lacks. Its means are no scores."""
+        every = [seed for side in self.sides.values() for seed in side.each_seed]
         unjudged = {name for result in every for name in result.unjudged}
         shared = set.intersection(
             *({s.task.id for s in result.samples if s.name not in unjudged} for result in every)
         )
 
         def narrowed(result: EvalResult) -> EvalResult:
-            return replace(
-                result,
-                tasks=[task for task in result.tasks if task.id in shared],
-                samples=[
-                    s for s in result.samples if s.task.id in shared and s.name not in unjudged
-                ],
-            )
+            judged = [sample for sample in result.samples if sample.name not in unjudged]
+            return replace(result, samples=judged).of_tasks(shared)
 
         return {
-            side.name: EvalResult.pooled([narrowed(seed) for seed in side.each_seed])
-            for side in (self.first, self.second)
+            name: EvalResult.pooled([narrowed(seed) for seed in side.each_seed])
+            for name, side in self.sides.items()
         }
 
     @cached_property
     def differences(self) -> dict[str, Metrics]:
-        before, after = (self.sides[side.name].judged for side in (self.first, self.second))
-        return {
-            # Rounded, because equal scores may have been summed in different orders.
-            task.id: {
-                name: round(after[task.id][name] - before[task.id][name], 9) for name in METRICS
-            }
-            for task in self.tasks
-            if task.id in before
-        }
+        before, after = (self.judged_in_both[s.name].judged for s in (self.first, self.second))
+        return {t.id: _minus(after[t.id], before[t.id]) for t in self.tasks if t.id in before}
 
     @cached_property
     def views(self) -> dict[str, Summary]:
-        seeds = [[seed.judged for seed in side.each_seed] for side in self.sides.values()]
+        seeds = [[seed.judged for seed in side.each_seed] for side in self.judged_in_both.values()]
+        bounds = {}
+        for task in self.tasks:
+            before, after = self.first.bounds[task.id], self.second.bounds[task.id]
+            bounds[task.id] = _minus(after[0], before[1]), _minus(after[1], before[0])
         return {
             view: Summary.of(
-                in_view(self.tasks, view), self.differences, seeds, are_differences=True
+                in_view(self.tasks, view), self.differences, bounds, seeds, are_differences=True
             )
             for view in VIEWS
         }
@@ -107,3 +96,12 @@ class Comparison:
             "lost": [id_ for id_ in ids if margin[id_] < 0],
             "tied": [id_ for id_ in ids if margin[id_] == 0],
         }
+
+
+def _minus(after: Metrics, before: Metrics) -> Metrics:
+    # Rounded, because equal scores may have been summed in different orders.
+    return {name: round(after[name] - before[name], 9) for name in METRICS}
+
+
+def can_be_paired(first: EvalResult, second: EvalResult) -> bool:
+    return paired(first, second) is not None

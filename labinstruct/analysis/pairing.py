@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from labinstruct.analysis.comparison import shared_tasks
 from labinstruct.errors import InputError
 from labinstruct.eval.rating_study import model_folder_name
-from labinstruct.eval.ratings_file import HUMAN
 from labinstruct.eval.result import EvalResult, unjudged_in
+from labinstruct.eval.rules import AGREE
 from labinstruct.eval.samples import Sample
+from labinstruct.eval.spec import EvalSpec
 from labinstruct.schema import fold
 
 Pair: TypeAlias = tuple[Sample, Sample]
@@ -42,7 +42,7 @@ def pair_results(first: Sequence[EvalResult], second: Sequence[EvalResult]) -> P
         )
     used = {_key(result) for model in shared for result in (model.first, model.second)}
     left_out = {_key(r): r.name for r in (*second, *first) if _key(r) not in used}
-    notes = [note for model in shared for note in _check_videos(model)]
+    notes = []
     if left_out:
         notes.append(f"Models with no video judged by both: {', '.join(left_out.values())}.")
     return Pairing(models, notes)
@@ -78,34 +78,17 @@ def _paired(first: EvalResult, second: EvalResult) -> PairedModel:
         others[sample.name].append(sample)
     pairs = [(s, other) for s in first.samples if s.answers for other in others[s.name]]
     if pairs:
-        shared_tasks(first, second)  # refuses different checklists
+        sides = map(_spec_of, zip(*pairs, strict=True))
+        specs = zip((first.name, second.name), sides, strict=True)
+        AGREE.require_alike(specs, "Judge or rate the same videos, by the same checklists.")
     return PairedModel(first, second, pairs)
 
 
-def _check_videos(model: PairedModel) -> list[str]:
-    """Refuse to pair a person's answers with another video's verdicts. Judges get a note."""
-    first, second = model.first, model.second
-    different, unknown = set(), set()
-    for one, other in model.videos:
-        if not (one.origin and other.origin):
-            unknown.add(one.name)
-        elif one.origin.fingerprint != other.origin.fingerprint:
-            different.add(one.name)
-    if HUMAN not in (*first.judges, *second.judges):
-        if not different:
-            return []
-        return [
-            f"{first.name} and {second.name} have different videos, so this is not the agreement "
-            f"of two judges. Videos that differ: {len(different)}, such as {min(different)}."
-        ]
-    if different:
-        raise InputError(
-            f"{first.name} and {second.name} have different videos of {min(different)}. "
-            "Give the evaluation or round whose videos were rated."
-        )
-    if unknown:
-        return [
-            f"Videos of {first.name} that were paired by name alone, because one side does not "
-            f"record which video it saw: {len(unknown)}."
-        ]
-    return []
+def _spec_of(samples: Sequence[Sample]) -> EvalSpec:
+    tasks: dict[str, dict[str, object]] = {}
+    for sample in samples:
+        tasks[sample.name] = {"checklist": sample.task.checklist}
+        if origin := sample.origin:
+            tasks[sample.name] |= {"video": origin.fingerprint}
+            tasks[sample.name] |= {"content": origin.content} if origin.content else {}
+    return EvalSpec(tasks=tasks)

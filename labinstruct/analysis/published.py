@@ -36,5 +36,6 @@ def published_results(judge: str) -> list[Published]:
             model = models.setdefault(row["model"], Published(row["model"], row["name"], judge, {}))
             metrics = {name: float(row[name]) for name in METRICS if row[name]}
             tasks = sizes[row["level"]]
-            model.views[row["level"]] = Summary(tasks, tasks, metrics)
+            bounds = {name: (value, value) for name, value in metrics.items()}
+            model.views[row["level"]] = Summary(tasks, tasks, metrics, bounds=bounds)
     return list(models.values())

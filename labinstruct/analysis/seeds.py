@@ -1,23 +1,27 @@
 """Make one row of several results, if they are different seeds of one method."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import combinations
 
-from labinstruct.caveats import Caveat
+from labinstruct.caveats import label
 from labinstruct.errors import InputError
 from labinstruct.eval.result import EvalResult
 from labinstruct.eval.rules import POOL
 from labinstruct.eval.samples import Sample
 from labinstruct.eval.spec import EvalSpec
+from labinstruct.runs.folder import evaluated_rounds
 from labinstruct.runs.recipe_keys import FINGERPRINTED, SEEDS, experiment_of
-from labinstruct.runs.results import trained_round
+from labinstruct.runs.results import TrainedRound, reported_round, round_of, trained_round
 
 SEPARATE_ROWS = "Give them as separate results, with a space between them."
 
 
 def pool_seeds(seeds: Sequence[EvalResult]) -> EvalResult:
-    caveats = _check_training(seeds)
+    trained = [(seed, found) for seed in seeds if (found := trained_round(seed))]
+    for (first, one), (second, other) in combinations(trained, 2):
+        if difference := _difference_in_training(one, other):
+            raise _not_one_method(first, second, difference)
     POOL.require_alike([(seed.name, _method_of(seed)) for seed in seeds], SEPARATE_ROWS)
     for first, second in combinations(seeds, 2):
         if _are_one_result(first, second):
@@ -25,17 +29,22 @@ def pool_seeds(seeds: Sequence[EvalResult]) -> EvalResult:
                 f"{first.name} and {second.name} are the same result, so they cannot count as two "
                 "seeds. Name only one of them, or evaluate with different seeds."
             )
+        if (adapter := _trained_adapter(first)) and adapter == _trained_adapter(second):
+            raise _not_one_method(first, second, "they have the same adapter")
     result = EvalResult.pooled(seeds)
     if not result.judged:
-        raise InputError(f"No task was judged in all of {result.name}. Finish their evaluations.")
-    adapters = [seed.system["adapter"] for seed in seeds if "adapter" in seed.system]
-    if len(set(adapters)) < len(adapters):
-        text = (
-            f"The seeds {result.name} repeat an adapter, so their spread understates that of "
-            "training again."
-        )
-        caveats.append(Caveat(text=text))
-    return result.with_caveats(caveats)
+        raise InputError(f"No task was judged in any of {result.name}. Finish their evaluations.")
+    keys = {frozenset(experiment_of(found.record)) for _, found in trained}
+    is_known = (len(trained), len(keys)) == (len(seeds), 1) or all(
+        seed.system and not _trained_adapter(seed) for seed in seeds
+    )
+    return result if is_known else result.with_caveats([label("recipes unchecked")])
+
+
+def _trained_adapter(seed: EvalResult) -> str | None:
+    """The adapter with which a run begins is part of its base model."""
+    found = round_of(seed)
+    return None if found and not found.round else seed.system.get("adapter")
 
 
 def _method_of(seed: EvalResult) -> EvalSpec:
@@ -67,39 +76,25 @@ def _are_one_video(one: Sample, other: Sample) -> bool:
     return one.answers == other.answers
 
 
-def _check_training(seeds: Sequence[EvalResult]) -> list[Caveat]:
-    """Refuse seeds that were trained in different ways, and say what cannot be checked."""
-    names = ", ".join(seed.name for seed in seeds)
-    trained = [(seed, found) for seed in seeds if (found := trained_round(seed))]
-    doubts: list[str] = []
-    for (first, one), (second, other) in combinations(trained, 2):
-        if one.record.id == other.record.id and one.round != other.round:
-            raise _not_one_method(first, second, "they are rounds of one run")
-        doubts += _doubts(first, second, experiment_of(one.record), experiment_of(other.record))
-    makers = [seed.system for seed in seeds]
-    if len(trained) < len(seeds) and not all(maker and maker == makers[0] for maker in makers):
-        doubts.append("not all of them record how their model was made")
-    if not doubts:
-        return []
-    return [
-        Caveat(text=f"{names} may not be seeds of one method: {'; '.join(dict.fromkeys(doubts))}.")
-    ]
-
-
-def _doubts(
-    first: EvalResult, second: EvalResult, one: dict[str, object], other: dict[str, object]
-) -> Iterator[str]:
-    if one["seed"] == other["seed"]:
-        yield f"two were trained with the same seed, {one['seed']}"
-    for key in one | other:
-        if key in SEEDS or key in FINGERPRINTED or one.get(key) == other.get(key):
-            continue
-        if key == "train.rounds":
-            yield "they differ in train.rounds"
-        elif key in one and key in other:
-            raise _not_one_method(first, second, f"{key} is {one[key]!r} and {other[key]!r}")
-        else:
-            yield f"not all of them record {key}"
+def _difference_in_training(one: TrainedRound, other: TrainedRound) -> str | None:
+    if one.record.id == other.record.id:
+        return "they are rounds of one run" if one.round != other.round else None
+    first, second = experiment_of(one.record), experiment_of(other.record)
+    for key, value in first.items():
+        if key not in (*SEEDS, *FINGERPRINTED) and second.get(key, value) != value:
+            return f"{key} is {value!r} and {second[key]!r}"
+    if bool(one.record.recipe.lora.init) != bool(other.record.recipe.lora.init):
+        return "only one began with lora.init"
+    if first["seed"] == second["seed"]:
+        return f"both were trained with the seed {first['seed']}"
+    if one.round == other.round:
+        return None
+    if any(each.round != reported_round(each.run) for each in (one, other)):
+        return f"they are rounds {one.round} and {other.round}, and dev did not choose both"
+    lengths = [evaluated_rounds(each.run)[-1] for each in (one, other)]
+    if lengths[0] != lengths[1]:
+        return f"dev chose among {lengths[0]} rounds and among {lengths[1]}"
+    return None
 
 
 def _not_one_method(first: EvalResult, second: EvalResult, difference: str) -> InputError:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from labinstruct.analysis.comparison import Comparison, can_be_paired
+from labinstruct.analysis.comparison import paired
 from labinstruct.cli.printing import Output, list_unjudged, print_either, print_usage
 from labinstruct.data.folder import load_tasks, of_level, prepared, spread
 from labinstruct.data.task import Task
@@ -73,8 +73,8 @@ def print_results(
     """Return the exit status."""
     first, *others = results
     document = leaderboard_document(results) if others else scores_document(first, first.name)
-    if len(others) == 1 and can_be_paired(*results):
-        document = replace(document, tables=[*document.tables, overall_table(Comparison(*results))])
+    if len(others) == 1 and (pair := paired(*results)):
+        document = replace(document, tables=[*document.tables, overall_table(pair)])
     output.show(document)
     print_usage(options.judge, out)
     if options.second_judge:

@@ -39,6 +39,6 @@ def run(
     found = open_one(result, reader)
     if task is not None:
         id_ = find_task([each.id for each in found.tasks], task, "--task", result)
-        found = found.of_tasks([each for each in found.tasks if each.id == id_])
+        found = found.of_tasks({id_})
     output.show(explanation_document(found, every_miss=task is not None))
     return list_unjudged(found.unjudged)

@@ -19,14 +19,15 @@ def run(run: str, /, out: Path | None = None) -> int:
     if not (named := RoundReference.parse(run)):
         raise InputError(f"{run} is not a run: it has no run.json. Name train's --out.")
     result = export(named.run, out, named.round() if named.choice else None)
+    now, start = result.dev_overall, result.dev_overall_at_start
     logger.info(
         f"Round {result.round} is {'best' if result.is_best else 'not the best'} on dev: "
-        f"Overall {result.dev_overall:.1f}, from {result.dev_overall_at_start:.1f} before training."
+        f"Overall {now.text}, from {start.text} before training."
     )
-    if result.is_best and result.dev_overall <= result.dev_overall_at_start:
+    if result.is_best and now.value is not None and now.value <= (start.value or 0):
         logger.info("No round has done better on dev than the model that the run began with.")
     for caveat in caveats_on(named.run, result):
-        logger.warning(caveat.text)
+        logger.info(caveat.text)
     if not result.comfyui:
         logger.info("No file for ComfyUI was written, because its names are known only for Wan.")
     print(result.folder)

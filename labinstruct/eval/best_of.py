@@ -1,4 +1,7 @@
-"""Best of N: one judge chooses a video of each task, and that judge or a second one scores it."""
+"""Best of N: one judge chooses a video of each task, and a second judge scores it.
+
+Verdicts that chose never score the choice, because it also selects their mistakes.
+"""
 
 import math
 from collections import defaultdict
@@ -10,7 +13,7 @@ from typing import Any
 from labinstruct.caveats import Caveat, CaveatKind
 from labinstruct.eval.result import EvalResult
 from labinstruct.eval.samples import Metrics, Sample
-from labinstruct.eval.summary import VIEWS, Summary, in_view, views_to_json
+from labinstruct.eval.summary import VIEWS, Summary, bounds_of, in_view, views_to_json
 from labinstruct.reward.scoring import METRICS, passed_share, score
 from labinstruct.reward.verdicts import Failure
 
@@ -30,7 +33,7 @@ def expected_best(ranked: Sequence[Metrics], n: int) -> Metrics:
 
 @dataclass(frozen=True)
 class BestOf:
-    """Both results are about the same videos. With one judge, they are the same object."""
+    """Both results are about the same videos."""
 
     chooser: EvalResult
     scorer: EvalResult
@@ -41,7 +44,7 @@ class BestOf:
 
     @property
     def same_judge(self) -> bool:
-        """More votes, or a second request, do not remove a judge's blind spots."""
+        """Whether the second judge is the first, asked afresh."""
         chose, scored = (
             {str(judge.model_copy(update={"votes": 1})) for judge in side.judges}
             for side in (self.chooser, self.scorer)
@@ -70,16 +73,17 @@ class BestOf:
             id_: [sample.metrics for sample in ranked if sample.metrics]
             for id_, ranked in self._ranked.items()
         }
-        curve = {}
+        tasks, curve = self.chooser.tasks, {}
         for n in range(1, self.n + 1):
             best = {id_: expected_best(ranked, n) for id_, ranked in metrics.items()}
-            curve[n] = {view: Summary.of(in_view(self.chooser.tasks, view), best) for view in VIEWS}
+            bounds = {task.id: bounds_of(best.get(task.id)) for task in tasks}
+            curve[n] = {view: Summary.of(in_view(tasks, view), best, bounds) for view in VIEWS}
         return curve
 
     def to_json(self) -> dict[str, Any]:
         return {
             "n": self.n,
-            **views_to_json(self.chosen.views),
+            **views_to_json(self.chosen.views, every_mean=True),
             "same_judge": self.same_judge,
             "chosen_by": [judge.model_dump() for judge in self.chooser.judges],
             "scored_by": [judge.model_dump() for judge in self.scorer.judges],
@@ -114,15 +118,13 @@ class BestOf:
 
     @property
     def _caveat(self) -> Caveat:
-        chooser = ", ".join(judge.model for judge in self.chooser.judges)
-        text = f"The judge {chooser} chose the best of {self.n} videos for each task, and "
-        if self.same_judge:
-            text += (
-                "the same judge scored it. These scores are optimistic, because the choice also "
-                "selects that judge's mistakes."
-            )
-        else:
-            text += f"{', '.join(judge.model for judge in self.scorer.judges)} scored it."
+        chooser, scorer = (
+            ", ".join(judge.model for judge in side.judges) for side in (self.chooser, self.scorer)
+        )
+        text = (
+            f"The judge {chooser} chose the best of {self.n} videos for each task, and "
+            f"{'the same judge, asked afresh,' if self.same_judge else scorer} scored it."
+        )
         return Caveat(kind=CaveatKind.BEST_OF, text=text)
 
 

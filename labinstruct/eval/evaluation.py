@@ -15,13 +15,19 @@ from labinstruct.data.task import Item, Level, Task
 from labinstruct.eval.best_of import BestOf
 from labinstruct.eval.result import EvalResult
 from labinstruct.eval.rules import AVERAGE
-from labinstruct.eval.samples import Sample, find_video, sample_folder, sample_numbers, verdict_file
+from labinstruct.eval.samples import (
+    Sample,
+    find_video,
+    folder_of,
+    sample_folder,
+    sample_numbers,
+    verdict_file,
+)
 from labinstruct.eval.spec import EvalSpec
 from labinstruct.files import write_json
 from labinstruct.liveness import note_progress
 from labinstruct.origin import VideoFile, VideoOrigin
-from labinstruct.reward.judges import Identity
-from labinstruct.reward.verdict_files import REPLACED
+from labinstruct.reward.verdict_files import REPLACED, Stored
 from labinstruct.reward.verdicts import Failure
 from labinstruct.schema import Record, validate
 
@@ -121,31 +127,45 @@ class Evaluation:
         return replace(self, folder=folder, shows_best_of=False, other_videos=self.videos)
 
     def read(self, name: str = "", beside: EvalResult | None = None) -> EvalResult:
-        """Read each video and verdict file once. `beside` has just read the same videos."""
+        """Refuse a folder that mixes systems or judges. `beside` has just read the same videos."""
+        result = self.read_as_it_is(name, beside)
+        specs = (
+            (self.verdicts / sample.name, self.spec_of(sample.stored, sample.number))
+            for sample in result.samples
+            if sample.stored and sample.answers
+        )
+        AVERAGE.require_alike(specs, "Judge each model with one judge, in a folder of its own.")
+        return result
+
+    def spec_of(self, stored: Stored, number: int) -> EvalSpec:
+        """Return what a sample's verdicts say of their judge, and of what made their video."""
+        origin, folder = stored.video_origin, None
+        if origin and not origin.maker and self.is_bare:
+            folder = self._folder_judged(origin, number)
+            folder = folder if number == 1 else folder.parent
+        return EvalSpec(origin and origin.maker, folder, judges=[stored.identity])
+
+    def read_as_it_is(self, name: str = "", beside: EvalResult | None = None) -> EvalResult:
+        """Read each video and verdict file once. Its scores may mix what `read` refuses."""
         known = {s.video.path: s.video for s in beside.samples if s.video} if beside else {}
         numbers = sample_numbers(self.samples)
         samples = [self._sample(task, n, known) for task in self.tasks for n in numbers]
-        origins = {self.verdicts / s.name: s.origin for s in samples if s.origin}
-        specs = ((file, EvalSpec(origin.maker)) for file, origin in origins.items())
-        AVERAGE.require_alike(specs, "Generate and judge each model in folders of its own.")
-
-        judges: list[Identity] = []
-        for sample in samples:
-            if sample.stored and sample.stored.identity not in judges:
-                judges.append(sample.stored.identity)
-        caveats = [*self.caveats] or [c for origin in origins.values() for c in origin.caveats]
+        origins = [sample.origin for sample in samples if sample.origin]
+        stored = [s.stored for s in sorted(samples, key=lambda s: not s.answers) if s.stored]
+        judges = [each.identity for each in stored[:1]]
+        caveats = [*self.caveats] or [c for origin in origins for c in origin.caveats]
         if any(map(is_synthetic, self.tasks)):
             caveats.append(SYNTHETIC)
-        system = next((origin.maker for origin in origins.values()), {})
+        system = next((origin.maker for origin in origins), {})
         videos = self.other_videos if self.is_bare else self.videos
         result = EvalResult(name, self.tasks, samples, judges, caveats, system, videos)
         return result.with_caveats(caveats_of(self.verdicts))
 
     def with_best_of(self, result: EvalResult, second: EvalResult | None = None) -> EvalResult:
-        """Let `result` choose. The second judge scores the choice, if it has verdicts here."""
+        """Let `result` choose, if a second judge has verdicts here with which to score that."""
         if not second and self.second.verdicts.is_dir():
             second = self.second.read(beside=result)
-        return replace(result, best_of=BestOf(result, second or result))
+        return replace(result, best_of=BestOf(result, second)) if second else result
 
     def save(self, result: EvalResult) -> None:
         for caveat in self.caveats:
@@ -165,16 +185,19 @@ class Evaluation:
         write_json(self.folder / MANIFEST, manifest.model_dump(mode="json"))
         write_json(self.folder / SCORES, scores)
 
+    def _folder_judged(self, origin: VideoOrigin, number: int) -> Path:
+        return folder_of(sample_folder(self.verdicts, number) / origin.file).resolve()
+
     def _sample(self, task: Task, number: int, known: Mapping[Path, VideoFile]) -> Sample:
         note_progress()
         file = verdict_file(sample_folder(self.verdicts, number), task)
         stored = file.read()
         origin = stored.video_origin if stored else None
+        folder: Path | None = sample_folder(self.videos, number)
         if self.is_bare and not self.other_videos:
-            video = VideoFile.read(file.path.parent / origin.file) if origin else None
-        else:
-            path = find_video(sample_folder(self.videos, number), task)
-            video = known.get(path) or VideoFile.read(path)
+            folder = origin and self._folder_judged(origin, number)
+        path = folder and find_video(folder, task)
+        video = path and (known.get(path) or VideoFile.read(path))
 
         if not stored:
             return Sample(task, number, file.why_absent(), video=video)

@@ -5,11 +5,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from labinstruct.caveats import Caveat
+from labinstruct.caveats import Caveat, label
 from labinstruct.data.folder import load_tasks, of_level
 from labinstruct.data.task import Task
 from labinstruct.errors import InputError
-from labinstruct.eval.best_of import BestOf
 from labinstruct.eval.evaluation import SCORES, Evaluation
 from labinstruct.eval.rating_study import Study
 from labinstruct.eval.ratings_file import read_ratings
@@ -32,7 +31,11 @@ def as_best_of(result: EvalResult) -> EvalResult:
     if result.videos and not result.best_of:
         whole = Evaluation(result.videos.parent, result.tasks, samples=result.samples_per_task)
         result = whole.with_best_of(result)
-    best = BestOf(result, result.best_of.scorer if result.best_of else result)
+    if not (best := result.best_of):
+        raise InputError(
+            f"{result.name} has the verdicts of one judge, and verdicts that choose a video cannot "
+            "also score it. Run its `eval` command again with --best-of and --second-judge.model."
+        )
     return replace(best.chosen, name=f"{result.name}:{BEST_OF}", best_of=best)
 
 
@@ -121,10 +124,8 @@ class Reader:
                 f"{path} has no verdicts on the tasks of {self.data}. Check --data, or "
                 "leave it out."
             )
-        if changed := sum(task.checklist != stored[task.id] for task in tasks):
-            text = f"Tasks whose checklist in --data differs from the one judged: {changed}."
-            return tasks, [Caveat(text=text)]
-        return tasks, []
+        is_changed = any(task.checklist != stored[task.id] for task in tasks)
+        return tasks, [label("edited checklists")] if is_changed else []
 
     def _tasks_for(self, path: Path) -> Sequence[Task]:
         if self.data is None:

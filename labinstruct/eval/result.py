@@ -4,24 +4,30 @@ Each metric is computed per video, averaged over a task's samples, and then aver
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from labinstruct.caveats import Caveat, CaveatKind, is_contaminated, texts
+from labinstruct.caveats import OTHER_INSTRUCTIONS, Caveat, CaveatKind, is_contaminated, texts
 from labinstruct.data.coverage import describe_coverage, is_whole_benchmark
 from labinstruct.data.groups import discipline_of, domains_of, is_model_labelled
 from labinstruct.data.task import Task
 from labinstruct.eval.causes import Causes
 from labinstruct.eval.rules import FOLLOW_PROTOCOL
-from labinstruct.eval.samples import (
-    Metrics,
-    Sample,
-)
+from labinstruct.eval.samples import Metrics, Sample
 from labinstruct.eval.spec import EvalSpec
-from labinstruct.eval.summary import VIEWS, Summary, in_view, mean_metrics, views_to_json
+from labinstruct.eval.summary import (
+    VIEWS,
+    Bounds,
+    Summary,
+    bounds_of,
+    in_view,
+    mean_bounds,
+    mean_metrics,
+    views_to_json,
+)
 from labinstruct.files import digest
 from labinstruct.migrations import SCORES_FORMAT
 from labinstruct.origin import OF_TASK
@@ -30,7 +36,7 @@ from labinstruct.reward.judges import Identity
 if TYPE_CHECKING:
     from labinstruct.eval.best_of import BestOf
 
-ENOUGH_SEEDS = 3
+CONTAMINATED_LABEL, UNCHECKED = "contaminated", "unchecked"
 
 
 @dataclass(frozen=True)
@@ -83,6 +89,9 @@ class EvalResult:
             own |= {key: meta[key] for key in OF_TASK if key in meta and key != "instruction"}
             if sample.origin and sample.origin.instruction:
                 own["instruction"] = sample.origin.instruction
+        if self.has_other_instructions:  # they are then part of the system, and not of the tasks
+            for own in tasks.values():
+                own["rewritten"] = own.pop("instruction")
         return EvalSpec(self.system, samples=self.samples_per_task, judges=self.judges, tasks=tasks)
 
     @property
@@ -92,21 +101,45 @@ class EvalResult:
     def with_caveats(self, more: Sequence[Caveat]) -> Self:
         return replace(self, caveats=[*dict.fromkeys([*more, *self.caveats])])
 
-    def of_tasks(self, tasks: Sequence[Task]) -> Self:
-        return replace(self, tasks=tasks, samples=[s for s in self.samples if s.task in tasks])
+    def of_tasks(self, ids: Container[str]) -> Self:
+        return replace(
+            self,
+            tasks=[task for task in self.tasks if task.id in ids],
+            samples=[sample for sample in self.samples if sample.task.id in ids],
+            seeds=[seed.of_tasks(ids) for seed in self.seeds],
+        )
 
     @cached_property
     def judged(self) -> dict[str, Metrics]:
         """The metrics of each judged task: the mean over its judged samples."""
-        if self.seeds:  # a task counts only if every seed has it, so that they have equal weight
-            by_seed = [seed.judged for seed in self.seeds]
-            shared = [id_ for id_ in by_seed[0] if all(id_ in judged for judged in by_seed)]
-            return {id_: mean_metrics([judged[id_] for judged in by_seed]) or {} for id_ in shared}
         by_task = defaultdict(list)
+        for seed in self.seeds:
+            for id_, metrics in seed.judged.items():
+                by_task[id_].append(metrics)
+        videos = by_task if self.seeds else self._judged_videos
+        return {id_: mean for id_, each in videos.items() if (mean := mean_metrics(each))}
+
+    @cached_property
+    def bounds(self) -> dict[str, Bounds]:
+        """Each task's metrics with its unjudged videos at 0, and at 100."""
+        if self.seeds:
+            return {
+                t.id: mean_bounds([seed.bounds[t.id] for seed in self.seeds]) for t in self.tasks
+            }
+        counts = Counter(task for task, _ in {(s.task.id, s.number) for s in self.samples})
+        shares = {id_: len(videos) / counts[id_] for id_, videos in self._judged_videos.items()}
+        return {t.id: bounds_of(self.judged.get(t.id), shares.get(t.id, 0)) for t in self.tasks}
+
+    @cached_property
+    def _judged_videos(self) -> dict[str, list[Metrics]]:
+        """By task. A video that several people rated has a sample for each, and gets their mean."""
+        by_video, by_task = defaultdict(list), defaultdict(list)
         for sample in self.samples:
             if sample.metrics:
-                by_task[sample.task.id].append(sample.metrics)
-        return {id_: mean for id_, each in by_task.items() if (mean := mean_metrics(each))}
+                by_video[sample.task.id, sample.number].append(sample.metrics)
+        for (id_, _), each in by_video.items():
+            by_task[id_].append(mean_metrics(each) or {})
+        return by_task
 
     @property
     def unjudged(self) -> dict[str, str]:
@@ -121,7 +154,9 @@ class EvalResult:
         return (self.best_of.chosen.unjudged if self.best_of else {}) | self.unjudged
 
     def summary(self, tasks: Sequence[Task]) -> Summary:
-        return Summary.of(tasks, self.judged, [[seed.judged for seed in self.each_seed]])
+        return Summary.of(
+            tasks, self.judged, self.bounds, [[seed.judged for seed in self.each_seed]]
+        )
 
     @cached_property
     def views(self) -> dict[str, Summary]:
@@ -138,12 +173,8 @@ class EvalResult:
 
     @cached_property
     def by_seed(self) -> dict[str, dict[str, Metrics | None]]:
-        """Each seed's metrics by view, on the tasks that the mean covers."""
-        ids = {v: [t.id for t in in_view(self.tasks, v) if t.id in self.judged] for v in VIEWS}
-        return {
-            seed.name: {v: mean_metrics([seed.judged[id_] for id_ in ids[v]]) for v in VIEWS}
-            for seed in self.seeds
-        }
+        """Each seed's metrics by view."""
+        return {s.name: {view: s.views[view].metrics for view in VIEWS} for s in self.seeds}
 
     @cached_property
     def causes(self) -> Causes:
@@ -171,12 +202,35 @@ class EvalResult:
                 caveats.append(Caveat(kind=kind, text=judge.caveat))
         return list(dict.fromkeys(caveats))
 
+    @cached_property
+    def has_other_instructions(self) -> bool:
+        """Whether the model was given instructions other than those of its data folder."""
+        given = ((s.origin.instruction, s.task.instruction) for s in self.samples if s.origin)
+        return any(c.kind is OTHER_INSTRUCTIONS.kind for c in self.caveats) or any(
+            found not in (None, digest(own)) for found, own in given
+        )
+
+    @property
+    def departures(self) -> list[str]:
+        """The names of all in which it departs from the paper's protocol."""
+        return [name for name, holds in FOLLOW_PROTOCOL.items() if not holds(self)]
+
+    @cached_property
+    def labels(self) -> list[str]:
+        """The few words that stand beside its name, wherever its scores are shown."""
+        flags = {
+            CONTAMINATED_LABEL: self.is_contaminated,
+            UNCHECKED: any(sample.is_unchecked for sample in self.samples),
+            "other instructions": self.has_other_instructions,
+            f"best of {self.system.get('best_of')}": "best_of" in self.system,
+        }
+        of_system = texts(caveat for caveat in self.caveats if caveat.kind is CaveatKind.LABEL)
+        return [*(word for word, applies in flags.items() if applies), *of_system]
+
     @property
     def notes(self) -> list[str]:
-        """What a reader must know before quoting these scores."""
+        """The sentences that say what its scores are scores of."""
         notes = texts(self.judge_caveats)
-        if len(self.judges) > 1:
-            notes.append("These verdicts come from different judges, and the means mix them.")
         if self.is_subset:
             notes.append(describe_coverage(self.tasks))
         if drafted := sum(map(is_model_labelled, self.tasks)):
@@ -185,28 +239,30 @@ class EvalResult:
             notes.append(f"Each task's scores are means over {self.samples_per_task} samples.")
         if self.unjudged:
             notes.append(
-                f"Videos that are unjudged, and left out of the means: {len(self.unjudged)}."
+                f"Unjudged videos: {len(self.unjudged)}. A score given as 'A to B' is A with these "
+                "at 0, and B with them at 100."
             )
-        return [*notes, *texts(self.caveats), *([self._seeds_note] if self.seeds else [])]
+        if UNCHECKED in self.labels:
+            notes.append("Unchecked verdicts do not record which video they are about.")
+        labelled = (CaveatKind.LABEL, CaveatKind.OTHER_INSTRUCTIONS)
+        notes += texts(caveat for caveat in self.caveats if caveat.kind not in labelled)
+        if self.seeds:
+            each = (f"{seed.name} {seed.views['pooled'].number().text}" for seed in self.seeds)
+            notes.append(
+                f"A mean over {len(self.seeds)} seeds, whose Overall is: {', '.join(each)}."
+            )
+        return notes
 
     @property
-    def _seeds_note(self) -> str:
-        overalls = ", ".join(
-            f"{name} {views['pooled']['overall']:.1f}"
-            for name, views in self.by_seed.items()
-            if views["pooled"]
-        )
-        note = f"A mean over {len(self.seeds)} seeds, whose Overall is: {overalls}."
-        if len(self.seeds) < ENOUGH_SEEDS:
-            note += " Two seeds say little about their spread, so use three or more."
-        return note
+    def protocol(self) -> dict[str, Any]:
+        return {"paper": not (departures := self.departures), "differences": departures}
 
     def to_json(self) -> dict[str, Any]:
-        differences = [name for name, holds in FOLLOW_PROTOCOL.items() if not holds(self)]
         return {
             "format": SCORES_FORMAT,
-            **views_to_json(self.views),
-            "protocol": {"paper": not differences, "differences": differences},
+            **views_to_json(self.views, every_mean=True),
+            "protocol": self.protocol,
+            "labels": self.labels,
             "whole_benchmark": not self.is_subset,
             "samples_per_task": self.samples_per_task,
             **{

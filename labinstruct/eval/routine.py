@@ -5,13 +5,14 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Future, as_completed
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from labinstruct import migrations
 from labinstruct.data.task import Task
 from labinstruct.distributed.world import ALONE, World
+from labinstruct.errors import InputError
 from labinstruct.eval.evaluation import Evaluation
 from labinstruct.eval.generating import (
     VideoFolder,
@@ -21,14 +22,23 @@ from labinstruct.eval.generating import (
     why_no_video,
 )
 from labinstruct.eval.result import EvalResult
-from labinstruct.eval.rules import AVERAGE, REUSE_VERDICT
-from labinstruct.eval.samples import Sample, find_video, sample_seed, verdict_file
+from labinstruct.eval.rules import AVERAGE, JUDGE_AGAIN, REUSE_VERDICT
+from labinstruct.eval.samples import (
+    Sample,
+    find_video,
+    sample_folder,
+    sample_numbers,
+    sample_seed,
+    samples_in,
+    verdict_file,
+)
 from labinstruct.eval.spec import EvalSpec
 from labinstruct.models.base import Generator
 from labinstruct.origin import VideoOrigin, system_in
 from labinstruct.progress import track
 from labinstruct.reward.evaluator import Evaluator, Outcome
 from labinstruct.reward.judges import Identity
+from labinstruct.reward.verdict_files import Stored
 from labinstruct.reward.verdicts import Failure
 from labinstruct.schema import validate
 
@@ -67,21 +77,11 @@ def survey(
     count in the result, but get no work. `beside` is a result that has just read the same videos.
     Verdicts without their video are set aside, unless `videos_may_be_deleted`.
     """
-    found, tasks = evaluation.read(beside=beside), only or evaluation.tasks
-    videos = {sample.video.path: sample.video for sample in found.samples if sample.video}
-    specs = {"this evaluation": planned_spec(generator, tasks[0], seed)} if generator else {}
-    for number, (folder, verdicts) in evaluation.by_sample.items():
-        if generator:
+    found, tasks = evaluation.read_as_it_is(beside=beside), only or evaluation.tasks
+    if generator:
+        videos = {sample.video.path: sample.video for sample in found.samples if sample.video}
+        for number, (folder, _) in evaluation.by_sample.items():
             refuse_other_videos(generator, tasks, folder, sample_seed(seed, number), videos)
-        own = [sample for sample in found.samples if sample.number == number]
-        for sample in own:
-            judged = EvalSpec(judges=[sample.stored.identity] if sample.stored else [])
-            file, remedy = verdict_file(verdicts, sample.task), "Give each judge its own --out."
-            AVERAGE.require(file.path, judged, EvalSpec(judges=[judge]), remedy)
-        specs |= _systems_in(verdicts, own)
-    AVERAGE.require_alike(
-        specs.items(), "Give each model its own videos, and choose another --out."
-    )
 
     def is_pending(sample: Sample) -> bool:
         if sample.video:
@@ -90,7 +90,9 @@ def survey(
 
     ids = {task.id for task in tasks}
     pending = [sample for sample in found.samples if sample.task.id in ids and is_pending(sample)]
-    return Survey(evaluation, found, pending, seed)
+    result = Survey(evaluation, found, pending, seed)
+    _refuse_mixing(result, judge, planned_spec(generator, tasks[0], seed) if generator else None)
+    return result
 
 
 def complete(
@@ -100,7 +102,7 @@ def complete(
     world: World = ALONE,
 ) -> None:
     """Do what is pending, on all ranks. Each video is judged while the next is generated."""
-    world.broadcast(partial(_set_aside_outdated_verdicts, surveys))
+    world.broadcast(partial(_set_aside_outdated_verdicts, surveys, bool(generator)))
     submitted: list[Future[Outcome]] = []
 
     def judge(videos: Path, verdicts: Path, task: Task) -> None:
@@ -129,19 +131,48 @@ def complete(
         future.result()
 
 
-def _systems_in(verdicts: Path, samples: Sequence[Sample]) -> dict[str, EvalSpec]:
-    """Return the system of each video, and of the verdicts that will stay, whatever their task."""
-    specs = {}
-    for sample in samples:
+def _refuse_mixing(survey: Survey, judge: Identity, planned: EvalSpec | None) -> None:
+    """Refuse work after which the folder would hold more than one system or measure."""
+    evaluation, asked = survey.evaluation, EvalSpec(judges=[judge])
+    pending, remedy = {sample.name for sample in survey.pending}, "Give each judge its own --out."
+    specs: dict[object, EvalSpec] = {"this evaluation": planned} if planned else {}
+    staying = _verdicts_of_other_tasks(evaluation)
+    for sample in survey.found.samples:
+        file = evaluation.verdicts / f"{sample.name}.json"
         if sample.video:
-            specs[str(sample.video.path)] = EvalSpec(system_in(sample.video.meta))
-        elif sample.origin:
-            specs[str(verdict_file(verdicts, sample.task).path)] = EvalSpec(sample.origin.maker)
-    own = {verdict_file(verdicts, sample.task).path for sample in samples}
-    for file in sorted({*verdicts.glob("*.json")} - own):
-        if isinstance(other := migrations.verdicts(file), dict) and other.get("video_origin"):
-            specs[str(file)] = EvalSpec(validate(VideoOrigin, other["video_origin"], file).maker)
-    return specs
+            system = system_in(sample.video.meta)
+            folder = evaluation.videos.resolve() if evaluation.is_bare and not system else None
+            specs[sample.video.path] = EvalSpec(system, folder)
+        if sample.stored:
+            rule = AVERAGE if sample.answers and sample.name not in pending else JUDGE_AGAIN
+            rule.require(file, EvalSpec(judges=[sample.stored.identity]), asked, remedy)
+        # A generator keeps the verdicts of a deleted video, which it may make again.
+        if sample.stored and not sample.video and (sample.name not in pending or planned):
+            staying[file] = sample.stored, sample.number
+
+    is_replacing = any(s.stored and s.video and not s.answers for s in survey.pending)
+    for file, (stored, number) in staying.items():
+        specs[file] = replace(spec := evaluation.spec_of(stored, number), judges=[])
+        JUDGE_AGAIN.require(file, EvalSpec(judges=spec.judges), asked, remedy)
+        origin = stored.video_origin
+        if is_replacing and origin and not (origin.maker or (file.parent / origin.file).exists()):
+            raise InputError(
+                f"{file} is about a video that is gone, and other videos were replaced, so one "
+                "score could mix two models. Choose another --out, or remove that file."
+            )
+    AVERAGE.require_alike(specs.items(), "Give each model its own videos, and another --out.")
+
+
+def _verdicts_of_other_tasks(evaluation: Evaluation) -> dict[Path, tuple[Stored, int]]:
+    """Return the verdicts of other tasks and samples, which a later command would also score."""
+    own, found = {f"{task.id}.json" for task in evaluation.tasks}, {}
+    for number in sample_numbers(samples_in(evaluation.verdicts)):
+        for file in sorted(sample_folder(evaluation.verdicts, number).glob("*.json")):
+            if number > evaluation.samples or file.name not in own:
+                document = migrations.verdicts(file)
+                if isinstance(document, dict) and "qa_results" in document:
+                    found[file] = validate(Stored, document, file), number
+    return found
 
 
 def _is_settled(sample: Sample, judge: Identity, verdicts: Path) -> bool:
@@ -157,13 +188,15 @@ def _is_settled(sample: Sample, judge: Identity, verdicts: Path) -> bool:
     )
 
 
-def _set_aside_outdated_verdicts(surveys: Sequence[Survey]) -> None:
+def _set_aside_outdated_verdicts(surveys: Sequence[Survey], will_generate: bool) -> None:
     """This comes first, so that no interruption leaves verdicts beside another video."""
     for each in surveys:
         for sample in each.pending:
-            if not (sample.stored and sample.video):
+            if not sample.stored:
                 continue
             origin = sample.stored.video_origin
-            if origin is None or origin.is_outdated_by(sample.video):
-                _, verdicts = each.evaluation.by_sample[sample.number]
-                verdict_file(verdicts, sample.task).set_aside_unless_about(sample.video.path)
+            file = verdict_file(each.evaluation.by_sample[sample.number][1], sample.task)
+            if sample.video and (origin is None or origin.is_outdated_by(sample.video)):
+                file.set_aside_unless_about(sample.video.path)
+            elif not (sample.video or will_generate):
+                file.write_failure(Failure.of("its video is missing"))

@@ -54,6 +54,11 @@ class Sample:
     def failure(self) -> str | None:
         return self.outcome.reason if isinstance(self.outcome, Failure) else None
 
+    @property
+    def is_unchecked(self) -> bool:
+        """Whether it has verdicts that do not record which video they are about."""
+        return bool(self.answers) and not (self.stored.video_origin if self.stored else self.origin)
+
     @cached_property
     def metrics(self) -> Metrics | None:
         """None if the video is unjudged."""
@@ -73,6 +78,11 @@ def sample_folder(folder: Path, number: int) -> Path:
 
 def video_path(folder: Path, task: Task) -> Path:
     return folder / task.id / "video.mp4"
+
+
+def folder_of(video: Path) -> Path:
+    """Return the folder in which `find_video` finds this video."""
+    return video.parent.parent if video.stem == "video" else video.parent
 
 
 def find_video(folder: Path, task: Task) -> Path:

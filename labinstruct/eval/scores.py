@@ -11,8 +11,10 @@ from labinstruct.reward.scoring import Score
 
 @dataclass(frozen=True)
 class MeanScore(Score):
-    """The nine metrics as means over tasks, from 0 to 100."""
+    """The nine metrics as means over the judged tasks, from 0 to 100."""
 
+    bounds: tuple[float, float]
+    """Overall with every unjudged video at 0, and at 100. Quote these if they differ."""
     intervals: dict[str, tuple[float, float]] | None
     """Each metric's 95 % interval. This is None with fewer than five source videos."""
     judged: int
@@ -30,8 +32,10 @@ class Scores:
     """The metrics of each judged task, from 0 to 100, by its id."""
     unjudged: dict[str, str]
     """Why a video has no verdicts, by its name. Such a video is left out of the means."""
+    labels: list[str]
+    """The few words that tables put beside the result's name, such as "4 steps"."""
     notes: list[str]
-    """What you must know before quoting these scores."""
+    """The sentences that tables put below its scores."""
     contaminated: bool
     folder: Path
     best_of: "Scores | None" = None
@@ -43,6 +47,7 @@ class Scores:
             **{view: _mean_score(summary) for view, summary in result.views.items()},
             tasks={task: Score(**metrics) for task, metrics in result.judged.items()},
             unjudged=result.unjudged,
+            labels=result.labels,
             notes=result.notes,
             contaminated=result.is_contaminated,
             folder=folder,
@@ -51,8 +56,7 @@ class Scores:
 
 
 def _mean_score(summary: Summary) -> MeanScore | None:
-    if summary.metrics is None:
+    if summary.mean is None:
         return None
-    return MeanScore(
-        **summary.metrics, intervals=summary.intervals, judged=summary.judged, total=summary.total
-    )
+    bounds = summary.bounds["overall"]
+    return MeanScore(**summary.mean, bounds=bounds, intervals=summary.intervals, **summary.coverage)

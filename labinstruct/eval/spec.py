@@ -2,11 +2,23 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
 from labinstruct.data.folder import short_list
+from labinstruct.eval.protocol import VLM, is_papers_judge
 from labinstruct.origin import OF_TASK, system_in
 from labinstruct.reward.judges import Identity
+
+OF_TASKS = {
+    "checklist": "was judged on different checklists",
+    "first_frame": "was made from a different first_frame",
+    "instruction": "was made with a different instruction",
+    "rewritten": "was made with a different instruction",
+    "video": "has different videos",
+    "content": "has different videos",
+}
+"""A task's fields whose values are too long or too opaque to show."""
 
 
 @dataclass(frozen=True)
@@ -16,6 +28,8 @@ class EvalSpec:
     system: Mapping[str, Any] | None = None
     """What made the videos: the model, its adapter and its settings. It is empty for another
     tool's videos."""
+    folder: Path | None = None
+    """Where another tool's videos lie, which is all that tells two such models apart."""
     seed: int | None = None
     samples: int | None = None
     judges: Sequence[Identity] = ()
@@ -26,7 +40,7 @@ class EvalSpec:
     @classmethod
     def of_video(cls, task_id: str, meta: Mapping[str, Any]) -> Self:
         own = {key: meta[key] for key in OF_TASK if key in meta}
-        return cls(system_in(meta), meta.get("seed"), tasks={task_id: own})
+        return cls(system_in(meta), seed=meta.get("seed"), tasks={task_id: own})
 
 
 class Difference(NamedTuple):
@@ -40,11 +54,11 @@ class Difference(NamedTuple):
 def differences(found: EvalSpec, wanted: EvalSpec) -> Iterator[Difference]:
     if found.system is not None and wanted.system is not None:
         yield from _of_systems(found.system, wanted.system)
-    for name in ("seed", "samples"):
+    for name in ("seed", "samples", "folder"):
         one, other = getattr(found, name), getattr(wanted, name)
         if one != other and None not in (one, other):
             yield Difference("system", name, one, other)
-    if found.judges and wanted.judges and list(found.judges) != list(wanted.judges):
+    if found.judges and wanted.judges and not _are_one_measure(found.judges, wanted.judges):
         sides = (found.judges, wanted.judges)
         one, other = ([judge.model_copy(update={"votes": 1}) for judge in side] for side in sides)
         yield Difference("measure", "votes" if one == other else "judge", *sides)
@@ -54,6 +68,14 @@ def differences(found: EvalSpec, wanted: EvalSpec) -> Iterator[Difference]:
         for name, value in wanted.tasks.get(id_, {}).items():
             if task.get(name, value) != value:
                 yield Difference("tasks", name, task[name], value, id_)
+
+
+def _are_one_measure(found: Sequence[Identity], wanted: Sequence[Identity]) -> bool:
+    """The official tools record no prompt, and ask as the paper does."""
+    both = [*found, *wanted]
+    if any(not judge.prompt for judge in both) and all(is_papers_judge(j, VLM) for j in both):
+        return True
+    return list(found) == list(wanted)
 
 
 def _of_systems(found: Mapping[str, Any], wanted: Mapping[str, Any]) -> Iterator[Difference]:
@@ -83,9 +105,13 @@ def describe(changes: Sequence[Difference]) -> str:
         elif name == "ids":
             ids = short_list(sorted(first.found ^ first.wanted))
             clauses.append(f"was evaluated on different tasks ({ids})")
-        elif name == "checklist":
+        elif name == "folder":
+            clauses.append(f"is about a video in {first.found}, not in {first.wanted}")
+        elif name in OF_TASKS:
             ids = short_list([str(change.task) for change in alike])
-            clauses.append(f"was judged on different checklists for {ids}")
+            clauses.append(f"{OF_TASKS[name]} for {ids}")
         else:
             values.append(f"{name} {first.found!r}, not {first.wanted!r}")
-    return " and ".join([*clauses, f"was made with {'; '.join(values)}"] if values else clauses)
+    if values:
+        clauses.append(f"was made with {'; '.join(values)}")
+    return " and ".join(dict.fromkeys(clauses))

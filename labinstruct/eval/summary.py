@@ -1,21 +1,30 @@
-"""The nine metrics of a group of tasks: their means, confidence intervals and coverage."""
+"""The nine metrics of a group of tasks: their means, confidence intervals and bounds.
+
+A mean over fewer tasks is not the score, because a judge may fail on just the worst videos. The
+bounds are the score with every unjudged video at 0, and at 100.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, Self, TypeAlias, TypeVar
 
 from labinstruct.data.groups import source_of
 from labinstruct.data.task import Task
 from labinstruct.eval.intervals import Interval, mean_intervals, score_intervals
+from labinstruct.eval.rules import are_enough
 from labinstruct.eval.samples import Metrics
 from labinstruct.reward.scoring import METRICS
 
 VIEWS = ("L1", "L2", "pooled")
 """A view is a group of tasks that gets its own scores: one level, or all tasks pooled."""
 
+MAX_POINTS_OPEN = 1
+"""A mean stands alone only if its bounds lie this near to each other."""
+
 T = TypeVar("T")
 ByTask: TypeAlias = Mapping[str, Metrics]
+Bounds: TypeAlias = tuple[Metrics, Metrics]
 
 
 def in_view(tasks: Iterable[Task], view: str) -> list[Task]:
@@ -36,17 +45,32 @@ def mean_metrics(each: Sequence[Metrics]) -> Metrics | None:
     return {name: fmean(metrics[name] for metrics in each) for name in METRICS} if each else None
 
 
+def bounds_of(judged: Metrics | None, share: float = 1) -> Bounds:
+    """Return a task's bounds, given the mean of the `share` of its videos that are judged."""
+    if judged is None:
+        judged, share = dict.fromkeys(METRICS, 0), 0
+    low = {name: share * value for name, value in judged.items()}
+    return low, {name: value + 100 * (1 - share) for name, value in low.items()}
+
+
+def mean_bounds(each: Sequence[Bounds]) -> Bounds:
+    return mean_metrics([low for low, _ in each]) or {}, mean_metrics([h for _, h in each]) or {}
+
+
 @dataclass(frozen=True)
 class Number:
-    """A value, and possibly its confidence interval."""
+    """A value with its confidence interval, or else the bounds within which it lies."""
 
     value: float | None
     interval: Interval | None = None
     style: str = ".1f"
+    bounds: Interval | None = None
 
     @property
     def text(self) -> str:
-        return "n/a" if self.value is None else self._formatted(self.value)
+        if self.value is not None:
+            return self._formatted(self.value)
+        return " to ".join(map(self._formatted, self.bounds)) if self.bounds else "n/a"
 
     @property
     def interval_text(self) -> str:
@@ -64,35 +88,55 @@ class Number:
 class Summary:
     judged: int
     total: int
-    metrics: Metrics | None
+    mean: Metrics | None
+    """Over the judged tasks. Tables show `metrics` or `number`, and never this."""
     intervals: dict[str, Interval] | None = None
+    bounds: dict[str, Interval] = field(default_factory=dict)
+    are_differences: bool = False
 
     @classmethod
     def of(
         cls,
         tasks: Sequence[Task],
         metrics: ByTask,
+        bounds: Mapping[str, Bounds],
         seeds: Sequence[Sequence[ByTask]] = (),
         are_differences: bool = False,
     ) -> Self:
-        """Tasks that are not in `metrics` are left out of the means, and lower the coverage.
+        """`metrics` has the judged tasks, and `bounds` has all.
 
         `seeds` has the metrics of each seed, for each method that `metrics` is a mean over.
         """
         judged = [task for task in tasks if task.id in metrics]
 
         def rows(by_task: ByTask) -> list[list[float]]:
-            return [[by_task[task.id][name] for name in METRICS] for task in judged]
+            each = (by_task.get(task.id) or metrics[task.id] for task in judged)
+            return [[own[name] for name in METRICS] for own in each]
 
         estimate = mean_intervals if are_differences else score_intervals
         sides = [list(map(rows, side)) for side in seeds if len(side) > 1]
         intervals = estimate(rows(metrics), list(map(source_of, judged)), sides)
+        low, high = mean_bounds([bounds[task.id] for task in tasks])
         return cls(
             judged=len(judged),
             total=len(tasks),
-            metrics=mean_metrics([metrics[task.id] for task in judged]),
+            mean=mean_metrics([metrics[task.id] for task in judged]),
             intervals=dict(zip(METRICS, intervals, strict=True)) if intervals else None,
+            bounds={name: (low[name], high[name]) for name in low},
+            are_differences=are_differences,
         )
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether the unjudged videos could hardly change it."""
+        low, high = self.bounds.get("overall", (0, 0))
+        return round(high - low, 9) <= MAX_POINTS_OPEN
+
+    @property
+    def metrics(self) -> Metrics | None:
+        """The mean, if it may stand alone. A paired difference needs only enough tasks."""
+        stands = are_enough(self.judged, self.total) if self.are_differences else self.is_settled
+        return self.mean if stands else None
 
     @property
     def coverage(self) -> dict[str, int]:
@@ -103,22 +147,32 @@ class Summary:
         return f"{self.judged}/{self.total}"
 
     def number(self, metric: str = "overall", style: str = ".1f") -> Number:
-        return Number((self.metrics or {}).get(metric), (self.intervals or {}).get(metric), style)
+        if not self.metrics:
+            return Number(None, None, style, self.bounds.get(metric))
+        return Number(self.metrics.get(metric), (self.intervals or {}).get(metric), style)
 
     def to_json(self) -> dict[str, Any]:
-        return {"coverage": self.coverage, "figures": self.metrics, "intervals": self.intervals}
+        return {
+            "coverage": self.coverage,
+            "figures": self.mean,
+            "intervals": self.intervals,
+            "bounds": self.bounds.get("overall"),
+        }
 
 
 def shown_summaries(views: Mapping[str, Summary]) -> dict[str, Summary]:
     """Apply `shown_views`, and also leave out a level that has no tasks."""
-    shown = shown_views(views, lambda summary: summary.judged)
+    shown = shown_views(views, lambda summary: summary.total)
     return {view: summary for view, summary in shown.items() if summary.total}
 
 
-def views_to_json(views: Mapping[str, Summary]) -> dict[str, Any]:
+def views_to_json(views: Mapping[str, Summary], every_mean: bool = False) -> dict[str, Any]:
+    """A mean that may not stand alone is null, unless `every_mean` is set."""
+    given = {view: each for view, each in views.items() if every_mean or each.metrics}
     return {
         "coverage": views["pooled"].coverage,
-        **{view: summary.metrics for view, summary in views.items()},
-        "intervals": {view: summary.intervals for view, summary in views.items()},
+        **{view: given[view].mean if view in given else None for view in views},
+        "bounds": {view: summary.bounds.get("overall") for view, summary in views.items()},
+        "intervals": {view: given[view].intervals if view in given else None for view in views},
         "coverage_by_level": {view: views[view].coverage for view in ("L1", "L2")},
     }

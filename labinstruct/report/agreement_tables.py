@@ -5,17 +5,25 @@ from typing import Any
 
 from labinstruct.analysis.agreement import Measures, of_items, of_published_scores, of_scores
 from labinstruct.analysis.calibration import estimates
-from labinstruct.analysis.pairing import pair_results
+from labinstruct.analysis.pairing import PairedModel, pair_results
 from labinstruct.analysis.published import CREDIT
 from labinstruct.analysis.statistics import MIN_RATED
-from labinstruct.caveats import CONTAMINATED, texts
+from labinstruct.caveats import texts
 from labinstruct.data.coverage import describe_coverage, is_whole_benchmark
 from labinstruct.data.task import Dimension
 from labinstruct.eval.protocol import VLM
 from labinstruct.eval.ratings_file import HUMAN
 from labinstruct.eval.result import EvalResult
 from labinstruct.eval.summary import Number, shown_views
-from labinstruct.report.document import VIEW_TITLES, Cell, Document, Record, Table
+from labinstruct.report.document import (
+    VIEW_TITLES,
+    Cell,
+    Document,
+    Record,
+    Table,
+    labelled,
+    marks_of,
+)
 
 SCORE_COLUMNS = {
     "count": ("Pairs", ".0f"),
@@ -37,8 +45,7 @@ CALIBRATION_NOTES = (
     "Brackets show 95 % confidence intervals for the score that these raters would give all "
     f"judged videos. An estimate needs {MIN_RATED} rated videos. The pooled estimate also needs "
     "both levels in about the same proportion as in the whole set.",
-    "The estimates are valid only if the rated videos are a random sample, as `rate` draws them. "
-    "Skipping a video because it is hard to rate biases the estimate.",
+    "The estimates take the rated videos to be a random sample, as `rate` draws them.",
 )
 
 
@@ -69,10 +76,9 @@ def agreement_document(first: Sequence[EvalResult], second: Sequence[EvalResult]
     subset = not is_whole_benchmark(tasks)
     notes = [
         *texts(caveat for result in results for caveat in result.judge_caveats),
-        *texts(caveat for result in results for caveat in result.caveats),
         *([describe_coverage(tasks)] if subset else []),
         f"Videos judged by both: {coverage['judged']} of {coverage['total']}.",
-        f"Models: {', '.join(model.first.name for model in models)}.",
+        f"Models: {', '.join(map(_label_of, models))}.",
         *pairing.notes,
         f"First judge: {judges[0]}. Second judge: {judges[1]}.",
         "Leniency is the first judge's share of yes answers minus the second judge's share.",
@@ -91,19 +97,14 @@ def agreement_document(first: Sequence[EvalResult], second: Sequence[EvalResult]
         _table(f"Agreement on Overall, over {over}", shown, SCORE_COLUMNS),
     ]
     records = _records("items", items) + _records(over, shown)
-    contaminated = any(result.is_contaminated for result in results)
-    return Document(json, records, tables, notes, subset, contaminated)
+    return Document(json, records, tables, notes, marks_of(results, tasks))
 
 
 def calibration_document(judged: Sequence[EvalResult], rated: Sequence[EvalResult]) -> Document:
     pairing = pair_results(judged, rated)
     pairs = [(model.first, model.second) for model in pairing.models]
     models = {model.first.name: estimates(model) for model in pairing.models}
-    # Either side can carry the mark: a study keeps it even if the verdicts' folder has none.
-    contaminated = any(result.is_contaminated for pair in pairs for result in pair)
     notes = [note for first, _ in pairs for note in first.notes]
-    if contaminated:
-        notes.append(CONTAMINATED.text)
     if any(judge != HUMAN for _, second in pairs for judge in second.judges):
         notes.append("These ratings come from a judge model, so 'People' means that judge.")
     notes = [*dict.fromkeys(notes), *pairing.notes, *CALIBRATION_NOTES]
@@ -115,11 +116,14 @@ def calibration_document(judged: Sequence[EvalResult], rated: Sequence[EvalResul
         for name, views in shown.items()
         for view, found in views.items()
     ]
-    tables = [_estimates_table(name, views) for name, views in shown.items()]
-    subset = any(first.is_subset for first, _ in pairs)
-    return Document(
-        {"models": models, "notes": notes}, records, tables, notes, subset, contaminated
-    )
+    tables = [_estimates_table(model, shown[model.first.name]) for model in pairing.models]
+    marks = marks_of([result for pair in pairs for result in pair], pairs[0][0].tasks)
+    return Document({"models": models, "notes": notes}, records, tables, notes, marks)
+
+
+def _label_of(model: PairedModel) -> str:
+    """Either side can carry a label: a study keeps it even if the verdicts' folder has none."""
+    return labelled(model.first.name, [*dict.fromkeys(model.first.labels + model.second.labels)])
 
 
 def _table(
@@ -139,15 +143,17 @@ def _records(over: str, rows: Mapping[str, Measures]) -> list[Record]:
     return [{"over": over, "group": name, **measures} for name, measures in rows.items()]
 
 
-def _estimates_table(name: str, views: dict[str, dict[str, Any]]) -> Table:
+def _estimates_table(model: PairedModel, views: dict[str, dict[str, Any]]) -> Table:
     columns = views.values()
     rows: list[list[Cell]] = [
-        ["Judge, on all videos", *(Number(found["judge"]) for found in columns)],
+        ["Judge, on all videos", *(model.first.views[view].number() for view in views)],
         ["People, on the rated sample", *(Number(found["rated_sample"]) for found in columns)],
         [
-            "People, estimated for all videos",
+            "People, estimated for all judged videos",
             *(Number(f["estimate"], f["interval"]) for f in columns),
         ],
         ["Videos rated", *(f"{found['rated']}/{found['judged']}" for found in columns)],
     ]
-    return Table(f"Overall of {name}", ["", *(VIEW_TITLES[view] for view in views)], rows)
+    return Table(
+        f"Overall of {_label_of(model)}", ["", *(VIEW_TITLES[view] for view in views)], rows
+    )

@@ -42,7 +42,7 @@ def best_of_chart(name: str, best: BestOf) -> Chart:
         title = VIEW_TITLES[view]
         lines[title] = [(n, each.value) for n, each in numbers.items() if each.value is not None]
         bands[title] = [(n, *each.interval) for n, each in numbers.items() if each.interval]
-    return Chart(_title(name, best), "N", lines, (0, 100), bands)
+    return Chart(_title(name), "N", lines, (0, 100), bands)
 
 
 def _table(name: str, best: BestOf) -> Table:
@@ -51,9 +51,8 @@ def _table(name: str, best: BestOf) -> Table:
         [f"N = {n}", *(views[view].number() for view in shown)] for n, views in best.by_n.items()
     ]
     rows.append(["Tasks judged", *(summary.coverage_text for summary in shown.values())])
-    return Table(_title(name, best), ["", *(VIEW_TITLES[view] for view in shown)], rows)
+    return Table(_title(name), ["", *(VIEW_TITLES[view] for view in shown)], rows)
 
 
-def _title(name: str, best: BestOf) -> str:
-    judge = ", under the second judge" if best.scorer is not best.chooser else ""
-    return f"Overall against N for {name}{judge}"
+def _title(name: str) -> str:
+    return f"Overall against N for {name}, under the second judge"

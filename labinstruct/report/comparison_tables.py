@@ -3,9 +3,17 @@
 from dataclasses import replace
 
 from labinstruct.analysis.comparison import Comparison
-from labinstruct.data.coverage import describe_coverage, is_whole_benchmark
 from labinstruct.eval.summary import Number, shown_summaries, views_to_json
-from labinstruct.report.document import VIEW_TITLES, Cell, Document, Record, Table, record_of
+from labinstruct.report.document import (
+    VIEW_TITLES,
+    Cell,
+    Document,
+    Record,
+    Table,
+    labelled,
+    marks_of,
+    record_of,
+)
 from labinstruct.report.notes import notes_on
 from labinstruct.report.score_tables import metrics_table
 
@@ -15,43 +23,47 @@ TASKS_SHOWN = 10
 
 def comparison_document(pair: Comparison) -> Document:
     first, second, outcomes = pair.first, pair.second, pair.outcomes()
-    subset = not is_whole_benchmark(pair.tasks)
-    scope = [describe_coverage(pair.tasks)] if subset else []
-    if alone := len(first.judged.keys() ^ second.judged.keys()):
-        scope.append(f"Tasks judged on one side only, and left out of both: {alone}.")
-    notes = notes_on([first, second], [pair.views], scope)
+    scope = []
+    if len(pair.tasks) < max(len(first.tasks), len(second.tasks)):
+        scope.append(f"Both sides are shown on the {len(pair.tasks):,} tasks that they share.")
+    notes = notes_on([*pair.sides.values()], [pair.views], scope)
 
     names: Record = {"first": first.name, "second": second.name}
     by_seed = {name: side.by_seed or None for name, side in pair.sides.items()}
     json = names | views_to_json(pair.views) | outcomes
-    json |= {"tasks": pair.differences, "by_seed": by_seed, "notes": notes}
+    labels = {name: side.labels for name, side in pair.sides.items()}
+    json |= {"tasks": pair.differences, "by_seed": by_seed, "labels": labels, "notes": notes}
     records = [
         names
         | {"level": view}
+        | {f"{key}_labels": "; ".join(labels[str(name)]) for key, name in names.items()}
         | {outcome: len(ids) for outcome, ids in pair.outcomes(view).items()}
         | record_of(summary)
         for view, summary in shown_summaries(pair.views).items()
     ]
     tables = [overall_table(pair), differences_table(pair)]
     tables += [_margins(pair, key, outcomes[key]) for key in ("won", "lost") if outcomes[key]]
-    contaminated = first.is_contaminated or second.is_contaminated
-    return Document(json, records, tables, notes, subset, contaminated)
+    return Document(json, records, tables, notes, marks_of([first, second], pair.tasks))
 
 
 def overall_table(pair: Comparison) -> Table:
-    """Show each side's Overall on the tasks judged on both sides, and the difference."""
+    """Show each side's Overall, and their difference on the videos that are judged in both."""
     views = shown_summaries(pair.views)
     rows: list[list[Cell]] = [
-        [name, *(side.views[view].number() for view in views)] for name, side in pair.sides.items()
+        [labelled(name, side.labels), *(side.views[view].number() for view in views)]
+        for name, side in pair.sides.items()
     ]
     rows.append(["Difference", *(s.number(style=SIGNED) for s in views.values())])
-    rows.append(["Tasks judged", *(s.coverage_text for s in views.values())])
-    header = ["", *(VIEW_TITLES[view] for view in views)]
-    return Table("Overall, on the tasks judged in both", header, rows)
+    rows.append(["Tasks judged in both", *(s.coverage_text for s in views.values())])
+    if not all(summary.is_settled for summary in views.values()):
+        bounds = (Number(None, None, SIGNED, s.bounds["overall"]) for s in views.values())
+        rows.append(["Difference on all tasks", *bounds])
+    return Table("Overall", ["", *(VIEW_TITLES[view] for view in views)], rows)
 
 
 def differences_table(pair: Comparison) -> Table:
-    title = f"{pair.second.name} minus {pair.first.name}, task by task"
+    first, second = (labelled(side.name, side.labels) for side in (pair.first, pair.second))
+    title = f"{second} minus {first}, task by task"
     table = metrics_table(title, pair.views, SIGNED)
     outcomes = map(pair.outcomes, shown_summaries(pair.views))
     counts = ("/".join(str(len(ids)) for ids in each.values()) for each in outcomes)
@@ -60,7 +72,7 @@ def differences_table(pair: Comparison) -> Table:
 
 def _margins(pair: Comparison, outcome: str, ids: list[str]) -> Table:
     rows: list[list[Cell]] = [
-        [id_, *(Number(side.judged[id_]["overall"]) for side in pair.sides.values())]
+        [id_, *(Number(side.judged[id_]["overall"]) for side in pair.judged_in_both.values())]
         for id_ in ids[:TASKS_SHOWN]
     ]
     title = f"Tasks {outcome} by {pair.second.name}: the {len(rows)} largest margins of {len(ids)}"

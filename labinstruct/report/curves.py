@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
 
-from labinstruct.analysis.comparison import unlike_settings
 from labinstruct.errors import InputError
 from labinstruct.eval.reader import Reader
 from labinstruct.eval.result import EvalResult
+from labinstruct.eval.rules import RANK
 from labinstruct.eval.summary import Number
+from labinstruct.models.settings import GenerationParams
 from labinstruct.progress import printable
 from labinstruct.report.charts import Chart
 from labinstruct.report.document import VIEW_TITLES
@@ -164,5 +165,8 @@ def _overall(result: EvalResult) -> Number:
 
 def _are_alike(result: EvalResult, other: EvalResult) -> bool:
     """A line from other tasks or settings, as of a final evaluation, would mislead."""
-    tasks = [{(task.id, task.checklist) for task in each.tasks} for each in (result, other)]
-    return tasks[0] == tasks[1] and not unlike_settings(result, other)
+    is_one_model = result.system.get("revision", "") == other.system.get("revision")
+    rule = (
+        replace(RANK, equal=(*RANK.equal, *GenerationParams.model_fields)) if is_one_model else RANK
+    )
+    return not rule.broken_by(result.spec, other.spec)

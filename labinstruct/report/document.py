@@ -4,6 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from labinstruct.data.coverage import is_whole_benchmark
+from labinstruct.data.task import Task
+from labinstruct.eval.result import CONTAMINATED_LABEL, EvalResult
 from labinstruct.eval.summary import Number, Summary
 from labinstruct.reward.scoring import METRICS
 
@@ -34,26 +37,32 @@ class Document:
     """The rows of the CSV format, with unrounded values."""
     tables: Sequence[Table]
     notes: Sequence[str]
-    """What a reader must know before quoting a score."""
-    subset: bool = False
-    """The tasks are not the whole benchmark."""
-    contaminated: bool = False
-    """A model in this document was trained on held-out tasks."""
+    marks: Sequence[str] = ()
+    """The labels that apply to all its scores. Each table's title has them."""
 
     def title_of(self, table: Table) -> str:
-        marks = []
-        if self.contaminated:
-            marks.append("contaminated")
-        if self.subset:
-            marks.append("subset or other data")
-        return f"{table.title} ({'; '.join(marks)})" if marks else table.title
+        return labelled(table.title, self.marks)
+
+
+def labelled(name: str, labels: Sequence[str]) -> str:
+    return f"{name} ({'; '.join(labels)})" if labels else name
+
+
+def marks_of(results: Sequence[EvalResult], tasks: Sequence[Task] = ()) -> list[str]:
+    """Return the labels of one result. Several have theirs in their rows, and repeat only one."""
+    labels = [label for result in results for label in result.labels]
+    if len(results) > 1:
+        labels = [CONTAMINATED_LABEL] if CONTAMINATED_LABEL in labels else []
+    return labels if not tasks or is_whole_benchmark(tasks) else [*labels, "subset or other data"]
 
 
 def record_of(summary: Summary) -> Record:
-    return {**summary.coverage, **with_bounds({name: summary.number(name) for name in METRICS})}
+    lowest, highest = summary.bounds["overall"]
+    figures = with_intervals({name: summary.number(name) for name in METRICS})
+    return {**summary.coverage, **figures, "overall_min": lowest, "overall_max": highest}
 
 
-def with_bounds(numbers: Mapping[str, Number]) -> Record:
+def with_intervals(numbers: Mapping[str, Number]) -> Record:
     """Give each value a column, and each end of its interval another."""
     record: Record = {}
     for name, number in numbers.items():

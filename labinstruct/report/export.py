@@ -10,11 +10,13 @@ from typing import Any
 import jinja2
 import tomli_w
 
-from labinstruct import migrations
 from labinstruct.caveats import NOT_CHOSEN_BY_DEV, Caveat, texts
 from labinstruct.data.contamination import MARKS, mark, reasons_in
 from labinstruct.errors import InputError
-from labinstruct.eval.summary import Number, shown_views
+from labinstruct.eval.reader import Reader
+from labinstruct.eval.result import EvalResult
+from labinstruct.eval.rules import RANK
+from labinstruct.eval.summary import Number, shown_summaries
 from labinstruct.files import digest, staged, write_bytes, write_text
 from labinstruct.models.adapter_files import WEIGHTS, adapter_files, adapter_fingerprint
 from labinstruct.models.comfyui import comfyui_files
@@ -24,7 +26,7 @@ from labinstruct.models.registry import full_name
 from labinstruct.models.settings import GenerationSettings
 from labinstruct.plugins import without_folder
 from labinstruct.progress import printable_lines
-from labinstruct.report.document import VIEW_TITLES
+from labinstruct.report.document import VIEW_TITLES, labelled
 from labinstruct.report.formats import markdown_code, markdown_text
 from labinstruct.report.notes import INTERVAL_NOTE
 from labinstruct.runs.folder import (
@@ -33,11 +35,9 @@ from labinstruct.runs.folder import (
     RunFolder,
     RunRecord,
     best_round,
-    dev_overalls,
     reported_split,
-    require_scores_of,
 )
-from labinstruct.runs.results import describe_settings, settings_caveats
+from labinstruct.runs.results import describe_settings, open_round
 
 logger = logging.getLogger(__name__)
 
@@ -51,8 +51,8 @@ SEAL = "\n<!-- labinstruct export "
 class Export:
     folder: Path
     round: int
-    dev_overall: float
-    dev_overall_at_start: float
+    dev_overall: Number
+    dev_overall_at_start: Number
     is_best: bool
     """Whether dev chose this round."""
     comfyui: tuple[str, ...]
@@ -73,14 +73,12 @@ def export(run: RunFolder, out: Path | None, round_: int | None = None) -> Expor
             f"These rounds have one: {', '.join(map(str, run.saved_rounds))}."
         )
     split = None if run.skipped_test(chosen) else reported_split(run, (0, chosen))
-    for each in (0, chosen):
-        require_scores_of(run, each, split or "dev")
-    dev = dev_overalls(run)
+    before, after = (each.views["pooled"].number() for each in _scores(run, chosen, "dev"))
     source = run.checkpoint(chosen)
     record = run.record(for_card_of=source) or record
     out = out or Path("checkpoints", f"{run.path.resolve().name}-{source.name}")
     converted = _for_comfyui(source, record)
-    result = Export(out, chosen, dev[chosen], dev[0], chosen == best, tuple(converted))
+    result = Export(out, chosen, after, before, chosen == best, tuple(converted))
 
     card = _model_card(run, record, result, split)
     if (out / WEIGHTS).exists() and adapter_fingerprint(out) == adapter_fingerprint(source):
@@ -170,8 +168,7 @@ def _model_card(run: RunFolder, record: RunRecord, export: Export, split: str | 
     shown = _published_recipe(recipe, objective)
     if record.supervised:
         del shown["reward"]
-    before, after = (_scores(run, n, split) if split else None for n in (0, export.round))
-    caveats = caveats_on(run, export) + settings_caveats(record, split or "dev")
+    before, after = _scores(run, export.round, split) if split else (None, None)
 
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("labinstruct.report"),
@@ -193,9 +190,9 @@ def _model_card(run: RunFolder, record: RunRecord, export: Export, split: str | 
         settings=settings.of_videos(),
         training=tomli_w.dumps(shown),
         export=export,
-        warnings=texts(caveats),
-        views={v: VIEW_TITLES[v] for v in shown_views(after, bool)} if after else {},
-        overall=_overall,
+        warnings=texts(caveats_on(run, export)),
+        views={v: VIEW_TITLES[v] for v in shown_summaries(after.views)} if after else {},
+        labelled=labelled,
         interval_note=INTERVAL_NOTE,
         before=before,
         after=after,
@@ -228,10 +225,8 @@ def _weighted_terms(reward: dict[str, Any]) -> dict[str, float]:
     return {function: weight for function, weight in weights.items() if weight}
 
 
-def _scores(run: RunFolder, round_: int, split: str) -> Any:
-    return migrations.scores(run.evaluation(round_, split) / "scores.json")
-
-
-def _overall(scores: Any, view: str) -> Number:
-    intervals = scores["intervals"].get(view) or {}
-    return Number((scores[view] or {}).get("overall"), intervals.get("overall"))
+def _scores(run: RunFolder, round_: int, split: str) -> list[EvalResult]:
+    """Open a split before training and in a round, as `compare` would."""
+    results = [open_round(run, each, Reader(), split) for each in (0, round_)]
+    RANK.require_alike([(each.name, each.spec) for each in results], "Run `train` again.")
+    return results

@@ -27,7 +27,7 @@ def as_json(document: Document) -> str:
 
 def as_csv(document: Document) -> str:
     """Repeat the notes in every row, so that sorting or filtering cannot remove them."""
-    notes = " ".join(document.notes)
+    notes = " ".join([*(f"{mark}." for mark in document.marks), *document.notes])
     records = [record | {"notes": notes} for record in document.records or [{}]]
     columns = [*dict.fromkeys(key for record in records for key in record if key != "notes")]
     text = io.StringIO()
@@ -69,7 +69,7 @@ def as_latex(document: Document) -> str:
     def plain(cell: Cell) -> str:
         if isinstance(cell, Number):
             interval = rf" {{\scriptsize ${cell.interval_text}$}}" if cell.interval else ""
-            return (cell.text if cell.value is None else f"${cell.text}$") + interval
+            return re.sub(r"[-+]?[\d.]+", r"$\g<0>$", cell.text) + interval
         return printable(cell).translate(LATEX_ESCAPES)
 
     def block(table: Table) -> str:

@@ -5,15 +5,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeAlias
 
-from labinstruct.analysis.comparison import Comparison, can_be_paired
+from labinstruct.analysis.comparison import Comparison, paired
 from labinstruct.data.task import Dimension
 from labinstruct.eval.causes import CAUSE_TITLES, effect_of
-from labinstruct.eval.result import EvalResult
+from labinstruct.eval.result import CONTAMINATED_LABEL, EvalResult
 from labinstruct.eval.summary import Number, shown_summaries
 from labinstruct.report.best_of_tables import best_of_chart, curves_of, with_best_of
 from labinstruct.report.charts import Chart
 from labinstruct.report.comparison_tables import SIGNED, comparison_document, differences_table
-from labinstruct.report.document import VIEW_TITLES, Document, Table
+from labinstruct.report.document import VIEW_TITLES, Document, Table, labelled
 from labinstruct.report.leaderboard_tables import leaderboard_document
 from labinstruct.report.notes import INTERVAL_NOTE, judge_notes, notes_on
 from labinstruct.report.page_videos import PageVideos
@@ -51,11 +51,10 @@ def write_report(
 ) -> None:
     """Show one model's scores, a paired comparison of two models, or a leaderboard of more."""
     background = background or Background()
+    pair = paired(*results) if len(results) == 2 else None
+    document = _document(results, pair, published)
     videos = PageVideos(page)
     cards = task_cards(results, videos)
-
-    pair = Comparison(*results) if len(results) == 2 and can_be_paired(*results) else None
-    document = _document(results, pair, published)
     for name, best in curves_of(results):
         document, charts = with_best_of(document, name, best), [*charts, best_of_chart(name, best)]
     headlines, example = [], None
@@ -99,7 +98,7 @@ def _score_headlines(result: EvalResult) -> list[Headline]:
 
 
 def _difference_headlines(pair: Comparison) -> list[Headline]:
-    """Every number is on the tasks judged in both, so a missing verdict cannot pass for a gain."""
+    """A difference is on the tasks judged in both, so a missing verdict cannot pass for a gain."""
     headlines: list[Headline] = []
     for view, difference in shown_summaries(pair.views).items():
         change = " → ".join(side.views[view].number().text for side in pair.sides.values())
@@ -126,25 +125,28 @@ def _origin_of(result: EvalResult) -> dict[str, str]:
         "Model": system.get("model", ""),
         "Adapter": f"fingerprint {system['adapter']}" if "adapter" in system else "",
         "Settings": ", ".join(f"{key} {system[key]}" for key in SHOWN_SETTINGS if key in system),
+        "Labels": "; ".join(result.labels),
         "Judge": "; ".join(map(str, result.judges)),
     }
 
 
 def _document(results: Sequence[EvalResult], pair: Comparison | None, published: bool) -> Document:
-    shown, tables, scope = {result.name: result for result in results}, [], ""
-    if pair:
-        # Tables that stand side by side must cover the same videos.
-        if any(result.causes != pair.sides[result.name].causes for result in results):
-            shown, scope = pair.sides, ", on the videos judged in both"
-        tables.append(differences_table(pair))
+    shown = pair.sides if pair else {result.name: result for result in results}
+    tables = [differences_table(pair)] if pair else []
     if published or (len(results) > 1 and not pair):
         ranking = leaderboard_document(results, published)
         tables, notes = [*tables, *ranking.tables], ranking.notes
     else:
-        tables += [metrics_table(name + scope, result.views) for name, result in shown.items()]
+        tables += [metrics_table(labelled(n, each.labels), each.views) for n, each in shown.items()]
         notes = comparison_document(pair).notes if pair else notes_on(results, [results[0].views])
-    details = [causes_table(shown), *breakdown_tables(shown)]
-    details += [items_table(each, f"{name}: items by dimension") for name, each in shown.items()]
-    tables += [replace(table, title=table.title + scope) for table in details]
-    contaminated = any(result.is_contaminated for result in results)
-    return Document(None, [], tables, notes, contaminated=contaminated)
+    # Counts that stand side by side must cover the same videos.
+    counted = pair.judged_in_both if pair else shown
+    items = (items_table(each, f"{name}: items by dimension") for name, each in counted.items())
+    is_narrowed = any(counted[name].causes != each.causes for name, each in shown.items())
+    scope = ", on the videos judged in both" if is_narrowed else ""
+    causes, *items_of_each = (
+        replace(table, title=table.title + scope) for table in (causes_table(counted), *items)
+    )
+    tables += [causes, *breakdown_tables(shown), *items_of_each]
+    marks = [CONTAMINATED_LABEL] if any(result.is_contaminated for result in results) else []
+    return Document(None, [], tables, notes, marks)

@@ -1,14 +1,22 @@
 """The tables of a leaderboard."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from labinstruct.analysis.leaderboard import Row, beside_published, ranking, shared_views
 from labinstruct.analysis.published import CREDIT, Published
-from labinstruct.eval.protocol import HUMAN, VLM, is_papers_judge
-from labinstruct.eval.result import EvalResult
+from labinstruct.eval.protocol import HUMAN, VLM
+from labinstruct.eval.result import CONTAMINATED_LABEL, EvalResult
 from labinstruct.eval.summary import VIEWS, Number, views_to_json
-from labinstruct.report.document import VIEW_TITLES, Cell, Document, Record, Table, record_of
+from labinstruct.report.document import (
+    VIEW_TITLES,
+    Cell,
+    Document,
+    Record,
+    Table,
+    labelled,
+    record_of,
+)
 from labinstruct.report.notes import notes_on
 from labinstruct.reward.scoring import METRICS
 
@@ -27,49 +35,47 @@ TIER_NOTE = (
     "Rows are in different tiers only if the 95 % interval of their paired difference in Overall "
     "excludes 0."
 )
-OTHER_JUDGE = (
-    f"Your judge differs from the paper's ({VLM} with the official prompt), so your scores and "
-    "the published ones are not comparable."
-)
+OPEN_RANK = "A row has no rank if the verdicts on unjudged videos could change it."
 
 
 def leaderboard_document(
     results: Sequence[EvalResult], published: bool = False, overall_only: bool = False
 ) -> Document:
+    apart: dict[str, list[str]] = {}
     if published:
-        judges = [judge for result in results for judge in result.judges]
-        paper_judge = HUMAN if {judge.model for judge in judges} == {HUMAN} else VLM
-        rows = beside_published(results, paper_judge)
-        notes = [] if all(is_papers_judge(j, paper_judge) for j in judges) else [OTHER_JUDGE]
+        paper_judge = HUMAN if results and all(map(_is_rated, results)) else VLM
+        apart = {r.name: found for r in results if (found := _departures(r, paper_judge))}
+        rows = beside_published([r for r in results if r.name not in apart], paper_judge)
         method = [
             f"The published rows show the scores of the judge '{paper_judge}'. Their ranks and "
             "tiers use both the VLM's and the human raters' scores, so other models get no rank.",
             CREDIT,
         ]
     else:
-        rows, notes = ranking(results), []
+        rows = ranking(results)
         method = [TIER_NOTE] if any(row.tier for row in rows) else []
-        if len(shared := shared_views(results)) == 1 and any("pooled" in r.shown for r in rows):
+        if (shared := shared_views(results)) and not all(row.mean_rank for row in rows):
+            method.append(OPEN_RANK)
+        if len(shared) == 1 and any("pooled" in row.shown for row in rows):
             method.append(
                 f"The ranks use only {VIEW_TITLES[shared[0]]}, because some models have no scores "
                 "on the other level."
             )
-    notes += notes_on(results, [result.views for result in results], method, are_ranked=True)
+    notes = notes_on(results, [result.views for result in results], method)
+    others = [Row(result) for result in results if result.name in apart]
+    tables = _tables(rows, overall_only)
+    if others:
+        tables = [_apart(others, apart), *tables]
 
+    rows = [*others, *rows]
     records = [
         _fields(row) | {"level": view} | record_of(summary)
         for row in rows
         for view, summary in row.shown.items()
     ]
-    views = [view for view in VIEWS if any(view in row.shown for row in rows)]
-    # The paper pools only Overall, which the overview already shows.
-    own_pool = any("pooled" in Row(result).shown for result in results)
-    tables = [_overview(rows, views, has_seeds=any(result.seeds for result in results))]
-    if not overall_only:
-        tables += [_metrics_table(rows, view) for view in views if own_pool or view != "pooled"]
     json = {"models": list(map(_json, rows)), "notes": notes}
-    contaminated = any(result.is_contaminated for result in results)
-    return Document(json, records, tables, notes, contaminated=contaminated)
+    is_contaminated = not published and any(result.is_contaminated for result in results)
+    return Document(json, records, tables, notes, [CONTAMINATED_LABEL] if is_contaminated else [])
 
 
 def scope_of(result: EvalResult) -> str:
@@ -82,10 +88,18 @@ def scope_of(result: EvalResult) -> str:
 def label_of(result: EvalResult | Published, with_scope: bool = True) -> str:
     if isinstance(result, Published):
         return f"{result.title} (published)"
-    marks = ["contaminated"] if result.is_contaminated else []
-    if with_scope and (scope := scope_of(result)):
-        marks.append(scope)
-    return f"{result.name} ({', '.join(marks)})" if marks else result.name
+    scope = [scope_of(result)] if with_scope and scope_of(result) else []
+    return labelled(result.name, [*result.labels, *scope])
+
+
+def _is_rated(result: EvalResult) -> bool:
+    return {judge.model for judge in result.judges} == {HUMAN}
+
+
+def _departures(result: EvalResult, paper_judge: str) -> list[str]:
+    """The paper has one table for its VLM, and another for its raters."""
+    in_the_other = ["judge"] if _is_rated(result) and paper_judge != HUMAN else []
+    return [*dict.fromkeys([*in_the_other, *result.departures])]
 
 
 def _fields(row: Row) -> Record:
@@ -93,22 +107,58 @@ def _fields(row: Row) -> Record:
     place: Record = {"model": result.name, "mean_rank": row.mean_rank, "tier": row.tier}
     if isinstance(result, Published):
         marks: Record = {"published": True, "subset": False, "judge": result.judge}
-        return place | marks | {"contaminated": False, "seeds": 1}
+        return place | marks | {"contaminated": False, "seeds": 1, "labels": "", "differences": ""}
     return place | {
         "published": False,
         "subset": result.is_subset,
         "judge": "; ".join(map(str, result.judges)),
         "contaminated": result.is_contaminated,
         "seeds": len(result.each_seed),
+        "labels": "; ".join(result.labels),
+        "differences": "; ".join(result.departures),
     }
 
 
 def _json(row: Row) -> dict[str, Any]:
-    by_seed = None if isinstance(row.result, Published) else row.result.by_seed
-    return _fields(row) | views_to_json(row.result.views) | {"by_seed": by_seed or None}
+    result, fields = row.result, {k: v for k, v in _fields(row).items() if k != "differences"}
+    own: dict[str, Any] = {"by_seed": None, "labels": [], "protocol": None}
+    if isinstance(result, EvalResult):
+        own = {
+            "by_seed": result.by_seed or None,
+            "labels": result.labels,
+            "protocol": result.protocol,
+        }
+    return fields | views_to_json(result.views) | own
 
 
-def _overview(rows: Sequence[Row], views: Sequence[str], has_seeds: bool) -> Table:
+def _views_of(rows: Sequence[Row]) -> list[str]:
+    return [view for view in VIEWS if any(view in row.shown for row in rows)]
+
+
+def _tables(rows: Sequence[Row], overall_only: bool) -> list[Table]:
+    own = [row for row in rows if isinstance(row.result, EvalResult)]
+    # The paper pools only Overall, which the overview already shows.
+    views = [view for view in _views_of(rows) if view != "pooled" or view in _views_of(own)]
+    return [_overview(rows), *(_metrics_table(rows, view) for view in views if not overall_only)]
+
+
+def _apart(rows: Sequence[Row], departures: Mapping[str, Sequence[str]]) -> Table:
+    views = _views_of(rows)
+    cells: list[list[Cell]] = [
+        [
+            label_of(row.result),
+            *map(row.overall, views),
+            row.result.views["pooled"].coverage_text,
+            ", ".join(departures[row.result.name]),
+        ]
+        for row in rows
+    ]
+    header = ["", *(VIEW_TITLES[view] for view in views), "Judged", "Differs in"]
+    return Table("Overall, not by the paper's protocol", header, cells)
+
+
+def _overview(rows: Sequence[Row]) -> Table:
+    views, has_seeds = _views_of(rows), any(_fields(row)["seeds"] != 1 for row in rows)
     cells: list[list[Cell]] = [
         [
             label_of(row.result),

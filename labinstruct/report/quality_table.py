@@ -13,7 +13,7 @@ from labinstruct.errors import InputError
 from labinstruct.eval.intervals import Array, mean_intervals
 from labinstruct.eval.result import EvalResult
 from labinstruct.eval.summary import Number
-from labinstruct.report.document import Cell, Document, Record, Table, with_bounds
+from labinstruct.report.document import Cell, Document, Record, Table, with_intervals
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,8 @@ def with_quality(
         [column.title, *(column.numbers[name] for name in MEASURES)] for column in columns
     ]
     records: list[Record] = [
-        {"by": "quality", "group": column.title} | with_bounds(column.numbers) for column in columns
+        {"by": "quality", "group": column.title} | with_intervals(column.numbers)
+        for column in columns
     ]
     header = ["", *(name.capitalize() for name in MEASURES)]
     note = (

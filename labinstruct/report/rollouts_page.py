@@ -7,6 +7,7 @@ from typing import Any
 from labinstruct.caveats import is_contaminated, texts
 from labinstruct.data.task import Item
 from labinstruct.eval.causes import effect_of
+from labinstruct.eval.result import CONTAMINATED_LABEL
 from labinstruct.eval.summary import Number
 from labinstruct.report.document import Cell, Document, Record, Table
 from labinstruct.report.notes import judge_notes
@@ -39,7 +40,8 @@ def rollouts_document(selection: Selection) -> Document:
         for rollout in group.rollouts
     ]
     tables = [table for group in groups for table in _tables(group) if table.rows]
-    return Document(json, records, tables, notes, contaminated=is_contaminated(selection.caveats))
+    marks = [CONTAMINATED_LABEL] if is_contaminated(selection.caveats) else []
+    return Document(json, records, tables, notes, marks)
 
 
 def write_rollouts_page(page: Path, title: str, selection: Selection) -> None:

@@ -1,6 +1,5 @@
 """The figures of a report: the curves of its runs, and strips of frames of its results."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,15 +8,11 @@ from typing import Self
 from labinstruct.data.task import Task
 from labinstruct.eval.reader import Reader
 from labinstruct.eval.result import EvalResult
-from labinstruct.progress import printable
 from labinstruct.report.charts import Chart
 from labinstruct.report.leaderboard_tables import label_of, scope_of
-from labinstruct.report.notes import difference_notes
 from labinstruct.report.run_report import before_and_after
 from labinstruct.report.strips import Strip, median_tasks, strips_of
 from labinstruct.runs.results import find_task, trained_round
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -47,8 +42,6 @@ class Figures:
         # It loads matplotlib, which is slow.
         from labinstruct.report.figures import write_curves, write_strips
 
-        for note in difference_notes(self.results, are_ranked=True):
-            logger.warning(printable(note))
         scopes = {scope_of(result) for result in self.results}
         mark = scopes.pop() if len(scopes) == 1 else ""
         labels = {result.name: label_of(result, with_scope=not mark) for result in self.results}

@@ -32,10 +32,7 @@ from labinstruct.runs.results import (
 )
 
 COLLAPSE_METRICS = ("motion", "drift", "diversity")
-SAME_JUDGE = (
-    "The judge that gave these scores also gave the reward in training, so a gain can come from "
-    "the judge's blind spots. Watch the videos."
-)
+SAME_JUDGE = "The judge that gave these scores also gave the reward in training."
 
 
 def before_and_after(run: RunFolder, reader: Reader, after: int) -> list[EvalResult]:

@@ -8,7 +8,15 @@ from labinstruct.eval.result import EvalResult
 from labinstruct.eval.samples import Sample
 from labinstruct.eval.summary import Number, Summary, shown_summaries
 from labinstruct.report.best_of_tables import with_best_of
-from labinstruct.report.document import VIEW_TITLES, Cell, Document, Record, Table, record_of
+from labinstruct.report.document import (
+    VIEW_TITLES,
+    Cell,
+    Document,
+    Record,
+    Table,
+    marks_of,
+    record_of,
+)
 from labinstruct.report.notes import notes_on
 from labinstruct.reward.scoring import METRICS, missed
 from labinstruct.reward.verdicts import Answer
@@ -25,7 +33,7 @@ def scores_document(result: EvalResult, title: str) -> Document:
     ]
     tables = [metrics_table(title, result.views), *breakdown_tables({"Overall": result})]
     json, notes = result.to_json(), notes_on([result], [result.views])
-    document = Document(json, records, tables, notes, result.is_subset, result.is_contaminated)
+    document = Document(json, records, tables, notes, marks_of([result], result.tasks))
     return with_best_of(document, title, result.best_of) if result.best_of else document
 
 
@@ -56,7 +64,7 @@ def explanation_document(result: EvalResult, every_miss: bool) -> Document:
     ]
     notes = notes_on([result])
     json = {"causes": result.causes.to_json(), "videos": videos, "notes": notes}
-    return Document(json, records, tables, notes, result.is_subset, result.is_contaminated)
+    return Document(json, records, tables, notes, marks_of([result], result.tasks))
 
 
 def metrics_table(title: str, views: Mapping[str, Summary], style: str = ".1f") -> Table:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from labinstruct.caveats import Caveat
+from labinstruct.caveats import Caveat, label
 from labinstruct.errors import InputError
 from labinstruct.eval.reader import BEST_OF, Reader, as_best_of
 from labinstruct.eval.result import EvalResult
@@ -115,12 +115,16 @@ class TrainedRound:
     round: int
 
 
-def trained_round(result: EvalResult) -> TrainedRound | None:
-    """Return the round of a run whose videos a result has, unless that is round 0."""
+def round_of(result: EvalResult) -> TrainedRound | None:
+    """Return the round of a run whose videos a result has."""
     within = result.videos and WITHIN_A_RUN.fullmatch(result.videos.resolve().parent.as_posix())
-    if within and int(within[2]) and (record := (run := RunFolder(Path(within[1]))).record()):
+    if within and (record := (run := RunFolder(Path(within[1]))).record()):
         return TrainedRound(run, record, int(within[2]))
     return None
+
+
+def trained_round(result: EvalResult) -> TrainedRound | None:
+    return found if (found := round_of(result)) and found.round else None
 
 
 def trained_rounds(result: EvalResult) -> list[TrainedRound]:
@@ -164,12 +168,7 @@ def settings_caveats(record: RunRecord, split: str) -> list[Caveat]:
     """Say if the run has a final evaluation, and these scores are not from it."""
     if split == FINAL or not record.settings_of(FINAL):
         return []
-    text = (
-        f"These scores are from the rounds' evaluation ({describe_settings(record, split)}), and "
-        f"not from the final evaluation ({describe_settings(record, FINAL)}), which only round 0 "
-        "and, at the end of the run, the best round on dev get."
-    )
-    return [Caveat(text=text)]
+    return [label("not the final evaluation")]
 
 
 def describe_settings(record: RunRecord, split: str) -> str:
