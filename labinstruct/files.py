@@ -3,9 +3,7 @@
 import errno
 import hashlib
 import json
-import logging
 import os
-import re
 import secrets
 import shutil
 import tempfile
@@ -20,8 +18,6 @@ from filelock import FileLock, Timeout
 from labinstruct.errors import InputError
 from labinstruct.liveness import note_progress
 
-logger = logging.getLogger(__name__)
-
 MAX_DOCUMENT_BYTES = 16 * 2**20
 SAMPLE_BYTES = 2**16
 LOCK = ".lock"
@@ -34,6 +30,9 @@ ENCODINGS = (
     "utf-16-be",
     "utf-32",
     "cp1252",
+    "cp1250",
+    "cp1251",
+    "cp932",
     "gb18030",
 )
 
@@ -53,28 +52,19 @@ def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def read_toml(path: Path) -> Any:
-    return _read(path, "TOML", lambda data: tomllib.loads(_decoded(data, path)))
+    return _read(path, "TOML", lambda data: tomllib.loads(_decoded(data)))
 
 
 def read_text(path: Path) -> str:
     """With `\\n` for every kind of line break."""
-    return str(_read(path, "text", lambda data: _decoded(data, path)))
+    return str(_read(path, "text", _decoded))
 
 
-def _decoded(data: bytes, path: Path) -> str:
+def _decoded(data: bytes) -> str:
     import chardet  # it is slow to import, and many commands read only JSON
 
     found = chardet.detect(data, max_bytes=MAX_DOCUMENT_BYTES, include_encodings=ENCODINGS)
-    encoding = found["encoding"] or "utf-8"
-    text = data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
-    # Only Unicode can be recognised with certainty, so the user is shown what the guess gave.
-    if not (text.isascii() or encoding.lower().startswith("utf")):
-        example = re.findall(r".{0,15}[^\0-\x7f].{0,15}", text)[0]
-        logger.warning(
-            f"{path} is not UTF-8, and is read as {encoding}, as in {example!r}. "
-            "If that is wrong, save the file as UTF-8."
-        )
-    return text
+    return data.decode(found["encoding"] or "utf-8").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _read(path: Path, kind: str, parse: Callable[[bytes], Any]) -> Any:
