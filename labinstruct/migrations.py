@@ -17,17 +17,18 @@ Document: TypeAlias = dict[str, Any]
 AUDIT_FORMAT = 2
 DISTILLED_FORMAT = 2
 DRAFT_FORMAT = 4
-MANIFEST_FORMAT = 3
-META_FORMAT = 2
+MANIFEST_FORMAT = 4
+META_FORMAT = 3
 RUN_FORMAT = 2
 SCORES_FORMAT = 3
-STUDY_FORMAT = 2
-VERDICTS_FORMAT = 2
+STUDY_FORMAT = 3
+VERDICTS_FORMAT = 3
 
 # A caveat was only a sentence. These are its words, so they must never be changed.
+NOT_COMPARABLE = ": not comparable with the paper."
 CAVEAT_KINDS = {
     "Contaminated: this model was trained on held-out tasks": "contaminated",
-    ": not comparable with the paper.": "not_comparable",
+    NOT_COMPARABLE: "not_comparable",
     "Simulated lab: ": "simulated",
     "Alarm: from round ": "alarm",
 }
@@ -84,6 +85,7 @@ def verdicts(path: Path) -> Any:
         _upgrade_judge(stored.get("judge"))
         if origin := stored.get("video_origin"):
             origin["maker"].pop("defaults", None)
+            origin["caveats"] = _caveats(origin.get("caveats", []))
 
     return _read(path, VERDICTS_FORMAT, upgrade)
 
@@ -92,9 +94,11 @@ def video_meta(path: Path) -> Document:
     """Return an empty record if another tool wrote the file."""
 
     def upgrade(stored: Document) -> None:
-        _state_defaults(stored)
-        if "adapter" in stored:
-            stored.setdefault("renames_loras", None)
+        if stored["format"] == 1:
+            _state_defaults(stored)
+            if "adapter" in stored:
+                stored.setdefault("renames_loras", None)
+        stored["caveats"] = _caveats(stored.get("caveats", []))
 
     meta = read_json(path)
     is_ours = isinstance(meta, dict) and isinstance(meta.get("format"), int)
@@ -140,7 +144,7 @@ def _manifest_from_scores(folder: Path, data: Path | None) -> Document:
     ids = {*saved.get("tasks", ()), *saved.get("unjudged", ())}
     if not (tasks := [vars(task) for task in load_tasks(data) if task.id in ids]):
         raise InputError(f"{folder} has no verdicts on the tasks of {data}. Check --data.")
-    caveats = [c for c in saved["caveats"] if c["kind"] in ("not_comparable", "contaminated")]
+    caveats = [c for c in saved["caveats"] if c["kind"] in ("label", "contaminated")]
     return {"samples": 1, "caveats": caveats, "tasks": tasks}
 
 
@@ -251,7 +255,13 @@ def _upgrade_judge(judge: Any) -> None:
 
 
 def _caveats(stored: list[Any]) -> list[Any]:
-    return [{"kind": _kind_of(c), "text": c} if isinstance(c, str) else c for c in stored]
+    caveats = [{"kind": _kind_of(c), "text": c} if isinstance(c, str) else c for c in stored]
+    return [
+        {"kind": "label", "text": each["text"].removesuffix(NOT_COMPARABLE)}
+        if each.get("kind") == "not_comparable"
+        else each
+        for each in caveats
+    ]
 
 
 def _kind_of(sentence: str) -> str:

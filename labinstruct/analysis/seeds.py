@@ -10,9 +10,11 @@ from labinstruct.eval.result import EvalResult
 from labinstruct.eval.rules import POOL
 from labinstruct.eval.samples import Sample
 from labinstruct.eval.spec import EvalSpec
-from labinstruct.runs.folder import evaluated_rounds
+from labinstruct.runs.folder import RunFolder, evaluated_rounds
+from labinstruct.runs.metrics_file import MetricsFile
 from labinstruct.runs.recipe_keys import FINGERPRINTED, SEEDS, experiment_of
 from labinstruct.runs.results import TrainedRound, reported_round, round_of, trained_round
+from labinstruct.runs.stops_file import StopsFile
 
 SEPARATE_ROWS = "Give them as separate results, with a space between them."
 
@@ -92,9 +94,13 @@ def _difference_in_training(one: TrainedRound, other: TrainedRound) -> str | Non
     if any(each.round != reported_round(each.run) for each in (one, other)):
         return f"they are rounds {one.round} and {other.round}, and dev did not choose both"
     lengths = [evaluated_rounds(each.run)[-1] for each in (one, other)]
-    if lengths[0] != lengths[1]:
+    if lengths[0] != lengths[1] and not _ended_early((one, other)[lengths[0] > lengths[1]].run):
         return f"dev chose among {lengths[0]} rounds and among {lengths[1]}"
     return None
+
+
+def _ended_early(run: RunFolder) -> bool:
+    return StopsFile(run.path).has_ended_at(MetricsFile(run.metrics).last_step)
 
 
 def _not_one_method(first: EvalResult, second: EvalResult, difference: str) -> InputError:

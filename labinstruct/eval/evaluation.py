@@ -143,7 +143,7 @@ class Evaluation:
         if origin and not origin.maker and self.is_bare:
             folder = self._folder_judged(origin, number)
             folder = folder if number == 1 else folder.parent
-        return EvalSpec(origin and origin.maker, folder, judges=[stored.identity])
+        return EvalSpec(origin.maker if origin else None, folder, judges=[stored.identity])
 
     def read_as_it_is(self, name: str = "", beside: EvalResult | None = None) -> EvalResult:
         """Read each video and verdict file once. Its scores may mix what `read` refuses."""
@@ -195,9 +195,9 @@ class Evaluation:
         origin = stored.video_origin if stored else None
         folder: Path | None = sample_folder(self.videos, number)
         if self.is_bare and not self.other_videos:
-            folder = origin and self._folder_judged(origin, number)
-        path = folder and find_video(folder, task)
-        video = path and (known.get(path) or VideoFile.read(path))
+            folder = self._folder_judged(origin, number) if origin else None
+        path = find_video(folder, task) if folder else None
+        video = known.get(path) or VideoFile.read(path) if path else None
 
         if not stored:
             return Sample(task, number, file.why_absent(), video=video)

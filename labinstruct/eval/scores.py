@@ -59,4 +59,10 @@ def _mean_score(summary: Summary) -> MeanScore | None:
     if summary.mean is None:
         return None
     bounds = summary.bounds["overall"]
-    return MeanScore(**summary.mean, bounds=bounds, intervals=summary.intervals, **summary.coverage)
+    return MeanScore(
+        **summary.mean,
+        bounds=bounds,
+        intervals=summary.intervals,
+        judged=summary.judged,
+        total=summary.total,
+    )

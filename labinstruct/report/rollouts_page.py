@@ -130,7 +130,7 @@ def _tables(group: Group) -> list[Table]:
         [
             rollout.video.name,
             *_numbers(rollout).values(),
-            f"No reward: {rollout.failure}" if rollout.failure else _missed_ids(rollout),
+            rollout.failure_text or _missed_ids(rollout),
         ]
         for rollout in group.rollouts
     ]
