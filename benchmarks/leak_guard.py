@@ -143,7 +143,7 @@ class Guard:
             return "refused as a near copy"
         if originals:
             return "refused as an edited copy"
-        return "warned" if similar or views else "passed"
+        return "passed as much the same view" if similar or views else "passed"
 
 
 def report(case: str, verdicts: Iterable[str]) -> None:
@@ -242,7 +242,7 @@ def timing(photos: list[Image.Image]) -> None:
         held_out = {"dev": Split(dev, root), "test": Split(test, root)}
         leaks = find_leaks(Split(tasks[-TRAINING_TASKS:], root), held_out)
         print(f"the guard, with cached features: {time.process_time() - started:.0f} s of CPU time")
-        print(*leaks.warnings, f"{len(leaks.pairs)} pairs refused", sep="\n")
+        print(f"{len(leaks.pairs)} pairs refused")
 
 
 def photos_in(folder: str) -> list[Path]:

@@ -8,6 +8,7 @@ from labinstruct.schema import fold
 
 OFFICIAL_ID = re.compile(r"\d+_L[12]_(?P<source>\d+)_(?P<discipline>.+)", re.IGNORECASE)
 SPEC_KEYS = ("source_video_id", "discipline", "domain", "labels", "synthetic")
+NO = ("false", "no", "0")
 UNSTATED = "unstated"
 MODEL_LABELLED, APPROVED = "model-labelled", "approved"
 
@@ -20,6 +21,19 @@ def source_name(written: str) -> str:
 def source_of(task: Task) -> str:
     """The video that a task was cut from. If the task names no video, this is its own id."""
     return source_name(stated(task, "source_video_id") or _from_id(task, "source") or task.id)
+
+
+def states_source(task: Task) -> bool:
+    """Whether the task says which recording it is from. `author` may know only a file's name."""
+    is_named = stated(task, "source_video_id") or _from_id(task, "source")
+    return bool(is_named) and fold(stated(task, "source_stated")) not in NO
+
+
+def recording_name(task: Task) -> str:
+    """The source's name, if it means the same in another folder. A number or a file's does not."""
+    name = fold(stated(task, "source_video_id"))
+    may_be_of_a_file = stated(task, "source_digest") and not stated(task, "source_stated")
+    return name if states_source(task) and not (name.isdecimal() or may_be_of_a_file) else ""
 
 
 def discipline_of(task: Task) -> str:

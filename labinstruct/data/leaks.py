@@ -1,62 +1,119 @@
-"""The leak guard: find the tasks, videos and first frames that training shares with dev or test."""
+"""The leak guard: find the tasks that two sets share, by their text, source, photo or clip."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
-import numpy as np
-
-from labinstruct.data.folder import short_list
+from labinstruct.data.folder import reference_clip
+from labinstruct.data.groups import recording_name
 from labinstruct.data.origins import Origin, origins_of, shared_origins
 from labinstruct.data.task import Task
+from labinstruct.files import digest, sampled_digest
 from labinstruct.progress import track
 from labinstruct.schema import fold
+from labinstruct.video.cache import read_all
+from labinstruct.video.footage import frames_of, probes_of
 from labinstruct.video.likeness import Gallery, Thumbnail, thumbnails
 
 if TYPE_CHECKING:  # OpenCV is slow to import, and the smallest pictures do not need it
     from labinstruct.video.features import Features
 
+SAME_TASK = "the same task"
+NEAR_COPY = "the first frame is a near copy"
 EDITED_COPY = "the first frame is a cropped, mirrored, letterboxed or recoloured copy"
+PHOTO_IN_CLIP = "the reference clip of one holds the first frame of the other"
+SAME_FOOTAGE = "the reference clips share footage"
 SAME_VIEW = "much the same view"
 PAIRS_SHOWN = 20
-# The Jaccard similarity of word bigrams from which two instructions count as nearly the same.
-MIN_INSTRUCTION_SIMILARITY = 0.6
 # A shorter instruction, such as "fill the red beaker", fits any bench.
 MIN_IDENTIFYING_WORDS = 30
+# One shared frame could be a title card.
+MIN_SHARED_PROBES = 2
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Split:
+    """Tasks, with what the guard has read of their files."""
+
     tasks: Sequence[Task]
     folder: Path | None = None
-    """The data folder, which may hold video_sources.csv and source_videos/."""
+    """The data folder, which may hold video_clips/, video_sources.csv and source_videos/."""
+    clips: Mapping[str, Path] | None = None
+    """The reference clips by task id, if they are not in that folder."""
+    whole: "Split | None" = None
+    """The split that this one is a part of. Its files are read once for all its parts."""
+
+    def part(self, tasks: Iterable[Task]) -> "Split":
+        return replace(self, tasks=list(tasks), whole=self.whole or self)
 
     @cached_property
-    def with_first_frame(self) -> list[Task]:
-        return [task for task in self.tasks if task.first_frame.is_file()]
-
-    @cached_property
-    def first_frames(self) -> list[Thumbnail]:
-        return thumbnails([task.first_frame for task in self.with_first_frame])
+    def first_frames(self) -> dict[Task, Thumbnail]:
+        if self.whole:
+            return self._own(self.whole.first_frames)
+        tasks = [task for task in self.tasks if task.first_frame.is_file()]
+        return dict(zip(tasks, thumbnails([task.first_frame for task in tasks]), strict=True))
 
     @cached_property
     def features(self) -> dict[Task, "Features"]:
         """The local features of each first frame that is large enough to have any."""
-        pictures = zip(self.with_first_frame, self.first_frames, strict=True)
-        if not (tasks := [task for task, picture in pictures if picture.is_detailed]):
+        if self.whole:
+            return self._own(self.whole.features)
+        if not (tasks := [task for task, seen in self.first_frames.items() if seen.is_detailed]):
             return {}
         from labinstruct.video.features import features_of
 
         return dict(zip(tasks, features_of([task.first_frame for task in tasks]), strict=True))
 
     @cached_property
+    def clip_files(self) -> dict[Task, Path]:
+        named = {t.id: reference_clip(self.folder, t) for t in self.tasks} if self.folder else {}
+        files = ((task, (self.clips or named).get(task.id)) for task in self.tasks)
+        return {task: file for task, file in files if file and file.is_file()}
+
+    @cached_property
+    def probes(self) -> dict[Task, list[Thumbnail]]:
+        if self.whole:
+            return self._own(self.whole.probes)
+        found = read_all(probes_of, [*self.clip_files.values()], "Reading reference clips")
+        return dict(zip(self.clip_files, found, strict=True))
+
+    @cached_property
     def origins(self) -> list[Origin]:
-        return origins_of(self.tasks, self.folder)
+        if not self.whole:
+            return origins_of(self.tasks, self.folder)
+        ids = {task.id for task in self.tasks}
+        parts = ((each, [t for t in each.tasks if t.id in ids]) for each in self.whole.origins)
+        return [replace(origin, tasks=tasks) for origin, tasks in parts if tasks]
+
+    @cached_property
+    def keys(self) -> dict[Task, dict[str, str]]:
+        """Fingerprints that give a task away, each with the reason. They hold no readable text."""
+        keys: dict[Task, dict[str, str]] = {}
+        for task in self.tasks:
+            # Ids are unique only within a folder, so an equal id alone is not a leak.
+            texts = filter(None, (_words(task), _questions(task)))
+            keys[task] = {digest(fold(task.id), text): SAME_TASK for text in texts}
+        for origin in self.origins:
+            for task in origin.tasks:
+                if origin.digest:
+                    keys[task][origin.digest] = "the same source video, by its content"
+                if origin.address and origin.address.is_same(origin.address):
+                    address = digest(origin.address.location, origin.address.file)
+                    keys[task][address] = "the same source video, by its address"
+                elif name := recording_name(task):
+                    keys[task][digest(name)] = f"the same source video, by its name {name!r}"
+        for task, clip in self.clip_files.items():
+            keys[task].setdefault(sampled_digest(clip), "the same video file")
+        return keys
+
+    def _own(self, of_whole: Mapping[Task, T]) -> dict[Task, T]:
+        return {task: of_whole[task] for task in self.tasks if task in of_whole}
 
 
 @dataclass(frozen=True)
@@ -64,16 +121,17 @@ class Match:
     task: Task
     other: Task
     reason: str
-    """A leak's reason is stored in CONTAMINATED.txt, and compared as text when a run resumes."""
-    is_leak: bool = True
-    """False for a weaker match, which causes only a warning."""
+
+    @property
+    def is_leak(self) -> bool:
+        """A laboratory may film all its recordings at one bench."""
+        return self.reason != SAME_VIEW
 
 
-@dataclass
+@dataclass(frozen=True)
 class Leaks:
-    pairs: list[str] = field(default_factory=list)
-    """One line for each pair of a training task and a held-out split that share material."""
-    warnings: list[str] = field(default_factory=list)
+    pairs: list[str]
+    """One line for each pair of a task and a held-out split that share material."""
 
     def __str__(self) -> str:
         lines = self.pairs[:PAIRS_SHOWN]
@@ -82,128 +140,106 @@ class Leaks:
         return "\n".join(f"  {line}" for line in lines)
 
 
-def find_leaks(training: Split, held_out: Mapping[str, Split]) -> Leaks:
-    found, index = Leaks(), Index(training)
+def find_leaks(ours: Split, held_out: Mapping[str, Split]) -> Leaks:
+    lines: dict[tuple[str, str], str] = {}
     for name, split in held_out.items():
-        leaks: dict[str, Match] = {}
-        weak_matches: dict[str, dict[str, Match]] = defaultdict(dict)
-        for match in index.matches(split):
-            if match.is_leak:
-                leaks.setdefault(match.task.id, match)
-            else:
-                weak_matches[match.reason].setdefault(match.task.id, match)
-        found.pairs += [f"{id_} and {name}'s {m.other.id}: {m.reason}" for id_, m in leaks.items()]
-        for reason, matches in weak_matches.items():
-            if pairs := [
-                f"{id_} and {m.other.id}" for id_, m in matches.items() if id_ not in leaks
-            ]:
-                found.warnings.append(
-                    f"Warning: training tasks with {reason} as a {name} task: {len(pairs):,}, "
-                    f"such as {pairs[0]}."
-                )
-        if unseen := [task.id for task in split.tasks if not task.first_frame.is_file()]:
-            found.warnings.append(
-                f"Warning: these {name} tasks have no first frame to compare, so a copy of it in "
-                f"the training data would not be found: {short_list(unseen, 3)}."
-            )
-    return found
+        for match in leaks_between(ours, split):
+            line = f"{match.task.id} and {name}'s {match.other.id}: {match.reason}"
+            lines.setdefault((name, match.task.id), line)
+    return Leaks(list(lines.values()))
 
 
-class Index:
-    """The tasks of one split, indexed for a fast search for matches with another split."""
-
-    def __init__(self, split: Split) -> None:
-        self._split = split
-        self._gallery = Gallery(split.first_frames)
-
-    def matches(self, others: Split) -> Iterator[Match]:
-        """All matches, with the strongest evidence first."""
-        yield from self._same_tasks(others)
-        yield from self.same_material(others)
-        yield from self._near_instructions(others)
-
-    def same_material(self, others: Split) -> Iterator[Match]:
-        """The matches by source video or by first frame."""
-        yield from self.unedited_material(others)
-        if others.features:
-            yield from feature_matches(self._split.features, others.features)
-
-    def unedited_material(self, others: Split) -> Iterator[Match]:
-        """The matches that are found without local features."""
-        for ours, other, how in shared_origins(self._split.origins, others.origins):
-            for task in ours.tasks:
-                yield Match(task, other.tasks[0], f"the same source video, by its {how}")
-
-        alike: dict[int, Task] = {}
-        for task, picture in zip(others.with_first_frame, others.first_frames, strict=True):
-            copies, similar = self._gallery.find(picture)
-            for position in copies:
-                yield Match(
-                    self._split.with_first_frame[position], task, "the first frame is a near copy"
-                )
-            alike |= dict.fromkeys(similar, task)
-        for position, task in alike.items():
-            yield Match(self._split.with_first_frame[position], task, SAME_VIEW, is_leak=False)
-
-    def _same_tasks(self, others: Split) -> Iterator[Match]:
-        """Ids are unique only within a folder, so an equal id alone is not a leak."""
-        by_id = {fold(task.id): task for task in others.tasks}
-        # Without a first frame, only a long instruction can identify a task's scene.
-        by_words = {
-            (_words(task), _questions(task)): task
-            for task in others.tasks
-            if not task.first_frame.is_file() and len(_words(task)) >= MIN_IDENTIFYING_WORDS
-        }
-        for task in self._split.tasks:
-            if other := by_id.get(fold(task.id)):
-                is_same = _words(task) == _words(other) or _questions(task) == _questions(other)
-                yield Match(task, other, "the same task" if is_same else "the same id", is_same)
-            if by_words and (other := by_words.get((_words(task), _questions(task)))):
-                yield Match(task, other, "the same task")
-
-    def _near_instructions(self, others: Split) -> Iterator[Match]:
-        theirs = [_word_pairs(task) for task in others.tasks]
-        sizes = np.array([len(pairs) for pairs in theirs])
-        tasks_with_pair = defaultdict(list)
-        for position, pairs in enumerate(theirs):
-            for pair in pairs:
-                tasks_with_pair[pair].append(position)
-        arrays = {pair: np.array(positions) for pair, positions in tasks_with_pair.items()}
-
-        for task in self._split.tasks:
-            if len(_words(task)) < MIN_IDENTIFYING_WORDS:
-                continue
-            pairs = _word_pairs(task)
-            if known := [arrays[pair] for pair in pairs if pair in arrays]:
-                shared = np.bincount(np.concatenate(known), minlength=len(theirs))
-                similarity = shared / (sizes + len(pairs) - shared)
-                if similarity.max() >= MIN_INSTRUCTION_SIMILARITY:
-                    other = others.tasks[int(similarity.argmax())]
-                    yield Match(task, other, "nearly the same instruction", is_leak=False)
+def leaks_between(ours: Split, theirs: Split) -> Iterator[Match]:
+    return (match for match in matches_between(ours, theirs) if match.is_leak)
 
 
-def feature_matches(
-    ours: Mapping[Task, "Features"], theirs: Mapping[Task, "Features"]
-) -> Iterator[Match]:
-    """The result for one of our tasks does not depend on our other tasks."""
-    if not (ours and theirs):
+def matches_between(ours: Split, theirs: Split) -> Iterator[Match]:
+    """The leaks and the like views, with the strongest evidence first. A pair can recur."""
+    yield from _same_keys(ours, theirs)
+    yield from same_sources(ours, theirs)
+    yield from _thumbnail_matches(ours, theirs, with_views=True)
+    yield from _feature_matches(ours, theirs)
+    yield from _in_clips(ours, theirs)
+    yield from (Match(match.other, match.task, match.reason) for match in _in_clips(theirs, ours))
+
+
+def same_sources(ours: Split, theirs: Split) -> Iterator[Match]:
+    for origin, other, how in shared_origins(ours.origins, theirs.origins):
+        for task in origin.tasks:
+            yield Match(task, other.tasks[0], f"the same source video, by its {how}")
+
+
+def near_copies(ours: Split, theirs: Split) -> Iterator[Match]:
+    return _thumbnail_matches(ours, theirs, with_views=False)
+
+
+def edited_copies(ours: Split, theirs: Split) -> Iterator[Match]:
+    return (match for match in _feature_matches(ours, theirs) if match.is_leak)
+
+
+def _feature_matches(ours: Split, theirs: Split) -> Iterator[Match]:
+    """Edited copies and like views. The result for one of our tasks depends on no other of ours."""
+    if not (theirs.features and ours.features):
         return
     from labinstruct.video.edited_copies import FeatureIndex
 
-    others, index = list(theirs), FeatureIndex(list(theirs.values()))
-    for task, features in track(ours.items(), "Comparing first frames"):
+    others, index = list(theirs.features), FeatureIndex([*theirs.features.values()])
+    for task, features in track(ours.features.items(), "Comparing first frames"):
         originals, same_view = index.find(features)
         yield from (Match(task, others[n], EDITED_COPY) for n in originals)
-        yield from (Match(task, others[n], SAME_VIEW, is_leak=False) for n in same_view)
+        yield from (Match(task, others[n], SAME_VIEW) for n in same_view)
 
 
-def _words(task: Task) -> tuple[str, ...]:
-    return tuple(re.findall(r"\w+", task.instruction.casefold()))
+def key_of_words(task: Task) -> str | None:
+    """What identifies a task whose first frame cannot be compared, if its text is long enough."""
+    words = _words(task)
+    return digest(words, _questions(task)) if len(words.split()) >= MIN_IDENTIFYING_WORDS else None
 
 
-def _word_pairs(task: Task) -> set[tuple[str, str]]:
-    return set(pairwise(("", *_words(task))))
+def _same_keys(ours: Split, theirs: Split) -> Iterator[Match]:
+    owners: dict[str | None, list[Task]] = defaultdict(list)
+    for other, keys in theirs.keys.items():
+        words = None if other in theirs.first_frames else key_of_words(other)
+        for key in filter(None, (*keys, words)):
+            owners[key].append(other)
+    for task, keys in ours.keys.items():
+        for key, reason in [*keys.items(), (key_of_words(task), SAME_TASK)]:
+            yield from (Match(task, other, reason) for other in owners.get(key, [])[:1])
 
 
-def _questions(task: Task) -> frozenset[str]:
-    return frozenset(fold(item.question) for item in task.checklist)
+def _thumbnail_matches(ours: Split, theirs: Split, with_views: bool) -> Iterator[Match]:
+    tasks, gallery = list(ours.first_frames), Gallery([*ours.first_frames.values()])
+    for other, picture in theirs.first_frames.items():
+        copies, similar = gallery.find(picture)
+        yield from (Match(tasks[n], other, NEAR_COPY) for n in copies)
+        if with_views:
+            yield from (Match(tasks[n], other, SAME_VIEW) for n in similar)
+
+
+def _in_clips(ours: Split, theirs: Split) -> Iterator[Match]:
+    """Look for our first frames and probes among all frames of their clips, one clip at a time."""
+    if not theirs.probes:  # which also reads the clips in parallel, and so fills the cache
+        return
+    with_photo, photos = list(ours.first_frames), Gallery([*ours.first_frames.values()])
+    with_probe = [task for task, own in ours.probes.items() for _ in own]
+    probes = Gallery([probe for own in ours.probes.values() for probe in own])
+    for other, clip in track(theirs.clip_files.items(), "Comparing reference clips"):
+        frames = Gallery(frames_of(clip))
+        yield from (Match(with_photo[n], other, PHOTO_IN_CLIP) for n in photos.copied_in(frames))
+        for task, count in Counter(with_probe[n] for n in probes.copied_in(frames)).items():
+            if count >= MIN_SHARED_PROBES:
+                yield Match(task, other, SAME_FOOTAGE)
+
+
+def _words(task: Task) -> str:
+    return " ".join(re.findall(r"\w+", task.instruction.casefold()))
+
+
+def _questions(task: Task) -> str:
+    return "\n".join(sorted({fold(item.question) for item in task.checklist}))
+
+
+class Index:
+    def __init__(self, split: Split) -> None:
+        self.matches = lambda others: leaks_between(split, others)
+        self.unedited_material = lambda others: near_copies(split, others)

@@ -1,29 +1,46 @@
 """Divide tasks between train and dev by source video, so that no footage is in both."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 
-from labinstruct.data.groups import source_of
-from labinstruct.data.leaks import Index, Match, Split, feature_matches
+from labinstruct.data.groups import source_of, states_source
+from labinstruct.data.leaks import Match, Split, matches_between, near_copies, same_sources
 from labinstruct.seeds import derive_seed
 
+Links = Callable[[Split, Split], Iterable[Match]]
 
-def split_sources(whole: Split, dev_tasks: float, earlier: Mapping[str, str]) -> dict[str, str]:
+
+def one_recording(ours: Split, theirs: Split) -> Iterator[Match]:
+    """The leaks, and where no source is stated, the tasks with much the same view."""
+    unstated = {task.id for task in (*ours.tasks, *theirs.tasks) if not states_source(task)}
+    matches = matches_between(ours, theirs)
+    return (m for m in matches if m.is_leak or m.task.id in unstated or m.other.id in unstated)
+
+
+def split_sources(
+    whole: Split, dev_tasks: float, earlier: Mapping[str, str], links: Links = one_recording
+) -> dict[str, str]:
     """Return "train" or "dev" for each source, with about `dev_tasks` tasks in dev.
 
-    Sources that the leak guard would refuse to have in different splits stay together. A source in
-    `earlier` keeps its split. The result depends on no seed.
+    Sources that have `links` stay together, even if that leaves no dev. A source in `earlier` keeps
+    its split. The result depends on no seed.
     """
     sizes = Counter(map(source_of, whole.tasks))
-    groups = _joined([[source] for source in sizes], Index(whole).unedited_material(whole))
+    copies = chain(same_sources(whole, whole), near_copies(whole, whole))
+    groups = _joined([[source] for source in sizes], copies)
     groups = sorted(map(sorted, groups), key=lambda group: derive_seed(0, "split", group[0]))
-    splits = _assign(groups, sizes, dev_tasks, earlier)
-    # Comparing the features of all pairs would be slow, so only train and dev are compared.
+    # Looking for all other links among all pairs would be slow, so only train and dev are compared.
     while True:
-        joined = _joined(groups, _matches_with_dev(whole, splits))
+        splits = _assign(groups, sizes, dev_tasks, earlier)
+        train, dev = (
+            whole.part(task for task in whole.tasks if splits[source_of(task)] == name)
+            for name in ("train", "dev")
+        )
+        joined = _joined(groups, links(train, dev)) if dev.tasks else groups
         if len(joined) == len(groups):
             return splits
-        groups, splits = joined, _assign(joined, sizes, dev_tasks, earlier)
+        groups = joined
 
 
 def _assign(
@@ -57,21 +74,13 @@ def _assign(
     return splits
 
 
-def _matches_with_dev(whole: Split, splits: Mapping[str, str]) -> Iterator[Match]:
-    train, dev = (
-        {task: own for task, own in whole.features.items() if splits[source_of(task)] == name}
-        for name in ("train", "dev")
-    )
-    return feature_matches(train, dev)
-
-
 def _joined(groups: list[list[str]], matches: Iterable[Match]) -> list[list[str]]:
-    """Join the groups of sources that a leak connects, at the place of the earlier group."""
+    """Join the groups of sources that a match connects, at the place of the earlier group."""
     groups = [list(group) for group in groups]
     place_of = {source: place for place, group in enumerate(groups) for source in group}
     for match in matches:
         first, second = sorted(place_of[source_of(task)] for task in (match.task, match.other))
-        if match.is_leak and first != second:
+        if first != second:
             place_of |= dict.fromkeys(groups[second], first)
             groups[first] += groups[second]
             groups[second] = []

@@ -14,9 +14,9 @@ from labinstruct.data.folder import (
     require_inputs,
     spread,
 )
-from labinstruct.data.groups import is_synthetic, source_of
-from labinstruct.data.leaks import Leaks, Split, find_leaks
-from labinstruct.data.splits import split_sources
+from labinstruct.data.groups import is_synthetic, source_of, states_source
+from labinstruct.data.leaks import Split, edited_copies, find_leaks
+from labinstruct.data.splits import Links, one_recording, split_sources
 from labinstruct.data.task import Task
 from labinstruct.errors import InputError
 from labinstruct.eval.evaluation import Evaluation
@@ -98,7 +98,6 @@ class Plan:
     """Fingerprints of what the recipe only names: tasks, weights, the judge's prompt and code."""
     leaks: list[str]
     """What the training shares with held-out tasks. Any entry makes the run contaminated."""
-    leak_warnings: list[str]
     overlap_with_test: list[str]
     """What dev shares with test. Any entry means that test helps to choose the checkpoint."""
     caveats: list[Caveat]
@@ -142,8 +141,8 @@ class Plan:
             for name in held_out
             if name not in assumed and "train" not in assumed
         }
-        leaks, warnings = _check_leaks(recipe, folder, training, guarded, allow_leaks)
-        overlap = _overlap_with_test(recipe, guarded)
+        own = Split(training, Path(data.train))
+        leaks, overlap = _check_leaks(recipe, folder, own, guarded, allow_leaks)
 
         resume = record.resume_info if record else None
         model = Model.find(recipe.model.path, recipe.model.revision, resume, recipe.model.family)
@@ -183,7 +182,6 @@ class Plan:
             dev_tasks=None if data.dev else [task.id for task in whole["dev"]],
             inputs=_fingerprints(recipe, model, frozen, splits, training),
             leaks=leaks,
-            leak_warnings=warnings,
             overlap_with_test=overlap,
             caveats=marks + model.caveats(held_out["test"], recipe.eval),
             final=final,
@@ -195,7 +193,6 @@ class Plan:
 
         model, recipe = self.model, self.recipe
         warnings = [
-            *self.leak_warnings,
             *audit_warnings(recipe.judge, recipe.train.audit),
             *video_warnings(model, self.training_tasks, recipe.rollout, "Rollouts"),
             *video_warnings(model, self.held_out_tasks, recipe.eval, "Evaluation videos"),
@@ -288,54 +285,66 @@ def _carve_dev(
     tasks: list[Task], data: DataSettings, record: RunRecord | None, is_assumed: bool
 ) -> dict[str, list[Task]]:
     """A begun run keeps its dev tasks."""
-    size = min(data.dev_tasks, MAX_DEV_SHARE * len(tasks))
+    size, whole = min(data.dev_tasks, MAX_DEV_SHARE * len(tasks)), Split(tasks, Path(data.train))
+
+    def dev_by(links: Links) -> list[Task]:
+        of_source = split_sources(whole, size, {}, links)
+        return [task for task in tasks if of_source[source_of(task)] == "dev"]
+
+    def is_as_begun(dev: list[Task], fingerprint: str | None) -> bool:
+        used = [task for task in dev if task.first_frame.is_file() or not data.only_prepared]
+        return _digest_of_tasks(used) == fingerprint
+
     if is_assumed:  # these tasks share one photo, and so would count as one source
-        in_dev = {task.id for task in spread(tasks, round(size))}
+        dev = spread(tasks, round(size))
     elif record and record.dev_tasks:
-        in_dev = set(record.dev_tasks)
+        dev = [task for task in tasks if task.id in record.dev_tasks]
+    elif record:  # it has only a fingerprint of them, and fewer links may have decided them
+        found = map(dev_by, (lambda *_: (), edited_copies))
+        dev = next((each for each in found if is_as_begun(each, record.inputs.get("data.dev"))), [])
     else:
-        of_source = split_sources(Split(tasks, Path(data.train)), size, {})
-        in_dev = {task.id for task in tasks if of_source[source_of(task)] == "dev"}
-    splits = {
-        "train": [task for task in tasks if task.id not in in_dev],
-        "dev": [task for task in tasks if task.id in in_dev],
-    }
-    if not in_dev:
-        raise InputError(
-            f"data.dev is not set, and all tasks of {data.train} come from one source video, so "
-            "none can be held out. Add tasks from another video, or set data.dev."
+        dev = []
+    if not (dev := dev or dev_by(one_recording)):
+        why = (
+            "come from one source video"
+            if all(map(states_source, tasks))
+            else "come from one source video, or state no source and show much the same view"
         )
-    return splits
-
-
-def _overlap_with_test(recipe: Recipe, held_out: Mapping[str, Split]) -> list[str]:
-    overlap = reasons_in(Path(recipe.lora.init), CHOSEN_BY_TEST) if recipe.lora.init else []
-    if held_out.keys() == {"dev", "test"}:
-        overlap += find_leaks(held_out["dev"], {"test": held_out["test"]}).pairs
-    return overlap
+        raise InputError(
+            f"data.dev is not set, and all tasks of {data.train} {why}, so none can be held out. "
+            "If they are from several recordings, name those in the `source` column of the table "
+            "for `author`, or as source_video_id in each spec. Otherwise, add tasks from another "
+            "recording, or set data.dev."
+        )
+    in_dev = {task.id for task in dev}
+    return {"train": [task for task in tasks if task.id not in in_dev], "dev": dev}
 
 
 def _check_leaks(
-    recipe: Recipe,
-    run: RunFolder,
-    training: list[Task],
-    held_out: Mapping[str, Split],
-    allowed: bool,
+    recipe: Recipe, run: RunFolder, training: Split, held_out: Mapping[str, Split], allowed: bool
 ) -> tuple[list[str], list[str]]:
-    """Refuse a leak that is not allowed. Return why the run is contaminated, and any warnings."""
-    data = recipe.data
-    own = Split(training, Path(data.train))
-    leaks = find_leaks(own, held_out) if held_out else Leaks()
-    earlier = reasons_in(run.path)
+    """Return why the run is contaminated, and why test helps to choose its round."""
+    data, initial = recipe.data, Path(recipe.lora.init) if recipe.lora.init else None
+    leaks = find_leaks(training, held_out)
+    overlap = find_leaks(held_out["dev"], {"test": held_out["test"]}) if len(held_out) > 1 else None
     # A refusal cannot undo the steps that a run has taken, so that run is marked instead.
-    if leaks.pairs and not (allowed or earlier or run.has_trained):
+    allowed = allowed or run.has_trained
+    if leaks.pairs and not (allowed or reasons_in(run.path)):
         raise InputError(
             f"data.train shares material with held-out tasks:\n{leaks}\n"
             f"Take these tasks out of {data.train}. To train on them anyway, pass "
             "--allow-leaks: every result of the run is then marked as contaminated."
         )
-    inherited = reasons_in(Path(recipe.lora.init)) if recipe.lora.init else []
-    return [*dict.fromkeys(earlier + inherited + leaks.pairs)], leaks.warnings
+    if overlap and overlap.pairs and not (allowed or reasons_in(run.path, CHOSEN_BY_TEST)):
+        raise InputError(
+            f"Dev chooses the round, but shares material with the held-out test tasks:\n{overlap}\n"
+            f"Take these tasks out of {data.dev or data.train}. To let test choose anyway, pass "
+            "--allow-leaks: every result of the run then says so."
+        )
+    contaminated = reasons_in(run.path) + reasons_in(initial) + leaks.pairs
+    chosen = reasons_in(run.path, CHOSEN_BY_TEST) + reasons_in(initial, CHOSEN_BY_TEST)
+    chosen += overlap.pairs if overlap else []
+    return [*dict.fromkeys(contaminated)], [*dict.fromkeys(chosen)]
 
 
 def _with_reference_clips(tasks: list[Task], data: Path) -> list[Task]:

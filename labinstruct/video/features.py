@@ -1,28 +1,20 @@
-"""The local features of a picture, and their cache on disk."""
+"""The local features of a picture."""
 
-import logging
 import math
-import random
-import zlib
 from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 import cv2
 import numpy as np
-import platformdirs
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from labinstruct.files import digest, write_bytes
-from labinstruct.progress import track
+from labinstruct.files import digest
+from labinstruct.video.cache import cached, read_all
 from labinstruct.video.pictures import read_photo
-
-logger = logging.getLogger(__name__)
 
 # Raise the number with any change to what `Features.of` returns.
 CACHE = f"features-v1-opencv-{cv2.__version__}"
@@ -82,11 +74,10 @@ class Features:
     def to_bytes(self) -> bytes:
         keypoints = np.empty(len(self.positions), KEYPOINT)
         keypoints["position"], keypoints["descriptor"] = self.positions, self.descriptors
-        return zlib.compress(self.miniature.tobytes() + keypoints.tobytes(), level=1)
+        return self.miniature.tobytes() + keypoints.tobytes()
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
-        data = zlib.decompress(data)  # its checksum reveals any damage
         end = 3 * MINIATURE_SIDE**2
         miniature = Image.frombytes("RGB", MINIATURE_SIZE, data[:end])
         keypoints = np.frombuffer(data[end:], KEYPOINT)
@@ -95,32 +86,13 @@ class Features:
 
 def features_of(photos: Sequence[Path]) -> list[Features]:
     """Compute the features of each photo, unless the user's cache has them for the same bytes."""
-    cache = platformdirs.user_cache_path("labinstruct") / CACHE
-    write_errors: list[OSError] = []
 
     def of_one(photo: Path) -> Features:
-        file = cache / digest(photo.read_bytes())
-        with suppress(OSError, zlib.error):  # a missing or damaged entry is computed again
-            return Features.from_bytes(file.read_bytes())
-        features = Features.of(read_photo(photo, WORKING_SIDE))
-        try:
-            write_bytes(file, features.to_bytes())
-        except OSError as error:
-            write_errors.append(error)
-        return features
+        name = f"{CACHE}/{digest(photo.read_bytes())}"
+        data = cached(name, lambda: Features.of(read_photo(photo, WORKING_SIDE)).to_bytes())
+        return Features.from_bytes(data)
 
-    # All ranks of a run arrive here at once. Each goes in an order of its own, and so finds most
-    # entries already written by the others. No lock is needed, since an entry appears whole.
-    order = random.SystemRandom().sample(photos, len(photos))
-    with ThreadPoolExecutor() as pool:
-        results = track(pool.map(of_one, order), "Reading first frames", len(order))
-        found = dict(zip(order, results, strict=True))
-    if write_errors:
-        logger.warning(
-            f"The features of the first frames cannot be cached in {cache} "
-            f"({write_errors[0].strerror}), so every check for leaks computes them again."
-        )
-    return [found[photo] for photo in photos]
+    return read_all(of_one, photos, "Reading first frames")
 
 
 def _without_bars(picture: Image.Image) -> Image.Image:

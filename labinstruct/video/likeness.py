@@ -19,6 +19,7 @@ from labinstruct.video.pictures import read_photo
 
 # The number of cells along each side. JPEG preserves colour less well than brightness.
 BRIGHTNESS_CELLS, COLOUR_CELLS, DETAIL_CELLS = 8, 4, 32
+OUTLINE_VALUES = BRIGHTNESS_CELLS**2 + 2 * COLOUR_CELLS**2
 # In a smaller picture, resizing changes a cell of the fine grid as much as moving an object does.
 MIN_DETAILED_SIDE = 96
 # On a scale of 0 to 255. The outline's tolerance grows with the picture's contrast, because all
@@ -56,6 +57,7 @@ class Gallery:
     """Pictures that can be searched for copies of another picture."""
 
     def __init__(self, pictures: Sequence[Thumbnail]) -> None:
+        self._pictures = pictures
         self._outlines = np.array([picture.outline for picture in pictures])
         self._details = np.array([picture.detail for picture in pictures])
         self._is_detailed = np.array([picture.is_detailed for picture in pictures])
@@ -71,6 +73,16 @@ class Gallery:
         differs &= self._is_detailed[alike] & picture.is_detailed
         return alike[~differs].tolist(), alike[differs].tolist()
 
+    def copied_in(self, frames: "Gallery") -> list[int]:
+        """The indices of the pictures that have a near copy among the frames of one clip."""
+        if not (self._pictures and frames._pictures):
+            return []
+        # A copy lies within the range that each cell spans in the clip, and few others do.
+        near = np.flatnonzero(_beyond(self._outlines, frames._outlines) <= MAX_OUTLINE_TOLERANCE)
+        differs = _beyond(self._details[near], frames._details) > DETAIL_TOLERANCE
+        differs &= self._is_detailed[near] & frames._is_detailed.all()
+        return [n for n in near[~differs].tolist() if frames.find(self._pictures[n])[0]]
+
 
 def is_near_copy(first: Thumbnail, second: Thumbnail) -> bool:
     copies, _ = Gallery([first]).find(second)
@@ -85,3 +97,8 @@ def _cells(
 
 def _largest_difference(many: NDArray[np.int16], one: NDArray[np.int16]) -> NDArray[np.int16]:
     return np.asarray(np.abs(many - one).max(axis=1))
+
+
+def _beyond(many: NDArray[np.int16], others: NDArray[np.int16]) -> NDArray[np.int16]:
+    """How far each of `many` lies outside the range of `others`, in its worst cell."""
+    return np.asarray(np.maximum(others.min(0) - many, many - others.max(0)).max(axis=1))

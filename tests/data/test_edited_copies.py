@@ -71,14 +71,12 @@ def test_of_a_fixed_cameras_frames_only_the_copied_one_is_refused(guard):
     held_out = [with_beaker(scene(1), left) for left in range(60, 240, 20)]
     leaks = guard([edited(with_beaker(scene(1), 270)), *map(edited, held_out[:8])], held_out)
     assert refused(leaks) == [f"a{n + 1}_L1 and test's b{n}_L1" for n in range(1, 9)]
-    [warning] = leaks.warnings
-    assert "much the same view as a test task: 1, such as a1_L1" in warning
 
 
 def test_a_shared_logo_and_caption_are_no_match(guard):
     pictures = [with_logo_and_caption(scene(seed)) for seed in range(6)]
     leaks = guard(pictures[:3], pictures[3:])
-    assert (leaks.pairs, leaks.warnings) == ([], [])
+    assert leaks.pairs == []
 
 
 def test_a_shared_logo_on_two_plain_benches_is_not_refused(guard):
@@ -94,15 +92,15 @@ def test_a_new_object_on_a_plain_bench_is_not_taken_for_part_of_a_letterbox(guar
     later = bench.copy()
     ImageDraw.Draw(later).rectangle((180, 30, 220, 60), "white")
     leaks = guard([ImageOps.mirror(later)], [bench])
-    assert (leaks.pairs, len(leaks.warnings)) == ([], 1)
+    assert leaks.pairs == []
 
 
-def test_a_small_detail_of_a_held_out_picture_is_a_warning(guard):
+def test_a_small_detail_of_a_held_out_picture_is_not_refused(guard):
     whole = Image.new("RGB", (640, 360))
     for seed, corner in enumerate([(0, 0), (320, 0), (0, 180), (320, 180)]):
         whole.paste(scene(seed), corner)
     leaks = guard([ImageOps.crop(whole, (140, 80))], [whole])
-    assert (leaks.pairs, len(leaks.warnings)) == ([], 1)
+    assert leaks.pairs == []
 
 
 def test_pictures_without_features_match_nothing(guard):
@@ -133,7 +131,7 @@ def test_features_are_computed_once_unless_the_cache_is_damaged(guard, cache, mo
     assert guard(*pictures).pairs == first.pairs != []
 
 
-def test_ranks_that_fill_one_cache_at_once_get_each_photos_own_features(tmp_path, cache, caplog):
+def test_ranks_that_fill_one_cache_at_once_get_each_photos_own_features(tmp_path, cache):
     photos = [tmp_path / f"{seed}.png" for seed in range(6)]
     for seed, photo in enumerate(photos):
         scene(seed).save(photo)
@@ -141,16 +139,14 @@ def test_ranks_that_fill_one_cache_at_once_get_each_photos_own_features(tmp_path
     with ThreadPoolExecutor(8) as ranks:
         for found in ranks.map(features_of, [photos] * 8):
             assert [features.to_bytes() for features in found] == expected
-    assert sorted(file.read_bytes() for file in cache.glob("*/*")) == sorted(expected)
-    assert not caplog.text
+    assert len(list(cache.glob("*/*"))) == len(expected)
 
 
-def test_the_guard_works_without_a_cache_and_says_so(guard, cache, caplog):
+def test_the_guard_works_without_a_cache(guard, cache):
     cache.write_text("not a folder")
     assert len(guard([edited(scene(1))], [scene(1)]).pairs) == 1
-    assert "cannot be cached" in caplog.text
 
 
 def test_frames_as_small_as_the_simulated_labs_get_no_features(guard, cache):
     leaks = guard([ImageOps.mirror(scene(1, (32, 16)))], [scene(1, (32, 16))])
-    assert (leaks.pairs, leaks.warnings, cache.exists()) == ([], [], False)
+    assert (leaks.pairs, cache.exists()) == ([], False)

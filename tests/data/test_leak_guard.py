@@ -1,11 +1,17 @@
 import json
 import shutil
 
+import av
+import numpy as np
 import pytest
 from PIL import Image, ImageDraw
 
+from labinstruct import load_tasks
 from labinstruct.data.addresses import Address
+from labinstruct.data.leaks import PHOTO_IN_CLIP, SAME_FOOTAGE, Split, find_leaks
 from labinstruct.sheets import read_records
+from labinstruct.video.clip import Clip
+from labinstruct.video.cutting import picture_at
 from tests.support.data import edit_json, edited, scene, write_footage, write_tasks
 
 LONG = " ".join(f"The operator lifts flask {n} with care." for n in range(6))
@@ -26,6 +32,11 @@ def spec(root, task, **keys):
 def photo(root, task):
     [file] = root.glob(f"*/first_frames/{task}.jpg")
     return file
+
+
+def leaks_in(root):
+    ours, test = (Split(load_tasks(root / name), root / name) for name in ("train", "test"))
+    return find_leaks(ours, {"test": test}).pairs
 
 
 def assert_refused(result, *words):
@@ -63,14 +74,12 @@ def test_a_first_frame_is_known_after_renaming_saving_and_resizing(check, tmp_pa
     assert_refused(check("--eval.limit", 1), "train1_L1 and test's test2_L2: the first frame")
 
 
-def test_one_bench_with_another_object_on_it_is_a_warning(check, tmp_path):
+def test_one_bench_with_another_object_on_it_is_no_leak(tmp_path, recipe):
     bench = scene(1)
     bench.save(photo(tmp_path, "test1_L1"))
     ImageDraw.Draw(bench).rectangle((100, 80, 108, 90), "white")
     bench.save(photo(tmp_path, "train1_L1"))
-    result = check()
-    assert result.status == 0
-    assert "much the same view as a test task: 1, such as train1_L1 and test1_L1" in result.out
+    assert leaks_in(tmp_path) == []
 
 
 def test_an_edited_copy_of_a_first_frame_is_refused(check, tmp_path):
@@ -79,22 +88,62 @@ def test_an_edited_copy_of_a_first_frame_is_refused(check, tmp_path):
     assert_refused(check(), "train1_L1 and test's test2_L2: the first frame is a cropped")
 
 
-@pytest.mark.thorough
-def test_a_near_instruction_on_another_bench_is_a_warning(train, tmp_path):
-    spec(tmp_path, "test1_L1", prompt_for_gen=LONG)
-    spec(tmp_path, "test2_L2", prompt_for_gen="Light the burner.")
-    spec(tmp_path, "train2_L2", prompt_for_gen=LONG.upper().replace("FLASK 3", "tube"))
-    result = train()
-    assert result.status == 0
-    assert "instruction as a test task: 1, such as train2_L2 and test1_L1" in result.err
-    assert "ontaminated" not in result.out + result.err
+def test_the_same_procedure_on_another_bench_is_no_leak(tmp_path, recipe):
+    for task in ("test1_L1", "train2_L2"):
+        spec(tmp_path, task, prompt_for_gen=LONG)
+    assert leaks_in(tmp_path) == []
+
+
+def hold(path, *footage):
+    """Write the frames of these videos as one clip, at another size."""
+    frames = []
+    for video in footage:
+        with av.open(str(video)) as container:
+            frames += [np.asarray(f.to_image().resize((240, 144))) for f in container.decode()]
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(Clip(np.stack(frames), 8).to_mp4())
+
+
+@pytest.mark.parametrize("sides", [("train", "test"), ("test", "train")])
+def test_a_clip_that_holds_the_other_sides_photo_is_a_leak(tmp_path, recipe, sides):
+    with_clip, with_photo = sides
+    clip = write_footage(tmp_path / f"{with_clip}/video_clips/{with_clip}1_L1.mp4", 1)
+    assert leaks_in(tmp_path) == []
+    picture_at(clip, 3.3).resize((640, 360)).save(photo(tmp_path, f"{with_photo}1_L1"))
+    assert leaks_in(tmp_path) == [f"train1_L1 and test's test1_L1: {PHOTO_IN_CLIP}"]
+
+
+@pytest.mark.parametrize("sides", [("train", "test"), ("test", "train")])
+def test_a_clip_is_known_inside_a_longer_one_that_was_encoded_again(tmp_path, recipe, sides):
+    short, long = (tmp_path / f"{side}/video_clips/{side}1_L1.mp4" for side in sides)
+    other = write_footage(tmp_path / "other.mp4", 2, seconds=12)
+    hold(long, other, write_footage(short, 1, seconds=2))
+    assert leaks_in(tmp_path) == [f"train1_L1 and test's test1_L1: {SAME_FOOTAGE}"]
+
+
+def test_clips_that_share_only_a_fade_or_cannot_be_read_are_no_leak(tmp_path, recipe):
+    (black := tmp_path / "black.mp4").write_bytes(
+        Clip(np.zeros((40, 96, 160, 3), "u1"), 8).to_mp4()
+    )
+    for seed, side in enumerate(("train", "test")):
+        own = write_footage(tmp_path / f"{seed}.mp4", seed, seconds=1)
+        hold(tmp_path / f"{side}/video_clips/{side}1_L1.mp4", black, own)
+        (tmp_path / f"{side}/video_clips/{side}2_L2.mp4").write_text(side)
+    assert leaks_in(tmp_path) == []
+
+
+def test_a_recording_that_both_sides_name_is_a_leak(tmp_path, recipe):
+    spec(tmp_path, "train1_L1", source_video_id="Titration-May")
+    spec(tmp_path, "test2_L2", source_video_id="titration may")
+    [leak] = leaks_in(tmp_path)
+    assert leak.startswith("train1_L1 and test's test2_L2: the same source video, by its name")
+    spec(tmp_path, "train1_L1", source_stated=False)
+    assert leaks_in(tmp_path) == []
 
 
 def test_a_held_out_task_without_a_first_frame_is_known_by_its_words_alone(check, tmp_path):
     photo(tmp_path, "test2_L2").unlink()
-    result = check("--data.only-prepared", "true")
-    assert result.status == 0
-    assert "no first frame to compare" in result.out
+    assert leaks_in(tmp_path) == []
     for task in ("train1_L1", "test2_L2"):
         spec(tmp_path, task, prompt_for_gen=LONG)
     assert_refused(check("--data.only-prepared", "true"), "test2_L2: the same task")
@@ -109,8 +158,7 @@ def test_ids_and_source_numbers_are_local_to_a_folder(check, tmp_path):
     for seed, folder in enumerate((own, tmp_path / "test")):
         write_footage(folder / "source_videos/007.mp4", seed)
         (folder / "video_sources.csv").write_text("source_video_id,source_url\n007,own\n")
-    result = check("--data.train", own)
-    assert (result.status, "the same id" in result.out) == (0, True)
+    assert check("--data.train", own).status == 0
 
 
 def test_a_source_video_is_known_by_its_address(check, tmp_path):

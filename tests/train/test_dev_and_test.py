@@ -4,8 +4,10 @@ import json
 import shutil
 
 import pytest
+from PIL import ImageDraw
 
-from labinstruct import InputError
+from labinstruct import InputError, load_tasks
+from labinstruct.caveats import CHOSEN_BY_TEST
 from labinstruct.train.plan import Plan
 from labinstruct.train.recipe_file import load_recipe
 from labinstruct.train.resuming import record_run
@@ -76,11 +78,67 @@ def test_tasks_of_one_source_cannot_be_divided(train, without_dev, tmp_path):
     assert (result.status, "one source video" in result.err) == (2, True)
 
 
+def film_recordings(data, views):
+    """State no source, and move a beaker about on a few benches."""
+    for number, file in enumerate(sorted(data.glob("specs/*"))):
+        edit_json(file, lambda keys: keys.pop("source_video_id"))
+        bench, left = scene(number % views), 20 + 14 * number
+        ImageDraw.Draw(bench).rectangle((left, 70, left + 12, 110), "white")
+        bench.save(data / "first_frames" / file.name.replace("_spec.json", ".jpg"))
+    return {task.id: number % views for number, task in enumerate(load_tasks(data))}
+
+
+def test_without_a_stated_source_a_view_stays_on_one_side(without_dev, run, tmp_path):
+    view_of = film_recordings(tmp_path / "many", views=5)
+    plan = Plan.of(load_recipe(without_dev, {}), run.path)
+    ours, dev = ({view_of[t.id] for t in s} for s in (plan.training_tasks, plan.held_out["dev"]))
+    assert (len(ours), len(dev), ours & dev) == (4, 1, set())
+
+
+def test_one_view_leaves_no_dev_until_its_sources_are_stated(without_dev, run, tmp_path):
+    film_recordings(tmp_path / "many", views=1)
+    with pytest.raises(InputError, match="`source` column"):
+        Plan.of(load_recipe(without_dev, {}), run.path)
+    for file in tmp_path.glob("many/specs/*"):
+        edit_json(file, lambda keys: keys.update(source_video_id=keys["task_id"]))
+    assert len(Plan.of(load_recipe(without_dev, {}), run.path).held_out["dev"]) == 4
+
+
+def test_a_run_that_has_only_a_fingerprint_of_its_dev_tasks_keeps_them(without_dev, run, tmp_path):
+    def plan():
+        return Plan.of(load_recipe(without_dev, {"eval.limit": 1}), run.path)
+
+    tasks = {task.id: task for task in load_tasks(tmp_path / "many")}
+    first = plan()
+    scene(1).save(tasks[first.dev_tasks[0]].first_frame)
+    edited(scene(1)).save(first.training_tasks[0].first_frame)
+    assert plan().dev_tasks != first.dev_tasks
+    record_run(first)
+    run.checkpoint(1).mkdir(parents=True)
+    record_run(plan())
+    edit_json(run.path / "run.json", lambda record: record.update(dev_tasks=None))
+    assert (plan().dev_tasks, len(plan().leaks)) == (first.dev_tasks, 1)
+
+
+@pytest.mark.parametrize("shared", [1, 2])
+def test_dev_that_overlaps_test_is_refused_unless_the_run_has_trained(
+    train, recipe, run, server, tmp_path, shared
+):
+    for name in ("1_L1.jpg", "2_L2.jpg")[:shared]:
+        shutil.copy(*(tmp_path / f"{side}/first_frames/{side}{name}" for side in ("test", "dev")))
+    result = train()
+    assert (result.status, server.requests, run.path.exists()) == (2, [], False)
+    assert "dev1_L1 and test's test1_L1" in result.err
+    assert "--allow-leaks" in result.err
+    run.checkpoint(1).mkdir(parents=True)
+    assert CHOSEN_BY_TEST in Plan.of(load_recipe(recipe, {}), run.path).caveats
+
+
 @pytest.mark.thorough
 def test_every_result_says_when_dev_overlaps_test(cli, train, run, tiny_wan, server, tmp_path):
     [photo, _], [copy, _] = (sorted(tmp_path.glob(f"{s}/first_frames/*")) for s in ("test", "dev"))
     shutil.copyfile(photo, copy)
-    trained, adapter = train(), tmp_path / "adapter"
+    trained, adapter = train("--allow-leaks"), tmp_path / "adapter"
     assert trained.status == cli("export", run.path, "--out", adapter).status == 0
     flags = ["--model", tiny_wan(), "--data", tmp_path / "test", "--out", tmp_path / "eval"]
     flags += ["--lora", adapter, "--judge.model", "vlm", "--judge.base-url", server.url]
