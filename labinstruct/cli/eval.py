@@ -72,8 +72,8 @@ def run(
         limit: Evaluate only this many tasks. They are those that a recipe's eval.limit chooses.
         seed: The seed of the noise, which also depends on each task's id.
         samples: The number of videos for each task.
-        best_of: Also report the score of each task's best video, which the judge chooses. With
-            --second-judge.model, that judge scores the chosen videos.
+        best_of: Also report the score of each task's best video, which the judge chooses. It needs
+            --second-judge.model, which scores the chosen videos.
         only_prepared: Leave out the tasks that have no first frame yet.
         dry_run: Estimate the judge's bill, and rehearse the GPUs' memory and hours. This loads no
             weights.

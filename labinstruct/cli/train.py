@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-from labinstruct.analysis.comparison import Comparison, can_be_paired
+from labinstruct.analysis.comparison import paired
 from labinstruct.cli.flags import HardwareFlags, flags_for, given, hardware_of
 from labinstruct.cli.job import Job
 from labinstruct.cli.printing import Output, list_unjudged, print_either, print_usage
@@ -62,8 +62,8 @@ def run(
             hours. This loads no weights, and needs no data yet.
         smoke: Run one group on each GPU and one evaluation video. This prints the peak memory and
             the projected hours, and saves a contact sheet of the videos.
-        allow_leaks: Train even if held-out tasks leak into the training set. Every result of the
-            run is then marked as contaminated.
+        allow_leaks: Train even if the training tasks, dev and test share material. Every result
+            of the run then says so.
         processes: The number of processes to start. The default is one for each visible GPU that
             no judge takes, or 1 without a GPU.
         device: With cpu, even a real-size model runs on the CPU. It sets model.device.
@@ -121,9 +121,8 @@ def _before_and_after(run: RunFolder, round_: int) -> Document:
     is_final = reported_split(run, (0, round_)) == FINAL
     title = "The test set, in the final evaluation" if is_final else "The test set"
     scores = scores_document(after, f"{title}: {after.name}")
-    if not can_be_paired(before, after):
+    if not (change := paired(before, after)):
         return scores
-    change = Comparison(before, after)
     tables = [scores.tables[0], overall_table(change)]
     return replace(scores, tables=tables, notes=comparison_document(change).notes)
 

@@ -124,6 +124,11 @@ def prepare(
 def check_evaluation(evaluation: Evaluation, options: EvalOptions) -> None:
     if options.best_of and evaluation.samples < 2:
         raise InputError("--best-of chooses among a task's videos. Pass --samples 2 or more.")
+    if options.best_of and not options.second_judge:
+        raise InputError(
+            "--best-of needs --second-judge.model, because verdicts that choose a video cannot "
+            "also score it. It may name the same model, which is then asked afresh."
+        )
     if options.second_judge and not options.best_of:
         raise InputError("A second judge scores the videos that --best-of chooses. Pass both.")
 

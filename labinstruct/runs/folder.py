@@ -17,13 +17,14 @@ from labinstruct.data.task import Task
 from labinstruct.errors import InputError
 from labinstruct.eval.evaluation import SCORES, SavedScores
 from labinstruct.eval.evaluation import SECOND_JUDGE as SECOND_JUDGE
-from labinstruct.eval.rules import REUSE_VIDEO
+from labinstruct.eval.rules import REUSE_VIDEO, shared_tasks
 from labinstruct.eval.spec import EvalSpec
 from labinstruct.files import read_text
 from labinstruct.models.adapter_files import adapter_files, adapter_fingerprint
 from labinstruct.models.base import ResumeInfo
 from labinstruct.models.registry import full_name
 from labinstruct.runs.metrics_file import MetricsFile
+from labinstruct.runs.stops_file import StopsFile
 from labinstruct.schema import Record, validate
 
 WEIGHTS, INITIAL_ADAPTER, FROZEN_LORA = "model.path", "lora.init", "model.frozen_lora"
@@ -173,6 +174,7 @@ class RunFolder:
         caveats, record = caveats_of(self.path), self.record()
         if record and record.dev_is_test and CHOSEN_BY_TEST not in caveats:
             caveats.append(CHOSEN_BY_TEST)
+        caveats += StopsFile(self.path).caveats(round_)
         return caveats + [Caveat(kind=CaveatKind.ALARM, text=text) for text in self.alarms(round_)]
 
     def has_scores(self, round_: int, split: str) -> bool:
@@ -260,13 +262,62 @@ def _fingerprint(checkpoint: Path, state_of_files: object) -> str:
     return adapter_fingerprint(checkpoint)
 
 
+def barred_rounds(run: RunFolder) -> set[int]:
+    """Return the rounds that are not chosen, because the second judge's alarm fired in them.
+
+    A run with alarm.stop = false goes on despite the alarm, and takes one if it has no other.
+    """
+    trained = {n for n in evaluated_rounds(run) if n}
+    alarmed, record = {n for n in trained if run.alarms(n)}, run.record()
+    goes_on = record and not getattr(record.recipe, "alarm", {}).get("stop")
+    return set() if goes_on and alarmed == trained else alarmed
+
+
 def dev_overalls(run: RunFolder) -> dict[int, float]:
-    """Average over the tasks that were judged in every round, so no round wins by a failure."""
-    tasks = {n: SavedScores.of(run.evaluation(n, "dev")).overalls for n in evaluated_rounds(run)}
-    common = set.intersection(*map(set, tasks.values())) if tasks else set()
-    if tasks and not common:
-        raise InputError(f"No dev task of {run.path} was judged in every round. Run train again.")
-    return {n: fmean(scores[task] for task in common) for n, scores in tasks.items()}
+    """Score round 0 and the rounds that compete, on the tasks that were judged in all of them."""
+    rounds = sorted(set(evaluated_rounds(run)) - barred_rounds(run))
+    if not (scores := {n: SavedScores.of(run.evaluation(n, "dev")) for n in rounds}):
+        return {}
+    # A task with one unjudged sample has a mean of its others, which is not its score.
+    lacking = {n: {Path(video).name for video in each.unjudged} for n, each in scores.items()}
+    shared = shared_tasks(
+        {f"round {n}": each.tasks.keys() - lacking[n] for n, each in scores.items()},
+        max(len(each.tasks.keys() | lacking[n]) for n, each in scores.items()),
+        f"So dev cannot choose a round of {run.path}. Run the same `train` command again, which "
+        "judges the missing videos.",
+    )
+    return {n: fmean(s.tasks[task]["overall"] for task in shared) for n, s in scores.items()}
+
+
+def why_no_choice(run: RunFolder) -> str | None:
+    """Say if too few dev tasks are judged. A running job asks this before `best_round`."""
+    try:
+        dev_overalls(run)
+    except InputError as error:
+        return str(error)
+    return None
+
+
+def round_to_export(run: RunFolder, named: int | None) -> tuple[int, bool]:
+    """Return the named round or else the best, and whether dev chose it."""
+    best = None if named is not None and why_no_choice(run) else best_round(run)
+    barred = barred_rounds(run)
+    if (chosen := best if named is None else named) in barred or (chosen is None and barred):
+        alarmed = chosen or max(barred)
+        others = ", ".join(str(n) for n in run.saved_rounds if n not in barred)
+        remedy = f"Name one of these rounds: {others}." if others else "Train with another judge."
+        raise InputError(
+            f"Round {alarmed} of {run.path} cannot be exported. {run.alarms(alarmed)[0]} {remedy}"
+        )
+    if chosen is None:
+        raise InputError(f"{run.path} has no evaluated checkpoint yet. Let a round finish.")
+    if chosen not in run.saved_rounds:
+        why = "train.keep_checkpoints may have removed it" if chosen else "it precedes training"
+        raise InputError(
+            f"Round {chosen} of {run.path} has no checkpoint: {why}. "
+            f"These rounds have one: {', '.join(map(str, run.saved_rounds))}."
+        )
+    return chosen, chosen == best
 
 
 def best_round(run: RunFolder) -> int | None:
@@ -274,7 +325,7 @@ def best_round(run: RunFolder) -> int | None:
     dev, saved = dev_overalls(run), run.saved_rounds
     logged = MetricsFile(run.metrics)
     for round_ in saved:  # only the last round can still be waiting for its evaluation
-        if round_ not in dev and (round_ != saved[-1] or logged.evaluation(round_)):
+        if not run.is_evaluated(round_) and (round_ != saved[-1] or logged.evaluation(round_)):
             require_scores_of(run, round_)
     return max((n for n in dev if n in saved), key=dev.__getitem__, default=None)
 

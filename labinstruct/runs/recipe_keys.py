@@ -35,6 +35,8 @@ FREE = (
     *(f"{judge}.{key}" for judge in ("judge", "test_judge") for key in REACHING_A_JUDGE),
     "second_judge",  # its verdicts say who gave them
     "alarm.",
+    "stop.",
+    "sft.max_speed_ratio",  # the clips that it lets in are among the inputs
     "wandb.",
 )
 # These name things whose content is among the inputs, so that a folder may be moved.

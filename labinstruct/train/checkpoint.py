@@ -16,7 +16,7 @@ from labinstruct.errors import MAKE_ROOM, InputError, RunStopped
 from labinstruct.files import check_format, remove_whole, staged
 from labinstruct.models.frozen_lora import FrozenLora
 from labinstruct.models.lora import Lora
-from labinstruct.runs.folder import RunFolder, best_round
+from labinstruct.runs.folder import RunFolder, best_round, why_no_choice
 
 FORMAT = 1
 # diffusers passes over files with "optimizer" in their name when it looks for an adapter.
@@ -54,7 +54,7 @@ class Checkpoints:
 
     def prune(self, keep: int | None) -> None:
         """Call this only after the last round is evaluated, since that may be the best."""
-        if keep is not None:
+        if keep is not None and not why_no_choice(self.folder):
             best = best_round(self.folder)
             for round_ in set(self.folder.saved_rounds[:-keep]) - {best}:
                 remove_whole(self.folder.checkpoint(round_))

@@ -36,8 +36,8 @@ from labinstruct.runs.folder import (
     RunRecord,
     is_tested,
 )
-from labinstruct.train.audited import audit_warnings
 from labinstruct.train.begun import as_begun, begun_guidance
+from labinstruct.train.clips import Clips, with_reference_clips
 from labinstruct.train.config import (
     DataSettings,
     EvalSettings,
@@ -48,7 +48,7 @@ from labinstruct.train.config import (
 )
 from labinstruct.train.objectives import objective_class
 from labinstruct.train.recipe_file import VIDEO_TABLES
-from labinstruct.video.decoding import VideoError, decode, opened
+from labinstruct.train.window import with_window
 
 if TYPE_CHECKING:
     from labinstruct.train.objectives.base import Supervised
@@ -88,8 +88,8 @@ class Plan:
     frozen_lora: FrozenLora | None
     reward_function: RewardFunction
     training_tasks: list[Task]
-    without_clips: int
-    """The number of tasks that supervised training leaves out."""
+    clips: Clips | None
+    """What supervised training uses and leaves out."""
     held_out: dict[str, list[Task]]
     """The tasks of dev and of test that the rounds evaluate."""
     dev_tasks: list[str] | None
@@ -127,10 +127,9 @@ class Plan:
         training = [task for task in splits["train"] if data.level in (None, task.level)]
         if not training:
             raise InputError(f"data.level is {data.level}, but {data.train} has no such task.")
-        without_clips = 0
-        if recipe.is_supervised and "train" not in assumed:
-            with_clips = _with_reference_clips(training, Path(data.train))
-            training, without_clips = with_clips, len(training) - len(with_clips)
+        has_clips, candidates = recipe.is_supervised and "train" not in assumed, training
+        if has_clips:
+            training = with_reference_clips(training, Path(data.train))
         held_out = {name: spread(splits[name], recipe.eval.limit) for name in ("dev", "test")}
         for tasks in (training, *held_out.values()):
             require_inputs(tasks)
@@ -158,13 +157,15 @@ class Plan:
             for table in VIDEO_TABLES
             if (settings := getattr(recipe, table))
         }
-        recipe = recipe.model_copy(update=completed)
+        recipe = with_window(recipe.model_copy(update=completed), model, record)
+        clips = Clips.of(training, len(candidates), recipe) if has_clips else None
+        training = clips.tasks if clips else training
 
         marks = [mark for mark, why in ((CONTAMINATED, leaks), (CHOSEN_BY_TEST, overlap)) if why]
         initial = Path(recipe.lora.init) if recipe.lora.init else None
         if any(map(is_synthetic, training)) or reasons_in(initial, TRAINED_ON_SYNTHETIC):
             marks.append(TRAINED_ON_SYNTHETIC)
-        marks += recipe.model.caveats()
+        marks += recipe.model.caveats() + (clips.caveats if clips else [])
         final = None
         if settings := recipe.final_eval:
             require_inputs(tasks := spread(splits["test"], settings.limit))
@@ -177,7 +178,7 @@ class Plan:
             frozen_lora=frozen,
             reward_function=reward_function,
             training_tasks=training,
-            without_clips=without_clips,
+            clips=clips,
             held_out=held_out,
             dev_tasks=None if data.dev else [task.id for task in whole["dev"]],
             inputs=_fingerprints(recipe, model, frozen, splits, training),
@@ -189,21 +190,13 @@ class Plan:
 
     def warnings(self) -> list[str]:
         """Describe the settings that are legal, but likely to waste the run."""
-        from labinstruct.models.advice import training_warnings, video_warnings  # slow to import
+        from labinstruct.models.advice import video_warnings  # slow to import
 
         model, recipe = self.model, self.recipe
         warnings = [
-            *audit_warnings(recipe.judge, recipe.train.audit),
             *video_warnings(model, self.training_tasks, recipe.rollout, "Rollouts"),
             *video_warnings(model, self.held_out_tasks, recipe.eval, "Evaluation videos"),
         ]
-        if not recipe.is_supervised:
-            warnings += training_warnings(model, recipe.rollout, recipe.rollout.window)
-        if self.without_clips:
-            warnings.append(
-                f"Supervised training uses the {len(self.training_tasks):,} tasks that have a clip "
-                f"in video_clips/, and leaves out {self.without_clips:,}."
-            )
         if final := self.final:
             warnings += video_warnings(model, final.tasks, final.settings, "The final videos")
         return list(dict.fromkeys(warnings))
@@ -345,21 +338,6 @@ def _check_leaks(
     chosen = reasons_in(run.path, CHOSEN_BY_TEST) + reasons_in(initial, CHOSEN_BY_TEST)
     chosen += overlap.pairs if overlap else []
     return [*dict.fromkeys(contaminated)], [*dict.fromkeys(chosen)]
-
-
-def _with_reference_clips(tasks: list[Task], data: Path) -> list[Task]:
-    if not (found := [task for task in tasks if reference_clip(data, task).is_file()]):
-        raise InputError(
-            f"Supervised training needs reference clips, such as {reference_clip(data, tasks[0])}, "
-            "but no training task has one. Add them, or choose another train.objective."
-        )
-    for task in found:
-        try:
-            with opened(reference_clip(data, task)) as container:
-                next(decode(container), None)
-        except VideoError as error:
-            raise InputError(f"{error}. Replace or remove this clip.") from None
-    return found
 
 
 def _fingerprints(

@@ -16,7 +16,9 @@ from labinstruct.runs.folder import (
     evaluated_rounds,
     require_scores_of,
 )
+from labinstruct.runs.metrics_file import MetricsFile
 from labinstruct.runs.recipe_keys import FINGERPRINTED, FREE
+from labinstruct.runs.stops_file import StopsFile
 from labinstruct.schema import flatten, validate
 from labinstruct.train.checkpoint import furthest_state
 from labinstruct.train.config import Recipe
@@ -30,6 +32,8 @@ FREE_UNTIL_FIRST_STEP = (
     *(f"{table}." for table in ("rollout", "train", "reward", *OBJECTIVES)),
     "data.level",
 )
+# A run that stopped itself may change the others, but its saved state depends on these.
+FIXED_BY_FIRST_STEP = ("train.objective", "train.steps_per_round", "data.level")
 
 
 def earlier_recipe(plan: Plan) -> Recipe | None:
@@ -49,7 +53,8 @@ def check_resumable(plan: Plan) -> None:
             )
         return
 
-    if changes := list(_changed_settings(plan, record, earlier)) or _changed_inputs(plan, record):
+    changes = list(_changed_settings(plan, record, earlier, _has_stopped(plan)))
+    if changes := changes or _changed_inputs(plan, record):
         raise InputError(
             f"{run.path} holds another run: {'; '.join(changes)}. "
             f"To resume it as it was, name {run.recipe_file} as the recipe. Otherwise, choose "
@@ -63,6 +68,14 @@ def check_resumable(plan: Plan) -> None:
     _require_saved_state(plan, record)
     for round_ in evaluated_rounds(run):
         require_scores_of(run, round_)
+
+
+def changes_at_stop(plan: Plan) -> list[str]:
+    """Describe the keys that were changed to resume a run that stopped itself."""
+    record, earlier = plan.folder.record(), earlier_recipe(plan)
+    if record and earlier and _has_stopped(plan):
+        return list(_changed_settings(plan, record, earlier, has_stopped=False))
+    return []
 
 
 def record_run(plan: Plan) -> RunRecord:
@@ -114,9 +127,15 @@ def _require_saved_state(plan: Plan, record: RunRecord) -> None:
         )
 
 
-def _changed_settings(plan: Plan, record: RunRecord, earlier: Recipe) -> Iterator[str]:
+def _has_stopped(plan: Plan) -> bool:
+    return StopsFile(plan.folder.path).holds_at(MetricsFile(plan.folder.metrics).last_step)
+
+
+def _changed_settings(
+    plan: Plan, record: RunRecord, earlier: Recipe, has_stopped: bool
+) -> Iterator[str]:
     has_trained, free = plan.folder.has_trained, FREE + FINGERPRINTED
-    if not has_trained:
+    if has_stopped or not has_trained:
         free += FREE_UNTIL_FIRST_STEP
     if not any(plan.folder.evaluation(n, FINAL).exists() for n in plan.folder.rounds_with_videos):
         free += ("final_eval",)
@@ -124,9 +143,10 @@ def _changed_settings(plan: Plan, record: RunRecord, earlier: Recipe) -> Iterato
         yield "[final_eval] was removed"
     old, new = _by_key(earlier), _by_key(plan.recipe)
     for key in new:
-        if not key.startswith(free) and old.get(key) != new[key]:
+        is_fixed = not key.startswith(free) or (has_trained and key in FIXED_BY_FIRST_STEP)
+        if is_fixed and old.get(key) != new[key]:
             yield f"{key} was {old.get(key)!r} and is now {new[key]!r}"
-    if has_trained:
+    if has_trained and not has_stopped:
         yield from _changed_terms(plan, record.reward_code, earlier)
 
 
