@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from labinstruct.cli.flags import flags_for, given
-from labinstruct.cli.printing import Output, list_unjudged
+from labinstruct.cli.printing import Output
 from labinstruct.errors import InputError
 from labinstruct.extras import require_extra
 from labinstruct.runs.folder import RunFolder
@@ -49,5 +49,6 @@ def run(
     with redirect_stdout(sys.stderr):  # trl's trainer prints its log to standard output
         document = distill(RunFolder(run), ratings, settings, out, audits)
     Output(json=json).show(document)
-    logger.info(f"Before you train with --judge.model {out}, test it with `labinstruct audit`.")
-    return list_unjudged(document.json["unjudged"])
+    if document.json["beats_baselines"]:
+        logger.info(f"Next, test it with `labinstruct audit --model {out}`.")
+    return 0

@@ -15,7 +15,14 @@ from tests.support.ffmpeg import ffmpeg, needs_ffmpeg
 from tests.support.results import NAMES, write_benchmark
 
 HEADER = "file,start,end,note\n"
-WESTERN = ["µL", "add 5 µL", "37 °C ± 1", "2 \u00d7 10 mL", "bécher “sec”", "½ cup…"]
+WESTERN = [
+    "µL",
+    "add 5 µL",
+    "37 °C ± 1",
+    "2 \u00d7 10 mL",
+    "bécher “sec”",
+    "Fill the beaker ½ full with water",
+]
 CHINESE = "滴定管里装有氢氧化钠"
 
 
@@ -36,11 +43,16 @@ def table(tmp_path):
         *(("cp1252", note) for note in WESTERN),
         *((name, f"H₂O₂ ≥ 3 % {CHINESE}") for name in ("utf-8", "utf-8-sig", "utf-16")),
         ("gbk", CHINESE),
+        ("cp1251", "Добавьте 5 µL буфера в пробирку"),
+        ("cp1250", "Přidejte 5 µL pufru do zkumavky"),
+        ("cp1250", "Wlać roztwór do zlewki i wymieszać"),
+        ("shift_jis", "試験管に緩衝液を 5 μL 加える"),
+        ("cp932", "ピペットで①を移す"),
     ],
 )
 def test_every_text_file_in_the_encodings_of_windows(table, tmp_path, caplog, encoding, note):
     assert table(f"{HEADER}a.mp4,0,1,{note}\r\n", encoding)[0].note == note
-    assert ("is not UTF-8" in caplog.text) == (not encoding.startswith("utf"))
+    assert not caplog.text
     (file := tmp_path / "saved.txt").write_bytes(f'[eval]\r\ntext = "{note}"\r\n'.encode(encoding))
     assert read_toml(file) == {"eval": {"text": note}}
     file.write_bytes(f"blurry\r\n{note}\r\n".encode(encoding))

@@ -12,6 +12,7 @@ from labinstruct import ApiJudge, ChecklistReward, InputError, LocalJudge, load_
 from labinstruct.files import digest, locked
 from labinstruct.reward.evaluator import Evaluator
 from labinstruct.reward.judges import Identity
+from labinstruct.reward.judges.settings import JudgeSettings
 from labinstruct.reward.judges.vlm import VisionLanguageModel
 from labinstruct.reward.verdicts import Answer, Verdict
 from labinstruct.runs.folder import RunFolder, kept_rollouts
@@ -19,6 +20,7 @@ from labinstruct.tools.distill.agreement import agreement_with_teacher
 from labinstruct.tools.distill.dataset import DistillDataset, Example
 from labinstruct.tools.distill.packing import IGNORE_INDEX, batch_of, can_pack, pack
 from labinstruct.tools.distill.training import answer_weights
+from labinstruct.train.audited import failed_audit
 from labinstruct.video.clip import Clip
 from tests.support.data import (
     IDS,
@@ -26,6 +28,7 @@ from tests.support.data import (
     numbered_frames,
     reply,
     scene,
+    write_json,
     write_tasks,
     write_video,
 )
@@ -111,10 +114,8 @@ def test_answers_are_balanced_within_each_question(data):
     assert common == pytest.approx([10 / 12, 2 / 3])
 
 
-@pytest.mark.parametrize(
-    ("noticed", "kappa", "warning"), [(0, 0, "do not train"), (1, 2 / 7, "poor"), (4, 1, None)]
-)
-def test_a_weak_student_is_called_weak(data, noticed, kappa, warning):
+@pytest.mark.parametrize(("noticed", "kappa"), [(0, 0), (1, 2 / 7), (4, 1)])
+def test_a_student_that_has_not_learnt_cannot_give_the_reward(data, tmp_path, noticed, kappa):
     task = load_tasks(data)[0]
 
     def answers(failed):
@@ -125,8 +126,9 @@ def test_a_weak_student_is_called_weak(data, noticed, kappa, warning):
     students = {"before": answers(0), "after": answers(noticed)}
     found = agreement_with_teacher(DistillDataset(examples, examples), students).json
     assert found["after"]["kappa"] == pytest.approx(kappa)
-    warnings = [note for note in found["notes"] if "Distil again" in note]
-    assert [warning in note for note in warnings] == ([True] if warning else [])
+    write_json(tmp_path / "student/agreement.json", found)
+    refusal = failed_audit(JudgeSettings(model=str(tmp_path / "student")), None)
+    assert (found["beats_baselines"], refusal is None) == (kappa > 0, kappa > 0)
 
 
 def test_a_student_learns_to_look_at_the_video(train, run, distill, server, tmp_path):
@@ -203,10 +205,11 @@ def test_a_student_learns_its_teacher_and_plugs_in(cli, train, distill, server, 
     ]
     assert any("merger" in name for name in trained)
     assert not any("visual.blocks" in name for name in trained)
-    assert "do not train with it" in result.json["notes"][-1]
+    assert "`train` refuses it" in result.json["notes"][-1]
     saved = weights.stat().st_mtime_ns
     assert (distill(*flags).json, weights.stat().st_mtime_ns) == (result.json, saved)
     assert "other data or settings" in distill().err
+    assert "Give a full base model" in distill("--model", tmp_path / "judge").err
     assert "does not divide" in distill("--micro-batch-size", 3).err
 
     def as_first_released(record):
@@ -264,6 +267,18 @@ def test_a_run_without_a_dev_folder_is_distilled_except_for_changed_rollouts(
         video.write_bytes(b"")
     result = distill()
     assert (result.status, "verdicts are on other frames" in result.err) == (2, True)
+
+
+def test_a_student_has_one_teacher_and_is_tested_on_other_footage(train, run, distill, tmp_path):
+    train("--rollout.group-size", 2, "--train.steps-per-round", 1)
+    verdicts = min(run.path.glob("rollouts/**/*.mp4")).with_suffix(".json")
+    edit_json(verdicts, lambda stored: stored["judge"].update(model="other"))
+    result = distill()
+    assert (result.status, "A student has one teacher" in result.err) == (2, True)
+
+    shutil.copy(*sorted(tmp_path.glob("train/first_frames/*")))
+    result = distill()
+    assert (result.status, "only one source video" in result.err) == (2, True)
 
 
 def test_verdicts_on_held_out_tasks_are_refused(train, run, distill, tmp_path):

@@ -11,8 +11,12 @@ import av
 import numpy as np
 import pytest
 
+from labinstruct import InputError
 from labinstruct.analysis.statistics import prediction_powered
+from labinstruct.eval.reader import Reader
 from labinstruct.files import locked
+from labinstruct.tools.rating.candidates import find_candidates
+from labinstruct.tools.rating.selection import plan_study
 from tests.support.data import (
     IDS,
     TASKS,
@@ -104,6 +108,19 @@ def test_several_raters_are_read_like_any_verdicts(cli, flags, study, data):
         cli("agree", copy, f"{study}:wan-base", "--data", data, "--json").json["items"]["count"]
         == 42
     )
+
+
+def test_two_models_of_one_name_are_not_pooled(flags, study, data, tmp_path):
+    def extend(folder, level):
+        plan = plan_study(study, find_candidates([str(folder)], Reader(data, level)), 3)
+        plan.save()
+        return len(plan.models[0].videos)
+
+    own = tmp_path / "outputs/wan-base"
+    assert extend(own, "L1") == 1
+    with pytest.raises(InputError, match="may be another model's"):
+        extend(shutil.copytree(tmp_path / "outputs/wan-tuned", tmp_path / "wan-base"), "L2")
+    assert extend(own, "L2") == 3
 
 
 @pytest.mark.thorough

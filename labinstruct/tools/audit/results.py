@@ -1,7 +1,7 @@
 """Compute an audit's results from its verdicts, and decide whether the judge passes."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
@@ -14,7 +14,7 @@ from labinstruct.eval.audit_folder import ORIGINAL, REPEAT, judge_fingerprint
 from labinstruct.eval.intervals import Interval, score_intervals
 from labinstruct.eval.result import EvalResult, unjudged_in
 from labinstruct.eval.samples import Sample
-from labinstruct.eval.summary import Number
+from labinstruct.eval.summary import MAX_POINTS_OPEN, Number
 from labinstruct.migrations import AUDIT_FORMAT
 from labinstruct.report.document import Cell, Document, Record, Table
 from labinstruct.report.notes import judge_notes
@@ -24,12 +24,19 @@ from labinstruct.tools.audit.controls import CONTROLS
 MIN_CAUGHT = 0.8  # share of each control's clips that must score below their originals
 MIN_ORIGINALS = 50  # mean Overall of the original clips
 MAX_NOISE = 15  # mean change of Overall, in points, when a clip is judged again
-MIN_JUDGED = 0.9  # share of the clips that must have verdicts, for each control
 
 
 def overall(sample: Sample) -> float:
     # Rounded, because equal scores may have been multiplied in different orders.
     return round((sample.metrics or {})["overall"], 9)
+
+
+def _mean(values: Sequence[float], planned: int, most: float, style: str = ".1f") -> Number:
+    """The bounds count each missing value as 0, and as `most`. Wide bounds leave no mean."""
+    low, open_share = sum(values) / planned, 1 - len(values) / planned
+    is_settled = round(100 * open_share, 9) <= MAX_POINTS_OPEN
+    bounds = round(low, 9), round(low + most * open_share, 9)
+    return Number(round(fmean(values), 9) if is_settled else None, None, style, bounds)
 
 
 def _interval_of_caught(pairs: list[tuple[Sample, Sample]]) -> Interval:
@@ -58,27 +65,35 @@ class AuditResults:
         """Return the pairs in which the judge did not score the variant below the original."""
         return [(a, b) for a, b in self.pairs(variant) if overall(b) >= overall(a)]
 
-    @cached_property
-    def controls(self) -> dict[str, dict[str, Any]]:
-        return {name: self._against_originals(name) for name in CONTROLS}
+    def caught(self, variant: str) -> Number:
+        """The share of the clips that score below their originals."""
+        pairs = self.pairs(variant)
+        share = _mean([overall(b) < overall(a) for a, b in pairs], self.clips, 1, ".0%")
+        return share if share.value is None else replace(share, interval=_interval_of_caught(pairs))
 
-    @cached_property
-    def noise(self) -> dict[str, Any]:
-        """How much the verdicts change when the same clips are judged a second time."""
-        pairs = self.pairs(REPEAT)
-        changes = [abs(overall(a) - overall(b)) for a, b in pairs]
-        answers = (zip(a.answers, b.answers, strict=True) for a, b in pairs)
-        flips = [a.verdict is not b.verdict for each in answers for a, b in each]
-        return {
-            "judged": len(pairs),
-            "lower": self._against_originals(REPEAT)["caught"],
-            "mean_change": fmean(changes) if pairs else None,
-            "changed_items": fmean(flips) if pairs else None,
-        }
+    def score(self, variant: str) -> Number:
+        samples = self.variants[variant].samples
+        return _mean([overall(sample) for sample in samples if sample.metrics], self.clips, 100)
+
+    @property
+    def clips(self) -> int:
+        return len(self.variants[ORIGINAL].tasks)
 
     @property
     def originals(self) -> Number:
         return self.variants[ORIGINAL].views["pooled"].number()
+
+    @property
+    def mean_change(self) -> Number:
+        """How much a score changes when the same clip is judged a second time."""
+        return _mean([abs(overall(a) - overall(b)) for a, b in self.pairs(REPEAT)], self.clips, 100)
+
+    @property
+    def changed_items(self) -> Number:
+        answers = (zip(a.answers, b.answers, strict=True) for a, b in self.pairs(REPEAT))
+        flips = [a.verdict is not b.verdict for each in answers for a, b in each]
+        items = sum(len(task.checklist) for task in self.variants[ORIGINAL].tasks)
+        return _mean(flips, items, 1, ".1%")
 
     @property
     def unjudged(self) -> dict[str, str]:
@@ -89,10 +104,8 @@ class AuditResults:
         """Why there are too few verdicts to pass or fail the judge, if that is so."""
         if not any(result.judged for result in self.variants.values()):
             return "nothing was judged"
-        clips = len(self.variants[ORIGINAL].tasks)
-        judged = min(each["judged"] for each in (*self.controls.values(), self.noise))
-        if judged < MIN_JUDGED * clips:
-            return f"one control has verdicts for only {judged} of {clips} clips"
+        if self._faults(at_worst=True) and not self._faults(at_worst=False):
+            return "the unjudged clips decide whether the judge passes"
         return None
 
     @property
@@ -104,16 +117,23 @@ class AuditResults:
     @cached_property
     def faults(self) -> list[str]:
         """The reasons why the judge does not pass. The list is empty if it passes."""
-        if self.shortfall:
-            return [self.shortfall]
-        missed = [name for name, found in self.controls.items() if found["caught"] < MIN_CAUGHT]
+        return [self.shortfall] if self.shortfall else self._faults(at_worst=False)
+
+    def _faults(self, at_worst: bool) -> list[str]:
+        """With every unjudged clip counted against the judge, or else in its favour."""
+
+        def bound(number: Number, upper: bool) -> float:
+            assert number.bounds
+            return number.bounds[upper]
+
+        missed = [name for name in CONTROLS if bound(self.caught(name), not at_worst) < MIN_CAUGHT]
         faults = []
         if missed:
             names = ", ".join(missed)
             faults.append(f"it catches fewer than {MIN_CAUGHT:.0%} of the clips for {names}")
-        if (self.originals.value or 0) < MIN_ORIGINALS:
+        if bound(self.score(ORIGINAL), not at_worst) < MIN_ORIGINALS:
             faults.append(f"the originals score below {MIN_ORIGINALS}")
-        if self.noise["mean_change"] > MAX_NOISE:
+        if bound(self.mean_change, at_worst) > MAX_NOISE:
             faults.append(f"judging again changes a score by more than {MAX_NOISE} points")
         return faults
 
@@ -129,6 +149,7 @@ class AuditResults:
             "Brackets show 95 % confidence intervals. Clips are clustered by source video.",
             *judge_notes(result.judges),
         ]
+        controls = {name: self._control_to_json(name) for name in CONTROLS}
         json = {
             "format": AUDIT_FORMAT,
             "judge": self.judge.model_dump(),
@@ -136,10 +157,20 @@ class AuditResults:
             "passed": not self.faults,
             "outcome": self.outcome,
             "faults": self.faults,
-            "clips": len(result.tasks),
-            "controls": self.controls,
-            "originals": {"overall": self.originals.value, "interval": self.originals.interval},
-            "noise": self.noise,
+            "clips": self.clips,
+            "controls": controls,
+            "originals": {
+                "overall": self.originals.value,
+                "interval": self.originals.interval,
+                "bounds": self.score(ORIGINAL).bounds,
+            },
+            "noise": {
+                "judged": len(self.pairs(REPEAT)),
+                "lower": self.caught(REPEAT).value,
+                "mean_change": self.mean_change.value,
+                "bounds": self.mean_change.bounds,
+                "changed_items": self.changed_items.value,
+            },
             "thresholds": {"caught": MIN_CAUGHT, "originals": MIN_ORIGINALS, "noise": MAX_NOISE},
             "borrowed_from": self.borrowed_from,
             "unjudged": self.unjudged,
@@ -147,7 +178,7 @@ class AuditResults:
         }
         records: list[Record] = [
             {"control": name} | {key: found[key] for key in ("caught", "judged", "overall")}
-            for name, found in self.controls.items()
+            for name, found in controls.items()
         ]
         return Document(json, records, [self._controls_table(), self._originals_table()], notes)
 
@@ -163,38 +194,29 @@ class AuditResults:
             notes.append(f"Unjudged clips: {reasons.total()}. The most common reason: {reason}")
         return notes
 
-    def _against_originals(self, variant: str) -> dict[str, Any]:
-        pairs = self.pairs(variant)
-        not_caught = [original.task.id for original, _ in self.not_lower(variant)]
-        caught = 1 - len(not_caught) / len(pairs) if pairs else None
+    def _control_to_json(self, name: str) -> dict[str, Any]:
+        caught = self.caught(name)
         return {
-            "caught": None if caught is None else round(caught, 9),
-            "interval": _interval_of_caught(pairs) if pairs else None,
-            "judged": len(pairs),
-            "overall": fmean(overall(other) for _, other in pairs) if pairs else None,
-            "not_caught": not_caught,
+            "caught": caught.value,
+            "interval": caught.interval,
+            "bounds": caught.bounds,
+            "judged": len(self.pairs(name)),
+            "overall": self.score(name).value,
+            "not_caught": [original.task.id for original, _ in self.not_lower(name)],
         }
 
     def _controls_table(self) -> Table:
         rows: list[list[Cell]] = [
-            [
-                name,
-                Number(found["caught"], found["interval"], ".0%"),
-                Number(found["overall"]),
-                f"{found['judged']}/{len(self.variants[name].tasks)}",
-            ]
-            for name, found in self.controls.items()
+            [name, self.caught(name), self.score(name), f"{len(self.pairs(name))}/{self.clips}"]
+            for name in CONTROLS
         ]
         return Table("Corrupted clips", ["", "Caught", "Overall", "Judged"], rows)
 
     def _originals_table(self) -> Table:
         rows: list[list[Cell]] = [
             ["Mean Overall", self.originals],
-            ["Judged again: mean change in points", Number(self.noise["mean_change"])],
-            ["Judged again: clips that score lower", Number(self.noise["lower"], style=".0%")],
-            [
-                "Judged again: answers that changed",
-                Number(self.noise["changed_items"], style=".1%"),
-            ],
+            ["Judged again: mean change in points", self.mean_change],
+            ["Judged again: clips that score lower", self.caught(REPEAT)],
+            ["Judged again: answers that changed", self.changed_items],
         ]
         return Table("Original clips", ["", "Value"], rows)

@@ -8,8 +8,7 @@ from labinstruct.analysis.statistics import cohens_kappa
 from labinstruct.data.task import Dimension, Item
 from labinstruct.eval.summary import Number
 from labinstruct.report.document import Cell, Document, Table
-from labinstruct.reward.evaluator import Outcome
-from labinstruct.reward.verdicts import Answer, Failure, Verdict
+from labinstruct.reward.verdicts import Answer, Verdict
 from labinstruct.tools.distill.dataset import DistillDataset
 
 TITLES = {
@@ -18,31 +17,20 @@ TITLES = {
     "commonest": "Baseline: the most common answer",
     "commonest_by_question": "Baseline: each question's most common answer",
 }
-NOTE = (
-    "The two baselines never see the video. A judge that does not beat them has learnt only from "
-    "the text of the questions, and is useless as a reward."
+NOT_LEARNT = (
+    "The distilled judge does not beat the baselines, which never see the video, so `train` "
+    "refuses it. Distil again with more rollouts, more --epochs, --audits, or --tune all."
 )
-MIN_KAPPA = 0.6
-REMEDY = "Distil again with more rollouts, more --epochs, --audits, or --tune all."
-NOT_LEARNT = f"The distilled judge does not beat the baselines, so do not train with it. {REMEDY}"
-WEAK = f"The distilled judge's kappa is below {MIN_KAPPA}, so it is a poor reward. {REMEDY}"
 
 
 def agreement_with_teacher(
-    dataset: DistillDataset, students: Mapping[str, Sequence[Outcome]]
+    dataset: DistillDataset, students: Mapping[str, Sequence[Sequence[Answer]]]
 ) -> Document:
-    """Measure agreement on the test videos that were judged both before and after training."""
-    failures = {
-        str(example.video): outcome.reason
-        for outcomes in students.values()
-        for example, outcome in zip(dataset.unseen, outcomes, strict=True)
-        if isinstance(outcome, Failure)
-    }
-    judged = [n for n, example in enumerate(dataset.unseen) if str(example.video) not in failures]
-    expected = [answer for n in judged for answer in dataset.unseen[n].answers]
+    """`students` has each student's answers about every test video."""
+    expected = [answer for example in dataset.unseen for answer in example.answers]
     predicted = {
-        name: [a.verdict for n in judged if isinstance(o := outcomes[n], list) for a in o]
-        for name, outcomes in students.items()
+        name: [answer.verdict for answers in videos for answer in answers]
+        for name, videos in students.items()
     }
     for name, groups_of in (("commonest", _one_group), ("commonest_by_question", _question_groups)):
         predicted[name] = list(
@@ -57,8 +45,8 @@ def agreement_with_teacher(
         "training_videos": len(dataset.training),
         "human_ratings": sum(example.teacher is None for example in dataset.training),
         "audit_clips": sum(example.variant is not None for example in dataset.training),
-        "unseen_videos": len(judged),
-        "unseen_tasks": len({dataset.unseen[n].task.id for n in judged}),
+        "unseen_videos": len(dataset.unseen),
+        "unseen_tasks": len({example.task.id for example in dataset.unseen}),
         "unseen_items": len(expected),
     }
     notes = [
@@ -68,12 +56,8 @@ def agreement_with_teacher(
         "{unseen_videos:,} rollouts, from {unseen_tasks:,} tasks that were not in the training "
         "set.".format(**counts),
         *dataset.notes,
-        NOTE,
+        *([] if has_learnt else [NOT_LEARNT]),
     ]
-    if not has_learnt:
-        notes.append(NOT_LEARNT)
-    elif kappas["after"] < MIN_KAPPA:
-        notes.append(WEAK)
     rows: list[list[Cell]] = [
         [TITLES[name], Number(row["kappa"], style=".3f"), Number(row["agreement"])]
         for name, row in metrics.items()
@@ -84,7 +68,7 @@ def agreement_with_teacher(
         "beats_baselines": has_learnt,
         "by_dimension": by_dimension,
         **counts,
-        "unjudged": failures,
+        "unjudged": {},
         "notes": notes,
     }
     return Document(json, [], [table, _dimensions_table(by_dimension)], notes)
@@ -92,7 +76,7 @@ def agreement_with_teacher(
 
 def _measures(expected: Sequence[Answer], verdicts: Sequence[Verdict]) -> dict[str, float | None]:
     pairs = [(a.verdict, verdict) for a, verdict in zip(expected, verdicts, strict=True)]
-    agreement = 100 * fmean(a is b for a, b in pairs) if pairs else None
+    agreement = 100 * fmean(a is b for a, b in pairs)
     return {"kappa": cohens_kappa(pairs), "agreement": agreement}
 
 

@@ -11,8 +11,10 @@ from labinstruct.data.contamination import reasons_in
 from labinstruct.data.folder import load_tasks
 from labinstruct.data.groups import source_of
 from labinstruct.data.leaks import Split, find_leaks
+from labinstruct.data.splits import split_sources
 from labinstruct.data.task import Task
 from labinstruct.errors import InputError
+from labinstruct.eval.audit_folder import judge_fingerprint
 from labinstruct.eval.rating_study import STUDY, Study
 from labinstruct.files import sampled_digest
 from labinstruct.reward.judges import Identity
@@ -71,12 +73,15 @@ class DistillDataset:
             {source_of(task) for task, _ in rollouts},
             key=lambda source: (source in rated_sources, derive_seed(seed, "unseen", source)),
         )
-        if len(sources) < 2:
+        drawn = dict.fromkeys(sources[: max(1, round(UNSEEN_SHARE * len(sources)))], "dev")
+        # Sources that show the same footage as a test source are test sources too.
+        sides = split_sources(Split(list(dict.fromkeys(task for task, _ in rollouts))), 0, drawn)
+        test_sources = {source for source in sources if sides[source] == "dev"}
+        if len(test_sources) == len(sources):
             raise InputError(
                 f"{run.path} has rollouts of only one source video. Distilling needs at least "
                 "two, because one is kept for testing."
             )
-        test_sources = set(sources[: max(1, round(UNSEEN_SHARE * len(sources)))])
 
         # Changing the word "lesson" would change the dataset, and so the judge's fingerprint.
         rollouts.sort(key=lambda r: derive_seed(seed, "lesson", *r[1].parts[-4:]))
@@ -94,6 +99,7 @@ class DistillDataset:
                 f"{run.path} has too few judged rollouts for both a training set and a test set. "
                 + (_describe_stale(stale) if stale else "Train for more steps first.")
             )
+        _refuse_mixed_teachers([*unseen, *training])
         dataset = cls(training, unseen, stale)
         tasks = {task.id: task for task, _ in others}
         for folder in dict.fromkeys(folder.resolve() for folder in audits):
@@ -124,6 +130,16 @@ class DistillDataset:
             for example in examples
         )
         return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+def _refuse_mixed_teachers(examples: Sequence[Example]) -> None:
+    teachers = {judge_fingerprint(e.teacher): e for e in examples if e.teacher}
+    if len(teachers) > 1:
+        first, other, *_ = teachers.values()
+        raise InputError(
+            f"{first.video} was judged by {first.teacher}, and {other.video} by {other.teacher}. "
+            "A student has one teacher, so move the other judge's rounds out of rollouts/."
+        )
 
 
 def _name_of(example: Example, run: RunFolder) -> str:

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from labinstruct.errors import InputError
+from labinstruct.errors import InputError, RunStopped
 from labinstruct.files import digest, locked, staged, write_json, write_text
 from labinstruct.migrations import DISTILLED_FORMAT
 from labinstruct.progress import track
 from labinstruct.report.document import Document
-from labinstruct.reward.evaluator import Evaluator, Outcome
+from labinstruct.reward.evaluator import Evaluator
 from labinstruct.reward.judges.local import DISTILLED, Distilled, LocalJudge, check_local
 from labinstruct.reward.judges.settings import CACHE
-from labinstruct.reward.verdicts import Failure
+from labinstruct.reward.verdicts import Answer, Failure
 from labinstruct.runs.folder import RunFolder
 from labinstruct.tools.distill.agreement import agreement_with_teacher
 from labinstruct.tools.distill.dataset import DistillDataset, Example
@@ -34,14 +34,17 @@ def distill(
 ) -> Document:
     if Path(settings.model, "adapter_config.json").exists():
         raise InputError(f"--model {settings.model} is an adapter. Give a full base model.")
+    if Path(settings.model, DISTILLED).exists():
+        raise InputError(
+            f"--model {settings.model} is a distilled judge, which may have learnt the videos that "
+            "test the new one. Give its base model."
+        )
     if Path(settings.model).is_dir():
         # The adapter stores this path, and must load from any working directory.
         settings = settings.model_copy(update={"model": str(Path(settings.model).resolve())})
     with locked(out):
         logger.info("Checking the rollouts against their verdicts.")
         dataset = DistillDataset.of(run, ratings, settings.limit, settings.seed, audits)
-        for note in dataset.notes:
-            logger.warning(note)
         return _distill(dataset, dataset.to_jsonl(run), settings, out)
 
 
@@ -49,13 +52,11 @@ def _distill(dataset: DistillDataset, jsonl: str, settings: DistillSettings, out
     _refuse_other_content(out, jsonl, settings)
     check_local(settings.model)
 
-    before = _verdicts(settings.model, dataset.unseen, out)
-    if len(failures := [o.reason for o in before if isinstance(o, Failure)]) == len(before):
-        raise InputError(f"{settings.model} could not judge any of the test videos: {failures[0]}.")
+    before = _verdicts(settings.model, dataset.unseen, out, InputError)
     if not (out / DISTILLED).exists():
         write_text(out / DATASET, jsonl)
         _train(dataset, settings, out, digest(jsonl, settings.model_dump_json()))
-    after = _verdicts(str(out), dataset.unseen, out)
+    after = _verdicts(str(out), dataset.unseen, out, RunStopped)
     document = agreement_with_teacher(dataset, {"before": before, "after": after})
     write_json(out / AGREEMENT, {"format": 1, **document.json})
     return document
@@ -80,11 +81,22 @@ def _train(dataset: DistillDataset, settings: DistillSettings, out: Path, origin
     write_json(out / DISTILLED, record)
 
 
-def _verdicts(model: str, examples: Sequence[Example], out: Path) -> list[Outcome]:
+def _verdicts(
+    model: str, examples: Sequence[Example], out: Path, error: type[Exception]
+) -> list[list[Answer]]:
+    """An agreement on only some of the test videos would not be the student's."""
     gc.collect()  # free the previous model, which may fill the GPU
     with Evaluator(LocalJudge(model), 1, cache=out / CACHE) as evaluator:
         pending = [evaluator.submit(example.task, example.video) for example in examples]
-        return [future.result() for future in track(pending, "Testing")]
+        verdicts = []
+        for example, future in zip(examples, track(pending, "Testing"), strict=True):
+            if isinstance(outcome := future.result(), Failure):
+                raise error(
+                    f"{model} could not judge the test video {example.video}: {outcome.reason}. "
+                    "Remove the cause and run the command again, or choose another --model."
+                )
+            verdicts.append(outcome)
+    return verdicts
 
 
 def _refuse_other_content(out: Path, jsonl: str, settings: DistillSettings) -> None:

@@ -183,5 +183,5 @@ def _adapted_layers(model: Any, settings: DistillSettings) -> list[str]:
     if settings.tune == "language":
         return language
     if not (connector := [name for name in linear if CONNECTOR.search(name)]):
-        logger.warning(f"{settings.model} has no known connector, so only its language is tuned.")
+        logger.info(f"{settings.model} has no known connector, so only its language is tuned.")
     return language + connector

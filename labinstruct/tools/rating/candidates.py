@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from labinstruct.caveats import Caveat
+from labinstruct.caveats import Caveat, label
 from labinstruct.data.contamination import caveats_of
 from labinstruct.data.folder import load_tasks, of_level
 from labinstruct.data.task import Task
@@ -23,6 +23,7 @@ class Candidates:
     """All the videos of one model, from which a study draws its sample."""
 
     name: str
+    folder: Path
     videos: Mapping[tuple[Task, int], Path]
     """The path of each video, by task and sample number."""
     caveats: Sequence[Caveat]
@@ -37,7 +38,7 @@ def find_candidates(references: Sequence[str], reader: Reader) -> list[Candidate
             data = reader.data or Path(record.recipe.data.train)
             candidates.append(_of_rollouts(RunFolder(path.parent), data, reader.level))
         elif folders := _folders_of_videos(path, known):
-            candidates += [Candidates(f.name, _videos(f, known), caveats_of(f)) for f in folders]
+            candidates += [Candidates(f.name, f, _videos(f, known), caveats_of(f)) for f in folders]
         else:
             results.append(reference)
     return candidates + [_of_result(result, known) for result in open_all(results, reader)]
@@ -64,9 +65,9 @@ def _of_result(result: EvalResult, known: Sequence[Task]) -> Candidates:
     """Take Chinese questions from --data, because an evaluation may be saved without them."""
     chinese = {(task.id, task.checklist): task.chinese for task in known}
     tasks = [replace(t, chinese=chinese.get((t.id, t.checklist), t.chinese)) for t in result.tasks]
-    if not (videos := _videos(result.videos, tasks) if result.videos else {}):
+    if not (result.videos and (videos := _videos(result.videos, tasks))):
         raise InputError(f"{result.name} has no videos. Give a folder of videos, with --data.")
-    return Candidates(result.name, videos, [*result.judge_caveats, *result.caveats])
+    return Candidates(result.name, result.videos, videos, [*result.judge_caveats, *result.caveats])
 
 
 def _of_rollouts(run: RunFolder, data: Path, level: str | None) -> Candidates:
@@ -77,8 +78,5 @@ def _of_rollouts(run: RunFolder, data: Path, level: str | None) -> Candidates:
         counts[task] += 1
         if task in chosen:
             videos[task, counts[task]] = video
-    caveats = [
-        *caveats_of(run.path),
-        Caveat(text="These are training rollouts, not held-out tasks."),
-    ]
-    return Candidates(f"{run.path.name}_rollouts", videos, caveats)
+    caveats = [*caveats_of(run.path), label("training rollouts")]
+    return Candidates(f"{run.path.name}_rollouts", run.path, videos, caveats)

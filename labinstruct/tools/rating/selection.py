@@ -55,6 +55,14 @@ def _extended(earlier: RatedModel | None, candidate: Candidates, sample: int | N
     """
     listed = {(video.task, video.number): video for video in earlier.videos} if earlier else {}
     tasks = dict(earlier.task_by_id) if earlier else {}
+    # Videos in common are checked by their content. Without any, only the folder can tell.
+    is_disjoint = not any((task.id, number) in listed for task, number in candidate.videos)
+    folder = candidate.folder.resolve()
+    if listed and is_disjoint and not any(v.path.is_relative_to(folder) for v in listed.values()):
+        raise InputError(
+            f"The study has other videos under the name {candidate.name}, and those in {folder} "
+            "may be another model's. Rename that folder, or choose another --out."
+        )
     target = sample or len(listed) or len(candidate.videos)
     for task, number in sorted(candidate.videos, key=lambda key: derive_seed(0, key[0].id, key[1])):
         path, key = candidate.videos[task, number].resolve(), (task.id, number)
