@@ -14,7 +14,7 @@ from labinstruct.files import check_format, read_json
 
 Document: TypeAlias = dict[str, Any]
 
-AUDIT_FORMAT = 2
+AUDIT_FORMAT = 3
 DISTILLED_FORMAT = 2
 DRAFT_FORMAT = 4
 MANIFEST_FORMAT = 4

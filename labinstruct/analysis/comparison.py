@@ -37,11 +37,12 @@ class Comparison:
         COMPARE.require_alike([(each.name, each.spec) for each in results], ONE_MEASURE)
         judged = {name: side.judged for name, side in self.judged_in_both.items()}
         remedy = "Evaluate both on the same tasks, and run `eval` again for the unjudged videos."
-        shared_tasks(judged, min(len(each.tasks) for each in results), remedy)
+        shared_tasks(judged, min(len(each.asked_tasks) for each in results), remedy)
 
     @cached_property
     def tasks(self) -> list[Task]:
-        return [task for task in self.first.tasks if task.id in self.second.spec.tasks]
+        ids = {task.id for task in self.second.asked_tasks}
+        return [task for task in self.first.asked_tasks if task.id in ids]
 
     @cached_property
     def sides(self) -> dict[str, EvalResult]:

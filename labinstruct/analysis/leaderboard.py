@@ -52,7 +52,9 @@ def ranking(results: Sequence[EvalResult]) -> list[Row]:
 def require_rankable(results: Sequence[EvalResult]) -> None:
     COMPARE.require_alike([(result.name, result.spec) for result in results], ONE_MEASURE)
     for level in Level:
-        narrowed = (r.of_tasks({task.id for task in in_view(r.tasks, level)}) for r in results)
+        narrowed = (
+            r.of_tasks({task.id for task in in_view(r.asked_tasks, level)}) for r in results
+        )
         remedy = "Evaluate them on the same tasks. `compare` uses the tasks that two results share."
         RANK.require_alike([(each.name, each.spec) for each in narrowed if each.tasks], remedy)
 

@@ -200,7 +200,8 @@ class Evaluation:
         video = known.get(path) or VideoFile.read(path) if path else None
 
         if not stored:
-            return Sample(task, number, file.why_absent(), video=video)
+            was_asked = not self.is_bare or file.path.with_suffix(".failed").exists()
+            return Sample(task, number, file.why_absent(), video=video, was_asked=was_asked)
         if origin and origin.is_outdated_by(video):
             return Sample(task, number, Failure.of(REPLACED), None, stored, video)
         if video and not origin:  # verdicts that name no video are about the one beside them

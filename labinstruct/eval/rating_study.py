@@ -15,8 +15,8 @@ from labinstruct.eval.evaluation import StoredTask
 from labinstruct.eval.ratings_file import HUMAN
 from labinstruct.eval.result import EvalResult
 from labinstruct.eval.samples import Sample, sample_folder
-from labinstruct.files import read_text, sampled_digest, write_json, write_text
-from labinstruct.origin import VideoOrigin
+from labinstruct.files import both_digests, read_text, write_json, write_text
+from labinstruct.origin import VideoFile, VideoOrigin
 from labinstruct.reward.verdict_files import Stored, VerdictFile, results_of
 from labinstruct.reward.verdicts import Answer, Failure, Result, Verdict
 from labinstruct.schema import Record, fold, validate
@@ -31,9 +31,22 @@ class StoredVideo(Record):
     """Its number among the task's videos, from 1."""
     path: Path
     digest: str
+    """Of its size, start, middle and end."""
+    content: str | None = None
+    """The fingerprint of all its bytes."""
+
+    @classmethod
+    def of(cls, task: str, number: int, path: Path) -> Self:
+        sampled, content = both_digests(path)
+        return cls(task=task, number=number, path=path, digest=sampled, content=content)
+
+    @property
+    def origin(self) -> VideoOrigin:
+        file = str(self.path)
+        return VideoOrigin(file=file, fingerprint=self.digest, content=self.content, maker={})
 
     def is_at(self, path: Path) -> bool:
-        return path.is_file() and sampled_digest(path) == self.digest
+        return bool(found := VideoFile.read(path)) and not self.origin.is_outdated_by(found)
 
 
 class RatedModel(Record):
@@ -81,8 +94,9 @@ class RatingFile:
             return Sample(task, number, Failure.of(f"skipped, because {reason}"))
         if not stored or len(stored.qa_results) < len(self.task.checklist):
             return Sample(task, number, NOT_RATED)
-        listed = VideoOrigin(file=str(self.video.path), fingerprint=self.video.digest, maker={})
-        return Sample(task, number, stored.answers_to(task), stored.video_origin or listed)
+        return Sample(
+            task, number, stored.answers_to(task), stored.video_origin or self.video.origin
+        )
 
     def write(self, verdicts: Mapping[Item, Verdict]) -> None:
         origin = VerdictFile(self.path, self.task).origin_of(self.video.path)

@@ -33,7 +33,8 @@ def read_ratings(path: Path, tasks: Sequence[Task]) -> list[EvalResult]:
 
     def sample(task: Task, key: str) -> Sample:
         _, answers = rated[task.id].get(key, ("", {}))
-        return Sample(task, 1, _outcome(task, answers, f"{path}, {task.id}, {names[key]}"))
+        outcome = _outcome(task, answers, f"{path}, {task.id}, {names[key]}")
+        return Sample(task, 1, outcome, was_asked=bool(answers))
 
     return [
         EvalResult(name, tasks, [sample(task, key) for task in tasks], [HUMAN])

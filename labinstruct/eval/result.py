@@ -161,7 +161,19 @@ class EvalResult:
     @cached_property
     def views(self) -> dict[str, Summary]:
         """The summaries of Level 1, of Level 2, and of all tasks pooled."""
-        return {view: self.summary(in_view(self.tasks, view)) for view in VIEWS}
+        asked = self.asked_tasks
+        return {
+            view: replace(
+                self.summary(in_view(self.tasks, view)), was_asked=bool(in_view(asked, view))
+            )
+            for view in VIEWS
+        }
+
+    @cached_property
+    def asked_tasks(self) -> list[Task]:
+        """Its tasks, without a level that was left out."""
+        levels = {sample.task.level for sample in self.samples if sample.was_asked}
+        return [task for task in self.tasks if task.level in levels]
 
     @cached_property
     def breakdowns(self) -> dict[str, dict[str, Summary]]:

@@ -41,6 +41,8 @@ class Sample:
     """The verdict file's content, even if it is outdated."""
     video: VideoFile | None = None
     """The video as it is now."""
+    was_asked: bool = True
+    """False if only --data lists it, and no judge or rater has had it."""
 
     @property
     def name(self) -> str:

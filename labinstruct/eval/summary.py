@@ -93,6 +93,8 @@ class Summary:
     intervals: dict[str, Interval] | None = None
     bounds: dict[str, Interval] = field(default_factory=dict)
     are_differences: bool = False
+    was_asked: bool = True
+    """False for a level that was left out, as by `judge --level`."""
 
     @classmethod
     def of(
@@ -162,8 +164,8 @@ class Summary:
 
 def shown_summaries(views: Mapping[str, Summary]) -> dict[str, Summary]:
     """Apply `shown_views`, and also leave out a level that has no tasks."""
-    shown = shown_views(views, lambda summary: summary.total)
-    return {view: summary for view, summary in shown.items() if summary.total}
+    shown = shown_views(views, lambda summary: summary.total and summary.was_asked)
+    return {view: summary for view, summary in shown.items() if summary.total and summary.was_asked}
 
 
 def views_to_json(views: Mapping[str, Summary], every_mean: bool = False) -> dict[str, Any]:

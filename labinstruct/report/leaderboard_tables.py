@@ -42,6 +42,7 @@ def leaderboard_document(
     results: Sequence[EvalResult], published: bool = False, overall_only: bool = False
 ) -> Document:
     apart: dict[str, list[str]] = {}
+    rank_title = "Mean rank"
     if published:
         paper_judge = HUMAN if results and all(map(_is_rated, results)) else VLM
         apart = {r.name: found for r in results if (found := _departures(r, paper_judge))}
@@ -56,14 +57,11 @@ def leaderboard_document(
         method = [TIER_NOTE] if any(row.tier for row in rows) else []
         if (shared := shared_views(results)) and not all(row.mean_rank for row in rows):
             method.append(OPEN_RANK)
-        if len(shared) == 1 and any("pooled" in row.shown for row in rows):
-            method.append(
-                f"The ranks use only {VIEW_TITLES[shared[0]]}, because some models have no scores "
-                "on the other level."
-            )
+        if len(shared) == 1:
+            rank_title = f"Rank on {VIEW_TITLES[shared[0]]}"
     notes = notes_on(results, [result.views for result in results], method)
     others = [Row(result) for result in results if result.name in apart]
-    tables = _tables(rows, overall_only)
+    tables = _tables(rows, rank_title, overall_only)
     if others:
         tables = [_apart(others, apart), *tables]
 
@@ -74,7 +72,7 @@ def leaderboard_document(
         for view, summary in row.shown.items()
     ]
     json = {"models": list(map(_json, rows)), "notes": notes}
-    is_contaminated = not published and any(result.is_contaminated for result in results)
+    is_contaminated = any(result.is_contaminated for result in results)
     return Document(json, records, tables, notes, [CONTAMINATED_LABEL] if is_contaminated else [])
 
 
@@ -135,11 +133,14 @@ def _views_of(rows: Sequence[Row]) -> list[str]:
     return [view for view in VIEWS if any(view in row.shown for row in rows)]
 
 
-def _tables(rows: Sequence[Row], overall_only: bool) -> list[Table]:
+def _tables(rows: Sequence[Row], rank_title: str, overall_only: bool) -> list[Table]:
     own = [row for row in rows if isinstance(row.result, EvalResult)]
     # The paper pools only Overall, which the overview already shows.
     views = [view for view in _views_of(rows) if view != "pooled" or view in _views_of(own)]
-    return [_overview(rows), *(_metrics_table(rows, view) for view in views if not overall_only)]
+    return [
+        _overview(rows, rank_title),
+        *(_metrics_table(rows, view) for view in views if not overall_only),
+    ]
 
 
 def _apart(rows: Sequence[Row], departures: Mapping[str, Sequence[str]]) -> Table:
@@ -157,7 +158,7 @@ def _apart(rows: Sequence[Row], departures: Mapping[str, Sequence[str]]) -> Tabl
     return Table("Overall, not by the paper's protocol", header, cells)
 
 
-def _overview(rows: Sequence[Row]) -> Table:
+def _overview(rows: Sequence[Row], rank_title: str) -> Table:
     views, has_seeds = _views_of(rows), any(_fields(row)["seeds"] != 1 for row in rows)
     cells: list[list[Cell]] = [
         [
@@ -173,7 +174,7 @@ def _overview(rows: Sequence[Row]) -> Table:
     titles = [VIEW_TITLES[view] for view in views]
     if has_seeds:
         titles.append("Seeds")
-    return Table("Overall", ["", *titles, "Judged", "Mean rank", "Tier"], cells)
+    return Table("Overall", ["", *titles, "Judged", rank_title, "Tier"], cells)
 
 
 def _metrics_table(rows: Sequence[Row], view: str) -> Table:

@@ -4,12 +4,13 @@ import csv
 import io
 import json
 import re
+from random import Random
 
 import pytest
 
 from labinstruct.analysis.published import TABLE
 from labinstruct.sim import SimJudge
-from tests.support.data import IDS, edit_json, write_json
+from tests.support.data import IDS, edit_json, reply, write_json
 from tests.support.results import NAMES, ONE_CRITICAL_MISS, write_benchmark, write_verdicts, zeros
 
 
@@ -58,7 +59,7 @@ def test_models_are_ranked_with_intervals_and_marked_as_a_subset(ask):
     # Each source's two clips agree, so this is an interval over six scores, not over twelve.
     assert weak["intervals"]["pooled"]["overall"] == pytest.approx([12.28, 87.72], abs=0.01)
     assert weak["coverage"] == {"judged": 12, "total": 12}
-    assert ask("leaderboard", "vlm").out.count("weak (subset)") == 4
+    assert ask("leaderboard", "vlm").out.count("weak (unchecked; subset)") == 4
 
 
 def test_rows_within_noise_share_a_tier(ask, tmp_path):
@@ -80,19 +81,88 @@ def test_rows_within_noise_share_a_tier(ask, tmp_path):
     assert set(tiers().values()) == {None}
 
 
-def test_published_rows_are_marked_and_another_judge_is_warned_of(ask, tmp_path):
-    result = ask("leaderboard", "vlm/weak", "--published", "--json")
-    assert [row["published"] for row in result.json["models"]] == [False] + [True] * 8
-    assert "judge differs" not in result.out
+def test_a_result_that_departs_from_the_protocol_stands_apart_from_the_papers(ask, tmp_path):
+    for file in write_verdicts(tmp_path / "eager").iterdir():
+        edit_json(file, lambda saved: saved.update(judge={"model": "gpt-5.6-sol", "prompt": "yes"}))
+    rows = ["leaderboard", "eager", "vlm/weak", "--published"]
+    _, apart, _, papers, *others = ask(*rows, "--format", "markdown").out.split("\n\n")
+    assert re.search(r"\| eager .* \| judge, prompt, tasks, length \|", apart)
+    assert re.search(r"\| weak .* \| tasks, length \|", apart)
+    assert "published" in papers
+    assert not any("| eager" in table or "| weak" in table for table in (papers, *others))
+    models = ask(*rows, "--json").json["models"]
+    assert [row["published"] for row in models] == [False] * 2 + [True] * 8
+    assert models[1]["protocol"] == {"paper": False, "differences": ["tasks", "length"]}
+
+
+@pytest.mark.parametrize("command", ["compare", "leaderboard", "report"])
+def test_the_same_videos_under_two_judges_are_not_compared(ask, tmp_path, command):
     write_verdicts(tmp_path / "other", judge="qwen")
-    assert "judge differs" in ask("leaderboard", "other", "--published").out
-    assert "different judges" in ask("leaderboard", "other", "vlm/weak").out
+    result = ask(command, "other", "vlm/weak")
+    assert (result.status, result.out, (tmp_path / "report.html").exists()) == (2, "", False)
+    assert all(words in result.err for words in ("judged by", "`agree`", "`eval --videos`"))
+
+
+def fail(folder, *numbers):
+    for number in numbers:
+        (folder / f"{NAMES[number]}.json").unlink()
+        (folder / f"{NAMES[number]}.failed").write_text("HTTP 400")
+
+
+@pytest.mark.parametrize("worst", [(0, 1, 2, 6, 7, 8), range(6, 12)], ids=["some", "a level"])
+def test_a_judge_that_fails_on_the_zeros_gives_bounds_and_no_rank(ask, tmp_path, worst):
+    fail(write_verdicts(tmp_path / "vlm" / "weak", zeros(*worst)), *worst)
+    strong, weak = ask("leaderboard", "vlm", "--json").json["models"]
+    assert (weak["pooled"], weak["bounds"]["pooled"], weak["mean_rank"]) == (None, [50, 100], None)
+    assert (strong["pooled"]["overall"], strong["mean_rank"]) == (75, None)
+    for command in (["leaderboard", "vlm"], ["score", "--verdicts", "vlm/weak"]):
+        for form, bounds in {"table": "50.0 to 100.0", "latex": "$50.0$ to $100.0$"}.items():
+            assert bounds in ask(*command, "--format", form).out
+    *_, pooled = csv.DictReader(io.StringIO(ask("leaderboard", "vlm", "--format", "csv").out))
+    assert [pooled[f"overall{end}"] for end in ("", "_min", "_max")] == ["", "50.0", "100.0"]
+    assert ask("score", "--verdicts", "vlm/weak", "--json").json["bounds"]["pooled"] == [50, 100]
+    refused = ask("compare", "vlm/weak", "vlm/strong")
+    assert (refused.status, "Only 6 of 12 tasks" in refused.err) == (2, True)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_rank_is_given_only_if_it_is_the_true_one(ask, tmp_path, seed):
+    random, models = Random(seed), {"a": 1, "b": 6, "c": 11}
+    for name, count in models.items():
+        write_verdicts(tmp_path / "m" / name, zeros(*random.sample(range(12), count)))
+    true = by_model(ask("leaderboard", "m", "--json"))
+    fail(tmp_path / "m" / random.choice("abc"), *random.sample(range(12), 1 + seed % 3))
+    for name, row in by_model(ask("leaderboard", "m", "--json")).items():
+        assert row["mean_rank"] in (None, true[name]["mean_rank"])
+        for view, (low, high) in row["bounds"].items():
+            assert low - 1e-9 <= true[name][view]["overall"] <= high + 1e-9
+            assert row[view] in (None, true[name][view])
+
+
+def test_rows_that_are_far_apart_keep_their_ranks(ask, tmp_path):
+    write_verdicts(tmp_path / "vlm" / "strong")
+    fail(tmp_path / "vlm" / "weak", 0)
+    assert [row["mean_rank"] for row in ask("leaderboard", "vlm", "--json").json["models"]] == [
+        1,
+        2,
+    ]
+
+
+def test_a_mean_stands_alone_if_its_bounds_lie_within_a_point(cli, tmp_path):
+    names = [f"{n:03}_L1_{n:03}_physics" for n in range(100)]
+    data = write_benchmark(tmp_path / "many", names)
+    for name in names:
+        write_json(tmp_path / "v" / f"{name}.json", reply())
+    for name, overall in zip(names, ["100.0 [", "98.0 to 100.0"], strict=False):
+        (tmp_path / "v" / f"{name}.json").unlink()
+        table = cli("leaderboard", tmp_path / "v", "--data", data, "--format", "markdown").out
+        assert f"subset) | {overall}" in table
 
 
 def test_a_simulated_row_is_marked_as_such(ask, tmp_path):
     for file in write_verdicts(tmp_path / "toy").iterdir():
         edit_json(file, lambda saved: saved.update(judge=SimJudge().identity.model_dump()))
-    assert "toy (simulated lab)" in ask("leaderboard", "toy", "--published").out
+    assert "toy (unchecked; simulated lab)" in ask("leaderboard", "toy", "--published").out
 
 
 def test_breakdowns_count_a_task_in_each_of_its_domains(ask):
@@ -123,7 +193,10 @@ def test_a_task_judged_on_one_side_is_left_out_of_both(ask, tmp_path):
     result = ask("compare", "vlm/weak", "vlm/strong", "--json")
     assert (result.status, result.json["coverage"]) == (1, {"judged": 11, "total": 12})
     assert result.json["pooled"]["overall"] == pytest.approx(400 / 11)
-    assert "different tasks" in ask("leaderboard", "vlm").out
+    assert result.json["bounds"]["pooled"] == pytest.approx([25, 100 / 3])
+    table = ask("compare", "vlm/weak", "vlm/strong", "--format", "markdown").out
+    assert re.search(r"\| strong .* \| 75.0 to 83.3 \|", table)
+    assert re.search(r"\| Difference on all tasks .* \| \+25.0 to \+33.3 \|", table)
 
 
 def test_a_sample_unjudged_on_one_side_is_left_out_of_both(ask, tmp_path):
@@ -155,7 +228,7 @@ def test_no_table_calls_one_level_pooled(ask, ratings, tmp_path, command):
     for file in tmp_path.glob("vlm/*/*_L2_*"):
         file.unlink()
     assert says_pooled() == {False}
-    assert '"pooled": {' in ask(*command, "--json").out
+    assert '"pooled": ' in ask(*command, "--json").out
 
 
 def test_a_result_of_one_level_is_ranked_on_that_level_alone(ask, tmp_path):
@@ -166,14 +239,12 @@ def test_a_result_of_one_level_is_ranked_on_that_level_alone(ask, tmp_path):
     result = ask("leaderboard", "vlm", "--json")
     ranks = {name: row["mean_rank"] for name, row in by_model(result).items()}
     assert ranks == {"strong": 1, "part": 2, "weak": 3}
-    assert "The ranks use only Level 1" in result.out
 
     markdown = ask("leaderboard", "vlm", "--format", "markdown").out
     _, overview, *_, pooled, _ = markdown.split("\n\n")
-    assert re.search(r"\| part \(subset\) \| 66.7 \[.*\] \| n/a \| n/a \| 6/12 \|", overview)
+    assert re.search(r"\| part \(.*\) \| 66.7 \[.*\] \| n/a \| n/a \| 6/12 \|", overview)
+    assert "| Rank on Level 1 |" in overview
     assert ("strong" in pooled, "part" in pooled) == (True, False)
-    beside_the_paper = by_model(ask("leaderboard", "vlm", "--published", "--json"))
-    assert list(beside_the_paper)[:3] == ["weak", "strong", "part"]
 
 
 def test_folders_of_one_name_are_told_apart(ask, tmp_path):

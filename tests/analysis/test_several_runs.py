@@ -12,7 +12,7 @@ from labinstruct.eval.reader import Reader
 from labinstruct.report.curves import Curves
 from labinstruct.report.strips import median_tasks, strips_of
 from tests.support.data import edit_json, frame_number
-from tests.support.made_up_runs import write_run
+from tests.support.made_up_runs import write_best_of, write_run
 from tests.support.reports import text_of
 from tests.support.results import NAMES, write_benchmark, write_verdicts, zeros
 
@@ -50,10 +50,10 @@ def test_seeds_pool_into_one_named_row(ask):
     assert [seed["pooled"]["overall"] for seed in ours["by_seed"].values()] == [25, 50, 75]
     assert (ours["coverage"]["total"], single["seeds"], single["by_seed"]) == (12, 1, None)
     assert "a1 25.0, a2 50.0, a3 75.0" in result.out
-    assert "a1, a2, a3 may not be seeds of one method" in result.out
+    assert ours["labels"] == ["unchecked", "recipes unchecked"]
 
     latex = ask("leaderboard", "R&D=a1,a2,a3", "b1", "--overall-only", "--format", "latex").out
-    assert (latex.count(r"\begin{table}"), r"R\&D (subset) & $" in latex) == (1, True)
+    assert (latex.count(r"\begin{table}"), r"R\&D (unchecked; recipes" in latex) == (1, True)
     assert "& Seeds &" in latex
 
 
@@ -70,22 +70,22 @@ def test_seeds_that_disagree_widen_the_interval_of_the_same_means(ask, here):
         assert wide[0] < narrow[0] - 10 < narrow[1] + 10 < wide[1]
 
 
-def test_seeds_of_best_of_n_pool_their_chosen_videos(ask):
-    shutil.copytree("a3", "a1/sample-2")
-    shutil.copytree("b2", "a2/sample-2")
-    [row] = ask("leaderboard", "Best of 2=a1:best-of,a2:best-of", "--json").json["models"]
+def test_seeds_of_best_of_n_pool_their_chosen_videos(ask, here):
+    for name, samples in {"e1": ("a1", "a3"), "e2": ("a2", "b2")}.items():
+        write_best_of(here / name, here / "data", [here / sample for sample in samples])
+    [row] = ask("leaderboard", "Best of 2=e1:best-of,e2:best-of", "--json").json["models"]
     assert (row["model"], row["pooled"]["overall"]) == ("Best of 2", 87.5)
-    assert "best_of None, not 2" in ask("leaderboard", "a1:best-of,a2").err
+    assert "best_of None, not 2" in ask("leaderboard", "e1:best-of,a2").err
 
 
-def test_a_task_that_one_seed_lacks_is_left_out_of_all(ask, here):
+def test_a_task_that_one_seed_lacks_is_left_out_of_a_difference_and_bounds_a_score(ask, here):
     (here / "a2" / f"{NAMES[0]}.json").unlink()
     result = ask("compare", "a1,a2,a3", "b1,b2", "--json")
     assert (result.status, result.json["coverage"]) == (1, {"judged": 11, "total": 12})
     assert result.json["pooled"]["overall"] == pytest.approx(100 * (5 - 1) / 11)
     assert f"a2, {NAMES[0]}" in result.err
     [row] = ask("leaderboard", "a1,a2,a3", "--json").json["models"]
-    assert row["pooled"]["overall"] == pytest.approx(600 / 11)
+    assert (row["pooled"], row["bounds"]["pooled"]) == (None, pytest.approx([50, 50 + 100 / 36]))
 
 
 @pytest.mark.parametrize(
@@ -138,19 +138,24 @@ def test_seeds_must_have_one_maker_and_different_videos(ask, here):
     assert "steps 4, not 8" in made("a2", "two", adapter="y", steps=4)
     assert "has_adapter None, not True" in made("a2", "two")
     assert "the same result" in made("a2", "one", adapter="x")
-    assert "repeat an adapter" in made("a2", "two", adapter="x")
-    assert "may not be seeds" in made("a2", "two", adapter="y")
+    assert "they have the same adapter" in made("a2", "two", adapter="x")
+    assert "recipes unchecked" in made("a2", "two", adapter="y")
 
 
 def test_runs_are_seeds_only_if_their_recipes_agree(cli, runs):
     pooled = cli("compare", "rl1:0", "rl1,rl2", "--json")
-    assert (pooled.json["pooled"]["overall"], "may not be" in pooled.out) == (62.5, False)
+    assert (pooled.json["pooled"]["overall"], "recipes unchecked" in pooled.out) == (62.5, False)
     assert "not for a result of one seed" in pooled.out
     assert "train.objective is 'grpo' and 'sft'" in cli("leaderboard", "rl1,sft").err
     assert "rounds of one run" in cli("leaderboard", "rl1:1,rl1:2").err
     assert "the same result" in cli("leaderboard", "rl1:0,rl2:0").err
+    assert "dev did not choose both" in cli("leaderboard", "rl1:1,rl2").err
+    write_run(runs / "longer", [BASE, range(5), range(4)], seed=3, rounds=3)
+    assert "train.rounds is 2 and 3" in cli("leaderboard", "rl1,longer").err
+    write_run(runs / "unfinished", [BASE, range(5)], seed=4)
+    assert "dev chose among 2 rounds and among 1" in cli("leaderboard", "rl1,unfinished").err
     edit_json(runs / "rl2/run.json", lambda run: run["recipe"].update(seed=1, wandb={"name": "x"}))
-    assert "with the same seed, 1" in cli("leaderboard", "rl1,rl2").out
+    assert "both were trained with the seed 1" in cli("leaderboard", "rl1,rl2").err
     edit_json(runs / "rl2/run.json", lambda run: run["inputs"].update(tasks="1"))
     edit_json(runs / "rl1/run.json", lambda run: run["inputs"].update(tasks="2"))
     assert "tasks is '2' and '1'" in cli("leaderboard", "rl1,rl2").err

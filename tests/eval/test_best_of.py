@@ -1,13 +1,16 @@
 """Best of N: the choice, the curve, the second judge, and the row in other commands."""
 
 import json
+import shutil
 from itertools import combinations
+from random import Random
 from statistics import fmean
 
 import pytest
 
 from labinstruct.eval import evaluate
-from tests.support.data import reply
+from tests.support.data import TASKS, edit_json, reply, write_video
+from tests.support.made_up_runs import write_best_of
 from tests.support.results import NAMES, ONE_CRITICAL_MISS, write_benchmark, write_verdicts, zeros
 from tests.support.runs import arbitrary
 from tests.support.server import completion
@@ -21,12 +24,11 @@ def benchmark(tmp_path):
 
 
 @pytest.fixture
-def three_samples(tmp_path):
+def three_samples(benchmark, tmp_path):
     """The samples score 0, 100 and ONE_CRITICAL_MISS, on every task."""
-    folder = write_verdicts(tmp_path / "base", zeros(*EVERY_TASK))
-    write_verdicts(folder / "sample-2")
-    write_verdicts(folder / "sample-3", {number: {"q03": "no"} for number in EVERY_TASK})
-    return folder
+    misses = [zeros(*EVERY_TASK), {}, {number: {"q03": "no"} for number in EVERY_TASK}]
+    samples = [write_verdicts(tmp_path / str(n), each) for n, each in enumerate(misses)]
+    return write_best_of(tmp_path / "base", benchmark, samples)
 
 
 def test_the_score_at_each_n_is_the_mean_over_all_subsets(cli, benchmark, three_samples):
@@ -37,21 +39,49 @@ def test_the_score_at_each_n_is_the_mean_over_all_subsets(cli, benchmark, three_
     assert {at["n"]: at["pooled"]["overall"] for at in best["by_n"]} == pytest.approx(expected)
     assert scores.json["pooled"] == best["pooled"] == pytest.approx(best["by_n"][-1]["pooled"])
     assert (best["same_judge"], set(best["chosen"].values())) == (True, {2})
-    assert any("the same judge scored it" in note for note in scores.json["notes"])
+    assert "best of 3" in scores.json["labels"]
 
 
 def test_a_tie_goes_to_fewer_misses_and_then_to_the_earlier_sample(cli, benchmark, tmp_path):
-    folder = write_verdicts(tmp_path / "base", {0: {"q01": "no", "q02": "no"}})
-    write_verdicts(folder / "sample-2", zeros(0))
+    first = write_verdicts(tmp_path / "1", {0: {"q01": "no", "q02": "no"}})
+    samples = [first, write_verdicts(tmp_path / "2", zeros(0))]
+    folder = write_best_of(tmp_path / "base", benchmark, samples)
     scores = cli("score", "--data", benchmark, "--verdicts", f"{folder}:Best_Of", "--json").json
     assert [scores["best_of"]["chosen"][name] for name in NAMES[:2]] == [2, 1]
 
 
-def test_a_task_with_an_unjudged_sample_is_left_out(cli, benchmark, three_samples):
-    (three_samples / "sample-3" / f"{NAMES[0]}.json").unlink()
+def test_a_task_with_an_unjudged_sample_is_unjudged(cli, benchmark, three_samples):
+    (three_samples / "verdicts/sample-3" / f"{NAMES[0]}.json").unlink()
     result = cli("score", "--data", benchmark, "--verdicts", f"{three_samples}:best-of", "--json")
     assert (result.status, list(result.json["unjudged"])) == (1, [NAMES[0]])
     assert {at["coverage"]["judged"] for at in result.json["best_of"]["by_n"]} == {len(NAMES) - 1}
+    assert result.json["bounds"]["pooled"] == pytest.approx([1100 / 12, 100])
+
+
+def test_verdicts_that_chose_do_not_score(cli, benchmark, three_samples):
+    shutil.rmtree(three_samples / "second_judge")
+    edit_json(three_samples / "evaluation.json", lambda saved: saved.update(best_of=True))
+    for folder in (three_samples, three_samples / "verdicts"):
+        result = cli("score", "--data", benchmark, "--verdicts", f"{folder}:best-of")
+        assert (result.status, "--second-judge.model" in result.err) == (2, True)
+    assert "best_of" not in cli("score", "--verdicts", three_samples, "--json").json
+
+
+@pytest.mark.parametrize("shares_a_cache", [False, True])
+def test_a_coin_gains_nothing_by_choosing(cli, data, server, tmp_path, shares_a_cache):
+    random, samples = Random(0), 16
+    server.respond = lambda _: completion(reply(q01=random.choice(["yes", "no"])))
+    for number in range(1, samples + 1):
+        for task in TASKS:
+            write_video(tmp_path / f"videos/sample-{number}/{task}.mp4", frames=4 * number, fps=16)
+    flags = ["--videos", tmp_path / "videos", "--data", data, "--out", tmp_path / "e", "--best-of"]
+    for judge in ("--judge", "--second-judge"):
+        flags += [f"{judge}.model", "coin", f"{judge}.base-url", server.url]
+        flags += [f"{judge}.concurrency", 1]
+        flags += [f"{judge}.cache", tmp_path / "cache"] if shares_a_cache else []
+    best = cli("eval", *flags, "--json").json["best_of"]
+    assert (len(server.requests), best["same_judge"]) == (2 * samples * len(TASKS), True)
+    assert 25 < best["by_n"][3]["pooled"]["overall"] < 75
 
 
 def test_it_is_a_row_of_other_commands(cli, benchmark, three_samples, tmp_path):
@@ -63,7 +93,7 @@ def test_it_is_a_row_of_other_commands(cli, benchmark, three_samples, tmp_path):
     assert cli("report", *rows, "--out", tmp_path / "page.html").status == 0
     page = (tmp_path / "page.html").read_text()
     assert "N = 3" in page
-    assert "the same judge scored it" in page
+    assert "the same judge, asked afresh, scored it" in page
 
 
 def test_one_sample_has_no_best(cli, benchmark, tmp_path):
@@ -81,20 +111,18 @@ def test_one_judge_chooses_and_a_second_scores(cli, tiny_wan, data, server, tmp_
 
     server.respond, out = opposite_tastes, tmp_path / "base"
     command = ["eval", "--model", tiny_wan(), "--data", data, "--out", out, "--samples", 4]
-    command += ["--best-of", "--judge.model", "first", "--judge.base-url", server.url, "--json"]
+    command += ["--judge.model", "first", "--judge.base-url", server.url, "--json"]
     alone = cli(*command).json
-    assert alone == json.loads((out / "scores.json").read_bytes())
-    assert alone["best_of"]["same_judge"]
-    assert alone["best_of"]["pooled"]["overall"] > alone["pooled"]["overall"]
 
     asked = len(server.requests)
-    command += ["--second-judge.base-url", server.url, "--second-judge.model"]
+    command += ["--best-of", "--second-judge.base-url", server.url, "--second-judge.model"]
     both = cli(*command, "second").json
+    assert both == json.loads((out / "scores.json").read_bytes())
     assert [request.body["model"] for request in server.requests[asked:]] == ["second"] * 12
     assert (both["pooled"], both["best_of"]["same_judge"]) == (alone["pooled"], False)
-    assert both["best_of"]["chosen"] == alone["best_of"]["chosen"]
-    for first, second in zip(alone["best_of"]["by_n"], both["best_of"]["by_n"], strict=True):
-        assert second["pooled"]["overall"] == pytest.approx(100 - first["pooled"]["overall"])
+    overalls = [at["pooled"]["overall"] for at in both["best_of"]["by_n"]]
+    assert overalls[0] == pytest.approx(100 - alone["pooled"]["overall"])
+    assert overalls == sorted(overalls, reverse=True) != sorted(overalls)
 
     row = cli("score", "--verdicts", f"{out}:best-of", "--json").json
     assert (row["pooled"], row["judges"][0]["model"]) == (both["best_of"]["pooled"], "second")
@@ -111,6 +139,7 @@ def test_one_judge_chooses_and_a_second_scores(cli, tiny_wan, data, server, tmp_
 def test_from_python(tiny_wan, data, server, tmp_path):
     server.respond = arbitrary
     overrides = {"best_of": True, "judge.base_url": server.url}
+    overrides |= {"second_judge.model": "vlm", "second_judge.base_url": server.url}
     places = {"model": tiny_wan(), "data": data, "out": tmp_path / "base"}
     scores = evaluate(**places, judge="vlm", level="L1", samples=3, overrides=overrides)
     assert scores.best_of.pooled.overall > scores.pooled.overall
@@ -118,7 +147,11 @@ def test_from_python(tiny_wan, data, server, tmp_path):
 
 @pytest.mark.parametrize(
     ("flags", "remedy"),
-    [(["--best-of"], "--samples 2"), (["--second-judge.model", "sim"], "--best-of")],
+    [
+        (["--best-of"], "--samples 2"),
+        (["--best-of", "--samples", 2], "--second-judge.model"),
+        (["--second-judge.model", "sim"], "--best-of"),
+    ],
 )
 def test_flags_without_effect_are_refused_first(cli, data, tmp_path, flags, remedy):
     places = ["--model", "absent", "--data", data, "--out", tmp_path / "base"]

@@ -126,7 +126,7 @@ def benchmark(tmp_path):
         ({"judge_fps": 4, "judge_frames": 21}, [], []),
         ({}, ["--level", "L1"], ["tasks"]),
         ({"judge_model": "qwen"}, [], ["judge"]),
-        ({"judge_fps": 2, "judge_frames": 8}, [], ["judge"]),
+        ({"judge_fps": 2}, [], ["judge", "length"]),
         ({"judge": {"model": "gpt-5.6-sol", "prompt": "file-1"}}, [], ["judge", "prompt"]),
         ({"judge_frames": 8}, [], ["length"]),
         ({"judge_size": [448, 256]}, [], ["size"]),
@@ -137,9 +137,24 @@ def benchmark(tmp_path):
 def test_scores_say_where_they_differ_from_the_protocol(
     cli, benchmark, tmp_path, change, flags, differences
 ):
-    edit_json(min((tmp_path / "v").iterdir()), lambda verdicts: verdicts.update(change))
+    files = sorted((tmp_path / "v").iterdir())
+    is_of_judge = "judge" in differences  # a folder of two judges would be refused
+    for file in files if is_of_judge else files[:1]:
+        edit_json(file, lambda verdicts: verdicts.update(change))
     scores = cli("score", "--data", benchmark, "--verdicts", tmp_path / "v", "--json", *flags).json
     assert scores["protocol"] == {"paper": not differences, "differences": differences}
+
+
+def test_a_result_that_follows_the_protocol_stands_in_the_papers_table(cli, benchmark, tmp_path):
+    def tables():
+        flags = ["--data", benchmark, "--published", "--overall-only", "--format", "markdown"]
+        return cli("leaderboard", tmp_path / "v", *flags).out.split("\n\n")[1:-1:2]
+
+    [papers] = tables()
+    assert ("| v (unchecked) | 100.0" in papers, "(published)" in papers) == (True, True)
+    (tmp_path / "v" / "CONTAMINATED.txt").touch()
+    apart, papers = tables()
+    assert ("| leaks |" in apart, "| v " in papers) == (True, False)
 
 
 def test_the_papers_judge_on_its_videos_differs_only_in_the_tasks(cli, official, server, tmp_path):

@@ -106,12 +106,10 @@ def test_two_values_for_one_key_are_refused_if_they_differ(score, verdicts, firs
         assert "'verdict' is given twice" in result.err
 
 
-def test_mixed_judges_are_pointed_out(score, verdicts):
-    assert "different judges" not in score().out
+def test_mixed_judges_are_refused(score, verdicts):
     write_json(verdicts / "t1_L1.json", reply() | {"judge_model": "[bold]other"})
-    table = score().out
-    assert "different judges" in table
-    assert "[bold]other" in table
+    result = score()
+    assert (result.status, "[bold]other, so one score cannot mix" in result.err) == (2, True)
 
 
 def test_a_folder_without_verdicts_is_bad_input(cli, data):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support.data import edit_json
+from tests.support.data import edit_json, reply
 
 
 def set_overalls(run, split, by_round):
@@ -91,3 +91,17 @@ def test_a_folder_that_is_no_run(cli, tmp_path):
     result = cli("export", tmp_path)
     assert result.status == 2
     assert "is not a run" in result.err
+
+
+@pytest.mark.thorough
+def test_an_unjudged_task_gives_the_card_bounds_and_no_gain(cli, train, run, server, tmp_path):
+    train()
+    for round_ in (0, 1):
+        first, second = sorted(run.path.glob(f"eval/round-000{round_}/test/verdicts/*.json"))
+        edit_json(first, lambda verdicts: verdicts.update(reply()))
+        edit_json(second, lambda verdicts: verdicts.update(reply(q01="no")))
+    second.unlink()
+    assert cli("export", run.path, "--out", tmp_path / "adapter").status == 0
+    card = (tmp_path / "adapter" / "README.md").read_text()
+    assert "| 100.0 | 0.0 | 50.0 | 2/2 |" in card
+    assert "| 100.0 | 0.0 to 100.0 | 50.0 to 100.0 | 1/2 |" in card

@@ -4,6 +4,8 @@ import shutil
 
 import pytest
 
+from labinstruct import InputError
+from labinstruct.caveats import OTHER_INSTRUCTIONS
 from labinstruct.eval.reader import Reader
 from labinstruct.files import locked, read_json, write_json
 from labinstruct.models.adapter_files import adapter_fingerprint
@@ -31,9 +33,9 @@ def test_missing_verdicts_do_not_pass_for_a_gain(report, tmp_path):
     assert report("a", "b").status == 0
     text = text_of(tmp_path / "report.html")
     assert "Overall: b minus a" in text
-    assert "Pooled +0.0 75.0 → 75.0 8/12 tasks judged in both" in text
-    assert "50.0 →" not in text
-    assert "Physics 50.0 50.0 4/4, 4/4" in text  # the tables are paired too
+    assert "Pooled +0.0 50.0 → 50.0 to 83.3 8/12 tasks judged in both" in text
+    assert "Physics 25.0 25.0 to 75.0 8/8, 4/8" in text
+    assert "on the videos judged in both a b Scored 0 2 2" in text
 
 
 def test_the_headline_has_the_interval_of_compare(cli, report, tmp_path):
@@ -72,10 +74,13 @@ def test_each_model_is_shown_with_its_own_instruction(tmp_path):
         spec = data / "specs" / f"{NAMES[0]}_spec.json"
         write_json(spec, read_json(spec) | {"prompt_for_gen": f"Pour {name}."})
         results += Reader(data).results(write_verdicts(tmp_path / name))
+    with pytest.raises(InputError, match="a different instruction"):
+        write_report(tmp_path / "report.html", "Two prompts", results)
+    results[1] = results[1].with_caveats([OTHER_INSTRUCTIONS])
     write_report(tmp_path / "report.html", "Two prompts", results)
     text = text_of(tmp_path / "report.html")
     assert "a: Pour a. b: Pour b." in text
-    assert text.count("different instructions") == 1
+    assert "b (unchecked; other instructions) minus a (unchecked)" in text
 
 
 def test_fewer_models_leave_only_their_own_videos_and_the_users_files(report, tmp_path):

@@ -1,6 +1,7 @@
 """The folders of training runs with chosen scores, written without any training."""
 
 import json
+import shutil
 
 import numpy as np
 from safetensors.numpy import save_file
@@ -19,6 +20,16 @@ RECIPE = {
     "rollout": {"tasks_per_step": 2, "group_size": 4},
     "train": {"objective": "grpo", "rounds": 2, "steps_per_round": 1, "learning_rate": 1e-4},
 }
+
+
+def write_best_of(folder, data, samples):
+    """An evaluation with these folders of verdicts as its samples, whose two judges agree."""
+    evaluation = Evaluation(folder, load_tasks(data), samples=len(samples))
+    for each in (evaluation, evaluation.second):
+        for (_, verdicts), source in zip(each.by_sample.values(), samples, strict=True):
+            shutil.copytree(source, verdicts)
+        each.save(each.read())
+    return folder
 
 
 def write_run(folder, missed, seed=0, gpus=4, rewarded=True, **train):

@@ -1,0 +1,99 @@
+"""Videos and verdicts of other tools, which record no system."""
+
+import shutil
+
+import pytest
+
+from tests.support.data import TASKS, edit_json, reply, write_video
+from tests.support.server import completion
+
+
+@pytest.fixture
+def score(cli, data, out):
+    return lambda *flags: cli("score", "--verdicts", out, "--data", data, "--json", *flags)
+
+
+@pytest.fixture
+def judge_all_zero(cli, data, out, server):
+    def run(videos, *flags):
+        server.respond = lambda _: completion(reply(q01="no"))
+        places = ["--data", data, "--videos", videos, "--out", out]
+        return cli("judge", *places, "--model", "vlm", "--base-url", server.url, *flags)
+
+    return run
+
+
+def write_videos(folder, frames, tasks=TASKS):
+    for task in tasks:
+        write_video(folder / f"{task}.mp4", frames=frames)
+    return folder
+
+
+def test_two_folders_of_videos_are_not_pooled(judge, judge_all_zero, score, server, tmp_path):
+    assert judge().status == 0
+    other = write_videos(tmp_path / "other", 40)
+    refused = judge_all_zero(other, "--level", "L1")
+    assert (refused.status, "one score cannot mix them" in refused.err) == (2, True)
+    assert (len(server.requests), score().json["pooled"]["overall"]) == (3, 100)
+    assert judge_all_zero(other).status == 0
+    assert score().json["bounds"]["pooled"] == [0, 0]
+
+
+def test_verdicts_on_two_folders_are_not_pooled_by_copying(
+    judge, judge_all_zero, score, out, tmp_path
+):
+    judge()
+    kept = (out / "t1_L1.json").read_bytes()
+    judge_all_zero(write_videos(tmp_path / "other", 40))
+    (out / "t1_L1.json").write_bytes(kept)
+    assert "one score cannot mix them" in score().err
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_an_earlier_second_sample_does_not_count(judge, judge_all_zero, videos, tmp_path, in_place):
+    write_videos(videos / "sample-2", 32)
+    assert judge().status == 0
+    if in_place:
+        shutil.rmtree(videos)
+    refused = judge_all_zero(write_videos(videos if in_place else tmp_path / "other", 40))
+    assert (refused.status, "sample-2" in refused.err) == (2, True)
+
+
+def test_a_folder_of_videos_can_move(judge, judge_all_zero, score, server, videos, tmp_path):
+    judge()
+    assert judge_all_zero(videos.rename(tmp_path / "moved")).status == 0
+    assert (len(server.requests), score().json["pooled"]["overall"]) == (3, 100)
+
+
+@pytest.mark.parametrize("name", ["t1_L1.mov", "t1_L1/video.MP4", "t1_L1.webm"])
+def test_a_video_under_another_name_replaces_the_judged_one(judge, score, videos, name):
+    judge()
+    (videos / "t1_L1/video.mp4").unlink()
+    assert score().json["unjudged"] == {}
+    (videos / name).write_bytes(b"another video")
+    assert list(score().json["unjudged"]) == ["t1_L1"]
+
+
+def test_verdicts_that_record_no_video_are_labelled(cli, judge, score, data, out):
+    judge()
+    assert score().json["labels"] == []
+    edit_json(out / "t1_L1.json", lambda verdicts: verdicts.pop("video_origin"))
+    assert score().json["labels"] == ["unchecked"]
+    assert "verdicts (unchecked; subset" in cli("leaderboard", out, "--data", data).out
+    assert judge("--json").json["usage"]["requests"] == 0
+    assert score().json["labels"] == []
+
+
+def test_judges_agree_only_on_the_same_videos(cli, judge, judge_all_zero, data, out, tmp_path):
+    judge()
+    first = out.rename(tmp_path / "first")
+    judge_all_zero(write_videos(tmp_path / "other", 40))
+    result = cli("agree", first, out, "--data", data)
+    assert (result.status, "has different videos" in result.err) == (2, True)
+
+
+def test_one_score_has_one_number_of_votes(judge, score):
+    judge()
+    assert judge("--votes", 3, "--level", "L1").status == 0
+    assert "one score cannot mix them" in score().err
+    assert judge("--votes", 3).status == score().status == 0
