@@ -19,6 +19,7 @@ from labinstruct.errors import InputError
 from labinstruct.liveness import note_progress
 
 MAX_DOCUMENT_BYTES = 16 * 2**20
+MAX_OWN_BYTES = 2**30  # what we write for 20,000 tasks and more
 SAMPLE_BYTES = 2**16
 LOCK = ".lock"
 # What editors and spreadsheets write. With more candidates, a lone "µL" is taken for other scripts.
@@ -37,8 +38,8 @@ ENCODINGS = (
 )
 
 
-def read_json(path: Path) -> Any:
-    return _read(path, "JSON", lambda data: json.loads(data, object_pairs_hook=unique_keys))
+def read_json(path: Path, limit: int = MAX_DOCUMENT_BYTES) -> Any:
+    return _read(path, "JSON", lambda data: json.loads(data, object_pairs_hook=unique_keys), limit)
 
 
 def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -67,11 +68,13 @@ def _decoded(data: bytes) -> str:
     return data.decode(found["encoding"] or "utf-8").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _read(path: Path, kind: str, parse: Callable[[bytes], Any]) -> Any:
+def _read(
+    path: Path, kind: str, parse: Callable[[bytes], Any], limit: int = MAX_DOCUMENT_BYTES
+) -> Any:
     if not path.is_file():
         raise InputError(f"{path}: no such file.")
-    if path.stat().st_size > MAX_DOCUMENT_BYTES:
-        raise InputError(f"{path} is over the limit of {MAX_DOCUMENT_BYTES >> 20} MB.")
+    if path.stat().st_size > limit:
+        raise InputError(f"{path} is over the limit of {limit >> 20} MB.")
     try:
         return parse(path.read_bytes())
     except (ValueError, RecursionError) as error:

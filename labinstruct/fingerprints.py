@@ -5,6 +5,7 @@ and times, so that a rerun on 60 GB of weights takes seconds.
 """
 
 import hashlib
+import logging
 import os
 import time
 from collections.abc import Iterable, Iterator
@@ -20,7 +21,11 @@ from labinstruct.errors import InputError
 from labinstruct.files import digest, write_text
 from labinstruct.liveness import note_progress
 
+logger = logging.getLogger(__name__)
+
 CACHE = "fingerprints-v1"
+LENGTH = 16
+ANNOUNCED_BYTES = 2**30
 LARGE_BYTES = 2**24
 CHUNK_BYTES = 2**22
 READERS = 8
@@ -69,18 +74,20 @@ def files_in(folder: Path) -> Iterator[Path]:
 
 @cache
 def _read_once(path: Path, stamp: str) -> str:
-    entry = platformdirs.user_cache_path("labinstruct") / CACHE / digest(os.fsencode(path))
+    # Nodes that share a home folder may each have their own file at this path.
+    entry = platformdirs.user_cache_path("labinstruct") / CACHE / digest(os.fsencode(path), stamp)
     with _turn(entry.with_suffix(".lock")):
         with suppress(OSError, ValueError):
-            known_stamp, fingerprint, _ = entry.read_text().split("\n")
-            if known_stamp == stamp:
+            if len(fingerprint := entry.read_text()) == LENGTH:
                 return fingerprint
+        if path.stat().st_size > ANNOUNCED_BYTES:
+            logger.info(f"Reading {path} once, to know it by its content.")
         # Once the stamp's tick is over, no write can leave the stamp as it is.
         is_coarse = path.stat().st_ctime_ns % 10**7 == 0
         time.sleep(COARSE_TICK_SECONDS if is_coarse else FINE_TICK_SECONDS)
         fingerprint = _read_whole(path)
         with suppress(OSError):  # a cache that is read-only or full costs only time
-            write_text(entry, f"{stamp}\n{fingerprint}\n")
+            write_text(entry, fingerprint)
         return fingerprint
 
 
@@ -105,4 +112,4 @@ def _read_whole(path: Path) -> str:
         while chunk := file.read(CHUNK_BYTES):
             whole.update(chunk)
             note_progress()
-    return whole.hexdigest()[:16]
+    return whole.hexdigest()[:LENGTH]

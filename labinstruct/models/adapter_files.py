@@ -42,6 +42,7 @@ class AdapterFile:
     path: Path
     tensors: dict[str, list[int]]
     """The shape of each tensor by its name, in the order in which the file holds them."""
+    dtypes: set[str]
     config: dict[str, Any]
     """The whole peft configuration, if diffusers has stored it in the file's header."""
     scaling: Scaling
@@ -127,6 +128,7 @@ def read_adapter(file: Path) -> AdapterFile:
     try:
         with safe_open(file, "numpy") as opened:
             tensors = {name: opened.get_slice(name).get_shape() for name in opened.offset_keys()}
+            dtypes = {opened.get_slice(name).get_dtype() for name in tensors}
             header = opened.metadata() or {}
         stored = json.loads(header.get("lora_adapter_metadata", "{}"))
     except (SafetensorError, ValueError):
@@ -137,7 +139,7 @@ def read_adapter(file: Path) -> AdapterFile:
     # kohya's format has an alpha beside each layer's weights, and diffusers applies that one.
     has_alphas = any(name.endswith(".alpha") for name in tensors)
     scaling = Scaling() if has_alphas else _scaling(file, config, header.get("alpha"))
-    return AdapterFile(file, tensors, config, scaling)
+    return AdapterFile(file, tensors, dtypes, config, scaling)
 
 
 def _scaling(file: Path, config: dict[str, Any], alpha: str | None) -> Scaling:

@@ -17,13 +17,12 @@ from labinstruct.errors import InputError
 from labinstruct.models.negative_prompts import Published
 from labinstruct.models.settings import (
     MAX_FRAMES,
-    Canvas,
     GenerationParams,
     GenerationSettings,
     LoadingSettings,
-    Size,
-    same_area,
+    flag_or_key,
 )
+from labinstruct.models.sizes import Canvas, Size, same_area
 from labinstruct.video.clip import Clip as Clip  # public through this package
 
 if TYPE_CHECKING:
@@ -123,9 +122,9 @@ class ModelSpec:
     side_multiple: int = 16
     """Height and width must be multiples of this number."""
     canvas: Canvas = same_area
-    """Chooses a video's size from the photo's size, unless height and width are set."""
+    """Chooses a video's size from the photo's size, unless height and width set an area."""
     supported_sizes: tuple[Size, ...] = ()
-    """The (width, height) that the vendor supports. A video of another area gets a warning."""
+    """The (width, height) that the vendor supports. A video of another area gets a label."""
     negative_prompt: str | Published | None = None
     """The vendor's negative prompt, which becomes the default. A `Published` one is downloaded."""
     solvers: tuple[str, ...] = ()
@@ -149,6 +148,14 @@ class ModelSpec:
     # Only built-in families use the fields below. They are not part of the public interface.
     json_captions: bool = False
     """The model was trained on JSON captions, and the paper rewrote its instructions as such."""
+    tokenizer: str = "tokenizer"
+    """The component that counts an instruction's tokens."""
+    clean_text: Callable[[str], str] = str.strip
+    """What the pipeline does to a text before it is tokenized."""
+    max_tokens: int | None = None
+    """The pipeline's own limit, if the setting text_tokens is unused."""
+    min_guidance: float = 0
+    """The pipeline treats a lower guidance as this one."""
     two_experts: bool = False
     masks_attention: bool = False
     """The transformer passes a mask to its attention, which some back ends cannot take."""
@@ -167,8 +174,7 @@ class ModelSpec:
         """Refuse settings that the pipeline would round, ignore, or reject only after loading."""
 
         def refusal(key: str, value: object, remedy: str) -> InputError:
-            name = key.replace("_", "-") if prefix == "--" else key
-            return InputError(f"{prefix}{name} is {value!r}. This model {remedy}.")
+            return InputError(f"{flag_or_key(prefix, key)} is {value!r}. This model {remedy}.")
 
         if (settings.height is None) != (settings.width is None):
             raise InputError(f"Set both {prefix}height and {prefix}width, or neither.")
@@ -208,6 +214,8 @@ class ResumeInfo:
     """Whether a Wan LoRA was applied by our own table of names, and so with all its tensors."""
     video: GenerationSettings | None = None
     """The guidance and the negative prompt of a folder's videos."""
+    cuts_inputs: bool = False
+    """Whether photos are cropped to the size there, and instructions are cut to fit."""
 
 
 @dataclass(frozen=True)
@@ -232,10 +240,13 @@ class Generator(Protocol):
         """Return the size, length and frame rate that this task's video will have."""
 
     def caveats(self, tasks: Sequence[Task]) -> list[Caveat]:
-        """Return what a reader must know before comparing these scores with the paper's."""
+        """Return the labels of the settings that depart from the paper's, and any marks."""
+
+    def require_whole(self, tasks: Sequence[Task]) -> None:
+        """Refuse a task whose instruction or photo the model would not get whole."""
 
     def warnings(self, tasks: Sequence[Task]) -> list[str]:
-        """Return warnings about settings that may spoil the videos."""
+        return []
 
     def require_room(self) -> None:
         """Refuse a model that this machine cannot run. No weights load."""

@@ -32,7 +32,9 @@ def open_generator(
         if lora:
             raise InputError(f"--lora is {lora}, but {name} is hosted and takes no adapter.")
         _refuse_unused(loading, "--", f"{name} is hosted")
-        return HostedGenerator.open(name.casefold(), settings, hosting)
+        return HostedGenerator.open(
+            name.casefold(), settings, hosting, bool(resume and resume.cuts_inputs)
+        )
 
     _refuse_unused(hosting, "--hosted.", f"{name} is not {' or '.join(VENDORS)}")
     require_extra("train", "Generating videos")

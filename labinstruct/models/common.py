@@ -6,22 +6,6 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from labinstruct.models.settings import Size
-
-MAX_ASPECT_RATIO = 4
-
-
-def scaled(size: Size, scale: float, multiple: int) -> Size:
-    """Scale a size, and round each side to the nearest multiple."""
-    width, height = (max(1, round(side * scale / multiple)) * multiple for side in size)
-    return width, height
-
-
-def short_side_480(photo: Size, multiple: int) -> Size:
-    """A canvas with the photo's aspect ratio, up to 4:1, and a short side of 480."""
-    width, height = (min(side, MAX_ASPECT_RATIO * min(photo)) for side in photo)
-    return scaled((width, height), 480 / min(photo), multiple)
-
 
 def with_shift(scheduler: Any, shift: float | None) -> Any:
     """Return a new scheduler with this shift. Each scheduler class takes the keys that it knows."""

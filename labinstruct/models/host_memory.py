@@ -78,12 +78,25 @@ def device_for(loading: LoadingSettings) -> torch.device:
     return torch.device("cuda" if loading.device != "cpu" and torch.cuda.is_available() else "cpu")
 
 
+def dtype_name(model: Model, loading: LoadingSettings) -> str:
+    """Return the precision in which the model makes its videos.
+
+    A real-size model needs a GPU. So a machine without one, which can still judge its videos or
+    check its run, names the precision of a GPU.
+    """
+    device = device_for(loading)
+    is_on_cpu_by_default = device.type == "cpu" and loading.device == loading.dtype == "auto"
+    if is_on_cpu_by_default and _transformer_parameters(model) > MAX_PARAMETERS_ON_A_CPU:
+        device = torch.device("cuda")
+    return str(precision(loading.dtype, device)).removeprefix("torch.")
+
+
 def require_room(model: Model, dtype: str, loading: LoadingSettings) -> None:
     """Refuse a model that is too large for a CPU, or for the host's memory."""
     device = device_for(loading)
     parameters = _parameters_by_component(model)
     if device.type == "cpu" and loading.device != "cpu":
-        _require_small(model, sum(n for name, n in parameters.items() if is_transformer(name)))
+        _require_small(model)
     sizes = {name: n * precision(dtype, device).itemsize for name, n in parameters.items()}
     processes = processes_on_this_node()
     needed = HostMemory.of(model, sizes, loading).needed(processes)
@@ -110,8 +123,14 @@ def _parameters_by_component(model: Model) -> dict[str, int]:
     }
 
 
-def _require_small(model: Model, size: int) -> None:
-    cause = unusable_gpu()
+def _transformer_parameters(model: Model) -> int:
+    folder = configuration_folder(model.name, model.commit)
+    parts = (folder / "transformer", *folder.glob("transformer_[2-9]"))
+    return sum(stored_parameters(model, part) for part in parts if (part / "config.json").exists())
+
+
+def _require_small(model: Model) -> None:
+    cause, size = unusable_gpu(), _transformer_parameters(model)
     if size > MAX_PARAMETERS_ON_A_CPU:
         raise InputError(
             f"{cause or 'torch finds no GPU.'} {model.name} has {size / 1e9:.1f} billion "
@@ -119,7 +138,7 @@ def _require_small(model: Model, size: int) -> None:
             "--device cpu."
         )
     if cause and not is_launched():
-        logger.warning(f"{cause} The model runs on the CPU.")
+        logger.info(f"{cause} The model runs on the CPU.")
 
 
 @contextmanager

@@ -6,18 +6,16 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from labinstruct.caveats import (
-    Caveat,
-)
+from labinstruct.caveats import Caveat
 from labinstruct.data.task import Task
 from labinstruct.distributed.world import ALONE, World
 from labinstruct.files import digest
 from labinstruct.models.adapter_files import adapter_fingerprint
-from labinstruct.models.advice import video_warnings
 from labinstruct.models.base import Family, GenerationFailed, VideoRequest, VideoResult
 from labinstruct.models.frozen_lora import FrozenLora, require_base_of
 from labinstruct.models.host_memory import (
     device_for,
+    dtype_name,
     require_room,
     share_converted_weights,
     turn_to_load,
@@ -28,6 +26,7 @@ from labinstruct.models.registry import Model
 from labinstruct.models.saved_lora import load_adapter
 from labinstruct.models.settings import PLAIN, GenerationParams, GenerationSettings, LoadingSettings
 from labinstruct.models.speed import store_in_float8
+from labinstruct.models.whole_inputs import require_whole
 from labinstruct.video.clip import Clip
 
 
@@ -63,7 +62,7 @@ class PipelineGenerator:
         def family() -> Family:
             device = device_for(loading)
             with turn_to_load():
-                loaded = load_family(model, device, "auto", loading)
+                loaded = load_family(model, device, loading.dtype, loading)
                 if lora:
                     load_adapter(loaded, lora, model.renames_loras)
                 store_in_float8(loaded, loading)
@@ -79,11 +78,17 @@ class PipelineGenerator:
     def _frozen_lora(self) -> FrozenLora | None:
         return FrozenLora.find(self.loading.frozen_lora)
 
+    @cached_property
+    def _dtype(self) -> str:
+        return dtype_name(self.model, self.loading)
+
     def provenance(self, task: Task) -> dict[str, Any]:
         has_lora = bool(self.adapter or self._frozen_lora)
         return {
             "model": self.model.name,
             "revision": self.model.revision,
+            "model_content": self.model.content,
+            "dtype": self._dtype,
             "adapter": self.adapter,
             "instruction": task.instruction,
             "first_frame": digest(task.first_frame.read_bytes()),
@@ -96,6 +101,7 @@ class PipelineGenerator:
             "quantised_attention": self.loading.quantised_attention,
             "safety_checker": self.model.is_checked(self.loading) or None,
             "same_area_families": list(self.model.same_area_families),
+            "cuts_inputs": self.model.cuts_inputs or None,
             "family": None if self.model.is_built_in else self.model.family,
             "family_code": self.model.family_code or None,
         }
@@ -106,11 +112,14 @@ class PipelineGenerator:
     def caveats(self, tasks: Sequence[Task]) -> list[Caveat]:
         return self.model.caveats(tasks, self.settings) + self.loading.caveats()
 
+    def require_whole(self, tasks: Sequence[Task]) -> None:
+        require_whole(self.model, tasks, self.settings)
+
     def warnings(self, tasks: Sequence[Task]) -> list[str]:
-        return video_warnings(self.model, tasks, self.settings)
+        return []
 
     def require_room(self) -> None:
-        require_room(self.model, "auto", self.loading)
+        require_room(self.model, self.loading.dtype, self.loading)
 
     def refusal(self, task: Task) -> GenerationFailed | None:
         family, params = self.family(), self.params(task)

@@ -7,29 +7,42 @@ torch, and a family that fails to import does not affect the others.
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, Self, TypeVar
 
 from labinstruct import plugins
-from labinstruct.caveats import Caveat, not_comparable
+from labinstruct.caveats import Caveat, label
+from labinstruct.data.folder import spread
 from labinstruct.data.task import Task
 from labinstruct.errors import InputError
-from labinstruct.files import digest, read_json, read_toml
+from labinstruct.files import read_json, read_toml
 from labinstruct.models import frozen_lora
 from labinstruct.models.base import Family, ModelSpec, ResumeInfo
 from labinstruct.models.frozen_lora import FrozenLora
 from labinstruct.models.hub import file_of, is_folder
+from labinstruct.models.identity import content_of, revision_of
+from labinstruct.models.labels import departures
 from labinstruct.models.negative_prompts import Published, read_negative_prompt
 from labinstruct.models.settings import (
+    MAX_PHOTOS_OPENED,
     GenerationParams,
     GenerationSettings,
     LoadingSettings,
+)
+from labinstruct.models.sizes import (
+    KEPT_BY_A_CANVAS,
+    KEPT_BY_A_CHOSEN_SIZE,
+    MAX_SIDE,
+    Size,
+    in_shape_of,
+    photo_size,
     same_area,
 )
 from labinstruct.models.usage import render_usage
+from labinstruct.models.whole_inputs import marks_of_cuts
 from labinstruct.schema import validate
 
 # Name: (the transformer class that identifies its checkpoints, the family's import path).
@@ -52,8 +65,6 @@ SHORT_NAMES = {
     "lingbot-video-dense": "robbyant/lingbot-video-dense-1.3b",
 }
 
-# A folder's revision is a hash of the end of each weights file, because the files are huge.
-TAIL_BYTES = 2**22
 FAMILY_KEY = "model.family (--family)"
 FAMILY_METHODS = ("spec", "load", "generate", "encode", "flow")
 
@@ -67,7 +78,7 @@ class Model:
     name: str
     """An absolute folder, or a Hub id."""
     revision: str
-    """A Hub commit, or a fingerprint of a folder's weights."""
+    """A Hub commit, or a quick name for a folder's weights. `content` covers all of a folder."""
     family: str
     """A built-in family's name, or the import path of a user's family without its folder."""
     family_code: str
@@ -80,6 +91,7 @@ class Model:
     """Whether the checkpoint has a generation.toml."""
     same_area_families: tuple[str, ...]
     renames_loras: bool
+    cuts_inputs: bool
 
     @classmethod
     def find(
@@ -93,13 +105,11 @@ class Model:
         name = full_name(name)
         if revision and is_folder(name):
             raise InputError(f"revision is {revision}, but {name} is a folder. Leave it out.")
-        same_area_families: tuple[str, ...] = ()
-        renames_loras = True
         if resume and resume.model == name:
             revision = revision or resume.revision
         revision = _pin_revision(name, revision)
-        if resume and (resume.model == name or resume.revision == revision):  # it may have moved
-            same_area_families, renames_loras = resume.same_area_families, resume.renames_loras
+        if not (resume and (resume.model == name or resume.revision == revision)):  # it may move
+            resume = ResumeInfo(name, revision, same_area_families=(), renames_loras=True)
 
         read_config = partial(_read_config, name, revision)
         if family and plugins.is_import_path(family):
@@ -128,9 +138,15 @@ class Model:
             spec,
             defaults,
             bool(own),
-            same_area_families,
-            renames_loras,
+            resume.same_area_families,
+            resume.renames_loras,
+            resume.cuts_inputs,
         )
+
+    @cached_property
+    def content(self) -> str | None:
+        """A fingerprint of a folder's weights, configuration and tokenizer. A commit needs none."""
+        return content_of(Path(self.name)) if is_folder(self.name) else None
 
     @property
     def commit(self) -> str | None:
@@ -172,8 +188,25 @@ class Model:
         return vendors if isinstance(vendors, Published) else None
 
     def params(self, task: Task, settings: GenerationSettings) -> GenerationParams:
-        canvas = same_area if self.family in self.same_area_families else self.spec.canvas
-        return GenerationParams.of(task, settings, self.spec.side_multiple, canvas)
+        size = self._size(task, settings, takes_photos_shape=not self.cuts_inputs)
+        return GenerationParams.of(task, settings, size)
+
+    def crops_a_photo(self, tasks: Sequence[Task], settings: GenerationSettings) -> bool:
+        return self.cuts_inputs and any(
+            self._size(task, settings, False) != self._size(task, settings, True)
+            for task in spread(tasks, MAX_PHOTOS_OPENED)
+        )
+
+    def _size(self, task: Task, settings: GenerationSettings, takes_photos_shape: bool) -> Size:
+        photo, multiple = photo_size(task.first_frame), self.spec.side_multiple
+        if settings.width and settings.height:
+            size, kept = (settings.width, settings.height), KEPT_BY_A_CHOSEN_SIZE
+        else:
+            canvas = same_area if self.family in self.same_area_families else self.spec.canvas
+            width, height = (min(side, MAX_SIDE) for side in canvas(photo, multiple))
+            # The canvas of a user's family may list the only sizes that its model can make.
+            size, kept = (width, height), KEPT_BY_A_CANVAS if self.is_built_in else 0
+        return in_shape_of(photo, size, multiple, kept) if takes_photos_shape else size
 
     def steps_by_transformer(self, settings: GenerationSettings) -> dict[str, range]:
         """Return the denoising steps that each transformer runs, for completed settings."""
@@ -197,27 +230,9 @@ class Model:
         return snippet
 
     def caveats(self, tasks: Sequence[Task], settings: GenerationSettings) -> list[Caveat]:
-        """Return the reasons why the scores are not comparable with the paper's."""
-        defaults = self.defaults.of_videos()
-        changed = [key for key, value in settings.of_videos().items() if value != defaults.get(key)]
-        if self.spec.negative_prompt:  # it is compared with the vendor's instead
-            changed = [key for key in changed if key != "negative_prompt"]
-        reasons = []
-        if changed:
-            reasons.append(f"Not the model's default {', '.join(changed)}")
-        if self.lacks_vendors_negative_prompt(settings):
-            reasons.append("Not the vendor's negative prompt")
-        if self.spec.json_captions and not all(task.instruction.startswith("{") for task in tasks):
-            reasons.append("This model expects JSON captions, and was given plain text")
-        return [not_comparable(reason) for reason in reasons]
-
-    def lacks_vendors_negative_prompt(self, settings: GenerationSettings) -> bool:
-        vendors, used = self.spec.negative_prompt, settings.negative_prompt or ""
-        if vendors is None or settings.guidance == 1:
-            return False
-        if isinstance(vendors, Published):
-            return not vendors.matches(used)
-        return used != vendors.strip()  # settings strip their text too
+        """Label what departs from the defaults, and mark begun work that cuts its inputs."""
+        labels = map(label, departures(settings, self.defaults, self.spec))
+        return [*labels, *marks_of_cuts(self, tasks, settings)]
 
     def is_checked(self, loading: LoadingSettings) -> bool:
         """Whether a safety checker will see the instructions and the videos."""
@@ -299,19 +314,11 @@ def _import_users_family(path: str) -> type[Family]:
 def _pin_revision(model: str, revision: str | None) -> str:
     """Check that the model is a diffusers pipeline, and return what identifies its weights."""
     folder = _required_file(model, "transformer/config.json", revision).parents[1]
-    if is_folder(model):
-        revision = digest(*map(_tail, sorted(folder.glob("*/*.safetensors"))))
-    else:
-        revision = folder.name  # the Hub's cache names a snapshot after its commit
+    # The Hub's cache names a snapshot after its commit.
+    revision = revision_of(folder) if is_folder(model) else folder.name
     if not file_of(model, "modular_model_index.json", revision, required=False):
         _required_file(model, "model_index.json", revision)
     return revision
-
-
-def _tail(file: Path) -> bytes:
-    with file.open("rb") as weights:
-        weights.seek(max(0, file.stat().st_size - TAIL_BYTES))
-        return weights.read()
 
 
 def _read_config(model: str, revision: str, name: str) -> dict[str, Any]:

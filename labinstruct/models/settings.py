@@ -1,6 +1,5 @@
 """Settings for loading a model and generating with it, and their values for one task."""
 
-import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self, get_args
@@ -8,22 +7,18 @@ from typing import Any, ClassVar, Literal, Self, get_args
 from PIL import Image, ImageOps
 from pydantic import Field, model_validator
 
-from labinstruct.caveats import Caveat, not_comparable
+from labinstruct.caveats import Caveat, label
 from labinstruct.data.folder import spread
 from labinstruct.data.task import Level, Task
 from labinstruct.errors import InputError
+from labinstruct.models.sizes import MAX_SIDE, Size
+from labinstruct.models.sizes import PAPER_AREA as PAPER_AREA
 from labinstruct.schema import Settings, validate
 from labinstruct.video.clip import MAX_FPS
 
-MAX_SIDE = 4096
 MAX_FRAMES = 2001
 MAX_PHOTOS_OPENED = 300
-PAPER_AREA = 832 * 480
-
-Size = tuple[int, int]
-"""(width, height)"""
-Canvas = Callable[[Size, int], Size]
-"""Takes the photo's size and the model's `side_multiple`, and returns the video's size."""
+TEXT_TOKENS = 512
 
 # These are the names of diffusers. The exact back ends differ from each other only by rounding.
 ExactAttention = Literal[
@@ -41,12 +36,9 @@ ExactAttention = Literal[
 QuantisedAttention = Literal["sage", "sage_hub"]
 
 
-def same_area(photo: Size, multiple: int) -> Size:
-    """A canvas with the photo's aspect ratio and the area of 832 x 480."""
-    scale = math.sqrt(PAPER_AREA / math.prod(photo)) / multiple
-    # The margin keeps 832 x 480 itself from being rounded down.
-    width, height = (max(1, int(side * scale + 1e-6)) * multiple for side in photo)
-    return width, height
+def flag_or_key(prefix: str, key: str) -> str:
+    """Name a setting as the user wrote it: `prefix` is "--", or a table's name with its dot."""
+    return prefix + (key.replace("_", "-") if prefix == "--" else key)
 
 
 class FrameCounts(Settings):
@@ -72,9 +64,9 @@ class GenerationSettings(Settings):
     """An unset key comes from the model's generation.toml, or else from its family's defaults."""
 
     height: int | None = Field(None, ge=1, le=MAX_SIDE)
-    """Video height in pixels. Set it with width. By default, the size follows the photo's shape."""
+    """With width, it sets the video's area in pixels. The video takes its photo's shape."""
     width: int | None = Field(None, ge=1, le=MAX_SIDE)
-    """Video width in pixels. Set it with height."""
+    """With height, it sets the video's area in pixels."""
     frames: FrameCounts = FrameCounts()
     """Number of frames in a video, for both levels."""
     fps: float | None = Field(None, gt=0, le=MAX_FPS)
@@ -94,7 +86,7 @@ class GenerationSettings(Settings):
     negative_prompt_file: str | None = None
     """A file that holds the negative prompt."""
     text_tokens: int | None = Field(None, ge=1, le=4096)
-    """Number of tokens to which an instruction is truncated or padded."""
+    """Number of tokens that the text encoder reads. A longer instruction is refused."""
 
     @model_validator(mode="after")
     def _one_negative_prompt(self) -> Self:
@@ -107,6 +99,11 @@ class GenerationSettings(Settings):
         under, own = (each.model_dump(exclude_none=True) for each in (defaults, self))
         merged = under | own | {"frames": under["frames"] | own["frames"]}
         return validate(type(self), merged, "With the model's defaults")
+
+    @property
+    def area(self) -> int:
+        """It is 0 if the size is left to the model."""
+        return (self.width or 0) * (self.height or 0)
 
     def frames_of(self, task: Task) -> int:
         """Return the task's number of frames. `Model.complete` must have filled it in."""
@@ -129,21 +126,12 @@ class GenerationParams(Settings):
     shift: float | None = None
     solver: str | None = None
     negative_prompt: str = ""
-    text_tokens: int = 512
+    text_tokens: int = TEXT_TOKENS
 
     @classmethod
-    def of(
-        cls,
-        task: Task,
-        settings: GenerationSettings,
-        side_multiple: int,
-        canvas: Canvas = same_area,
-    ) -> Self:
-        chosen = settings.of_videos() | {"frames": settings.frames_of(task)}
-        if settings.height is None:
-            size = canvas(task.photo().size, side_multiple)
-            chosen["width"], chosen["height"] = (min(side, MAX_SIDE) for side in size)
-        return cls(**chosen)
+    def of(cls, task: Task, settings: GenerationSettings, size: Size) -> Self:
+        own = {"frames": settings.frames_of(task), "width": size[0], "height": size[1]}
+        return cls(**settings.of_videos() | own)
 
     @property
     def pixels(self) -> int:
@@ -154,7 +142,7 @@ class GenerationParams(Settings):
         return f"{self.width} x {self.height} and {self.frames} frames"
 
     def fit(self, photo: Image.Image) -> Image.Image:
-        """Resize and centre-crop the photo to the video's size. A pipeline would stretch it."""
+        """Resize the photo, and crop what rounding leaves over. A pipeline would stretch it."""
         return ImageOps.fit(photo, (self.width, self.height), Image.Resampling.LANCZOS)
 
 
@@ -186,6 +174,8 @@ class LoadingSettings(Settings):
     hf://OWNER/REPOSITORY/PATH on the Hub."""
     device: Literal["auto", "cpu"] = "auto"
     """With cpu, the model runs on the CPU. Without that, a real-size model needs a GPU."""
+    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    """Precision of the frozen weights and of the passes. On a GPU, auto is bfloat16."""
     offload: Literal["none", "encoders", "all"] = "none"
     """Keep idle components on the CPU: the encoders and the VAE, or the transformers too (all)."""
     shard: bool = False
@@ -234,15 +224,15 @@ class LoadingSettings(Settings):
         return self.attention_backend if is_quantised else None
 
     def caveats(self) -> list[Caveat]:
-        reasons = []
-        if self.frozen_lora:
-            name = Path(self.frozen_lora).absolute().name
-            reasons.append(f"Another base model, with the frozen LoRA {name} merged in")
-        if self.float8_weights:
-            reasons.append("The weights are stored in 8 bits")
-        if self.quantised_attention:
-            reasons.append("Attention is computed in 8 bits")
-        return [not_comparable(reason) for reason in reasons]
+        frozen = Path(self.frozen_lora).absolute().name if self.frozen_lora else None
+        labels = {
+            f"frozen LoRA {frozen}": frozen,
+            "float32": self.dtype == "float32",
+            "8-bit weights": self.float8_weights,
+            "8-bit attention": self.quantised_attention,
+            "tiled VAE": self.vae_tiling,
+        }
+        return [label(text) for text, applies in labels.items() if applies]
 
 
 PLAIN = LoadingSettings()

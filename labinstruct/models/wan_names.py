@@ -56,7 +56,7 @@ def renamed(keys: Iterable[str]) -> dict[str, str | None]:
     the name of the parameter that it is added to. The result is empty for a LoRA that diffusers
     loads as it is, and for one of another model.
     """
-    names = {key: _in_diffusers(key) for key in keys}
+    names = {key: in_diffusers(key) for key in keys}
     in_blocks = any(name.startswith("blocks.") for name in names.values() if name)
     is_plain = all(
         key.endswith(name) and name.endswith((DOWN, UP)) for key, name in names.items() if name
@@ -68,7 +68,7 @@ def is_of_image_attention(name: str) -> bool:
     return any(f"{layer}." in name for layer in IMAGE_LAYERS)
 
 
-def _in_diffusers(key: str) -> str | None:
+def in_diffusers(key: str) -> str | None:
     if not (parts := _KEY.fullmatch(key)):
         return None
     block, rest = f"blocks.{parts['block']}." if parts["block"] else "", parts["rest"]

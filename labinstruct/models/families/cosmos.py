@@ -23,8 +23,8 @@ from labinstruct.models.settings import (
     GenerationParams,
     GenerationSettings,
     LoadingSettings,
-    Size,
 )
+from labinstruct.models.sizes import Size
 from labinstruct.video.clip import Clip
 
 USAGE = """\

@@ -14,7 +14,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from labinstruct.data.task import Task
 from labinstruct.errors import InputError
 from labinstruct.models.base import Encoding, ModelSpec, ReadConfig
-from labinstruct.models.common import decode_wan, encode_wan, short_side_480
+from labinstruct.models.common import decode_wan, encode_wan
 from labinstruct.models.settings import (
     MAX_FRAMES,
     FrameCounts,
@@ -22,6 +22,7 @@ from labinstruct.models.settings import (
     GenerationSettings,
     LoadingSettings,
 )
+from labinstruct.models.sizes import short_side_480
 from labinstruct.video.clip import Clip
 
 USAGE = """\
@@ -83,8 +84,11 @@ SPEC = ModelSpec(
     },
     usage=USAGE,
     json_captions=True,
+    tokenizer="processor",
+    max_tokens=35_000,  # the package reads 37,698, which include its template and the photo
+    min_guidance=1,
 )
-DIFFERENTIABLE_KERNELS = {
+DEFAULT_KERNELS = {
     "LINGBOT_MOE_EXPERT_BACKEND": "grouped_mm",
     "LINGBOT_MOE_REORDER_BACKEND": "sort",
     "LINGBOT_MOE_RESTORE_BACKEND": "scatter",
@@ -231,14 +235,11 @@ def _refuse_unsupported_options(loading: LoadingSettings) -> None:
                 f"{key} is set, but LingBot Video's transformer is not one of diffusers' own, "
                 "and is not known to support it. Leave it out."
             )
-
-
-def _require_gradients() -> None:
-    for switch, default in DIFFERENTIABLE_KERNELS.items():
+    for switch, default in DEFAULT_KERNELS.items():
         if (kernel := os.environ.get(switch, default)) != default:
             raise InputError(
-                f"{switch} is {kernel!r}, and only {default!r} is known to pass gradients. "
-                "Unset it to train."
+                f"{switch} is {kernel!r}, and only {default!r} is known to keep the model's "
+                "precision and to pass gradients. Unset it."
             )
 
 
@@ -252,10 +253,6 @@ def _trainable_transformer() -> Any:
             dtype = self.patch_embedder.weight.dtype
             with torch.autocast(latents.device.type, dtype, enabled=dtype != torch.float32):
                 return super().forward(latents, *arguments, **options)
-
-        def add_adapter(self, config: Any) -> None:
-            _require_gradients()
-            super().add_adapter(config)
 
         def enable_gradient_checkpointing(self) -> None:
             for block in self.blocks:

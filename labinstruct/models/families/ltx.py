@@ -19,15 +19,15 @@ from torch.nn.functional import pad
 
 from labinstruct.data.task import Task
 from labinstruct.models.base import Encoding, ModelSpec, ReadConfig
-from labinstruct.models.common import expand_batch, scaled, with_shift
+from labinstruct.models.common import expand_batch, with_shift
 from labinstruct.models.settings import (
     MAX_FRAMES,
     FrameCounts,
     GenerationParams,
     GenerationSettings,
     LoadingSettings,
-    Size,
 )
+from labinstruct.models.sizes import Size, scaled
 from labinstruct.video.clip import Clip
 
 USAGE = """\
@@ -81,6 +81,7 @@ SPEC = ModelSpec(
     min_steps=2,  # the schedule of a single step is 0 / 0
     offloadable=("text_encoder", "connectors", "vae"),
     usage=USAGE,
+    min_guidance=1,
     masks_attention=True,
 )
 # Spatio-temporal guidance (STG) steers away from a pass that skips these blocks.

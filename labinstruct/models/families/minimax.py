@@ -13,13 +13,15 @@ from torch import Tensor
 from labinstruct.data.task import Task
 from labinstruct.errors import InputError
 from labinstruct.models.base import Encoding, ModelSpec, ReadConfig
-from labinstruct.models.common import expand_batch, short_side_480
+from labinstruct.models.common import expand_batch
+from labinstruct.models.hub import is_folder
 from labinstruct.models.settings import (
     FrameCounts,
     GenerationParams,
     GenerationSettings,
     LoadingSettings,
 )
+from labinstruct.models.sizes import short_side_480
 from labinstruct.video.clip import Clip
 
 USAGE = """\
@@ -87,7 +89,9 @@ class MiniMax:
             if pipeline.get_component_spec(part).pretrained_model_name_or_path == name
         ]
         pinned = {"revision": dict.fromkeys(own, loading.revision)} if loading.revision else {}
-        pipeline.load_components(dtype=dtype, use_safetensors=True, **pinned)
+        # A folder is known by its own files, so no component may come from elsewhere.
+        local = {"pretrained_model_name_or_path": name} if is_folder(name) else {}
+        pipeline.load_components(dtype=dtype, use_safetensors=True, **pinned, **local)
         if missing := pipeline.null_component_names:  # the loader only warns
             raise InputError(f"{', '.join(missing)} did not load. Copy the model again.")
         return cls(pipeline)

@@ -7,6 +7,7 @@ from typing import Any, Self
 import diffusers
 import torch
 from diffusers import FlowMatchEulerDiscreteScheduler, WanImageToVideoPipeline
+from diffusers.pipelines.wan.pipeline_wan_i2v import prompt_clean
 from torch import Tensor
 
 from labinstruct.data.task import Task
@@ -20,8 +21,8 @@ from labinstruct.models.settings import (
     GenerationParams,
     GenerationSettings,
     LoadingSettings,
-    Size,
 )
+from labinstruct.models.sizes import Size
 from labinstruct.video.clip import Clip
 
 USAGE = """\
@@ -109,6 +110,8 @@ SPEC = ModelSpec(
     ),
     solvers=("euler",),
     usage=USAGE,
+    clean_text=prompt_clean,
+    min_guidance=1,
     second_expert_start=_second_expert_start,
 )
 # Wan 2.1's attention treats the last 512 tokens as text, and the rest as the photo.

@@ -10,7 +10,8 @@ from typing import Any, Self
 import httpx2
 from PIL import Image, ImageOps
 
-from labinstruct.caveats import Caveat, not_comparable
+from labinstruct.caveats import Caveat, label, overruled
+from labinstruct.data.folder import short_list
 from labinstruct.data.task import Level, Task
 from labinstruct.errors import InputError
 from labinstruct.files import digest
@@ -22,6 +23,7 @@ from labinstruct.models.hosted.jobs import JobQueue
 from labinstruct.models.hosted.settings import Hosting
 from labinstruct.models.hosted.vendors import VENDORS, Submission, Vendor
 from labinstruct.models.settings import GenerationParams, GenerationSettings
+from labinstruct.models.sizes import photo_size
 
 PAPER_SECONDS = {Level.L1: 4, Level.L2: 12}
 SEED_LIMIT = 2**31
@@ -37,9 +39,13 @@ class HostedGenerator:
     model_id: str
     seconds: dict[Level, int]
     hosting: Hosting
+    cuts_inputs: bool = False
+    """Whether the folder was begun with its panoramas cropped."""
 
     @classmethod
-    def open(cls, name: str, settings: GenerationSettings, hosting: Hosting) -> Self:
+    def open(
+        cls, name: str, settings: GenerationSettings, hosting: Hosting, cuts_inputs: bool = False
+    ) -> Self:
         vendor = VENDORS[name]
         for key, value in settings.of_videos().items():
             if key != "frames" and (key, value) != ("fps", vendor.fps):
@@ -57,9 +63,13 @@ class HostedGenerator:
                 f"{name} needs --hosted.base-url, since each account has its own. "
                 "The vendor's console shows it."
             )
-        return cls(name, vendor, base_url, hosting.model_id or vendor.model_id, seconds, hosting)
+        model_id = hosting.model_id or vendor.model_id
+        return cls(name, vendor, base_url, model_id, seconds, hosting, cuts_inputs)
 
     def provenance(self, task: Task) -> dict[str, Any]:
+        return self._job(task) | {"server": self.base_url, "cuts_inputs": self.cuts_inputs or None}
+
+    def _job(self, task: Task) -> dict[str, Any]:
         return {
             "model": self.name,
             "model_id": self.model_id,
@@ -81,22 +91,23 @@ class HostedGenerator:
         )
 
     def caveats(self, tasks: Sequence[Task]) -> list[Caveat]:
-        caveats = [
-            Caveat(text=f"The paper's settings for {self.name} are unpublished, and may differ.")
-        ]
-        differs = {
-            "frames": any(self.seconds[t.level] != PAPER_SECONDS[t.level] for t in tasks),
-            "resolution": self.hosting.resolution != Hosting().resolution,
+        seconds = " and ".join(map(str, dict.fromkeys(self.seconds.values())))
+        labels = {
+            self.model_id: self.model_id != self.vendor.model_id,
+            self.hosting.resolution: self.hosting.resolution != Hosting().resolution,
+            f"{seconds} s": self.seconds != PAPER_SECONDS,
         }
-        if changed := ", ".join(key for key in differs if differs[key]):
-            caveats.append(not_comparable(f"Not the model's default {changed}"))
-        if self.model_id != self.vendor.model_id:
-            caveats.append(
-                Caveat(
-                    text=f"The vendor was asked for {self.model_id}, not {self.vendor.model_id}."
-                )
-            )
+        caveats = [label(text) for text, applies in labels.items() if applies]
+        if self.cuts_inputs and _panoramas(tasks):
+            caveats.append(overruled("Photos were cropped to the video's size."))
         return caveats
+
+    def require_whole(self, tasks: Sequence[Task]) -> None:
+        if not self.cuts_inputs and (ids := _panoramas(tasks)):
+            raise InputError(
+                f"{self.name} takes photos with an aspect ratio of up to {MAX_ASPECT}, and those "
+                f"of {short_list(ids)} have more. Crop or pad them yourself."
+            )
 
     def warnings(self, tasks: Sequence[Task]) -> list[str]:
         return []
@@ -115,7 +126,7 @@ class HostedGenerator:
 
     def _job_file(self, request: VideoRequest) -> JobFile:
         sent = {"base_url": self.base_url, "seed": request.seed % SEED_LIMIT}
-        return JobFile(request.folder / "job.json", self.provenance(request.task) | sent)
+        return JobFile(request.folder / "job.json", self._job(request.task) | sent)
 
     def _submission(self, request: VideoRequest) -> Submission:
         jpeg = io.BytesIO()
@@ -141,8 +152,13 @@ def _whole_seconds(name: str, frames: int) -> int:
     return nearest
 
 
+def _panoramas(tasks: Sequence[Task]) -> list[str]:
+    sizes = {task.id: photo_size(task.first_frame) for task in tasks}
+    return [id_ for id_, size in sizes.items() if max(size) > MAX_ASPECT * min(size)]
+
+
 def _photo(task: Task) -> Image.Image:
-    """Resize and centre-crop the first frame, but only if a vendor would refuse it otherwise."""
+    """Resize the first frame, but only if a vendor would refuse it otherwise."""
     photo = task.photo()
     short = min(photo.size)
     scale = min(max(short, MIN_SHORT_SIDE), MAX_SHORT_SIDE) / short
