@@ -27,6 +27,7 @@ from labinstruct.tools.author.review import ReviewSession
 from labinstruct.tools.author.review_server import review_page
 from labinstruct.tools.author.screening import HeldOut
 from labinstruct.tools.author.settings import Endpoint, Options
+from labinstruct.tools.author.splitting import SPLITS_FILE
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +64,7 @@ def run(
     Args:
         inputs: CSV, JSONL or parquet tables, or folders of clips and photos.
             A table has the column file, video or image, and optionally start, end, level,
-            discipline, note, instruction and checklist.
+            discipline, note, instruction, checklist and source.
             In a folder, each photo needs its instruction in a .txt file of the same name.
         out: The folder for drafts/, which you may edit, and for the data folders train/ and dev/.
         benches: The number of benches that the model invents and --image.model draws, up to 5,000.
@@ -130,7 +131,7 @@ def run(
 def _draft(inputs: Inputs, options: Options, held_out: HeldOut, json: bool) -> int:
     _name_each("Failed", inputs.bad_rows)  # now, so that the user can stop and correct them
     outcome = Pipeline(options, held_out).run(inputs)
-    print_either(json, asdict(outcome), "\n".join(map(printable, _summary(outcome, options.out))))
+    print_either(json, asdict(outcome), "\n".join(map(printable, _summary(outcome, options))))
     if options.model:
         print_usage(options.model, options.out, "The model")
     _name_each("Dropped", outcome.dropped)
@@ -208,8 +209,8 @@ def _name_each(what: str, reasons: Mapping[str, str]) -> None:
         logger.warning(printable(f"{what}: {name}: {reason}"))
 
 
-def _summary(outcome: Outcome, out: Path) -> list[str]:
-    counts = Counter(outcome.placed.values())
+def _summary(outcome: Outcome, options: Options) -> list[str]:
+    out, counts = options.out, Counter(outcome.placed.values())
     lines = [f"Review {task}: {note}" for task, notes in outcome.review.items() for note in notes]
     if outcome.withdrawn:
         lines.append(
@@ -223,6 +224,10 @@ def _summary(outcome: Outcome, out: Path) -> list[str]:
     )
     if len(outcome.approved) < len(outcome.placed):
         lines.append(f"To review the tasks, run: labinstruct author --out {out} --review")
-    if counts["train"] and not counts["dev"]:
-        lines.append("Dev is empty, but training needs it. Add tasks from another source video.")
+    if options.dev_share and counts["train"] and not counts["dev"]:
+        lines.append(
+            "Dev is empty, because one recording stays on one side, and so do files with much the "
+            "same view. Name each file's recording in a `source` column, add another recording, "
+            f"or move a source to dev in {out / SPLITS_FILE}."
+        )
     return lines

@@ -4,10 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TypeVar
 
-from labinstruct.data.groups import source_of
 from labinstruct.errors import InputError, RunStopped
 from labinstruct.progress import track
 from labinstruct.reward.verdicts import Failure
@@ -17,8 +16,8 @@ from labinstruct.tools.author.inputs import Inputs, TaskInput
 from labinstruct.tools.author.known_sources import why_held_out
 from labinstruct.tools.author.models import Models, open_models, thread_pool
 from labinstruct.tools.author.provenance import FOLDER, Provenance, locked
-from labinstruct.tools.author.publishing import SPLITS, origin_keys, publish, split_of, withdraw
-from labinstruct.tools.author.screening import HeldOut, SeenBenches, repeated_pictures
+from labinstruct.tools.author.publishing import SPLITS, publish, split_of, withdraw
+from labinstruct.tools.author.screening import HeldOut, SeenBenches, as_split, repeated_pictures
 from labinstruct.tools.author.settings import Options
 from labinstruct.tools.author.splitting import assign_splits, read_splits
 from labinstruct.tools.author.stages import Stages
@@ -185,23 +184,24 @@ class Pipeline:
         return bool({draft.input.id, draft.input.parent} & self._outcome.dropped.keys())
 
     def _publish(self, withdraw_unlisted: bool) -> None:
-        outcome, finished = self._outcome, []
-        benches = [draft for draft, _ in self._finished if draft.input.is_bench]
-        self._drop(benches, repeated_pictures(benches))
-        for draft, outdated in sorted(self._finished, key=lambda each: each[0].input.id):
-            if not self._is_dropped(draft):
-                with outcome.recording_failure(draft.input.id):  # the user may be editing it
-                    task = replace(draft.task(), spec=origin_keys(draft))
-                    finished.append((draft, outdated, task))
-        splits = assign_splits(self._out, [task for *_, task in finished], self._options.dev_share)
-        for draft, outdated, task in finished:
-            with outcome.recording_failure(task.id):
-                publish(draft, splits[source_of(task)])
-                outcome.placed[task.id] = splits[source_of(task)]
+        outcome = self._outcome
+        outdated = {draft.input.id: names for draft, names in self._finished}
+        drafts = sorted((draft for draft, _ in self._finished), key=lambda draft: draft.input.id)
+        self._drop(drafts, repeated_pictures([draft for draft in drafts if draft.input.is_bench]))
+        own_photos = [draft for draft in drafts if not draft.input.parent]
+        self._drop(own_photos, self._held_out.from_leaking_recordings(own_photos))
+        drafts = [draft for draft in drafts if not self._is_dropped(draft)]
+        splits, crossing = assign_splits(self._out, as_split(drafts), self._options.dev_share)
+        for draft in drafts:
+            with outcome.recording_failure(id_ := draft.input.id):
+                if id_ in crossing:
+                    raise DraftFailed(crossing[id_])
+                publish(draft, splits[id_])
+                outcome.placed[id_] = splits[id_]
                 if draft.is_approved:
-                    outcome.approved.append(task.id)
-                elif notes := [*map(_outdated_note, outdated), *draft.review_notes()]:
-                    outcome.review[task.id] = notes
+                    outcome.approved.append(id_)
+                elif notes := [*map(_outdated_note, outdated[id_]), *draft.review_notes()]:
+                    outcome.review[id_] = notes
         self._withdraw(withdraw_unlisted)
 
     def _withdraw(self, unlisted_too: bool) -> None:

@@ -1,20 +1,17 @@
 """Find the tasks to drop: those that leak a held-out task, and invented ones that repeat others."""
 
-import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
 
 from labinstruct.data.folder import load_tasks
-from labinstruct.data.leaks import Index, Split
+from labinstruct.data.leaks import Split, leaks_between, near_copies
 from labinstruct.data.task import Level, Task
 from labinstruct.errors import InputError
 from labinstruct.tools.author.documents import Bench
-from labinstruct.tools.author.draft import FIRST_FRAME, Draft
+from labinstruct.tools.author.draft import CLIP, FIRST_FRAME, Draft
 from labinstruct.tools.author.publishing import origin_keys, split_of
-
-logger = logging.getLogger(__name__)
 
 # The Jaccard similarity of word bigrams from which two benches count as the same.
 MIN_BENCH_SIMILARITY = 0.6
@@ -30,24 +27,30 @@ class HeldOut:
                 "themselves. Name only other data folders."
             )
         self._splits = [Split(load_tasks(folder), folder) for folder in folders]
-        for split in self._splits:
-            if unseen := sum(not task.first_frame.is_file() for task in split.tasks):
-                logger.warning(
-                    f"{unseen:,} tasks in {split.folder} have no first frame, so a copy of one "
-                    "would not be found."
-                )
+        self._leak_by_recording: dict[Path | str, str] = {}
 
     def leaks(self, drafts: Sequence[Draft]) -> dict[str, str]:
-        """The reason for each draft that `train` would refuse, by its id."""
+        """The reason for each draft that leaks, or is from a recording that does, by its id."""
         if not (self._splits and drafts):
             return {}
-        index, reasons = Index(_as_split(drafts)), dict[str, str]()
+        ours, reasons = as_split(drafts), dict[str, str]()
         for split in self._splits:
-            for match in index.matches(split):
-                if match.is_leak:
-                    reason = f"It leaks {match.other.id} of {split.folder}: {match.reason}."
-                    reasons.setdefault(match.task.id, reason)
-        return reasons
+            for match in leaks_between(ours, split):
+                reason = f"It leaks {match.other.id} of {split.folder}: {match.reason}."
+                reasons.setdefault(match.task.id, reason)
+        for draft in drafts:
+            if draft.input.id in reasons:
+                self._leak_by_recording |= dict.fromkeys(_recordings(draft), draft.input.id)
+        return self.from_leaking_recordings(drafts) | reasons
+
+    def from_leaking_recordings(self, drafts: Sequence[Draft]) -> dict[str, str]:
+        """A recording that holds a held-out task is its source, so its other cuts go too."""
+        return {
+            draft.input.id: f"It is from the same recording as {leak}, which leaks a held-out task."
+            for draft in drafts
+            for recording in _recordings(draft)
+            if (leak := self._leak_by_recording.get(recording))
+        }
 
 
 class SeenBenches:
@@ -72,17 +75,24 @@ def repeated_pictures(drafts: Sequence[Draft]) -> dict[str, str]:
     ordered = sorted(drafts, key=lambda draft: (not split_of(draft), draft.input.id))
     if all(map(split_of, ordered)):
         return {}
-    rank, split = {draft.input.id: n for n, draft in enumerate(ordered)}, _as_split(ordered)
+    rank, split = {draft.input.id: n for n, draft in enumerate(ordered)}, as_split(ordered)
     reasons: dict[str, str] = {}
-    for match in Index(split).unedited_material(split):
+    for match in near_copies(split, split):
         first, later = sorted((match.task.id, match.other.id), key=rank.__getitem__)
-        if match.is_leak and first != later and not split_of(ordered[rank[later]]):
+        if first != later and not split_of(ordered[rank[later]]):
             reasons.setdefault(later, f"Its picture is a near copy of that of {first}.")
     return reasons
 
 
-def _as_split(drafts: Sequence[Draft]) -> Split:
-    return Split([_known_so_far(draft) for draft in drafts])
+def as_split(drafts: Sequence[Draft]) -> Split:
+    clips = {draft.input.id: draft.folder / CLIP for draft in drafts}
+    return Split([_known_so_far(draft) for draft in drafts], clips=clips)
+
+
+def _recordings(draft: Draft) -> Iterator[Path | str]:
+    yield draft.input.file
+    if draft.input.source_stated:
+        yield draft.input.source
 
 
 def _known_so_far(draft: Draft) -> Task:

@@ -80,7 +80,8 @@ class DistillDataset:
         if len(test_sources) == len(sources):
             raise InputError(
                 f"{run.path} has rollouts of only one source video. Distilling needs at least "
-                "two, because one is kept for testing."
+                "two, because one is kept for testing. Tasks that state no source count as one if "
+                "they have much the same view."
             )
 
         # Changing the word "lesson" would change the dataset, and so the judge's fingerprint.
