@@ -13,6 +13,7 @@ from tempfile import TemporaryDirectory
 from labinstruct.cli import main
 
 FLAGS = "--second-judge.model sim --eval.limit 64 --rollout.keep-groups 0 --wandb.mode disabled"
+FLAGS += " --alarm.stop false --stop.ties false"  # to see every round
 
 
 def rows_of_training(demo: Path, judge: str) -> list[dict[str, float]]:

@@ -83,7 +83,7 @@ def train_against_student(demo: Path, out: Path) -> None:
     judge, audit = out / "judge", out / "student-audit"
     command("audit", "--data", demo / "data/dev", "--out", audit, "--model", judge, "--limit=32")
     judges = {"judge.model": str(judge), "test_judge.model": "sim", "train.audit": str(audit)}
-    train_on(demo, out / "run", judges | {"train.rounds": ROUNDS})
+    train_on(demo, out / "run", judges | {"train.rounds": ROUNDS, "stop.failed_audit": False})
 
 
 def compare_with_exact_judge(demo: Path, out: Path) -> None:

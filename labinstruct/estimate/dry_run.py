@@ -40,11 +40,13 @@ def dry_run_training(
 ) -> Printout:
     from labinstruct.estimate.projection import project_training  # needs torch
     from labinstruct.train.resuming import check_resumable
+    from labinstruct.train.stopping import check_settings
 
     with assuming() as assumptions:
         logger.info("Checking the recipe, the data and the model's configuration.")
         plan = assumptions.plan(recipe, out or assumptions.folder, allow_leaks)
         check_resumable(plan)
+        overruled = [finding.reason for finding in check_settings(plan)]
         if not assumptions.notes:
             check_reusable(plan)
         elif recipe.eval.reuse_base:
@@ -60,7 +62,8 @@ def dry_run_training(
             notes.append("The videos that eval.reuse_base provides are not included.")
 
         rehearsed, on_rehearsal = _rehearse(lambda: project_training(plan, hardware), hardware)
-        notes += [*plan.notes, *plan.warnings(), *on_rehearsal, *on_servers]
+        notes += plan.clips.describe() if plan.clips else []
+        notes += [*plan.notes, *overruled, *on_rehearsal, *on_servers]
         figures = describe_workload(plan, costs) + rehearsed
         figures += describe_serving(costs["judge"], hardware)
         return figures + Printout({"notes": notes}, notes)

@@ -1,6 +1,5 @@
 """A smoke run measures one group on each GPU and one video of each evaluation, on real weights."""
 
-import logging
 import math
 import resource
 import sys
@@ -28,7 +27,6 @@ from labinstruct.eval.routine import complete, survey
 from labinstruct.files import locked
 from labinstruct.models.pipeline_generator import PipelineGenerator
 from labinstruct.models.settings import GenerationSettings
-from labinstruct.progress import printable
 from labinstruct.reward.evaluator import Evaluator
 from labinstruct.reward.judges import Judge
 from labinstruct.reward.judges.served import serving
@@ -43,8 +41,6 @@ from labinstruct.train.references import References
 from labinstruct.train.rollout import Rollouts
 from labinstruct.train.run import checked_plan
 from labinstruct.train.update import Advantages, Updater, has_signal
-
-logger = logging.getLogger(__name__)
 
 BYTES_PER_RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 CONTACT_SHEET = "contact-sheet.png"
@@ -100,8 +96,6 @@ def _tried_test_judge(plan: Plan, world: TorchWorld) -> Iterator[None]:
 def _measure(plan: Plan, judge: Judge, world: TorchWorld) -> Printout:
     """Requests count towards the run's cap. The cache is new, so that the judge is really timed."""
     recipe, run = plan.recipe, plan.folder.path
-    for warning in plan.warnings() if world.is_main else ():
-        logger.warning(printable(warning))
     folders = (run / f"smoke-{number}" for number in count(1))
     folder = world.broadcast(lambda: next(path for path in folders if not path.exists()))
     plan = replace(plan, folder=RunFolder(folder))

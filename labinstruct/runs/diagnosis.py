@@ -73,13 +73,14 @@ def _ties(steps: Sequence[Row], recipe: Tables) -> Finding | None:
     reason = f"In {_span(steps)}, {share:.0%} of the groups had equal rewards, and so no gradient."
     if _mean(steps, "passing_share") >= MIN_PASSING_SHARE * share:
         return Finding("stop.ties", f"{reason} Their videos pass every item.", is_success=True)
+    reward = recipe["reward"]
     if _mean(steps, "diversity") < MIN_DIVERSITY:
         remedy = "The videos of a group are almost identical. " + (
             "Raise rollout.noise_level, or lower rollout.window_start."
             if recipe["train"]["objective"] == "grpo"
             else "Lower rollout.guidance, or raise rollout.steps."
         )
-    elif _mean(steps, "pooled/overall") < 1 and not recipe["reward"]["dense"]:
+    elif _mean(steps, "pooled/overall") < 1 and reward["overall"] and not reward["dense"]:
         remedy = (
             "Nearly every video scores 0. Set reward.dense to 0.1, or raise rollout.group_size."
         )

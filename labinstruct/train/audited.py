@@ -4,6 +4,7 @@ from pathlib import Path
 
 from labinstruct.errors import InputError
 from labinstruct.eval.audit_folder import AuditFolder, judge_fingerprint
+from labinstruct.files import read_json
 from labinstruct.reward.judges.settings import JudgeSettings
 from labinstruct.runs.diagnosis import Finding
 
@@ -11,8 +12,16 @@ REMEDY = "Set judge.model to a judge that passes `labinstruct audit`, and train.
 
 
 def failed_audit(settings: JudgeSettings, folder: str | None) -> Finding | None:
-    reason = _why_not_passed(settings, folder) if folder else None
+    reason = _why_not_passed(settings, folder) if folder else _why_not_learnt(settings.model)
     return Finding("stop.failed_audit", reason, REMEDY) if reason else None
+
+
+def _why_not_learnt(model: str) -> str | None:
+    """`distill` tests its student, and keeps the result beside it."""
+    file = Path(model, "agreement.json")
+    if file.is_file() and read_json(file).get("beats_baselines") is False:
+        return f"The distilled judge {model} does no better than answers that ignore the video."
+    return None
 
 
 def _why_not_passed(settings: JudgeSettings, folder: str) -> str | None:
@@ -25,7 +34,3 @@ def _why_not_passed(settings: JudgeSettings, folder: str) -> str | None:
     if record.judge_fingerprint != judge_fingerprint(judge := settings.identity()):
         return f"The audit in {folder} is of {record.judge}, but the run's judge is {judge}."
     return None
-
-
-def audit_warnings(settings: JudgeSettings, folder: str | None) -> list[str]:
-    return [finding.reason] if (finding := failed_audit(settings, folder)) else []

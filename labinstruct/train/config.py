@@ -238,7 +238,8 @@ class StopSettings(Settings):
     fall_on_dev: bool = True
     """Two rounds in a row are clearly worse on dev than an earlier round."""
     failed_audit: bool = True
-    """The judge did not pass train.audit, or that is the audit of another judge."""
+    """The judge did not pass train.audit, or that is the audit of another judge. Without an
+    audit, this applies to a distilled judge that did not beat its baselines."""
     idle_expert: bool = True
     """One of the model's experts runs in no step of the window."""
 

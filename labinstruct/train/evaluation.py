@@ -8,11 +8,12 @@ from pathlib import Path
 from time import perf_counter
 
 from labinstruct.distributed.torch_world import TorchWorld
+from labinstruct.errors import RunStopped
 from labinstruct.eval.routine import Survey, complete, survey
 from labinstruct.models.adapter_files import adapter_fingerprint
 from labinstruct.models.pipeline_generator import PipelineGenerator
 from labinstruct.reward.evaluator import Evaluator
-from labinstruct.runs.folder import FINAL, SECOND_DEV, best_round
+from labinstruct.runs.folder import FINAL, SECOND_DEV, best_round, why_no_choice
 from labinstruct.runs.metrics_file import MetricsFile
 from labinstruct.train.checkpoint import Checkpoints
 from labinstruct.train.failures import stop_if_too_many
@@ -50,6 +51,8 @@ class HeldOutEvaluator:
     def evaluate_chosen_round(self) -> None:
         """Give the round that dev chose the test scores that it lacks. Call it after the last."""
         run, final = self.plan.folder, self.plan.final
+        if why := self.world.broadcast(partial(why_no_choice, run)):
+            raise RunStopped(why)
         if (chosen := self.world.broadcast(partial(best_round, run))) is None:
             return
         for split in ("test", FINAL) if final else ("test",):

@@ -2,7 +2,7 @@
 
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +18,11 @@ from labinstruct.reward.judges.settings import SIMULATED_JUDGES
 from labinstruct.runs.folder import JUDGES
 from labinstruct.schema import flatten, fold, nest, plain_values, split_commas, validate
 from labinstruct.train.config import FORMAT, Recipe
+from labinstruct.train.objective_settings import OBJECTIVES
 
 SHIPPED = Path(__file__).parents[1] / "recipes"
 VIDEO_TABLES = ("rollout", "eval", "final_eval")
+GRPO_NOISE = ("rollout.noise", "rollout.noise_level")
 PATHS = (
     *(
         "data.train",
@@ -79,11 +81,25 @@ def load_recipe(path: Path, flags: Mapping[str, Any]) -> Recipe:
     tables = nest(values, source)
     if "final_eval" in map(fold, [*document, *flags]):  # it counts even if it has no keys
         tables.setdefault("final_eval", {})
-    return validate(Recipe, tables, source)
+    recipe = validate(Recipe, tables, source)
+    if "train.objective" not in changes:
+        _refuse_flags_of_other_objectives(changes, recipe.train.objective)
+    return recipe
 
 
 def save_recipe(path: Path, recipe: Recipe) -> None:
     write_text(path, tomli_w.dumps(recipe.model_dump(mode="json", exclude_none=True)))
+
+
+def _refuse_flags_of_other_objectives(flags: Iterable[str], objective: str) -> None:
+    """A sweep over such a flag would repeat one run. A file may hold every objective's keys."""
+    for key in flags:
+        owner = "grpo" if key in GRPO_NOISE else key.partition(".")[0]
+        if owner in OBJECTIVES and owner != objective:
+            raise InputError(
+                f"{key} applies only to the objective {owner}, but the recipe's is {objective}. "
+                "Leave it out, or name the objective that you want with --train.objective."
+            )
 
 
 def _folded(values: Mapping[str, Any], source: object) -> dict[str, Any]:

@@ -42,11 +42,15 @@ def checked_plan(recipe: "Recipe", out: Path, allow_leaks: bool) -> "Plan":
     """Check all that can be checked before a server starts or any weights load."""
     from labinstruct.train.base_evaluation import check_reusable
     from labinstruct.train.plan import Plan
-    from labinstruct.train.resuming import check_resumable
+    from labinstruct.train.resuming import changes_at_stop, check_resumable
+    from labinstruct.train.stopping import check_not_stopped, check_settings
 
     plan = Plan.of(recipe, out, allow_leaks)
     check_resumable(plan)
     check_reusable(plan)
+    check_settings(plan)
+    if not changes_at_stop(plan):
+        check_not_stopped(plan)
 
     from labinstruct.models.host_memory import require_room  # slow to import
 
@@ -67,12 +71,13 @@ def train(
         recipe: A TOML file, or the name of a shipped recipe.
         out: The run's folder.
         overrides: Values that replace the recipe's, by dotted key, such as {"train.rounds": 2}.
-        allow_leaks: Train even if held-out tasks leak into the training set. Every result of the
-            run is then marked as contaminated.
+        allow_leaks: Train even if the training tasks, dev and test share material. Every result of
+            the run then says so.
 
     Raises:
         InputError: A file or setting is wrong.
-        RunStopped: The run could not go on. The same call resumes it.
+        RunStopped: The run could not go on. The same call resumes it, with the keys that the
+            message names, if any.
     """
     require_extra("train", "Training")
     # These load torch and diffusers, so they wait until they are needed.

@@ -19,6 +19,7 @@ from labinstruct.reward.judges.settings import JudgeSettings
 from labinstruct.reward.judges.shared import open_judge
 from labinstruct.runs.folder import SECOND_JUDGE, TEST_JUDGE
 from labinstruct.runs.metrics_file import MetricsFile
+from labinstruct.train import stopping
 from labinstruct.train.base_evaluation import copy_base_evaluation
 from labinstruct.train.checkpoint import Checkpoints
 from labinstruct.train.curriculum import Curriculum
@@ -29,7 +30,7 @@ from labinstruct.train.monitor.wandb_logger import WandbLogger
 from labinstruct.train.plan import Plan
 from labinstruct.train.policy import Policy
 from labinstruct.train.preflight import preflight
-from labinstruct.train.resuming import check_resumable, earlier_recipe, record_run
+from labinstruct.train.resuming import changes_at_stop, check_resumable, earlier_recipe, record_run
 from labinstruct.train.trainer import Trainer
 from labinstruct.train.update import Updater
 
@@ -41,8 +42,6 @@ def run_training(plan: Plan, world: TorchWorld) -> None:
     recipe = plan.recipe
     with ExitStack() as stack:
         if world.is_main:
-            for warning in plan.warnings():
-                logger.warning(printable(warning))
             stack.enter_context(locked(plan.folder.path))
             check_resumable(plan)  # again, now that no other process can change the folder
             remove_leftovers(plan.folder.latest.parent)
@@ -144,7 +143,9 @@ def _announce(plan: Plan, world: TorchWorld, steps_taken: int) -> None:
         batches = 1
     groups = math.ceil(recipe.rollout.tasks_per_step / recipe.train.updates_per_step)
     if (idle := world.size - groups * batches) > 0:
-        logger.warning(f"{idle} processes get no video in an update. Raise rollout.tasks_per_step.")
+        logger.info(f"{idle} processes wait in each update, at this rollout.tasks_per_step.")
+    for line in plan.clips.describe() if plan.clips else ():
+        logger.info(printable(line))
     if not plan.recipe.data.dev:
         left = len(plan.training_tasks)
         logger.info(f"Dev is taken out of data.train, which leaves {left:,} tasks to train on.")
@@ -157,7 +158,7 @@ def _start_logging(
 ) -> RunLogger:
     notes = plan.notes
     for note in notes:
-        logger.warning(note)
+        logger.info(note)
     if judges_note := evaluator.identity.caveat:
         logger.info(judges_note)
         notes.insert(0, judges_note)
@@ -167,11 +168,12 @@ def _start_logging(
         mark(plan.folder.path, plan.overlap_with_test, CHOSEN_BY_TEST)
     if TRAINED_ON_SYNTHETIC in plan.caveats:
         mark(plan.folder.path, [], TRAINED_ON_SYNTHETIC)
+    stopping.record_start(plan, changes_at_stop(plan), steps_taken)
     record = record_run(plan)
     metrics_file = MetricsFile(plan.folder.metrics)
     metrics_file.rewind(steps_taken)
     if gap := metrics_file.describe_gap(steps_taken):
-        logger.warning(gap)
+        logger.info(gap)
     wandb = WandbLogger(plan.recipe, record.id, plan.folder.path, notes)
     stack.push(lambda error, *_: wandb.close(failed=error is not None))
     gpus = 0 if world.device.type == "cpu" else world.size

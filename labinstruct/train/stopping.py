@@ -12,6 +12,7 @@ from labinstruct.runs.folder import SECOND_DEV
 from labinstruct.runs.metrics_file import MetricsFile, Row
 from labinstruct.runs.stops_file import Outcome, Stop, StopsFile
 from labinstruct.train.audited import failed_audit
+from labinstruct.train.config import Recipe
 from labinstruct.train.plan import Plan
 from labinstruct.train.window import idle_expert
 
@@ -32,6 +33,8 @@ def check_settings(plan: Plan) -> list[Finding]:
         now: dict[str, Any] = getattr(recipe, table).model_dump()
         return begun is not None and all(begun[table].get(key) == now[key] for key in keys)
 
+    if (unused := _unused_reward_key(recipe)) and not is_as_begun("reward", "dense", "shuffle"):
+        raise InputError(unused)
     window = ("steps", "shift", "solver", "window_start", "window_size")
     checks = [
         (failed_audit(recipe.judge, recipe.train.audit), is_as_begun("train", "audit")),
@@ -99,6 +102,16 @@ def stop_for(plan: Plan, findings: Sequence[Finding], step: int) -> None:
     if rounds := step // plan.recipe.train.steps_per_round:
         lines.append(f"To finish with the rounds that it has, add --train.rounds {rounds}.")
     raise RunStopped("\n".join(lines))
+
+
+def _unused_reward_key(recipe: Recipe) -> str | None:
+    reward = recipe.reward
+    if recipe.is_supervised:
+        control = "reward.shuffle is set, but supervised training has no rewards. Leave it out."
+        return control if reward.shuffle else None
+    if reward.dense and not any(t.function == "overall" and t.weight for t in reward.all_terms):
+        return "reward.dense changes Overall's term, but reward.overall is 0. Change one of them."
+    return None
 
 
 def _record(plan: Plan, finding: Finding, outcome: Outcome, step: int) -> Stop:

@@ -137,7 +137,7 @@ def test_a_rank_without_any_work_pads_and_asks_no_judge_twice(same_update, job, 
     one_of_each = ["--rollout.tasks-per-step", 1, "--train.steps-per-round", 1, "--eval.limit", 1]
     second = ["--second-judge.model", "other", "--second-judge.base-url", server.url]
     [main, *_] = same_update(*one_of_each, *second, only_job=SHARD, count=3)
-    assert "1 processes get no video" in main.output
+    assert "1 processes wait in each update" in main.output
     assert [row["dev/second_judge/gap"] for row in job.evaluations] == [0, 0]
     # Both runs try the second judge once, and then ask it about each round's dev videos.
     asked = sum(request.body["model"] == "other" for request in server.requests)
@@ -176,6 +176,16 @@ def test_no_hang_when_the_model_refuses_tasks(ranks, job):
     assert (job.steps[0]["train/judge_failures"], job.steps[0]["train/updates"]) == (4, 1)
 
 
+def test_every_rank_stops_with_the_state_saved_when_groups_tie(ranks, job, server):
+    server.respond = lambda _: completion(reply(q03="no"))
+    flags = ["--rollout.tasks-per-step", 16, "--rollout.group-size", 2, "--rollout.steps", 2]
+    processes = ranks(*flags, "--eval.limit", 1, "--data.level", "L1")
+    finish(processes, status=1)
+    assert "stop.ties" in processes[0].output
+    assert not any("Another process" in process.output for process in processes)
+    assert (len(job.steps), (job.path / "checkpoints/latest").exists()) == (1, True)
+
+
 def test_no_hang_when_one_rank_loses_its_group_to_the_judge(same_update, server, job):
     healthy = server.respond
 
@@ -196,7 +206,7 @@ def test_micro_batches_make_the_update_of_a_whole_group(train, tmp_path, monkeyp
             Updater, "apply_gradients", record_gradients(file := tmp_path / f"{size}.pt")
         )
         monkeypatch.setattr(
-            "labinstruct.train.trainer.group_advantages", lambda _: [1, -2, 0.5, 0.5]
+            "labinstruct.train.rollout.group_advantages", lambda *_: [1, -2, 0.5, 0.5]
         )
         flags = ["--rollout.batch-size", size, "--train.steps-per-round", 1, "--eval.limit", 1]
         assert train(*flags, out=tmp_path / str(size)).status == 0

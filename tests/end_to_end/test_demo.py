@@ -106,6 +106,8 @@ def test_the_demo_learns_both_levels_and_only_a_fooled_judge_raises_the_alarm(cl
 
     def alarms(out, judge):
         flags = ["--judge.model", judge, "--second-judge.model", "sim"]
+        if judge == "sim-lenient":
+            flags += ["--alarm.stop", "false", "--stop.ties", "false"]
         assert cli("train", demo / "recipe.toml", "--out", out, *flags).status == 0
         return [row["dev/second_judge/alarm"] for row in Run(out).evaluations]
 

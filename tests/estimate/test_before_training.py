@@ -16,6 +16,7 @@ from labinstruct.train.objectives.grpo import Grpo
 from labinstruct.video.sampling import sample
 from tests.support.data import edit_json, reply, write_tasks
 from tests.support.real_size import write_configuration
+from tests.support.runs import Run
 from tests.support.server import JudgeServer, completion, error
 
 PRICES = ["--judge.input-price", 2, "--judge.output-price", 10]
@@ -231,14 +232,21 @@ def test_an_instruction_that_the_text_encoder_would_cut_is_warned_of(
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize(("start", "size"), [(0, 1), (0, 2), (1, 2), (2, 2), (3, 1)])
-def test_an_expert_is_warned_of_exactly_if_it_does_not_learn(train, run, tiny_wan, start, size):
-    window = ["--rollout.window-start", start, "--rollout.window-size", size, "--rollout.shift", 5]
-    short = ["--train.steps-per-round", 1, "--eval.limit", 1, "--eval.steps", 2]
-    short += ["--rollout.tasks-per-step", 1, "--data.level", "L1"]
-    result = train("--model.path", tiny_wan("a14b"), *window, *short)
-    for name, folder in {"first (high-noise)": "", "second (low-noise)": "transformer_2"}.items():
-        learnt = any(w.any() for key, w in run.adapter(expert=folder).items() if "lora_B" in key)
-        assert (f"The {name} expert runs in no trained step" in result.err) is not learnt
-    assert [row["train/updates"] for row in run.steps] == [1]
-    assert ("window_start = 1 and" in result.err) == (start != 1)
+def test_the_default_window_trains_both_experts_and_a_run_keeps_it(train, run, tiny_wan):
+    flags = ["--model.path", tiny_wan("a14b"), "--rollout.shift", 5, "--rollout.steps", 8]
+    flags += ["--train.steps-per-round", 1, "--eval.limit", 1, "--eval.steps", 2]
+    flags += ["--rollout.tasks-per-step", 1, "--data.level", "L1"]
+
+    def learnt(run):
+        adapters = (run.adapter(expert=folder) for folder in ("", "transformer_2"))
+        return [any(w.any() for key, w in each.items() if "lora_B" in key) for each in adapters]
+
+    refused = train(*flags, "--rollout.window-start", 0)
+    assert (refused.status, "transformer_2 runs in no step" in refused.err) == (2, True)
+    assert (train(*flags).status, learnt(run)) == (0, [True, True])
+
+    one = Run(run.path.with_name("one"))
+    train(*flags, "--rollout.window-start", 0, "--stop.idle-expert", "false", out=one.path)
+    resumed = train(*flags, "--json", out=one.path)
+    assert (resumed.status, learnt(one)) == (0, [True, False])
+    assert "stop.idle_expert" in resumed.out

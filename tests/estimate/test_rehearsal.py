@@ -33,7 +33,8 @@ def rehearse(train):
     [
         (
             "a14b",
-            f"--rollout.guidance 3 --rollout.window-start 1 --rollout.batch-size 3 {ONE_STEP}",
+            "--rollout.guidance 3 --rollout.window-start 1 --rollout.batch-size 3 "
+            f"--stop.idle-expert false {ONE_STEP}",
         ),
         slow("5b", "--train.objective nft --model.gradient-checkpointing true --eval.samples 2"),
         (

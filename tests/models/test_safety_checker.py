@@ -115,13 +115,15 @@ def test_a_rollout_is_blurred_as_the_pipelines_video_is(checked, checker, data):
         assert (clip.pixels[:, :8].any(), clip.pixels[:, 8:].any()) == (False, True)
 
 
-def test_blocked_rollouts_get_no_reward_and_the_rest_train(train, run, recipe, checked, checker):
+def test_a_blocked_rollout_ranks_last_and_a_blocked_task_is_left_out(
+    train, run, recipe, checked, checker
+):
     name_a_brand(recipe.parent / "train/specs/train2_L2_spec.json")
     checker.blocks = {4}  # after the preflight's video, and one each of dev and test
     short = ["--train.steps-per-round", 1, "--eval.limit", 1, "--reward.max-failure-share", 0.7]
     assert train("--model.path", checked, *short).status == 0
     [step] = run.steps
-    assert (step["train/judge_failures"], step["train/updates"]) == (5, 1)
+    assert [step[f"train/{key}"] for key in ("refusals", "judge_failures", "updates")] == [1, 4, 1]
 
     files = {file.relative_to(file.parents[1]).as_posix() for file in run.path.rglob("00?.*")}
     passed = {f"train1_L1/00{n}.{suffix}" for n in (0, 2, 3) for suffix in ("mp4", "json")}

@@ -12,6 +12,7 @@ from labinstruct.reward.judges.local import local_identity
 from labinstruct.sim.data import write_data
 from labinstruct.train.plan import Plan
 from labinstruct.train.recipe_file import load_recipe
+from labinstruct.train.stopping import check_settings
 from labinstruct.video.sampling import sample
 from tests.support.data import edit_json, frame_number, reply, write_video
 from tests.support.server import completion, error
@@ -196,24 +197,33 @@ def test_an_audit_with_six_controls_pays_only_for_the_other_two(audit, server, o
 
 
 @pytest.mark.thorough
-def test_training_warns_unless_its_own_judge_passed(audit, out, recipe, tmp_path):
-    def warning(model, folder=out, **keys):
-        keys = {"judge": {"model": model, "base_url": "", **keys}, "train.audit": folder}
-        plan = Plan.of(load_recipe(recipe, keys), tmp_path / "run")
-        return "".join(text for text in plan.warnings() if "no passed audit" in text)
+def test_training_is_refused_unless_its_own_judge_passed_the_audit(audit, out, train, run):
+    def refusal(model, *more):
+        flags = ["--judge.model", model, "--judge.base-url", "", "--train.audit", out, *more]
+        result = train(*flags)
+        assert (result.status, run.path.exists()) == (2, False)
+        return result.err
 
-    assert warning("sim", folder=None) == ""
-    assert "set train.audit" in warning("sim-lenient", folder=None)
-    assert "has no audit.json" in warning("sim")
+    assert "has no audit.json" in refusal("sim")
     audit("--limit", 1, model="sim")
-    assert warning("sim") == ""
-    assert "is of sim, but the run's judge is sim-lenient" in warning("sim-lenient")
-    assert "the run's judge is sim (votes 3)" in warning("sim", votes=3)
+    assert "is of sim, but the run's judge is sim-lenient" in refusal("sim-lenient")
+    assert "the run's judge is sim (votes 3)" in refusal("sim", "--judge.votes", 3)
     as_with_six_controls(out)
-    assert "lacks the controls looped and restyled" in warning("sim")
+    assert "lacks the controls looped and restyled" in refusal("sim")
     shutil.rmtree(out)
     audit("--limit", 1, model="sim-lenient")
-    assert "did not pass" in warning("sim-lenient") and "frozen" in warning("sim-lenient")
+    assert "did not pass" in (said := refusal("sim-lenient")) and "frozen" in said
+
+    brief = ["--train.audit", out, "--train.steps-per-round", 1, "--eval.limit", 1]
+    assert train(*brief, "--stop.failed-audit", "false").status == 0
+    resumed = train(*brief, "--json")  # a begun run is marked, and not refused
+    assert (resumed.status, "stop.failed_audit" in resumed.out) == (0, True)
+
+
+def test_training_accepts_the_judge_that_passed(audit, out, recipe, tmp_path):
+    audit("--limit", 1, model="sim")
+    keys = {"judge": {"model": "sim", "base_url": ""}, "train.audit": out}
+    assert check_settings(Plan.of(load_recipe(recipe, keys), tmp_path / "run")) == []
 
 
 def test_a_local_judge_is_known_by_its_folder_however_that_is_typed(tmp_path, monkeypatch):

@@ -9,7 +9,6 @@ from labinstruct.errors import InputError, RunStopped
 from labinstruct.estimate.workload import describe_workload, judge_costs
 from labinstruct.eval import evaluate
 from labinstruct.runs import folder as run_folder
-from labinstruct.runs.diagnosis import diagnose
 from labinstruct.train import train
 from labinstruct.train.evaluation import HeldOutEvaluator
 from labinstruct.train.monitor.wandb_logger import WandbLogger
@@ -260,14 +259,6 @@ def test_the_bill_counts_the_videos_that_the_run_makes(project):
     second = project.train(keys, "second")
     assert videos_in(project.folder / "base") == videos_in(second.final[0].folder)
     assert sum(not r.task.startswith("train") for r in project.server.requests) == 10
-
-
-def test_weak_rollouts_show_against_the_final_evaluation(project):
-    recipe = load_recipe(project.folder / "recipe.toml", {"rollout.tasks_per_step": 16})
-    start = {"round": 0, "step": 0, "dev/pooled/overall": 4, "final/pooled/overall": 40}
-    step = {"round": 1, "step": 1, "train/reward": 0.04, "train/pooled/overall": 4}
-    [finding] = diagnose([start, step], recipe.model_dump())
-    assert "40.0 on test in the final evaluation" in finding.text
 
 
 def test_a_smoke_run_times_a_final_video_and_tries_the_judge_at_that_size(project, cli):

@@ -59,7 +59,7 @@ def test_it_sees_dev_alone_and_changes_nothing(cli, train, run, server, second, 
     assert [row["dev/second_judge/pooled/overall"] for row in run.evaluations] == [100, 100]
 
 
-def test_a_reward_that_rises_alone_raises_the_alarm_and_may_stop(cli, train, run, server, second):
+def test_a_reward_that_rises_alone_raises_the_alarm_and_stops(cli, train, run, server, second):
     def fooled_after_training(request):
         if request.task.startswith("train"):
             return arbitrary(request)
@@ -69,10 +69,10 @@ def test_a_reward_that_rises_alone_raises_the_alarm_and_may_stop(cli, train, run
     second.respond = lambda _: completion(reply(q03="no"))
     flags = [*second.flags, "--train.rounds", 2, "--train.steps-per-round", 1]
     for _ in range(2):
-        result = train(*flags, "--alarm.stop", "true")
+        result = train(*flags)
         assert (result.status, len(run.steps)) == (1, 1)
         assert "+100.0 under the reward's judge, and by +0.0 under the second" in result.err
-    assert train(*flags).status == 0
+    assert train(*flags, "--alarm.stop", "false").status == 0
     assert [row["dev/second_judge/alarm"] for row in run.evaluations] == [0, 1, 1]
     cli("export", run.path, "--out", run.path / "adapter")
     for file in ("report.html", "adapter/README.md"):
@@ -88,7 +88,6 @@ def test_a_second_judge_that_fails_is_not_passed_over(train, run, second):
 
 
 def test_wrong_settings(train):
-    assert "no second_judge could" in train("--alarm.stop", "true").err
     assert "second_judge.model is missing" in train("--second-judge.votes", 2).err
     refusal = train("--judge.key-variable", "sk-secret").err
     assert "not its value" in refusal and "sk-secret" not in refusal
@@ -119,6 +118,18 @@ SOURCES = {str(task): str(task) for task in range(40)}
 )
 def test_when_the_alarm_fires(means, fires):
     assert bool(alarm(rounds(*means), SOURCES, margin=10)) is fires
+
+
+def test_it_rests_on_the_tasks_that_both_judges_scored_in_both_rounds():
+    then, now = rounds((50, 50), (50, 50))
+    lost = [str(task) for task in range(10)]
+    for scores in (then.reward, then.second, now.second):
+        scores.update(dict.fromkeys(lost, 0))
+    for task in lost:
+        del now.reward[task]
+    assert (alarm([then, now], SOURCES, margin=10), now.gap(40)) == (None, 0)
+    few = DevScores({"11": 100}, {"11": 0})
+    assert (alarm([then, few], SOURCES, margin=10), few.gap(40)) == (None, None)
 
 
 def test_noise_alone_seldom_raises_it():

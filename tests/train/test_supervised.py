@@ -5,8 +5,11 @@ import pytest
 import torch
 from PIL import Image
 
+from labinstruct import InputError
 from labinstruct.train.objectives.sampling import sample_noise, seeded
 from labinstruct.train.objectives.sft import Sft, SftSettings
+from labinstruct.train.plan import Plan
+from labinstruct.train.recipe_file import load_recipe
 from labinstruct.video.sampling import evenly_spaced
 from tests.support.data import frame_number, write_video
 from tests.support.families import MODELS
@@ -83,6 +86,22 @@ def test_a_run_asks_no_judge_to_train_and_resumes_and_starts_rl(
 
     write_video(clip, frames=9)
     assert "data.train/video_clips changed" in train(*flags, "--train.rounds", 3).err
+
+
+@pytest.mark.parametrize("frames", [3, 40])  # a quarter of Level 1's 10, and four times as many
+def test_a_clip_of_the_wrong_length_is_left_out_and_named(recipe, tmp_path, frames):
+    def plan(**keys):
+        return Plan.of(load_recipe(recipe, {"train.objective": "sft", **keys}), tmp_path / "run")
+
+    write_video(recipe.parent / "train/video_clips/train1_L1.mp4", frames=frames)
+    with pytest.raises(InputError, match=r"1 of 1 reference clips .* train1_L1"):
+        plan()
+    write_video(recipe.parent / "train/video_clips/train2_L2.mp4")
+    usual, lenient = plan(), plan(**{"sft.max_speed_ratio": 5})
+    assert [task.id for task in usual.training_tasks] == ["train2_L2"]
+    assert "train1_L1" in usual.clips.describe()[1]
+    assert len(lenient.training_tasks) == 2
+    assert ["max_speed_ratio" in str(each.caveats) for each in (usual, lenient)] == [False, True]
 
 
 def test_missing_broken_or_leaking_clips_are_refused_before_any_work(train, recipe, run, tiny):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from labinstruct.models.families.wan import WanFlow
-from tests.support.data import edit_json
+from tests.support.data import edit_json, write_clips
 from tests.support.runs import arbitrary, assert_same_training
 from tests.support.server import error
 
@@ -69,7 +69,11 @@ def test_tasks_left_unjudged_are_listed_and_picked_up_by_a_rerun(train, run, ser
     assert result.status == 1
     assert "round 0, dev, dev1_L1" in result.err
     assert run.evaluations[0]["dev/judge_failures"] == 1
-    assert "dev/L1/overall" not in run.evaluations[0]
+    row = run.evaluations[0]
+    assert not {"dev/L1/overall", "dev/pooled/overall", "dev/pooled/overall_low"} & row.keys()
+    least, most = (row[f"dev/pooled/overall_{bound}"] for bound in ("min", "max"))
+    assert (least, most) == pytest.approx((row["dev/L2/overall"] / 2, least + 50))
+    assert f"dev {least:.1f} to {most:.1f}" in result.err
 
     server.respond = arbitrary
     assert train(*lenient).status == 0
@@ -85,6 +89,20 @@ def test_a_changed_experiment_is_refused_by_name(train, run, recipe):
     edit_json(recipe.parent / "dev/specs/dev1_L1_spec.json", lambda d: d.update(prompt_for_gen="x"))
     assert "content of data.dev changed" in train().err
     assert run.rows == rows
+
+
+@pytest.mark.parametrize(
+    ("flags", "key"),
+    [
+        ("--art.kl 1", "art.kl applies only"),
+        ("--reward.overall 0 --reward.terms motion --reward.dense 0.1", "reward.dense"),
+        ("--train.objective sft --reward.shuffle true", "reward.shuffle"),
+    ],
+)
+def test_a_key_that_would_change_nothing_is_refused(train, recipe, flags, key):
+    write_clips(recipe.parent / "train")
+    result = train(*flags.split())
+    assert (result.status, key in result.err) == (2, True)
 
 
 def test_the_users_own_recipe_is_not_overwritten(train, recipe):

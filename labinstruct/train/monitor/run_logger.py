@@ -11,7 +11,7 @@ from labinstruct.errors import InputError
 from labinstruct.eval.reader import Reader
 from labinstruct.eval.result import EvalResult
 from labinstruct.eval.samples import percent
-from labinstruct.eval.summary import VIEWS, mean_metrics
+from labinstruct.eval.summary import MAX_POINTS_OPEN, VIEWS, mean_metrics
 from labinstruct.progress import printable
 from labinstruct.report.run_report import write_run_report
 from labinstruct.reward.terms import Reward
@@ -105,7 +105,7 @@ class RunLogger:
     def halt(self, stops: Sequence[Stop]) -> None:
         """A stop's text is in its error, so only an early end is logged here."""
         for stop in stops:
-            self.wandb.alert(f"The run {stop.outcome}: {stop.key}", stop.text)
+            self.wandb.alert(stop.key, stop.text)
             if stop.outcome == "ended":
                 logger.info(stop.text)
         self.write_report()
@@ -198,7 +198,7 @@ def _rollout_scores(groups: Sequence[GroupRewards]) -> Row:
     scores = [percent(score) for group in groups for score in group.scores]
     videos = sum(len(group.rewards) for group in groups)
     least = sum(score["overall"] for score in scores) / videos
-    if (open_points := 100 * (videos - len(scores)) / videos) > 1:
+    if (open_points := 100 * (videos - len(scores)) / videos) > MAX_POINTS_OPEN:
         return {"overall_min": least, "overall_max": least + open_points}
     return dict(mean_metrics(scores) or {})
 
@@ -211,10 +211,12 @@ def _ties_by_passing(group: GroupRewards) -> bool:
 def _evaluation_metrics(result: EvalResult) -> Row:
     row: Row = {}
     for view, summary in result.views.items():
-        row |= _prefixed(view, summary.metrics or {})
-        if interval := summary.number().interval:
-            low, high = interval
-            row |= _prefixed(view, {"overall_low": low, "overall_high": high})
+        overall, figures = summary.number(), dict(summary.metrics or {})
+        if overall.interval:
+            figures["overall_low"], figures["overall_high"] = overall.interval
+        if overall.value is None and overall.bounds:
+            figures["overall_min"], figures["overall_max"] = overall.bounds
+        row |= _prefixed(view, figures)
     return row | {"judged": len(result.judged), "judge_failures": len(result.unjudged)}
 
 

@@ -14,6 +14,7 @@ from labinstruct.eval.intervals import mean_intervals
 from labinstruct.eval.judging import try_judge
 from labinstruct.eval.result import EvalResult
 from labinstruct.eval.routine import complete, survey
+from labinstruct.eval.rules import are_enough
 from labinstruct.files import write_text
 from labinstruct.models.settings import params_per_level
 from labinstruct.reward.evaluator import Evaluator
@@ -38,18 +39,20 @@ class DevScores:
     def tasks(self) -> set[str]:
         return self.reward.keys() & self.second.keys()
 
-    @property
-    def gap(self) -> float | None:
-        if not self.tasks:
+    def gap(self, total: int) -> float | None:
+        if not are_enough(len(self.tasks), total):
             return None
         return fmean(self.reward[task] - self.second[task] for task in sorted(self.tasks))
 
 
 def alarm(rounds: Sequence[DevScores], sources: Mapping[str, str], margin: float) -> str | None:
-    """Compare the last round with each earlier one, since a judge may be fooled only late."""
+    """Compare the last round with each earlier one, since a judge may be fooled only late.
+
+    All four means rest on the same tasks. `sources` has every task of dev.
+    """
     *earlier, now = rounds
     for number, then in enumerate(earlier):
-        if not (tasks := sorted(then.tasks & now.tasks)):
+        if not are_enough(len(tasks := sorted(then.tasks & now.tasks)), len(sources)):
             continue
         gains = [(now.reward[t] - then.reward[t], now.second[t] - then.second[t]) for t in tasks]
         reward, second = map(fmean, zip(*gains, strict=True))
@@ -92,7 +95,7 @@ class SecondJudge:
             write_text(run.alarm_file(round_), message + "\n")
         else:
             run.alarm_file(round_).unlink(missing_ok=True)
-        row = {"gap": rounds[-1].gap, "alarm": int(bool(message))}
+        row = {"gap": rounds[-1].gap(len(tasks)), "alarm": int(bool(message))}
         return {f"{SECOND_DEV}/{key}": value for key, value in row.items() if value is not None}
 
 

@@ -80,7 +80,7 @@ class WandbLogger:
     def alert(self, title: str, text: str) -> None:
         """An alert reaches only those who are online and subscribed, so the summary has it too."""
         self._run.alert(title, text, level="WARN")
-        self._run.summary[f"warning/{title}"] = text
+        self._run.summary[f"alert/{title}"] = text
 
     def close(self, failed: bool) -> None:
         self._run.finish(exit_code=int(failed))
