@@ -101,6 +101,8 @@ def dry_run_evaluation(
         generator, found = prepare(
             model, lora, options, judge.identity(), evaluation, data, seed, ALONE
         )
+        if not assumed:
+            generator.require_whole(tasks)
         evaluation = replace(found.evaluation, tasks=tasks)
         cost, second = JudgeCost(judge, evaluation.folder), None
         cost.add_evaluation(evaluation, generator.params)
@@ -109,7 +111,7 @@ def dry_run_evaluation(
             second.add_evaluation(evaluation.second, generator.params)
 
         rehearsed = NOT_REHEARSED
-        notes = [*assumptions.notes, *texts(evaluation.caveats), *generator.warnings(tasks)]
+        notes = [*assumptions.notes, *texts(evaluation.caveats)]
         if not is_hosted(model):
             from labinstruct.estimate.projection import project_evaluation  # needs torch
 

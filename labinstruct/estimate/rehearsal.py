@@ -36,12 +36,12 @@ logger = logging.getLogger(__name__)
 def rehearsing_evaluation(
     model: Model, loading: LoadingSettings, lora_rank: int | None
 ) -> Iterator["Rehearsal"]:
-    family = load_weightless(model, DEVICE, "auto", loading)
+    family = load_weightless(model, DEVICE, loading.dtype, loading)
     if lora_rank:
         with init_empty_weights():
             lora = Lora(family, lora_rank, lora_rank, seed=0)
         for weight in lora.weights.values():  # the loader of diffusers rounds them too
-            weight.data = weight.data.to(precision("auto", DEVICE))
+            weight.data = weight.data.to(precision(loading.dtype, DEVICE))
     store_in_float8(family, loading)
     with FakeAccelerator() as accelerator:
         yield Rehearsal(accelerator, model, family, loading)
