@@ -209,12 +209,13 @@ def _rated(folder: Path, rollouts: Sequence[tuple[Task, Path]]) -> Iterator[Exam
     raters = study.raters
     for model in study.models:
         for video in model.videos:
-            if (video.task, video.digest) not in own:
+            found = own.get((video.task, video.digest))
+            if not (found and video.is_at(found[1])):
                 raise InputError(
                     f"{folder} rates {video.path}, which is not a rollout of this run and may be "
                     f"held-out. {WHY_REFUSED} Run `rate RUN/rollouts` with a new --out."
                 )
-            task, path = own[video.task, video.digest]
+            task, path = found
             for rating in study.ratings(raters, model, video, task):
                 if rating.answers:  # not if a question was reworded after it was rated
                     yield Example(task, path, rating.answers, None)

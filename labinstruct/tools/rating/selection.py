@@ -11,7 +11,6 @@ from labinstruct.eval.evaluation import StoredTask
 from labinstruct.eval.rating_study import RatedModel, StoredVideo, Study, model_folder_name
 from labinstruct.eval.rules import AVERAGE
 from labinstruct.eval.spec import EvalSpec
-from labinstruct.files import sampled_digest
 from labinstruct.origin import VideoFile, system_in
 from labinstruct.seeds import derive_seed
 from labinstruct.tools.rating.candidates import Candidates
@@ -71,8 +70,7 @@ def _extended(earlier: RatedModel | None, candidate: Candidates, sample: int | N
         if key in listed:  # the video may have moved
             listed[key] = listed[key].model_copy(update={"path": path})
         elif len(listed) < target:
-            digest = sampled_digest(path)
-            listed[key] = StoredVideo(task=task.id, number=number, path=path, digest=digest)
+            listed[key] = StoredVideo.of(task.id, number, path)
         if key in listed:
             tasks[task.id] = task
     return RatedModel(
