@@ -1,6 +1,6 @@
 """What a reader must know before quoting a result. Code reads its kind, and people its text."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from enum import StrEnum
 
 from labinstruct.schema import Record
@@ -10,7 +10,6 @@ class CaveatKind(StrEnum):
     CONTAMINATED = "contaminated"
     LABEL = "label"
     OVERRULED = "overruled"
-    NOT_COMPARABLE = "not_comparable"
     SIMULATED = "simulated"
     ALARM = "alarm"
     CHOSEN_BY_TEST = "chosen_by_test"
@@ -68,13 +67,16 @@ def overruled(text: str) -> Caveat:
     return Caveat(kind=CaveatKind.OVERRULED, text=text)
 
 
-def not_comparable(reason: str) -> Caveat:
-    return Caveat(kind=CaveatKind.NOT_COMPARABLE, text=f"{reason}: not comparable with the paper.")
-
-
 def is_contaminated(caveats: Iterable[Caveat]) -> bool:
     return any(caveat.kind is CaveatKind.CONTAMINATED for caveat in caveats)
 
 
 def texts(caveats: Iterable[Caveat]) -> list[str]:
     return list(dict.fromkeys(caveat.text for caveat in caveats))
+
+
+def printed(caveats: Sequence[Caveat]) -> list[str]:
+    """Like `texts`, for where there is no name for the labels to stand beside."""
+    labels = texts(caveat for caveat in caveats if caveat.kind is CaveatKind.LABEL)
+    others = texts(caveat for caveat in caveats if caveat.kind is not CaveatKind.LABEL)
+    return [f"Settings: {', '.join(labels)}.", *others] if labels else others

@@ -1,7 +1,6 @@
 """Evaluate a model or its existing videos, from the checks to the report."""
 
 import gc
-import logging
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -15,6 +14,7 @@ from labinstruct.data.folder import load_tasks
 from labinstruct.distributed.launch import join_world
 from labinstruct.distributed.world import World
 from labinstruct.eval.evaluation import SECOND_JUDGE, Evaluation
+from labinstruct.eval.generating import adopt_videos
 from labinstruct.eval.judging import try_judge
 from labinstruct.eval.result import EvalResult
 from labinstruct.eval.routine import Survey, complete, survey
@@ -33,14 +33,12 @@ from labinstruct.models.choosing import is_hosted
 from labinstruct.models.settings import (
     params_per_level,
 )
-from labinstruct.progress import default_logging, printable
+from labinstruct.progress import default_logging
 from labinstruct.report.html_report import write_report
 from labinstruct.report.pages import REPORT, Owner, refuse_other_page
 from labinstruct.reward.judges import Judge
 from labinstruct.reward.judges.served import serving
 from labinstruct.reward.judges.shared import open_judge
-
-logger = logging.getLogger(__name__)
 
 
 def evaluate(
@@ -123,9 +121,6 @@ class Begun:
         tasks = list({sample.task.id: sample.task for sample in first.pending}.values())
         if options.second_judge:
             world.broadcast(options.second_judge.check)
-        if world.is_main:
-            for warning in generator.warnings(tasks):
-                logger.warning(printable(warning))
         opening = nullcontext(self.judge) if self.judge else open_judge(options.judge, world)
         out = first.evaluation.folder
         with opening as judge, options.judge.evaluator(judge, out, world.size) as evaluator:
@@ -157,6 +152,10 @@ def begin(
     world = join_world(options.hang_timeout, options.device == "cpu")
     with _locked(out) if locks and world.is_main else nullcontext():
         generator, first = prepare(model, lora, options, identity, evaluation, data, seed, world)
+        generator.require_whole(evaluation.tasks)
+        if locks and world.is_main:
+            for videos, _ in evaluation.by_sample.values():
+                adopt_videos(generator, evaluation.tasks[0], videos)
         if first.missing_videos:
             generator.require_room()
         second = world.broadcast(partial(_survey_second, first.evaluation, first.found, options))

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from labinstruct.errors import InputError
-from labinstruct.files import check_format, read_json
+from labinstruct.files import MAX_OWN_BYTES, check_format, read_json
 
 Document: TypeAlias = dict[str, Any]
 
@@ -19,10 +19,13 @@ DISTILLED_FORMAT = 2
 DRAFT_FORMAT = 4
 MANIFEST_FORMAT = 4
 META_FORMAT = 3
-RUN_FORMAT = 2
+RUN_FORMAT = 3
 SCORES_FORMAT = 3
 STUDY_FORMAT = 3
 VERDICTS_FORMAT = 3
+
+NOT_ALWAYS_RECORDED = ("model_content", "dtype", "server")
+"""A system that lacks one of these keys may have had any value."""
 
 # A caveat was only a sentence. These are its words, so they must never be changed.
 NOT_COMPARABLE = ": not comparable with the paper."
@@ -64,7 +67,7 @@ UNUSED_COLUMNS = "(?:domain|checklist|qa_item|task_level|prompt(?:_for_gen)?|cap
 
 
 def _read(path: Path, current: int, upgrade: Callable[[Document], None]) -> Any:
-    return _upgraded(read_json(path), path, current, upgrade)
+    return _upgraded(read_json(path, MAX_OWN_BYTES), path, current, upgrade)
 
 
 def _upgraded(document: Any, path: Path, current: int, upgrade: Callable[[Document], None]) -> Any:
@@ -94,6 +97,7 @@ def video_meta(path: Path) -> Document:
     """Return an empty record if another tool wrote the file."""
 
     def upgrade(stored: Document) -> None:
+        stored["cuts_inputs"] = True
         if stored["format"] == 1:
             _state_defaults(stored)
             if "adapter" in stored:
@@ -186,6 +190,9 @@ def run_record(path: Path, checkpoint: Path | None = None) -> Any:
     """With one of the run's checkpoints, the record also has all that a model card needs."""
 
     def upgrade(stored: Document) -> None:
+        stored["cuts_inputs"] = True
+        if stored.get("format", 1) > 1:
+            return
         recipe = stored["recipe"]
         stored["inputs"] = {INPUT_KEYS.get(k, k): value for k, value in stored["inputs"].items()}
         _state_defaults(stored)
@@ -210,7 +217,7 @@ def run_record(path: Path, checkpoint: Path | None = None) -> Any:
 def _evaluated_dev_tasks(run: Path, limit: int | None) -> list[str] | None:
     """With a limit, round 0 has only some of them, so dev is taken out of train as it was then."""
     file = run / "eval" / "round-0000" / "dev" / "evaluation.json"
-    ids = [task["id"] for task in read_json(file)["tasks"]] if file.exists() else []
+    ids = [task["id"] for task in read_json(file, MAX_OWN_BYTES)["tasks"]] if file.exists() else []
     return ids if ids and len(ids) != limit else None
 
 

@@ -18,7 +18,15 @@ from labinstruct.schema import Record
 META = "meta.json"
 OF_TASK = ("instruction", "first_frame", "height", "width", "frames", "seconds", "renames_loras")
 """The keys of meta.json that decide one video, and may differ between the videos of one system."""
-BOOKKEEPING = ("format", "video", "caveats", "seed", "task_seed", "same_area_families")
+BOOKKEEPING = (
+    "format",
+    "video",
+    "caveats",
+    "seed",
+    "task_seed",
+    "same_area_families",
+    "cuts_inputs",
+)
 
 
 def system_in(meta: Mapping[str, Any]) -> dict[str, Any]:

@@ -102,7 +102,3 @@ class Comparison:
 def _minus(after: Metrics, before: Metrics) -> Metrics:
     # Rounded, because equal scores may have been summed in different orders.
     return {name: round(after[name] - before[name], 9) for name in METRICS}
-
-
-def can_be_paired(first: EvalResult, second: EvalResult) -> bool:
-    return paired(first, second) is not None

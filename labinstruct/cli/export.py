@@ -29,6 +29,6 @@ def run(run: str, /, out: Path | None = None) -> int:
     for caveat in caveats_on(named.run, result):
         logger.info(caveat.text)
     if not result.comfyui:
-        logger.info("No file for ComfyUI was written, because its names are known only for Wan.")
+        logger.info("No file for ComfyUI was written, because that needs Wan and plain LoRAs.")
     print(result.folder)
     return 0

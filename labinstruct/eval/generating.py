@@ -16,6 +16,7 @@ from labinstruct.eval.rules import REUSE_VIDEO
 from labinstruct.eval.samples import video_path
 from labinstruct.eval.spec import EvalSpec
 from labinstruct.files import (
+    read_json,
     require_writable,
     sampled_digest,
     staged,
@@ -37,6 +38,7 @@ from labinstruct.seeds import derive_seed
 from labinstruct.video.clip import Clip
 
 MAX_CLIPS_WAITING = 2
+ADOPTED = ".adopted.json"
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,7 @@ def resume_info_in(folder: Path) -> ResumeInfo | None:
         same_area_families=tuple(meta.get("same_area_families") or ()),
         renames_loras=bool(meta.get("renames_loras")),
         video=validate(GenerationSettings, guiding, file),
+        cuts_inputs=bool(meta.get("cuts_inputs")),
     )
 
 
@@ -170,11 +173,22 @@ def refuse_other_videos(
     The videos in `known` are not read again.
     """
     by_id = {task.id: task for task in tasks}
+    adopted = read_json(folder / ADOPTED) if (folder / ADOPTED).exists() else {}
     for path in sorted(folder.glob("*/video.mp4")):
         video = (known or {}).get(path) or VideoFile.read(path)
-        found = EvalSpec.of_video(path.parent.name, video.meta if video else {})
+        meta = adopted | dict(video.meta) if video and video.meta else {}
+        found = EvalSpec.of_video(path.parent.name, meta)
         wanted = planned_spec(generator, by_id.get(path.parent.name, tasks[0]), seed)
         REUSE_VIDEO.require(path, found, wanted, "Choose another --out, or remove that video.")
+
+
+def adopt_videos(generator: Generator, task: Task, folder: Path) -> None:
+    """Videos that do not record all of their system take it from the first that reuses them."""
+    system = generator.provenance(task)
+    stated = {key: system[key] for key in migrations.NOT_ALWAYS_RECORDED if system.get(key)}
+    metas = map(migrations.video_meta, folder.glob(f"*/{META}"))
+    if not (folder / ADOPTED).exists() and any(stated.keys() - meta.keys() for meta in metas):
+        write_json(folder / ADOPTED, stated)
 
 
 def planned_spec(generator: Generator, task: Task, seed: int) -> EvalSpec:

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 from labinstruct.data.folder import short_list
 from labinstruct.eval.protocol import VLM, is_papers_judge
+from labinstruct.migrations import NOT_ALWAYS_RECORDED
 from labinstruct.origin import OF_TASK, system_in
 from labinstruct.reward.judges import Identity
 
@@ -84,6 +85,8 @@ def _of_systems(found: Mapping[str, Any], wanted: Mapping[str, Any]) -> Iterator
         return
     has_same_weights = "revision" in found and found["revision"] == wanted.get("revision")
     for name in {**wanted, **found}:
+        if name in NOT_ALWAYS_RECORDED and not (name in found and name in wanted):
+            continue
         if found.get(name) != wanted.get(name) and not (name == "model" and has_same_weights):
             yield Difference("system", name, found.get(name), wanted.get(name))
 
@@ -102,6 +105,8 @@ def describe(changes: Sequence[Difference]) -> str:
         elif first.part == "measure":
             found, wanted = (", ".join(map(str, side)) for side in (first.found, first.wanted))
             clauses.append(f"was judged by {found}, not by {wanted}")
+        elif name == "model_content":
+            clauses.append("was made by a model with other weights, configuration or tokenizer")
         elif name == "ids":
             ids = short_list(sorted(first.found ^ first.wanted))
             clauses.append(f"was evaluated on different tasks ({ids})")

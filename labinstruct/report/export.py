@@ -34,8 +34,8 @@ from labinstruct.runs.folder import (
     FROZEN_LORA,
     RunFolder,
     RunRecord,
-    best_round,
     reported_split,
+    round_to_export,
 )
 from labinstruct.runs.results import describe_settings, open_round
 
@@ -56,29 +56,22 @@ class Export:
     is_best: bool
     """Whether dev chose this round."""
     comfyui: tuple[str, ...]
-    """The files for ComfyUI, within the folder: one for each expert, or none."""
+    """The files for ComfyUI, within the folder: none, or those of each expert."""
 
 
 def export(run: RunFolder, out: Path | None, round_: int | None = None) -> Export:
     """Without `round_`, export the round that is best on dev."""
     if (record := run.record()) is None:
         raise InputError(f"{run.path} is not a run: it has no run.json. Name train's --out.")
-    if (best := best_round(run)) is None:
-        raise InputError(f"{run.path} has no evaluated checkpoint yet. Let a round finish.")
-    chosen = best if round_ is None else round_
-    if chosen not in run.saved_rounds:
-        why = "train.keep_checkpoints may have removed it" if chosen else "it precedes training"
-        raise InputError(
-            f"Round {chosen} of {run.path} has no checkpoint: {why}. "
-            f"These rounds have one: {', '.join(map(str, run.saved_rounds))}."
-        )
+    chosen, is_best = round_to_export(run, round_)
     split = None if run.skipped_test(chosen) else reported_split(run, (0, chosen))
     before, after = (each.views["pooled"].number() for each in _scores(run, chosen, "dev"))
     source = run.checkpoint(chosen)
     record = run.record(for_card_of=source) or record
     out = out or Path("checkpoints", f"{run.path.resolve().name}-{source.name}")
-    converted = _for_comfyui(source, record)
-    result = Export(out, chosen, after, before, chosen == best, tuple(converted))
+    frozen = _frozen_lora(record)
+    converted = _for_comfyui(source, record, frozen)
+    result = Export(out, chosen, after, before, is_best, tuple(converted))
 
     card = _model_card(run, record, result, split)
     if (out / WEIGHTS).exists() and adapter_fingerprint(out) == adapter_fingerprint(source):
@@ -87,7 +80,6 @@ def export(run: RunFolder, out: Path | None, round_: int | None = None) -> Expor
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise InputError(f"{out} already holds something else. Choose another --out.")
     files = [file.relative_to(source) for file in adapter_files(source)]
-    frozen = _frozen_lora(record)
     with staged(out.absolute()) as stage:
         _complete(stage, run, result, card, converted)
         if frozen:
@@ -118,11 +110,15 @@ def _frozen_lora(record: RunRecord) -> FrozenLora | None:
     return frozen
 
 
-def _for_comfyui(checkpoint: Path, record: RunRecord) -> dict[str, bytes]:
-    contents = comfyui_files(checkpoint, record.family or "")
-    experts = ("-high-noise", "-low-noise") if len(contents) > 1 else ("",)
-    names = (f"comfyui/labinstruct-{checkpoint.name}{expert}.safetensors" for expert in experts)
-    return dict(zip(names, contents, strict=False))
+def _for_comfyui(
+    checkpoint: Path, record: RunRecord, frozen: FrozenLora | None
+) -> dict[str, bytes]:
+    base = frozen.path if frozen else None
+    contents = comfyui_files(checkpoint, record.family or "", base, record.renames_loras)
+    return {
+        f"comfyui/labinstruct-{checkpoint.name}{ending}.safetensors": content
+        for ending, content in contents.items()
+    }
 
 
 def _complete(

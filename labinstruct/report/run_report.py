@@ -20,6 +20,7 @@ from labinstruct.runs.folder import (
     RunRecord,
     evaluated_rounds,
     reported_split,
+    why_no_choice,
 )
 from labinstruct.runs.metrics_file import MetricsFile, Row, has_rewards
 from labinstruct.runs.recipe_keys import experiment_of
@@ -45,7 +46,10 @@ def before_and_after(run: RunFolder, reader: Reader, after: int) -> list[EvalRes
 
 
 def write_run_report(run: RunFolder, page: Path, reader: Reader, published: bool = False) -> None:
-    shown, stand_in = reported_round(run), stand_in_caveats(run)
+    if reason := why_no_choice(run):
+        shown, stand_in = 0, [Caveat(text=reason)]
+    else:
+        shown, stand_in = reported_round(run), stand_in_caveats(run)
     results = before_and_after(run, reader, shown)
     facts, notes = {}, texts([*stand_in, *training_caveats(run), *_latest_caveats(run)])
     rows, of_curves = MetricsFile(run.metrics).rows, ""
