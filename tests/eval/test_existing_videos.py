@@ -101,7 +101,8 @@ def test_samples_are_found_and_the_best_can_be_chosen(evaluate, server, tmp_path
     server.respond = lambda request: completion(
         reply(q01="no" if len(request.jpegs) > 7 else "yes")
     )
-    scores = evaluate(videos, "--best-of", "--json").json
+    second = ["--second-judge.model", "other", "--second-judge.base-url", server.url]
+    scores = evaluate(videos, "--best-of", *second, "--json").json
     assert (scores["pooled"]["overall"], scores["best_of"]["pooled"]["overall"]) == (50, 100)
 
 

@@ -29,7 +29,7 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 RELEASES = FIRST, SECOND = "4475d05", "a49dd27"
 FIGURES_OF_A_RUN = {"round", "step", "train/reward", "dev/pooled/overall", "test/pooled/overall"}
 WEIGHTS = "pytorch_lora_weights.safetensors"
-MARKS = ("contaminated", "not comparable", "simulated", "alarm")
+MARKS = ("contaminated", "default steps", "simulated", "alarm")
 
 each_release = pytest.mark.parametrize("release", RELEASES)
 first_release = pytest.mark.parametrize("release", [FIRST])
@@ -288,10 +288,15 @@ def test_a_contaminated_export_marks_a_new_evaluation(released):
 
 @each_release
 def test_results_give_the_released_figures_and_stay_as_they_were(
-    released, release, outputs, server
+    released, cli, release, outputs, server
 ):
     earlier = contents(".", "**/*")
     for command, stored in outputs["results"].items():
+        if "evals/best:best-of" in command:  # its one judge both chose and scored
+            assert "--second-judge.model" in cli(*command.split()).err
+            continue
+        if command.endswith("evals/best"):
+            del stored["best_of"]
         assert_same_figures(released(command, "--json").json, stored, release, command)
     assert (server.requests, changed(earlier)) == ([], [])
 
@@ -300,12 +305,12 @@ def test_results_give_the_released_figures_and_stay_as_they_were(
 @pytest.mark.parametrize(
     ("result", "other", "marks"),
     [
-        ("evals/base", "ratings", []),
+        ("evals/base", "base", []),
         ("runs/grpo", "runs/nft", []),
         ("runs/leaky", "runs/grpo", ["contaminated"]),
         ("evals/tuned", "runs/grpo", ["contaminated"]),
-        ("evals/custom", "evals/base", ["not comparable"]),
-        ("runs/custom", "runs/grpo", ["not comparable"]),
+        ("evals/custom", "evals/base", ["default steps"]),
+        ("runs/custom", "runs/grpo", ["default steps"]),
         ("evals/sim", "copy", ["simulated"]),
         ("runs/watched", "runs/grpo", ["alarm"]),
     ],
@@ -313,6 +318,7 @@ def test_results_give_the_released_figures_and_stay_as_they_were(
 @each_release
 def test_results_keep_their_marks_and_get_no_other(released, result, other, marks):
     shutil.copytree("evals/sim", "copy")
+    shutil.copytree("evals/base", "base")
     for command in ("score --verdicts", "leaderboard", f"compare {other}"):
         assert marks_in(released(command, result).out) == marks, command
     released(f"report {result} --out page.html")
@@ -339,12 +345,15 @@ def test_an_evaluation_that_is_run_again_keeps_its_work(
     verdicts = documents(folder, "**/verdicts/**/*.json")
     stored = json.loads((folder / "scores.json").read_bytes())
     remove_caches(folder)
-    released(outputs["evaluations"][name])
+    command = outputs["evaluations"][name]
+    if name == "best":  # it has no second judge
+        command, _ = command.replace("--best-of", ""), stored.pop("best_of")
+    released(command)
     assert (server.requests, changed(earlier)) == ([], [])
     assert_verdicts_kept(verdicts)
     found = json.loads((folder / "scores.json").read_bytes())
     assert_same_figures(found, stored, release)
-    assert marks_in(str(found["notes"])) == marks_in(str(stored["notes"]))
+    assert marks_in(str(found["labels"] + found["notes"])) == marks_in(str(stored["notes"]))
 
 
 @second_release

@@ -17,7 +17,7 @@ def set_overalls(run, split, by_round):
 @pytest.mark.thorough
 def test_dev_chooses_on_the_tasks_that_every_round_has(cli, train, run, tmp_path, monkeypatch):
     train("--train.rounds", 3, "--train.steps-per-round", 1)
-    dev = [{"a": 10, "b": 0}, {"a": 20, "b": 0}, {"a": 50, "b": 0}, {"a": 40}]
+    dev = [{"a": a, "b": 0, "c": 0} for a in (10, 20, 50)] + [{"a": 40, "c": 0}]
     set_overalls(run, "dev", dev)
     set_overalls(run, "test", [{"a": 0}, {"a": 100}, {"a": 0}, {"a": 100}])
     monkeypatch.chdir(tmp_path)
@@ -28,6 +28,8 @@ def test_dev_chooses_on_the_tasks_that_every_round_has(cli, train, run, tmp_path
     assert cli("export", run.path).status == 0
 
     set_overalls(run, "dev", [{"a": 90}, {"a": 30}, {"a": 20}, {"a": 10}])
+    for file in run.path.glob("eval/round-0000/dev/verdicts/*.json"):
+        edit_json(file, lambda verdicts: verdicts.update(reply()))
     assert "No round has done better" in cli("export", run.path).err
     assert cli("export", run.path, "--out", result.out.strip()).status == 2
 
