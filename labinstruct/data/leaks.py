@@ -237,9 +237,3 @@ def _words(task: Task) -> str:
 
 def _questions(task: Task) -> str:
     return "\n".join(sorted({fold(item.question) for item in task.checklist}))
-
-
-class Index:
-    def __init__(self, split: Split) -> None:
-        self.matches = lambda others: leaks_between(split, others)
-        self.unedited_material = lambda others: near_copies(split, others)

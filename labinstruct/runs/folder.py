@@ -81,6 +81,12 @@ class RunRecord(Record):
     """The families whose videos have the area of 480p in this run, whatever their own size is."""
     renames_loras: bool
     """Whether its Wan LoRAs are applied by our own table of names, with all their tensors."""
+    cuts_inputs: bool = False
+    """Whether its photos are cropped to the size, and its instructions are cut to fit."""
+    model_content: str | None = None
+    """A fingerprint of all of the model's folder. A Hub model has its commit among the inputs."""
+    dtype: str | None = None
+    """The precision that model.dtype stands for."""
     reward_code: dict[str, str] = Field(default_factory=dict)
     """The fingerprint of each reward term that is the user's own function, by name."""
     family: str | None = None
@@ -112,7 +118,13 @@ class RunRecord(Record):
     def resume_info(self) -> ResumeInfo:
         model = full_name(self.recipe.model.path)
         revision = self.inputs.get(WEIGHTS)
-        return ResumeInfo(model, revision, self.same_area_families, self.renames_loras)
+        return ResumeInfo(
+            model,
+            revision,
+            self.same_area_families,
+            self.renames_loras,
+            cuts_inputs=self.cuts_inputs,
+        )
 
 
 @dataclass(frozen=True)

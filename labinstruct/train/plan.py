@@ -25,6 +25,7 @@ from labinstruct.models.adapter_files import adapter_fingerprint, rank_and_alpha
 from labinstruct.models.frozen_lora import FrozenLora, require_base_of
 from labinstruct.models.registry import Model
 from labinstruct.models.settings import GenerationParams, params_per_level
+from labinstruct.models.whole_inputs import marks_of_cuts, require_whole
 from labinstruct.reward.judges.settings import JudgeSettings
 from labinstruct.reward.terms import RewardFunction
 from labinstruct.runs.folder import (
@@ -165,10 +166,18 @@ class Plan:
         initial = Path(recipe.lora.init) if recipe.lora.init else None
         if any(map(is_synthetic, training)) or reasons_in(initial, TRAINED_ON_SYNTHETIC):
             marks.append(TRAINED_ON_SYNTHETIC)
+        if "train" not in assumed:
+            require_whole(model, training, recipe.rollout, "rollout.")
+            require_whole(model, held_out["dev"], recipe.eval, "eval.")
+        if "test" not in assumed:
+            require_whole(model, held_out["test"], recipe.eval, "eval.")
         marks += recipe.model.caveats() + (clips.caveats if clips else [])
+        marks += marks_of_cuts(model, training, recipe.rollout)
         final = None
         if settings := recipe.final_eval:
             require_inputs(tasks := spread(splits["test"], settings.limit))
+            if "test" not in assumed:
+                require_whole(model, tasks, settings, "final_eval.")
             caveats = marks + model.caveats(tasks, settings)
             final = EvaluationPlan("final_eval", settings, model, {FINAL: tasks}, caveats)
         return cls(
@@ -187,19 +196,6 @@ class Plan:
             caveats=marks + model.caveats(held_out["test"], recipe.eval),
             final=final,
         )
-
-    def warnings(self) -> list[str]:
-        """Describe the settings that are legal, but likely to waste the run."""
-        from labinstruct.models.advice import video_warnings  # slow to import
-
-        model, recipe = self.model, self.recipe
-        warnings = [
-            *video_warnings(model, self.training_tasks, recipe.rollout, "Rollouts"),
-            *video_warnings(model, self.held_out_tasks, recipe.eval, "Evaluation videos"),
-        ]
-        if final := self.final:
-            warnings += video_warnings(model, final.tasks, final.settings, "The final videos")
-        return list(dict.fromkeys(warnings))
 
     @property
     def notes(self) -> list[str]:

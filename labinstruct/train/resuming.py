@@ -8,9 +8,11 @@ from typing import Any
 from labinstruct.data.download import JUDGES_PROMPT
 from labinstruct.errors import InputError
 from labinstruct.files import write_json
+from labinstruct.models.host_memory import dtype_name
 from labinstruct.plugins import without_folder
 from labinstruct.runs.folder import (
     FINAL,
+    WEIGHTS,
     RunRecord,
     StoredRecipe,
     evaluated_rounds,
@@ -95,6 +97,9 @@ def record_run(plan: Plan) -> RunRecord:
         dev_tasks=plan.dev_tasks,
         same_area_families=plan.model.same_area_families,
         renames_loras=plan.model.renames_loras,
+        cuts_inputs=plan.model.cuts_inputs,
+        model_content=plan.model.content,
+        dtype=dtype_name(plan.model, recipe.model),
         family=plan.model.family,
         usage=plan.model.usage(recipe.eval, plan.frozen_lora),
         final_usage=plan.model.usage(recipe.final_eval, plan.frozen_lora)
@@ -169,7 +174,12 @@ def _changed_inputs(plan: Plan, record: RunRecord) -> list[str]:
     changed = [what for what in old | new if old.get(what) != new.get(what)]
     if not plan.folder.has_trained:  # like the objective, which decides whether they are used
         changed = [what for what in changed if what != REFERENCE_CLIPS]
-    return [f"the content of {key} changed" for key in changed]
+    if record.model_content not in (None, plan.model.content) and WEIGHTS not in changed:
+        changed.append(WEIGHTS)
+    changes = [f"the content of {key} changed" for key in changed]
+    if record.dtype not in (None, dtype := dtype_name(plan.model, plan.recipe.model)):
+        changes.append(f"it ran in {record.dtype}, and this model.device would use {dtype}")
+    return changes
 
 
 def _by_key(recipe: Recipe) -> dict[str, Any]:
