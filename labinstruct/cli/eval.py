@@ -43,6 +43,7 @@ def run(
     samples: int = 1,
     best_of: bool = False,
     only_prepared: bool = False,
+    allow_leaks: bool = False,
     dry_run: bool = False,
     processes: int | None = None,
     hang_timeout: float = HANG_TIMEOUT,
@@ -75,6 +76,8 @@ def run(
         best_of: Also report the score of each task's best video, which the judge chooses. It needs
             --second-judge.model, which scores the chosen videos.
         only_prepared: Leave out the tasks that have no first frame yet.
+        allow_leaks: Score an adapter even on tasks that it was trained on, or that chose its round.
+            The result then says so.
         dry_run: Estimate the judge's bill, and rehearse the GPUs' memory and hours. This loads no
             weights.
         processes: The number of processes to start. The default is one for each visible GPU that
@@ -86,11 +89,12 @@ def run(
     overrides |= given(judge, "judge.") | given(hosted, "hosted.")
     overrides |= given(second_judge, "second_judge.")
     overrides |= {"best_of": best_of, "instructions": instructions, "limit": limit}
+    overrides["allow_leaks"] = allow_leaks
     judge_name = overrides.pop("judge.model")
     options, gpus = EvalOptions.of(judge_name, overrides), hardware_of(hardware, dry_run)
     if videos and not model:
         own: dict[str, Any] = {"lora": lora, "instructions": instructions, "seed": seed}
-        own |= {"samples": samples - 1, "processes": processes, **gpus}
+        own |= {"samples": samples - 1, "processes": processes, "allow_leaks": allow_leaks, **gpus}
         own |= given(video) | given(loading) | given(hosted, "hosted.")
         if unused := [name for name, value in own.items() if value]:
             flags = ", ".join(f"--{name.replace('_', '-')}" for name in unused)

@@ -3,10 +3,11 @@ from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
-from labinstruct.caveats import texts
+from labinstruct.caveats import Caveat, texts
 from labinstruct.cli.flags import GenerationFlags, HostingFlags, LevelFlag, LoadingFlags, given
 from labinstruct.cli.job import Job
-from labinstruct.data.contamination import carry_mark, caveats_of
+from labinstruct.data.contamination import mark
+from labinstruct.data.leaks import Split
 from labinstruct.data.task import Task
 from labinstruct.distributed.launch import join_world
 from labinstruct.distributed.world import World
@@ -21,7 +22,7 @@ from labinstruct.eval.generating import (
     why_no_video,
 )
 from labinstruct.eval.one_video import generate_one, task_of
-from labinstruct.eval.run import tasks_to_generate
+from labinstruct.eval.run import seen_by, tasks_to_generate
 from labinstruct.eval.samples import sample_folder, sample_numbers, sample_seed, video_path
 from labinstruct.files import locked
 from labinstruct.liveness import HANG_TIMEOUT
@@ -108,12 +109,14 @@ def run(
     )
     if job.needs_launching:
         return job
+    # Videos of training tasks have their uses. A score of them keeps the folder's mark.
+    _, marks = world.broadcast(lambda: seen_by(lora, settings, Split(tasks if data else [], data)))
     if world.is_main:
-        caveats = caveats_of(lora) + video_caveats(generator, tasks)
+        caveats = marks + video_caveats(generator, tasks)
         for note in texts(caveats) + generator.warnings(tasks):
             logger.warning(printable(note))
     if data:
-        return _fill_folder(generator, tasks, samples, seed, lora, out, world)
+        return _fill_folder(generator, tasks, samples, seed, marks, out, world)
 
     if reason := generate_one(generator, tasks[0], seed, out, world):
         logger.warning(f"Failed: {reason}")
@@ -128,12 +131,13 @@ def _fill_folder(
     tasks: list[Task],
     samples: int,
     seed: int,
-    lora: Path | None,
+    marks: list[Caveat],
     out: Path,
     world: World,
 ) -> int:
     def when_done(folder: Path, task: Task) -> None:
-        carry_mark(lora, out)  # with the first video, since there may be no last
+        for caveat in marks:  # with the first video, since there may be no last
+            mark(out, [], caveat)
         if reason := why_no_video(folder, task):
             logger.warning(f"Failed: {(folder / task.id).relative_to(out)}: {reason}")
 

@@ -50,7 +50,8 @@ class Split:
     """The split that this one is a part of. Its files are read once for all its parts."""
 
     def part(self, tasks: Iterable[Task]) -> "Split":
-        return replace(self, tasks=list(tasks), whole=self.whole or self)
+        ids = {task.id for task in tasks}
+        return replace(self, tasks=[t for t in self.tasks if t.id in ids], whole=self.whole or self)
 
     @cached_property
     def first_frames(self) -> dict[Task, Thumbnail]:
@@ -155,6 +156,8 @@ def leaks_between(ours: Split, theirs: Split) -> Iterator[Match]:
 
 def matches_between(ours: Split, theirs: Split) -> Iterator[Match]:
     """The leaks and the like views, with the strongest evidence first. A pair can recur."""
+    if not (ours.tasks and theirs.tasks):
+        return
     yield from _same_keys(ours, theirs)
     yield from same_sources(ours, theirs)
     yield from _thumbnail_matches(ours, theirs, with_views=True)

@@ -7,9 +7,12 @@ from typing import Any, Self
 
 from pydantic import Field
 
+from labinstruct.caveats import Caveat
 from labinstruct.data.contamination import caveats_of
 from labinstruct.data.folder import load_tasks, prepared, require_inputs, spread
+from labinstruct.data.leaks import Split
 from labinstruct.data.task import Task
+from labinstruct.data.trained_on import Seen
 from labinstruct.distributed.world import World
 from labinstruct.errors import InputError
 from labinstruct.eval.evaluation import MANIFEST, SECOND_JUDGE, Evaluation
@@ -17,9 +20,11 @@ from labinstruct.eval.generating import resume_info_in, video_caveats
 from labinstruct.eval.instructions import with_instructions
 from labinstruct.eval.judging import keeping_prompt
 from labinstruct.eval.routine import Survey, survey
+from labinstruct.eval.samples import video_path
 from labinstruct.liveness import HANG_TIMEOUT, MAX_HANG_TIMEOUT
 from labinstruct.models.base import Generator
 from labinstruct.models.choosing import open_generator
+from labinstruct.models.frozen_lora import FrozenLora
 from labinstruct.models.hosted.settings import Hosting
 from labinstruct.models.settings import (
     FrameCounts,
@@ -41,6 +46,7 @@ class EvalOptions(GenerationSettings, LoadingSettings):
     second_judge: JudgeSettings | None = None
     best_of: bool = False
     instructions: Path | None = None
+    allow_leaks: bool = False
     limit: int | None = Field(None, ge=1)
     hosted: Hosting = Hosting()
     hang_timeout: float = Field(HANG_TIMEOUT, ge=1, le=MAX_HANG_TIMEOUT)
@@ -115,10 +121,31 @@ def prepare(
     generator = open_generator(
         model, options.video, lora, options.loading, options.hosted, resume, world
     )
-    evaluation = replace(evaluation, caveats=caveats_of(lora) + video_caveats(generator, tasks))
+    marks = world.broadcast(lambda: _checked_marks(lora, options, evaluation, data))
+    evaluation = replace(evaluation, caveats=marks + video_caveats(generator, tasks))
     return generator, world.broadcast(
         lambda: survey(with_earlier_tasks(evaluation, data), judge, generator, seed, only=tasks)
     )
+
+
+def seen_by(lora: Path | None, loading: LoadingSettings, tasks: Split) -> tuple[Seen, list[Caveat]]:
+    """Return what the adapter and the frozen LoRA know of these tasks, and their videos' marks."""
+    frozen = FrozenLora.find(loading.frozen_lora)
+    seen = Seen.by([lora, frozen.path if frozen else None], tasks)
+    return seen, [*dict.fromkeys(caveats_of(lora) + seen.caveats)]
+
+
+def _checked_marks(
+    lora: Path | None, options: EvalOptions, evaluation: Evaluation, data: Path
+) -> list[Caveat]:
+    seen, marks = seen_by(lora, options.loading, Split(evaluation.tasks, data))
+    # A folder that has videos of such a task was begun with the flag, or before the rule.
+    known = (task for task in evaluation.tasks if task.id in seen.trained or task.id in seen.chose)
+    is_begun = any(video_path(evaluation.videos, task).exists() for task in known)
+    if not (options.allow_leaks or is_begun):
+        which = f"the adapter {lora or options.frozen_lora}"
+        seen.refuse(which, "Evaluate it on other tasks, such as its run's data.test.")
+    return marks
 
 
 def check_evaluation(evaluation: Evaluation, options: EvalOptions) -> None:

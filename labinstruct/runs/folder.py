@@ -85,6 +85,8 @@ class RunRecord(Record):
     """Whether its photos are cropped to the size, and its instructions are cut to fit."""
     model_content: str | None = None
     """A fingerprint of all of the model's folder. A Hub model has its commit among the inputs."""
+    clips_content: str | None = None
+    """A fingerprint of all the bytes of the reference clips that it learns from."""
     dtype: str | None = None
     """The precision that model.dtype stands for."""
     reward_code: dict[str, str] = Field(default_factory=dict)

@@ -12,8 +12,10 @@ from safetensors.torch import load_file, save_file
 
 from labinstruct.background import Background
 from labinstruct.data.contamination import carry_mark
+from labinstruct.data.trained_on import history_of_run
 from labinstruct.errors import MAKE_ROOM, InputError, RunStopped
 from labinstruct.files import check_format, remove_whole, staged
+from labinstruct.models.adapter_files import adapter_files
 from labinstruct.models.frozen_lora import FrozenLora
 from labinstruct.models.lora import Lora
 from labinstruct.runs.folder import RunFolder, best_round, why_no_choice
@@ -37,6 +39,9 @@ class Checkpoints:
         self.background.wait()  # so that one copy of the state is in memory at a time
         with staged(self.folder.checkpoint(round_)) as stage, _writing(stage):
             self.lora.save(stage)
+            history = history_of_run(self.folder.path)
+            for file in adapter_files(stage):
+                history.stamp(file)
             if self.frozen_lora:
                 self.frozen_lora.record_in(stage)
             carry_mark(self.folder.path, stage)

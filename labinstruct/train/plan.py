@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, cast
 
+from labinstruct import fingerprints
 from labinstruct.caveats import CHOSEN_BY_TEST, CONTAMINATED, TRAINED_ON_SYNTHETIC, Caveat, texts
-from labinstruct.data.contamination import reasons_in
+from labinstruct.data.contamination import caveats_of, reasons_in
 from labinstruct.data.folder import (
     load_tasks,
     prepared,
@@ -18,6 +19,7 @@ from labinstruct.data.groups import is_synthetic, source_of, states_source
 from labinstruct.data.leaks import Split, edited_copies, find_leaks
 from labinstruct.data.splits import Links, one_recording, split_sources
 from labinstruct.data.task import Task
+from labinstruct.data.trained_on import History, Seen
 from labinstruct.errors import InputError
 from labinstruct.eval.evaluation import Evaluation
 from labinstruct.files import digest, sampled_digest
@@ -55,6 +57,7 @@ if TYPE_CHECKING:
     from labinstruct.train.objectives.base import Supervised
 
 SPLITS = ("train", "dev", "test")
+LEAK_MARKS = (CONTAMINATED, CHOSEN_BY_TEST)
 MAX_DEV_SHARE = 0.2
 REFERENCE_CLIPS = "data.train/video_clips"
 
@@ -101,6 +104,10 @@ class Plan:
     """What the training shares with held-out tasks. Any entry makes the run contaminated."""
     overlap_with_test: list[str]
     """What dev shares with test. Any entry means that test helps to choose the checkpoint."""
+    history: History
+    """What the run's adapters will know of their training."""
+    clips_content: str | None
+    """A fingerprint of all the bytes of the clips that supervised training uses."""
     caveats: list[Caveat]
     """The caveats on the rounds' evaluations."""
     final: EvaluationPlan | None
@@ -135,14 +142,16 @@ class Plan:
         for tasks in (training, *held_out.values()):
             require_inputs(tasks)
 
+        folders = {name: Path(getattr(data, name) or data.train) for name in SPLITS}
         # A task is held out even if this run does not score it: another evaluation will.
         guarded = {
-            name: Split(whole[name], Path(getattr(data, name) or data.train))
+            name: Split([] if assumed.keys() & {name, "train"} else whole[name], folders[name])
             for name in held_out
-            if name not in assumed and "train" not in assumed
         }
-        own = Split(training, Path(data.train))
-        leaks, overlap = _check_leaks(recipe, folder, own, guarded, allow_leaks)
+        own = Split([] if "train" in assumed else training, folders["train"])
+        # A refusal cannot undo the steps that a run has taken, so that run is marked instead.
+        accepted = LEAK_MARKS if allow_leaks or folder.has_trained else caveats_of(folder.path)
+        reasons = _own_leaks(own, guarded, accepted)
 
         resume = record.resume_info if record else None
         model = Model.find(recipe.model.path, recipe.model.revision, resume, recipe.model.family)
@@ -153,6 +162,8 @@ class Plan:
                 "no method encode_video. Add it, or choose another objective."
             )
         frozen = FrozenLora.find(recipe.model.frozen_lora)
+        parents = [Path(recipe.lora.init) if recipe.lora.init else None, frozen and frozen.path]
+        inherited = _add_inherited_leaks(reasons, parents, guarded, accepted)
         completed = {
             table: model.complete(settings, f"{table}.", begun_guidance(record, table))
             for table in VIDEO_TABLES
@@ -162,10 +173,15 @@ class Plan:
         clips = Clips.of(training, len(candidates), recipe) if has_clips else None
         training = clips.tasks if clips else training
 
+        leaks, overlap = (
+            [*dict.fromkeys(reasons_in(folder.path, mark) + reasons[mark])] for mark in LEAK_MARKS
+        )
         marks = [mark for mark, why in ((CONTAMINATED, leaks), (CHOSEN_BY_TEST, overlap)) if why]
-        initial = Path(recipe.lora.init) if recipe.lora.init else None
-        if any(map(is_synthetic, training)) or reasons_in(initial, TRAINED_ON_SYNTHETIC):
+        if any(map(is_synthetic, training)) or TRAINED_ON_SYNTHETIC in inherited.caveats:
             marks.append(TRAINED_ON_SYNTHETIC)
+        trained, dev = own.part(training), guarded["dev"].part(held_out["dev"])
+        this_run = History.of(trained, dev, guarded["test"].tasks, recipe.train.rounds)
+        history = History.joined([this_run, inherited], marks)
         if "train" not in assumed:
             require_whole(model, training, recipe.rollout, "rollout.")
             require_whole(model, held_out["dev"], recipe.eval, "eval.")
@@ -193,6 +209,8 @@ class Plan:
             inputs=_fingerprints(recipe, model, frozen, splits, training),
             leaks=leaks,
             overlap_with_test=overlap,
+            history=history,
+            clips_content=_content_of_clips(folders["train"], clips.tasks) if clips else None,
             caveats=marks + model.caveats(held_out["test"], recipe.eval),
             final=final,
         )
@@ -309,31 +327,49 @@ def _carve_dev(
     return {"train": [task for task in tasks if task.id not in in_dev], "dev": dev}
 
 
-def _check_leaks(
-    recipe: Recipe, run: RunFolder, training: Split, held_out: Mapping[str, Split], allowed: bool
-) -> tuple[list[str], list[str]]:
-    """Return why the run is contaminated, and why test helps to choose its round."""
-    data, initial = recipe.data, Path(recipe.lora.init) if recipe.lora.init else None
+def _own_leaks(
+    training: Split, held_out: Mapping[str, Split], accepted: Sequence[Caveat]
+) -> dict[Caveat, list[str]]:
+    """Return the reasons for each mark of a leak. Refuse one whose mark is not accepted."""
     leaks = find_leaks(training, held_out)
-    overlap = find_leaks(held_out["dev"], {"test": held_out["test"]}) if len(held_out) > 1 else None
-    # A refusal cannot undo the steps that a run has taken, so that run is marked instead.
-    allowed = allowed or run.has_trained
-    if leaks.pairs and not (allowed or reasons_in(run.path)):
+    if leaks.pairs and CONTAMINATED not in accepted:
         raise InputError(
             f"data.train shares material with held-out tasks:\n{leaks}\n"
-            f"Take these tasks out of {data.train}. To train on them anyway, pass "
+            f"Take these tasks out of {training.folder}. To train on them anyway, pass "
             "--allow-leaks: every result of the run is then marked as contaminated."
         )
-    if overlap and overlap.pairs and not (allowed or reasons_in(run.path, CHOSEN_BY_TEST)):
+    overlap = find_leaks(held_out["dev"], {"test": held_out["test"]})
+    if overlap.pairs and CHOSEN_BY_TEST not in accepted:
         raise InputError(
             f"Dev chooses the round, but shares material with the held-out test tasks:\n{overlap}\n"
-            f"Take these tasks out of {data.dev or data.train}. To let test choose anyway, pass "
+            f"Take these tasks out of {held_out['dev'].folder}. To let test choose anyway, pass "
             "--allow-leaks: every result of the run then says so."
         )
-    contaminated = reasons_in(run.path) + reasons_in(initial) + leaks.pairs
-    chosen = reasons_in(run.path, CHOSEN_BY_TEST) + reasons_in(initial, CHOSEN_BY_TEST)
-    chosen += overlap.pairs if overlap else []
-    return [*dict.fromkeys(contaminated)], [*dict.fromkeys(chosen)]
+    return {CONTAMINATED: leaks.pairs, CHOSEN_BY_TEST: overlap.pairs}
+
+
+def _add_inherited_leaks(
+    reasons: dict[Caveat, list[str]],
+    adapters: Sequence[Path | None],
+    held_out: Mapping[str, Split],
+    accepted: Sequence[Caveat],
+) -> History:
+    """Check the adapters that the run starts from in the same way, and return their history."""
+    which = "the adapter in lora.init or model.frozen_lora"
+    for name, split in held_out.items():
+        seen = Seen.by(adapters, split)
+        if name == "dev":  # the same tasks may choose again
+            seen = replace(seen, chose={})
+        seen.refuse(which, f"Take them out of {split.folder}.", accepted)
+        for mark, found in ((CONTAMINATED, seen.trained), (CHOSEN_BY_TEST, seen.chose)):
+            reasons[mark] += [f"{name}'s {id_} and {which}: {why}" for id_, why in found.items()]
+            if mark in seen.history.caveats:
+                reasons[mark].append(f"{which} has this mark")
+    return seen.history
+
+
+def _content_of_clips(data: Path, tasks: Sequence[Task]) -> str:
+    return fingerprints.of_files(data, (reference_clip(data, task) for task in tasks))
 
 
 def _fingerprints(

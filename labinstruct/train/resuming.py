@@ -99,6 +99,7 @@ def record_run(plan: Plan) -> RunRecord:
         renames_loras=plan.model.renames_loras,
         cuts_inputs=plan.model.cuts_inputs,
         model_content=plan.model.content,
+        clips_content=plan.clips_content,
         dtype=dtype_name(plan.model, recipe.model),
         family=plan.model.family,
         usage=plan.model.usage(recipe.eval, plan.frozen_lora),
@@ -109,6 +110,7 @@ def record_run(plan: Plan) -> RunRecord:
         supervised=recipe.is_supervised,
         reward_code=plan.reward_function.code,
     )
+    plan.history.save_in(plan.folder.path)
     write_json(plan.folder.record_file, record.model_dump(mode="json"))
     save_recipe(plan.folder.recipe_file, recipe)
     return record
@@ -172,6 +174,8 @@ def _changed_terms(plan: Plan, old_code: Mapping[str, str], earlier: Recipe) -> 
 def _changed_inputs(plan: Plan, record: RunRecord) -> list[str]:
     old, new = record.inputs, plan.inputs
     changed = [what for what in old | new if old.get(what) != new.get(what)]
+    if record.clips_content not in (None, plan.clips_content) and REFERENCE_CLIPS not in changed:
+        changed.append(REFERENCE_CLIPS)
     if not plan.folder.has_trained:  # like the objective, which decides whether they are used
         changed = [what for what in changed if what != REFERENCE_CLIPS]
     if record.model_content not in (None, plan.model.content) and WEIGHTS not in changed:
