@@ -3,7 +3,7 @@ from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
-from labinstruct.caveats import Caveat, texts
+from labinstruct.caveats import Caveat, printed
 from labinstruct.cli.flags import GenerationFlags, HostingFlags, LevelFlag, LoadingFlags, given
 from labinstruct.cli.job import Job
 from labinstruct.data.contamination import mark
@@ -14,6 +14,7 @@ from labinstruct.distributed.world import World
 from labinstruct.errors import InputError
 from labinstruct.eval.generating import (
     VideoFolder,
+    adopt_videos,
     count_missing,
     generate_videos,
     refuse_other_videos,
@@ -102,6 +103,7 @@ def run(
         resume_info_in(out),
         world,
     )
+    generator.require_whole(tasks)
     folders = [sample_folder(out, number) for number in sample_numbers(samples)]
     missing = 0 if image and out.exists() else count_missing(generator, folders, tasks)
     job = Job(
@@ -113,8 +115,8 @@ def run(
     _, marks = world.broadcast(lambda: seen_by(lora, settings, Split(tasks if data else [], data)))
     if world.is_main:
         caveats = marks + video_caveats(generator, tasks)
-        for note in texts(caveats) + generator.warnings(tasks):
-            logger.warning(printable(note))
+        for note in printed(caveats):
+            logger.info(printable(note))
     if data:
         return _fill_folder(generator, tasks, samples, seed, marks, out, world)
 
@@ -149,6 +151,7 @@ def _fill_folder(
     with locked(out) if world.is_main else nullcontext():
         for each in folders:
             world.broadcast(partial(refuse_other_videos, generator, tasks, each.path, each.seed))
+            world.broadcast(partial(adopt_videos, generator, tasks[0], each.path))
         generate_videos(generator, folders, world)
         world.close()
     if not world.is_main:
