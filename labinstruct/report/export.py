@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ import tomli_w
 
 from labinstruct.caveats import NOT_CHOSEN_BY_DEV, Caveat, texts
 from labinstruct.data.contamination import MARKS, mark, reasons_in
+from labinstruct.data.trained_on import history_of
 from labinstruct.errors import InputError
 from labinstruct.eval.reader import Reader
 from labinstruct.eval.result import EvalResult
@@ -76,6 +78,7 @@ def export(run: RunFolder, out: Path | None, round_: int | None = None) -> Expor
     card = _model_card(run, record, result, split)
     if (out / WEIGHTS).exists() and adapter_fingerprint(out) == adapter_fingerprint(source):
         _complete(out, run, result, card, converted)
+        _record_training(out, source, converted)
         return result
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise InputError(f"{out} already holds something else. Choose another --out.")
@@ -87,7 +90,16 @@ def export(run: RunFolder, out: Path | None, round_: int | None = None) -> Expor
         for file in files:
             (stage / file).parent.mkdir(exist_ok=True)
             shutil.copyfile(source / file, stage / file)
+        _record_training(stage, source, converted)
     return result
+
+
+def _record_training(folder: Path, checkpoint: Path, converted: Iterable[str]) -> None:
+    """Let each file of the adapter know what it was trained on, wherever it is copied."""
+    history = history_of(checkpoint)
+    own = [folder / name for name in converted if "-frozen" not in name]
+    for file in (*adapter_files(folder), *own):
+        history.stamp(file)
 
 
 def caveats_on(run: RunFolder, export: Export) -> list[Caveat]:
