@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
-from labinstruct.caveats import texts
+from labinstruct.caveats import printed
 from labinstruct.data.folder import of_level, spread
 from labinstruct.distributed.world import ALONE
 from labinstruct.errors import InputError
@@ -111,7 +111,7 @@ def dry_run_evaluation(
             second.add_evaluation(evaluation.second, generator.params)
 
         rehearsed = NOT_REHEARSED
-        notes = [*assumptions.notes, *texts(evaluation.caveats)]
+        notes = [*assumptions.notes, *printed(evaluation.caveats)]
         if not is_hosted(model):
             from labinstruct.estimate.projection import project_evaluation  # needs torch
 

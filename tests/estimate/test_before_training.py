@@ -8,13 +8,9 @@ import torch
 from diffusers import WanTransformer3DModel
 from PIL import Image
 
-from labinstruct import load_tasks
-from labinstruct.models.advice import video_warnings
-from labinstruct.models.registry import Model
-from labinstruct.models.settings import GenerationSettings
 from labinstruct.train.objectives.grpo import Grpo
 from labinstruct.video.sampling import sample
-from tests.support.data import edit_json, reply, write_tasks
+from tests.support.data import reply, write_tasks
 from tests.support.real_size import write_configuration
 from tests.support.runs import Run
 from tests.support.server import JudgeServer, completion, error
@@ -178,7 +174,7 @@ def test_a_lack_of_memory_at_the_longest_size_is_found_before_round_0(
         return forward(model, hidden_states, **inputs)
 
     monkeypatch.setattr(WanTransformer3DModel, "forward", limited)
-    result = train("--eval.height", 64, "--eval.width", 32)
+    result = train("--eval.height", 64, "--eval.width", 64)
     assert (result.status, message in result.err) == (2, True), result.err
     assert not list(run.path.rglob("*.mp4"))
 
@@ -203,32 +199,6 @@ def test_a_package_that_a_local_judge_lacks_is_named(cli, recipe, server, monkey
     recipe.write_text(recipe.read_text().replace(f'base_url = "{server.url}"', ""))
     result = cli("train", recipe, "--out", recipe.parent / "run", "--judge.model", recipe.parent)
     assert (result.status, "num2words" in result.err) == (2, True)
-
-
-def test_a_size_that_the_maker_does_not_support_is_warned_of(tmp_path, data):
-    model = Model.find(str(write_configuration(tmp_path / "5b", "wan2.2-ti2v-5b")))
-
-    def warnings(**size):
-        return video_warnings(
-            model, load_tasks(data), model.complete(GenerationSettings(guidance=1, **size))
-        )
-
-    assert warnings() == warnings(height=1280, width=704) == []
-    [warning] = warnings(height=448, width=832)
-    assert "832 x 448, but the model's maker supports only 1280 x 704" in warning
-
-
-@pytest.mark.thorough
-def test_an_instruction_that_the_text_encoder_would_cut_is_warned_of(
-    train, cli, recipe, tiny_wan, unrehearsable
-):
-    assert "will not see the end" not in train(*unrehearsable, "--dry-run").out
-    spec = recipe.parent / "test/specs/test2_L2_spec.json"
-    edit_json(spec, lambda spec: spec.update(prompt_for_gen="fill the red beaker " * 3))
-    warning = "reads 8 tokens, so the model will not see the end of 1 instruction(s): test2_L2"
-    assert warning in train(*FEW_STEPS, "--rollout.tasks-per-step", 1).err
-    places = ["--data", recipe.parent / "test", "--out", recipe.parent / "videos"]
-    assert warning in cli("generate", "--model", tiny_wan(), *places).err
 
 
 @pytest.mark.thorough

@@ -26,17 +26,17 @@ KEYS = {
     "train.steps_per_round": 1,
     "train.keep_checkpoints": 1,
     "rollout.tasks_per_step": 1,
-    "eval.height": 16,
-    "eval.width": 32,
+    "eval.height": 48,
+    "eval.width": 48,
     "eval.steps": 2,
     "eval.test_every": 2,
     "final_eval.seed": 0,
 }
-NOT_FINAL = "from the rounds' evaluation (2 steps at 32 x 16), and not from the final evaluation"
+NOT_FINAL = "from the rounds' evaluation (2 steps at 48 x 48), and not from the final evaluation"
 
 
 class Project:
-    """A recipe with its data, whose judge likes dev in one round, and only square test videos."""
+    """A recipe with its data, whose judge likes dev in one round, and only test videos of the default size."""
 
     def __init__(self, folder, server):
         self.folder, self.server, self.run = folder, server, Run(folder / "run")
@@ -51,7 +51,7 @@ class Project:
             latest = max(self.run.path.glob("checkpoints/round-*"), default=None)
             passes = latest == self.run.checkpoint(self.good_round)
         else:
-            passes = request.images[0].height == request.images[0].width
+            passes = request.images[0].height == 64
         return completion(reply(q01="yes" if passes else "no"))
 
     def train(self, keys=None, out="run"):
@@ -107,8 +107,7 @@ def test_every_result_shows_the_final_scores_and_the_curves_do_not(original, pro
     result, run = original.result, project.run
     assert (result.best_round, list(result.final)) == (1, [0, 1])
     assert result.final[1].pooled.overall == 100 > result.test[1].pooled.overall
-    assert "not comparable" in str(result.test[1].notes)
-    assert "not comparable" not in str(result.final[1].notes)
+    assert ["2 steps" in each[1].labels for each in (result.test, result.final)] == [True, False]
     assert original.summary["result/round"] == 1
     assert original.summary["result/after/pooled/overall"] == 100
     assert [row.get("final/pooled/overall") for row in run.evaluations] == [100, 100, None]
@@ -120,7 +119,7 @@ def test_every_result_shows_the_final_scores_and_the_curves_do_not(original, pro
     assert [row["pooled"]["overall"] for row in ranked["models"]] == [100, 100]
     page = (run.path / "report.html").read_text()
     assert "round-0001/final/videos" in page and "/test/videos" not in page
-    assert "Overall on test, with 2 steps at 32 x 16" in page
+    assert "Overall on test, with 2 steps at 48 x 48" in page
     cli("export", run.path, "--out", project.folder / "adapter")
     card = (project.folder / "adapter/README.md").read_text()
     assert "| this adapter | 100.0 | 100.0 | 100.0 | 2/2 |" in card
@@ -228,7 +227,7 @@ def test_a_sweep_evaluates_the_base_model_once(original, project):
         ({"final_eval.steps": 3}, "steps 4, not 3"),
         ({"final_eval.seed": 1}, "seed 0, not 1"),
         ({"final_eval.samples": 2}, "samples 1, not 2"),
-        ({"final_eval": None}, "height 32, not 16"),
+        ({"final_eval": None}, "height 32, not 48"),
         ({"judge.votes": 3}, "was judged by"),
         ({"model.vae_tiling": True}, "vae_tiling None, not True"),
         ({"data.test": "dev", "data.dev": "test"}, "lacks the tasks dev"),

@@ -201,6 +201,8 @@ def test_art_ignores_the_mean_that_clipping_leaves_in_the_advantages(train, tmp_
     runs = {mean: Run(tmp_path / str(mean)) for mean in (0, -1)}
     for mean, run in runs.items():
         advantages = [mean + each for each in (3, -1, -1, -1)]
-        monkeypatch.setattr("labinstruct.train.trainer.group_advantages", lambda _, a=advantages: a)
+        monkeypatch.setattr(
+            "labinstruct.train.rollout.group_advantages", lambda *_, a=advantages: a
+        )
         assert train(*flags, out=run.path).status == 0
     torch.testing.assert_close(runs[0].adapter(), runs[-1].adapter(), atol=0, rtol=0)

@@ -108,10 +108,11 @@ def test_missing_broken_or_leaking_clips_are_refused_before_any_work(train, reci
     assert "no training task has one" in train(*SFT).err
     clip = write_video(recipe.parent / "train/video_clips/train1_L1.mp4")
     assert "no method encode_video" in train(*SFT, *tiny.flags("hunyuan")).err
+    clip.write_bytes((whole := clip.read_bytes())[:99])
+    assert "train1_L1.mp4 cannot be read" in train(*SFT).err
+    clip.write_bytes(whole)
     (recipe.parent / "test/first_frames/test1_L1.jpg").write_bytes(
         (recipe.parent / "train/first_frames/train1_L1.jpg").read_bytes()
     )
     assert "shares material with held-out tasks" in train(*SFT).err
-    clip.write_bytes(clip.read_bytes()[:99])
-    assert "train1_L1.mp4 cannot be read" in train(*SFT).err
     assert not run.path.exists()
