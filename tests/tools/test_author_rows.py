@@ -207,6 +207,13 @@ def test_no_cell_is_lost_or_rounded(tmp_path):
     assert ([*first.extra.values()], second.note) == (["one", "two"], "0.0005")
 
 
+def test_a_source_is_the_same_however_its_accents_are_stored(tmp_path):
+    scene(0, (64, 36)).save(tmp_path / "a.png")
+    rows = "file,text,source\na.png,Tip.,caf\u00e9\na.png,Stir.,cafe\u0301"
+    (tmp_path / "t.csv").write_text(rows, "utf-8")
+    assert {task.source for task in read_inputs([tmp_path / "t.csv"]).tasks} == {"caf\u00e9"}
+
+
 @pytest.mark.parametrize("name", ["t.csv", "t.jsonl", "t.parquet"])
 def test_too_many_rows_are_refused_before_any_is_used(tmp_path, name):
     """An embedded file would be written, and the open quote at the end would be refused."""

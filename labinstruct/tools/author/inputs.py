@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -232,7 +233,7 @@ def _parse_row(row: InputRow, written: Path, file: Path, cells: Mapping[str, str
     name = _safe_name("_".join(written.with_suffix("").parts[-2:]))
     return TaskInput(
         id=name + times_in_id(cut),
-        source=_safe_name(cells.get("source", name)),
+        source=_safe_name(unicodedata.normalize("NFC", cells.get("source", name))),
         source_stated="source" in cells,
         file=file,
         cut=cut,
