@@ -11,6 +11,8 @@ from labinstruct.data.task import Dimension
 from tests.support.data import reply, scene
 from tests.support.server import completion
 
+# A drafted instruction is longer than what the tiny model reads by default.
+LONG_TEXT = ("--rollout.text-tokens", 32, "--eval.text-tokens", 32)
 STAGES = {
     "bench": '{"picture"',
     "check": '{"seen"',

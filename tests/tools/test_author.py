@@ -5,6 +5,7 @@ import pytest
 
 from labinstruct import load_tasks
 from tests.support.authoring import (
+    LONG_TEXT,
     asked,
     by_rote,
     by_the_pixels,
@@ -61,7 +62,7 @@ def test_from_videos_and_a_table_to_a_round_of_training(cli, train, run, author,
     assert checked.json["benchmark_mix"]["levels"]["L1"] == pytest.approx(100 * 101 / 204)
 
     server.respond = by_the_pixels
-    assert train("--data.train", lab / "train", "--data.dev", lab / "dev").status == 0
+    assert train("--data.train", lab / "train", "--data.dev", lab / "dev", *LONG_TEXT).status == 0
     assert any(step["train/updates"] for step in run.steps)
     assert "model-labelled" in cli("score", "--verdicts", run.path / "eval/round-0001/dev").out
 

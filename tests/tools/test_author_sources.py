@@ -20,6 +20,7 @@ from labinstruct.tools.author.inputs import read_inputs
 from labinstruct.tools.author.known_sources import why_held_out
 from labinstruct.video.clip import Clip
 from tests.support.authoring import (
+    LONG_TEXT,
     asked,
     by_rote,
     by_the_pixels,
@@ -425,7 +426,7 @@ def test_through_review_to_a_round_of_training(cli, train, run, server, lab, tmp
     assert [task.spec["labels"] for task in load_tasks(lab / "train")] == ["approved"] * 2
 
     server.respond = by_the_pixels
-    trained = train("--data.train", lab / "train", "--train.steps-per-round", 1)
+    trained = train("--data.train", lab / "train", "--train.steps-per-round", 1, *LONG_TEXT)
     assert trained.status == 0, trained.err
     scores = json.loads((run.path / "eval/round-0001/test/scores.json").read_bytes())
     kinds = [caveat["kind"] for caveat in scores["caveats"]]

@@ -28,6 +28,7 @@ from tests.support.data import (
     numbered_frames,
     reply,
     scene,
+    write_footage,
     write_json,
     write_tasks,
     write_video,
@@ -157,8 +158,8 @@ def test_a_student_learns_from_an_audit_of_its_training_tasks_alone(
     train("--data.train", many, "--rollout.tasks-per-step", 4, "--rollout.group-size", 2)
 
     def audit(data, model):
-        for task in load_tasks(data):
-            write_video(data / f"video_clips/{task.id}.mp4", frames=4, fps=4)
+        for seed, task in enumerate(load_tasks(data), 100 * len(data.name)):
+            write_footage(data / f"video_clips/{task.id}.mp4", seed, seconds=1)
         out = tmp_path / f"audit-{data.name}-{model}"
         cli("audit", "--data", data, "--out", out, "--model", model, "--base-url", server.url)
         return out

@@ -66,7 +66,7 @@ class DistillDataset:
         Human ratings and the audits' clips do not count towards `limit`. Ratings replace the
         teacher's labels on the videos that were rated.
         """
-        rollouts = _checked_rollouts(run)
+        rollouts, material = _checked_rollouts(run)
         human = [example for folder in ratings for example in _rated(folder, rollouts)]
         rated_sources = {source_of(example.task) for example in human}
         sources = sorted(
@@ -75,7 +75,7 @@ class DistillDataset:
         )
         drawn = dict.fromkeys(sources[: max(1, round(UNSEEN_SHARE * len(sources)))], "dev")
         # Sources that show the same footage as a test source are test sources too.
-        sides = split_sources(Split(list(dict.fromkeys(task for task, _ in rollouts))), 0, drawn)
+        sides = split_sources(material, 0, drawn)
         test_sources = {source for source in sources if sides[source] == "dev"}
         if len(test_sources) == len(sources):
             raise InputError(
@@ -149,8 +149,8 @@ def _name_of(example: Example, run: RunFolder) -> str:
     return example.video.relative_to(folder).as_posix()
 
 
-def _checked_rollouts(run: RunFolder) -> list[tuple[Task, Path]]:
-    """Return the run's rollouts, after checking that none shares material with held-out tasks."""
+def _checked_rollouts(run: RunFolder) -> tuple[list[tuple[Task, Path]], Split]:
+    """Return the run's rollouts and their tasks, of which none leaks a held-out task."""
     if (record := run.record()) is None:
         raise InputError(
             f"{run.path} is not a run. Give the --out folder of `train`. Only rollouts can be "
@@ -161,15 +161,15 @@ def _checked_rollouts(run: RunFolder) -> list[tuple[Task, Path]]:
     data = record.recipe.data
     train = Path(data.train)
     rollouts = kept_rollouts(run, train)
-    tasks = list({task.id: task for task, _ in rollouts}.values())
+    tasks = Split(list({task.id: task for task, _ in rollouts}.values()), train)
     # Without data.dev, the run itself kept its dev tasks apart from the rollouts.
     folders = {name: Path(f) for name, f in (("dev", data.dev), ("test", data.test)) if f}
     splits = {name: Split(load_tasks(folder), folder) for name, folder in folders.items()}
-    if (leaks := find_leaks(Split(tasks, train), splits)).pairs:
+    if (leaks := find_leaks(tasks, splits)).pairs:
         raise InputError(
             f"These rollouts share material with held-out tasks:\n{leaks}\n{WHY_REFUSED}"
         )
-    return rollouts
+    return rollouts, tasks
 
 
 def _judged(rollouts: Sequence[tuple[Task, Path]], stale: list[Path]) -> Iterator[Example]:
