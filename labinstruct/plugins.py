@@ -4,10 +4,11 @@ This runs the user's code. Call it only for a path from a recipe, flag or argume
 has given, and never for one that is read from a run, a report or an export.
 """
 
-import ast
 import importlib.util
 import inspect
 import sys
+from contextlib import suppress
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -15,6 +16,10 @@ from typing import Any
 
 from labinstruct.errors import InputError
 from labinstruct.files import digest
+from labinstruct.user_code import Source
+
+_loaded: dict[str, dict[Path, bytes]] = {}
+"""The files behind each of a user's modules, as they were when it was loaded."""
 
 
 def is_import_path(name: str) -> bool:
@@ -44,9 +49,9 @@ def load_object(path: str, key: str) -> Any:
 
 
 def code_fingerprint(path: str, key: str) -> str:
-    """Fingerprint the object's code, and the top-level code in its file that it refers to.
+    """Fingerprint the object's code, all that it uses in its file, and the user's imported files.
 
-    Comments, formatting and unrelated definitions make no difference. Other files are not read.
+    Comments, formatting, the files' places and unrelated definitions make no difference.
     """
     name, module = _split(path)[1], _load_module(path, key)
     target = load_object(path, key)
@@ -54,32 +59,27 @@ def code_fingerprint(path: str, key: str) -> str:
         home, own_name = sys.modules.get(target.__module__), target.__qualname__
         if home and vars(home).get(own_name) is target:
             name, module = own_name, home
-    file = Path(getattr(module, "__file__", None) or "")
-    if file.suffix != ".py":  # a notebook, or a compiled module
+    if not (source := Source.of(module)):
         return ""
-
-    statements = ast.parse(file.read_bytes()).body
-    used: dict[int, ast.stmt] = {}
-    names = {name}
-    while found := {
-        number: statement
-        for number, statement in enumerate(statements)
-        if number not in used and names & _names_set_by(statement)
-    }:
-        used |= found
-        nodes = (node for statement in found.values() for node in ast.walk(statement))
-        names |= {node.id for node in nodes if isinstance(node, ast.Name)}
-    return digest(*(ast.unparse(used[number]) for number in sorted(used)))
+    return f"{source.definitions_of(name)}+{source.whole_of(name, is_script=False)}"
 
 
-def _names_set_by(statement: ast.stmt) -> set[str]:
-    if isinstance(statement, ast.FunctionDef | ast.ClassDef):
-        return {statement.name}
-    if isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign):
-        targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
-        nodes = (node for target in targets for node in ast.walk(target))
-        return {node.id for node in nodes if isinstance(node, ast.Name)}
-    return set()
+@cache  # the file may be edited while the class is in use
+def class_fingerprint(kind: type) -> str:
+    """For an object that a program passes. The rest of that program is no part of it."""
+    source = Source.of(sys.modules.get(kind.__module__))
+    return source.whole_of(kind.__qualname__.partition(".")[0], is_script=True) if source else ""
+
+
+def own_part(fingerprint: str) -> str:
+    """Return the part of a code fingerprint that covers only the definitions in one file."""
+    return fingerprint.partition("+")[0]
+
+
+def same_code(one: str | None, other: str | None) -> bool:
+    """A record that has only the first part of a fingerprint is compared by that part."""
+    one, other = one or "", other or ""
+    return one in (other, own_part(other)) or other == own_part(one)
 
 
 def _split(path: str) -> tuple[str, str]:
@@ -93,8 +93,12 @@ def _load_module(path: str, key: str) -> ModuleType:
         raise InputError(f"{key} is {path!r}. Write it as file.py:name or package.module:name.")
     if source.endswith(".py") and not Path(source).is_file():
         raise InputError(f"{key} is {path!r}, but there is no file {source}. Check the path.")
+    _forget_if_edited(_loaded.pop(source, {}))
     try:
-        return _run_file(Path(source)) if source.endswith(".py") else import_module(source)
+        module = _run_file(Path(source)) if source.endswith(".py") else import_module(source)
+        if not source.startswith("labinstruct.") and (code := Source.of(module)):
+            _loaded[source] = {f: f.read_bytes() for f in (code.file, *code.imported_files())}
+        return module
     except Exception as error:  # a user's module may raise anything
         raise InputError(
             f"{key} is {path!r}, but importing {source} failed with {type(error).__name__}: "
@@ -102,8 +106,21 @@ def _load_module(path: str, key: str) -> ModuleType:
         ) from error
 
 
+def _forget_if_edited(files: dict[Path, bytes]) -> None:
+    """Otherwise a notebook would run the old code under the fingerprint of the new."""
+    edited = [file for file, code in files.items() if file.exists() and file.read_bytes() != code]
+    if not edited:
+        return
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(file, str) and Path(file).absolute() in files:
+            del sys.modules[name]
+    for file in edited:  # Python takes bytecode as fresh after an edit within the same second
+        with suppress(OSError):
+            Path(importlib.util.cache_from_source(str(file))).unlink()
+
+
 def _run_file(file: Path) -> ModuleType:
-    """Run a file once for each content that it has had, so that a notebook sees an edit."""
     code = file.read_bytes()
     name = f"labinstruct_plugin_{digest(str(file.resolve()), code)}"
     if name not in sys.modules:

@@ -42,6 +42,7 @@ def flags_for(
             hint = f"(default: {_as_typed(field.default)})"
         flag = tyro.conf.arg(
             name=prefix + key.replace("_", "-"),
+            aliases=["--judge.moved"] if prefix + key == "moved" else None,
             prefix_name=False,
             metavar="INT" if table_of(field) is FrameCounts else _metavar(key, field),
             help=" ".join((field.description or "").split()),
@@ -88,7 +89,8 @@ def _keys(model: type[BaseModel]) -> Iterator[tuple[str, FieldInfo]]:
 
 def _is_switch(key: str) -> bool:
     """A flag such as --no-json-request takes no value."""
-    return key.rpartition(".")[2].startswith("no_")
+    name = key.rpartition(".")[2]
+    return name.startswith("no_") or name == "moved"
 
 
 def _metavar(key: str, field: FieldInfo) -> str | None:

@@ -1,11 +1,12 @@
 """An audit's folder, as `audit` writes it and as `train` and `distill` read it."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from labinstruct import migrations
 from labinstruct.errors import InputError
-from labinstruct.files import digest
+from labinstruct.files import digest, write_json
 from labinstruct.reward.judges import Identity
 from labinstruct.schema import Record, validate
 
@@ -24,6 +25,11 @@ class AuditRecord(Record):
     judge_fingerprint: str
     borrowed_from: dict[str, str]
     """For each task, the second task whose frames the borrowing controls show."""
+
+    def is_of(self, judge: Identity) -> bool:
+        is_same_path = self.judge_fingerprint == judge_fingerprint(judge)
+        name = judge.model if is_same_path else self.judge.model
+        return judge.can_reuse(self.judge.model_copy(update={"model": name}))
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,15 @@ class AuditFolder:
                 f"{self.path} has no audit.json. Name the --out folder of `labinstruct audit`."
             )
         return validate(AuditRecord, migrations.audit(self.record_file), self.record_file)
+
+    def tie_to(self, judge: Identity) -> None:
+        """An audit that names no server or weights takes those of its first use."""
+        with suppress(InputError, OSError):  # it may be missing, or someone else's
+            if (record := self.record()).is_of(judge) and judge.adds_to(record.judge):
+                tied = {"judge": judge.after(record.judge).model_dump()}
+                for file in self.path.glob("*/verdicts/*.json"):
+                    write_json(file, migrations.verdicts(file) | tied)
+                write_json(self.record_file, migrations.audit(self.record_file) | tied)
 
 
 def judge_fingerprint(judge: Identity) -> str:

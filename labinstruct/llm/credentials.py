@@ -8,10 +8,12 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator
 
 from labinstruct.errors import InputError
+from labinstruct.files import digest
 
 DEFAULT_KEY_VARIABLE = "OPENAI_API_KEY"
 # A shorter key is a local server's placeholder, and hiding it would garble ordinary words.
 MIN_SECRET_LENGTH = 8
+THIS_MACHINE = ("127.0.0.1", "::1", "0.0.0.0")
 
 
 def _is_a_variable_name(name: str) -> str:
@@ -48,3 +50,14 @@ def is_plain_url(url: str) -> bool:
         return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
     except ValueError:
         return False
+
+
+def address_of(url: str) -> str:
+    """Return one name for all spellings of a plain URL. Some gateways take a key in the path."""
+    parts = urlsplit(url)
+    host = (parts.hostname or "").rstrip(".")
+    host = "localhost" if host in THIS_MACHINE else host
+    is_usual_port = parts.port in (None, 443 if parts.scheme == "https" else 80)
+    path = "/".join(filter(None, parts.path.split("/")))
+    path = path if path in ("", "v1") else digest(path)
+    return f"{host}/{path}" if is_usual_port else f"{host}:{parts.port}/{path}"

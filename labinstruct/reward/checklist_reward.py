@@ -16,8 +16,10 @@ from labinstruct.errors import InputError
 from labinstruct.files import require_writable
 from labinstruct.reward.evaluator import Evaluator
 from labinstruct.reward.judges import Judge
+from labinstruct.reward.judges.settings import DEFAULTS, JudgeSettings
 from labinstruct.reward.scoring import METRICS, reward, score
 from labinstruct.reward.verdicts import Failure
+from labinstruct.schema import validate
 from labinstruct.video.sampling import as_video
 
 
@@ -46,14 +48,14 @@ class ChecklistReward:
         judge: Judge,
         *,
         dense: float = 0.0,
-        concurrency: int = 4,
-        votes: int = 1,
+        concurrency: int = DEFAULTS.concurrency,
+        votes: int = DEFAULTS.votes,
         cache: str | os.PathLike[str] | None = None,
     ) -> None:
         if not 0 <= dense <= 1:
             raise InputError(f"dense is {dense}. Set it from 0 (off) to 1.")
-        if votes < 1:
-            raise InputError(f"votes is {votes}. Set it to 1 or more.")
+        keys = {"model": DEFAULTS.model, "concurrency": concurrency, "votes": votes}
+        validate(JudgeSettings, keys, "ChecklistReward")
         if cache:
             require_writable(Path(cache))
         self._dense = dense

@@ -12,8 +12,8 @@ from labinstruct.data.task import Task
 from labinstruct.errors import InputError, RunStopped
 from labinstruct.liveness import note_progress
 from labinstruct.llm.meter import Meter
-from labinstruct.reward.cache import VerdictCache, cache_keys
-from labinstruct.reward.judges import Judge, Metered
+from labinstruct.reward.cache import Key, VerdictCache, cache_keys
+from labinstruct.reward.judges import Identity, Judge, Metered
 from labinstruct.reward.judges.custom import guarded
 from labinstruct.reward.verdict_files import VerdictFile
 from labinstruct.reward.verdicts import Answer, Failure, JudgeError, majority
@@ -35,10 +35,14 @@ class Evaluator:
         votes: int = 1,
         cache: Path | None = None,
         meter: Meter | None = None,
+        identity: Identity | None = None,
     ) -> None:
-        """A judge that makes paid requests reports them to `meter`, until the block ends."""
+        """A judge that makes paid requests reports them to `meter`, until the block ends.
+
+        `identity` is for a caller who knows more about the judge than the judge does.
+        """
         self.judge = guarded(judge)
-        self.identity = judge.identity.model_copy(update={"votes": votes})
+        self.identity = (identity or self.judge.identity).model_copy(update={"votes": votes})
         self.meter = meter or Meter()
         self._metered = self.judge if meter and isinstance(self.judge, Metered) else None
         if self._metered:
@@ -84,9 +88,11 @@ class Evaluator:
         self, task: Task, video: Video, file: VerdictFile | None, afresh: bool
     ) -> Outcome:
         origin = file.origin_of(video) if file else None
+        if self._cache:
+            self._cache.introduce(self.identity)
         try:
             frames = sample(video)
-            if file and (earlier := file.answers_of(self.identity, frames)):
+            if file and (earlier := file.answers_of(self.identity, frames, origin)):
                 if origin:
                     with self.meter.saving(file.path):
                         file.tie_to(self.identity, origin)
@@ -109,7 +115,7 @@ class Evaluator:
             self.meter.raise_if_write_failed()
         return answers
 
-    def _vote(self, key: str, task: Task, frames: Frames, afresh: bool) -> list[Answer]:
+    def _vote(self, key: Key, task: Task, frames: Frames, afresh: bool) -> list[Answer]:
         if afresh or not self._cache:
             return self._ask(task, frames)
         return self._cache.read_or_ask(key, task, partial(self._ask, task, frames), self.meter)

@@ -90,14 +90,19 @@ class VerdictFile:
             )
         return stored
 
-    def answers_of(self, judge: Identity, frames: Frames) -> list[Answer] | None:
-        """Return the stored answers, if this judge gave them for these frames and checklist."""
+    def answers_of(
+        self, judge: Identity, frames: Frames, origin: VideoOrigin | None = None
+    ) -> list[Answer] | None:
+        """Return the stored answers, if this judge gave them for this video and checklist."""
         stored = self.read()
-        if not stored or stored.identity != judge:
+        if not stored or not judge.can_reuse(stored.identity):
             return None
-        if stored.fingerprint != fingerprint(self.task, frames):
-            return None
-        return stored.answers(self.task.checklist)
+        # Another version of FFmpeg takes other frames from the same file.
+        items = [(i.qa_id, i.dimension, i.importance, i.question) for i in self.task.checklist]
+        has_same_file = origin and (stored.video_origin, stored.checklist) == (origin, items)
+        if has_same_file or stored.fingerprint == fingerprint(self.task, frames):
+            return stored.answers(self.task.checklist)
+        return None
 
     def why_absent(self) -> Failure:
         file = self._failure_file
@@ -133,10 +138,10 @@ class VerdictFile:
         self._failure_file.unlink(missing_ok=True)
 
     def tie_to(self, judge: Identity, origin: VideoOrigin) -> None:
-        """Record the video of verdicts that are known to be this judge's on its frames."""
+        """Record the video and the server of verdicts that are known to be this judge's on it."""
         stored = migrations.verdicts(self.path)
         tied = stored | {
-            "judge": judge.model_dump(),
+            "judge": judge.after(validate(Stored, stored, self.path).identity).model_dump(),
             "video_origin": origin.model_dump(mode="json"),
         }
         if tied != stored:

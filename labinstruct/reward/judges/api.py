@@ -8,7 +8,7 @@ from typing import Any, Literal
 from labinstruct.data.task import Task
 from labinstruct.errors import InputError
 from labinstruct.llm.chat import ChatClient, ChatError, FormatRefused, image_part
-from labinstruct.llm.credentials import DEFAULT_KEY_VARIABLE
+from labinstruct.llm.credentials import address_of
 from labinstruct.llm.meter import Meter
 from labinstruct.llm.replies import BadReply, extract_json
 from labinstruct.llm.usage import OUTPUT_TOKENS_PER_ITEM, Usage, estimate
@@ -16,6 +16,7 @@ from labinstruct.reward.judges import Identity
 from labinstruct.reward.judges.prompt import DefaultPrompt
 from labinstruct.reward.judges.prompt_file import BUILT_IN, PromptFile
 from labinstruct.reward.judges.reply_schema import response_format
+from labinstruct.reward.judges.settings import DEFAULTS, JudgeSettings
 from labinstruct.reward.verdicts import Answer, JudgeError, Refusal, Reply
 from labinstruct.schema import validate
 from labinstruct.video.sampling import JUDGE_FPS, Frames
@@ -43,9 +44,9 @@ class ApiJudge:
         max_completion_tokens: int | None = None,
         detail: str | None = None,
         prompt_file: str | os.PathLike[str] | None = None,
-        timeout: float = 600,
-        retries: int = 12,
-        key_variable: str = DEFAULT_KEY_VARIABLE,
+        timeout: float = DEFAULTS.timeout,
+        retries: int = DEFAULTS.retries,
+        key_variable: str = DEFAULTS.key_variable,
         no_json_request: bool = False,
         response_format: Literal["json_object", "json_schema"] = "json_object",
     ) -> None:
@@ -54,6 +55,10 @@ class ApiJudge:
             "reasoning_effort": reasoning_effort,
             "max_completion_tokens": max_completion_tokens,
         }
+        keys = {"detail": detail, "timeout": timeout, "retries": retries, "model": model}
+        keys |= {"response_format": response_format, "key_variable": key_variable}
+        validate(JudgeSettings, keys | options | {"base_url": base_url or "none"}, "ApiJudge")
+        self._chat = ChatClient(model, base_url, timeout, retries, key_variable, no_json_request)
         self._options = {name: value for name, value in options.items() if value is not None}
         self._detail = {"detail": detail} if detail else {}
         file = None if prompt_file == BUILT_IN else prompt_file
@@ -67,8 +72,8 @@ class ApiJudge:
             prompt=self._prompt.fingerprint,
             options=self._options | self._detail | json_mode,
             papers_prompt=self._prompt.is_papers,
+            servers=[address_of(base_url)],
         )
-        self._chat = ChatClient(model, base_url, timeout, retries, key_variable, no_json_request)
 
     def answer(self, task: Task, frames: Frames) -> list[Answer]:
         system, user = self._prompt.texts(task, len(frames.jpegs), frames.fps)

@@ -8,14 +8,13 @@ from typing import Any
 from labinstruct.data.task import Task
 from labinstruct.errors import InputError, RunStopped
 from labinstruct.llm.meter import Meter
-from labinstruct.plugins import code_fingerprint, load_object
-from labinstruct.reward.judges import Identity, Judge, Metered
+from labinstruct.plugins import class_fingerprint, code_fingerprint, load_object, own_part
+from labinstruct.reward.judges import CODE_OPTION, Identity, Judge, Metered
 from labinstruct.reward.verdicts import Answer, JudgeError, Refusal, Verdict
 from labinstruct.video.sampling import Frames
 
 logger = logging.getLogger(__name__)
 
-CODE_OPTION = "code"
 # The subject of error messages. The setting's name differs from one command to another.
 SUBJECT = "The judge"
 
@@ -51,7 +50,9 @@ def guarded(judge: Judge) -> Judge:
         raise InputError(f"The judge is a class. Pass an instance: {judge.__name__}().")
     name = type(judge).__name__
     _require_answer_method(judge, name)
-    return CustomJudge(judge, _identity_of(judge, name))
+    identity = _identity_of(judge, name)
+    code = identity.code + class_fingerprint(type(judge))
+    return CustomJudge(judge, identity.model_copy(update={"code": code}))
 
 
 def load_judge(path: str) -> CustomJudge:
@@ -137,8 +138,9 @@ def _with_code(identity: Identity, path: str) -> Identity:
             f"The judge {path} has the option {CODE_OPTION!r} in its identity, but that name is "
             "reserved for the fingerprint of its code. Rename the option."
         )
-    options = identity.options | {CODE_OPTION: code_fingerprint(path, SUBJECT)}
-    return identity.model_copy(update={"options": options})
+    code = code_fingerprint(path, SUBJECT)
+    options = identity.options | {CODE_OPTION: own_part(code)}
+    return identity.model_copy(update={"options": options, "code": identity.code + code})
 
 
 def _checked_answers(reply: Any, task: Task) -> list[Answer]:

@@ -9,9 +9,10 @@ from pydantic import Field
 
 from labinstruct import migrations
 from labinstruct.data.task import Item, Task
+from labinstruct.distributed.gpus import visible_gpus
 from labinstruct.extras import require_extra
 from labinstruct.files import digest
-from labinstruct.reward.judges import Identity, prompt
+from labinstruct.reward.judges import Identity, prompt, weights
 from labinstruct.reward.verdicts import Answer, Verdict
 from labinstruct.schema import Record, validate
 from labinstruct.video.sampling import Frames
@@ -33,20 +34,26 @@ class Distilled(Record):
         return validate(cls, migrations.distilled_judge(folder / DISTILLED), folder / DISTILLED)
 
 
-def local_identity(model: str) -> Identity:
-    fingerprint = digest(prompt.ROLE, prompt.RULES, prompt.ONE_QUESTION)
-    if not Path(model, DISTILLED).exists():
-        return Identity(model=model, prompt=fingerprint)
-    # The same folder may later hold another judge, and their verdicts must not mix.
-    record = Distilled.of(Path(model))
-    options: dict[str, str | float] = {"distilled": record.origin}
-    return Identity(
+def local_identity(model: str, device: str | None = None) -> Identity:
+    files, commits = weights.of_model(model)
+    identity = Identity(
         model=model,
-        prompt=fingerprint,
-        options=options,
-        caveat=record.teacher.caveat,
-        simulated=record.teacher.simulated,
+        prompt=digest(prompt.ROLE, prompt.RULES, prompt.ONE_QUESTION),
+        weights=digest(*files) if files else "",
+        dtype=device_and_dtype(device)[1],
+        servers=[f"commit {'+'.join(commits)}"] if commits else [],
     )
+    if not Path(model, DISTILLED).exists():
+        return identity
+    record = Distilled.of(Path(model))
+    inherited = record.teacher.model_dump(include={"caveat", "simulated"})
+    return identity.model_copy(update={"options": {"distilled": record.origin}, **inherited})
+
+
+def device_and_dtype(device: str | None) -> tuple[str, str]:
+    """On a GPU, the weights keep the dtype in which they are stored."""
+    device = device or ("cuda" if visible_gpus() else "cpu")
+    return device, "float32" if device == "cpu" else "auto"
 
 
 def wording(items: Sequence[Item], frames: Frames) -> tuple[str, list[str]]:
@@ -74,8 +81,8 @@ class LocalJudge:
         require_extra("local-judge", "A local judge")
         from labinstruct.reward.judges.vlm import VisionLanguageModel
 
-        self.identity = local_identity(model)
         self._vlm = VisionLanguageModel(model, device)
+        self.identity = local_identity(model, device)
         self._one_video_at_a_time = threading.Lock()
 
     def answer(self, task: Task, frames: Frames) -> list[Answer]:

@@ -19,6 +19,7 @@ from labinstruct.distributed.launch import OWN_WORKER, is_launched, running, tet
 from labinstruct.errors import InputError, RunStopped
 from labinstruct.llm.credentials import ApiKey
 from labinstruct.reward.judges.settings import PORT, SERVED_URLS, VLLM, JudgeSettings
+from labinstruct.reward.judges.weights import hub_commit
 from labinstruct.signals import sigterm_interrupts
 from labinstruct.video.sampling import MAX_FRAMES
 
@@ -89,6 +90,8 @@ def command_of(judge: JudgeSettings) -> list[str]:
     command = list(judge.serve)
     if judge.serve == (VLLM,):
         flags = VLLM_FLAGS | {"--tensor-parallel-size": str(max(1, judge.gpus))}
+        if commit := hub_commit(judge.model):
+            flags["--revision"] = commit
         command = [os.environ.get("VLLM") or VLLM, "serve", judge.model]
         command += [word for flag in flags.items() for word in flag]
     if not shutil.which(command[0]):

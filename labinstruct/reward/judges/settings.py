@@ -3,11 +3,11 @@
 import json
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, PrivateAttr, field_validator, model_validator
 
 from labinstruct.data.download import JUDGES_PROMPT, is_official
 from labinstruct.data.task import Task
@@ -18,8 +18,8 @@ from labinstruct.llm.meter import Meter
 from labinstruct.llm.usage import Limits
 from labinstruct.plugins import is_import_path, load_object
 from labinstruct.reward.evaluator import Evaluator
-from labinstruct.reward.judges import Identity, Judge
-from labinstruct.reward.judges.custom import load_identity, load_judge
+from labinstruct.reward.judges import Identity, Judge, weights
+from labinstruct.reward.judges.custom import guarded, load_identity, load_judge
 from labinstruct.reward.judges.local import LocalJudge, check_local, local_identity
 from labinstruct.reward.judges.prompt_file import BUILT_IN
 from labinstruct.schema import Settings, fold
@@ -56,6 +56,9 @@ class JudgeChoice(Settings):
     Hub id or folder, `sim`, or your own judge as file.py:name or package.module:name."""
     base_url: str | None = None
     """URL of an OpenAI-compatible endpoint, such as https://api.openai.com/v1."""
+    moved: bool = Field(False, exclude=True)
+    """Say that this is the judge of earlier results, though its URL, its server's command or its
+    Hub commit is new. The results record that. As a flag, it takes no value."""
     serve: tuple[str, ...] = ()
     """Start the judge's server, unless `base_url` is given. It is `vllm`, or any command in which
     {port} stands for the port. The variable VLLM names vLLM's program."""
@@ -121,7 +124,13 @@ class JudgeChoice(Settings):
         return self
 
 
+DEFAULTS = JudgeChoice(model="any")
+"""The Python interface takes its defaults from here, so that they are those of the commands."""
+
+
 class JudgeSettings(Limits, JudgeChoice):
+    _begun_with: Identity | None = PrivateAttr(None)
+
     @property
     def kind(self) -> Literal["hosted", "simulated", "custom", "local"]:
         if self.base_url or self.serve:
@@ -187,22 +196,54 @@ class JudgeSettings(Limits, JudgeChoice):
             return load_judge(self.model)
         return LocalJudge(self._local_model(), device=self.device)
 
-    def identity(self) -> Identity:
-        """Return the identity that the verdicts will carry, with its votes. No weights load."""
-        if self.kind == "custom":
+    def identity(self, judge: Judge | None = None) -> Identity:
+        """Return the identity that the verdicts will carry. Without `judge`, no weights load."""
+        if judge is not None:
+            identity = guarded(judge).identity
+        elif self.kind == "custom":
             identity = load_identity(self.model)
         elif self.kind == "local":
-            identity = local_identity(self._local_model())
+            identity = local_identity(self._local_model(), self.device)
         else:
             identity = self.open().identity
-        return identity.model_copy(update={"votes": self.votes})
+        if self.is_served:
+            identity = identity.model_copy(update=self._content_of_server())
+        moved = self.moved and bool(identity.servers)
+        identity = identity.model_copy(update={"votes": self.votes, "moved": moved})
+        earlier = self._begun_with
+        return identity.after(earlier) if earlier and identity.can_reuse(earlier) else identity
+
+    def _content_of_server(self) -> dict[str, Any]:
+        """A server that we start has a new port each time, so its address says nothing."""
+        if self.serve == (VLLM,):
+            files, commits = weights.of_model(self.model)
+            server = " ".join([VLLM, *commits])
+        else:
+            files, command = weights.of_command(self.serve, self.model)
+            server = f"the command {command}"
+        return {"weights": digest(*files) if files else "", "servers": [server]}
+
+    def in_begun_run(self, identity: Identity | None, table: Mapping[str, Any]) -> Self:
+        """Go on as a run's judge, of which the run has recorded this identity and these keys."""
+        was = table.get("base_url"), tuple(table.get("serve") or ())
+        has_moved = not identity and was != (self.base_url, self.serve)
+        resumed = self.model_copy(update={"moved": self.moved or has_moved})
+        resumed._begun_with = identity
+        return resumed
+
+    def apart_from(self, first: "JudgeSettings") -> Self:
+        """A second opinion of the same model must not come from the first one's cache."""
+        if not self.cache or self.model != first.model:
+            return self
+        return self.model_copy(update={"cache": str(Path(self.cache, "second_judge"))})
 
     def check(self) -> None:
         """Raise InputError if the judge cannot be used. This is free, and no weights load."""
         if self.kind == "hosted":
             self.chat().check()
         elif self.kind == "local":
-            check_local(self.identity().model)
+            check_local(self._local_model())
+            self.identity()
         else:
             self.identity()
 
@@ -259,4 +300,5 @@ class JudgeSettings(Limits, JudgeChoice):
         meter = Meter(self, out / USAGE_FOLDER, processes)
         if self.cache:
             require_writable(self.cache_folder(out))
-        return Evaluator(judge, self.concurrency, self.votes, self.cache_folder(out), meter)
+        cache, identity = self.cache_folder(out), self.identity(judge)
+        return Evaluator(judge, self.concurrency, self.votes, cache, meter, identity)

@@ -12,6 +12,8 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from labinstruct.errors import InputError
 from labinstruct.liveness import waiting
+from labinstruct.reward.judges.local import device_and_dtype
+from labinstruct.reward.judges.weights import hub_commit
 from labinstruct.reward.verdicts import JudgeError
 
 QUESTION_SLOT = "<<question>>"
@@ -28,7 +30,7 @@ def _loading(name: str) -> Iterator[None]:
 
 def load_processor(name: str) -> Any:
     with _loading(name):
-        processor = AutoProcessor.from_pretrained(name)
+        processor = AutoProcessor.from_pretrained(name, revision=hub_commit(name))
     if not hasattr(processor, "image_processor"):
         raise InputError(f"The local judge {name} reads no images. Name a vision-language model.")
     # SmolVLM would cut each frame into 17 tiles, and a video would overflow its context.
@@ -43,11 +45,11 @@ def _all_equal(tokens: Sequence[int]) -> bool:
 
 class VisionLanguageModel:
     def __init__(self, name: str, device: str | None) -> None:
-        device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+        device, dtype = device_and_dtype(device)
         self.processor = load_processor(name)
         with _loading(name):
             self.model = AutoModelForImageTextToText.from_pretrained(
-                name, dtype=torch.float32 if device == "cpu" else "auto", device_map=device
+                name, revision=hub_commit(name), dtype=dtype, device_map=device
             ).eval()
 
     @torch.inference_mode()
