@@ -23,7 +23,8 @@ base="Base=" best_of="Best of 4=" supervised="Supervised=" rl="RL="
 
 for seed in $seeds; do
     labinstruct eval --model "$lab/base" --data "$lab/data/test" --judge.model sim \
-        --limit "$tasks" --seed "$seed" --samples 4 --best-of --out "$out/best-of-$seed"
+        --limit "$tasks" --seed "$seed" --samples 4 --best-of --second-judge.model sim \
+        --out "$out/best-of-$seed"
 
     common=(--seed "$seed" --eval.seed "$seed" --eval.limit "$tasks" --train.rounds "$rounds"
         --wandb.mode disabled)

@@ -1,10 +1,13 @@
 """Videos and verdicts of other tools, which record no system."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 
-from tests.support.data import TASKS, edit_json, reply, write_video
+from labinstruct.data.folder import load_tasks
+from labinstruct.eval.evaluation import Evaluation
+from tests.support.data import TASKS, edit_json, reply, write_json, write_video
 from tests.support.server import completion
 
 
@@ -97,3 +100,14 @@ def test_one_score_has_one_number_of_votes(judge, score):
     assert judge("--votes", 3, "--level", "L1").status == 0
     assert "one score cannot mix them" in score().err
     assert judge("--votes", 3).status == score().status == 0
+
+
+def test_an_evaluation_of_over_16_megabytes_is_read(cli, data, tmp_path):
+    task = load_tasks(data)[0]
+    tasks = [replace(task, id=f"t{n}", instruction="Pour. " * 10_000) for n in range(300)]
+    evaluation = Evaluation(tmp_path / "large", tasks)
+    write_json(evaluation.verdicts / "t0.json", reply())
+    evaluation.save(evaluation.read())
+    assert (evaluation.folder / "evaluation.json").stat().st_size > 2**24
+    scores = cli("score", "--verdicts", evaluation.folder, "--json").json
+    assert scores["coverage"] == {"judged": 1, "total": 300}
