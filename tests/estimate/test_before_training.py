@@ -160,7 +160,7 @@ def test_a_smoke_run_whose_rollouts_are_all_unjudged_projects_nothing(train, ser
     ("too_large", "message"),
     [
         (lambda latents: torch.is_grad_enabled() and latents.shape[2] == 3, "A training pass"),
-        (lambda latents: latents.shape[2:4] == (3, 8), "An evaluation pass at 32 x 64 and 9"),
+        (lambda latents: latents.shape[2:4] == (3, 8), "An evaluation pass at 64 x 64 and 9"),
     ],
 )
 def test_a_lack_of_memory_at_the_longest_size_is_found_before_round_0(

@@ -169,7 +169,7 @@ def test_art_moves_the_predicted_data_along_the_covariance_however_a_group_is_ba
 
 @pytest.mark.thorough
 def test_art_raises_a_pixel_reward_in_a_model_with_sound(tiny):
-    family, task, params = tiny.load("ltx")
+    family, task, params = tiny.load("ltx", height=64, width=64)
     lora = Lora(family, rank=4, alpha=12, seed=0)
     art = Art(ArtSettings(), rollout_settings(range(2)), lora, velocity_tolerance=1e-3)
     flow = flow_of(family, task, params)

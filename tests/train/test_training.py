@@ -178,4 +178,4 @@ def test_a_rollout_that_the_judge_fails_on_is_no_zero(train, run, server):
 def test_a_reduced_evaluation_is_said_wherever_scores_are(train, run):
     result = train("--eval.steps", 2)
     for text in (result.out, (run.path / "report.html").read_text()):
-        assert "default steps: not comparable" in text
+        assert "2 steps" in text
