@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
+from labinstruct.data.folder import reference_clip
 from labinstruct.data.sources import Cut, Source
 from labinstruct.errors import InputError, Problems
-from labinstruct.files import locked, staged, write_bytes
+from labinstruct.files import locked, write_bytes
 from labinstruct.progress import track
 from labinstruct.video.cutting import cut_clip, first_frame
 from labinstruct.video.decoding import VideoError
@@ -41,7 +43,7 @@ def prepare(folder: Path, sources: Sequence[Source]) -> Prepared:
 
 def _write_missing(folder: Path, video: Path, cut: Cut) -> bool:
     """Write the task's clip and first frame if they are missing. Return whether either was."""
-    clip, photo = folder / "video_clips" / f"{cut.task.id}.mp4", cut.task.first_frame
+    clip, photo = reference_clip(folder, cut.task), cut.task.first_frame
     if clip.exists() and photo.exists():
         return False
     if not (photo.exists() or photo.resolve().is_relative_to(folder.resolve())):
@@ -49,9 +51,10 @@ def _write_missing(folder: Path, video: Path, cut: Cut) -> bool:
             f"The spec of {cut.task.id} puts its first frame outside {folder}. "
             "Set its initial_image to a path inside that folder."
         )
-    if not clip.exists():
-        with staged(clip) as stage:
-            cut_clip(video, cut.start, cut.end, stage)
-    if not photo.exists():
-        write_bytes(photo, first_frame(clip))
+    with TemporaryDirectory() as scratch:  # a clip that is already there may be from elsewhere
+        cut_clip(video, cut.start, cut.end, fresh := Path(scratch, clip.name))
+        if not clip.exists():
+            write_bytes(clip, fresh.read_bytes())
+        if not photo.exists():
+            write_bytes(photo, first_frame(fresh))
     return True

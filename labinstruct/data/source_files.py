@@ -16,6 +16,11 @@ PART = re.compile(r"(?<![a-z\d])p(\d+)(?![a-z\d])", re.IGNORECASE)
 # A long video may be downloaded in pieces, which are numbered after its id and part.
 PIECE = re.compile(r"(_p\d+)?_\d+\]")
 YOUTUBE_ID = re.compile(r"(?<![a-z\d])(?=([\w-]{11})(?![a-z\d]))", re.IGNORECASE | re.ASCII)
+# The id that a downloader put in brackets. YouTube's could be a word, so it must end the name.
+BRACKETED_ID = re.compile(
+    rf"[\[【]{BILIBILI_ID}[\w=-]*[\]】](?:[ _-]*\[?[pP]\d+\]?$)?"
+    r"|\[[A-Za-z\d_-]{11}\](?=(?:\.f[\w-]+| ?\(\d+\))?$)"
+)
 UNFINISHED_SUFFIXES = (".part", ".ytdl", ".crdownload", ".download")
 
 
@@ -68,10 +73,12 @@ def place_files(folder: Path, sources: Mapping[str, tuple[str, str]]) -> SourceF
 def _keys_of_file(file: PurePath) -> Iterator[str]:
     """What the file's name may stand for, in the form of an address's location or file."""
     yield Address.of("", file.as_posix()).file
-    for found in YOUTUBE_ID.finditer(file.stem):
+    # A title may hold anything, such as "p53", "P2 of 3" or the id of another video.
+    name = [file.stem, *BRACKETED_ID.findall(file.stem)][-1]
+    for found in YOUTUBE_ID.finditer(name):
         yield f"youtu.be/{found[1]}"
-    for found in re.finditer(BILIBILI_ID, file.stem):
-        before, after = file.stem[: found.start()], file.stem[found.end() :]
+    for found in re.finditer(BILIBILI_ID, name):
+        before, after = name[: found.start()], name[found.end() :]
         if PIECE.match(after):
             continue
         page = f"bilibili.com/{found[0]}"

@@ -62,6 +62,15 @@ def test_sources_are_listed_until_collected_and_cut_as_they_come(run, data):
     assert run("prepare").json == result
 
 
+def test_a_first_frame_comes_from_the_source_even_if_another_clip_is_there(run, data):
+    add_source(data, "001.mp4")
+    preview = write_video(data / "video_clips" / f"{FIRST}.mp4")
+    content = preview.read_bytes()
+    assert run("prepare").status == 0
+    assert frame_number(Image.open(data / "first_frames" / f"{FIRST}.jpg")) == 8
+    assert preview.read_bytes() == content
+
+
 def test_a_download_is_cut_under_its_own_name_and_other_files_are_named(run, data):
     rows = ["source_video_id,source_url", f"1,{BILIBILI}?p=2", f"2,{BILIBILI}"]
     (data / "video_sources.csv").write_text("\n".join(rows))
@@ -114,6 +123,15 @@ def placed(folder, files):
         ("称量 [BV1ds4y137Yh].mp4", "003"),
         ("Weighing [BV1ds4y137Yh_p1].f30080.mp4", "003"),
         ("Weighing [BV1ds4y137Yh_p2].mp4", None),
+        ("Weighing P2 of 3 [BV1ds4y137Yh].mp4", "003"),
+        ("Staining for p53 [BV1ds4y137Yh].f30080.mp4", "003"),
+        ("【BV1ds4y137Yh】p53 染色.mp4", "003"),
+        ("Titration P2 of 3 [BV1Ns411M7zf_p1].mp4", "001"),
+        ("Titration P2 of 3 [BV1Ns411M7zf].mp4", None),  # a title does not say which part it is
+        ("Titration [BV1Ns411M7zf][P2].mp4", "002"),
+        ("Reply to BV1ds4y137Yh [BV1xx411c7mD].mp4", None),
+        ("Reply to 0UymyTJATLc [aaaaaaaaaaa] (1).mp4", None),
+        ("[Experiments] Pendulum-0UymyTJATLc.mp4", "005"),
         ("Optics [BV1w4411P78p_p7].mp4", "004"),
         ("Optics [BV1w4411P78p].mp4", None),
         ("Pendulum [0UymyTJATLc].webm", "005"),

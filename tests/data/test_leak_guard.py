@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import av
@@ -225,7 +226,9 @@ def test_the_override_marks_everything_that_is_made_from_the_run(cli, train, run
     cli("export", run.path, "--out", adapter)
     assert "> **Contaminated" in (adapter / "README.md").read_text()
     page = (run.path / "report.html").read_text()
-    assert page.count("<caption>") == page.count("(contaminated") > 3
+    captions = re.findall(r"(?s)<caption>.*?</caption>", page)
+    assert len(captions) > 3
+    assert all("(contaminated" in caption for caption in captions)
 
     model = ["--model", run_model(run), "--lora", adapter, *data]
     judge = ["--model", "vlm", "--base-url", server.url]
