@@ -36,7 +36,7 @@ from labinstruct.reward.judges.settings import JudgeSettings
 from labinstruct.schema import fold, nest, plain_values, validate
 
 # The other keys of a judge say how to build one, so they cannot apply to an object.
-KEYS_FOR_A_JUDGE_OBJECT = ("judge.votes", "judge.concurrency", "judge.cache")
+KEYS_FOR_A_JUDGE_OBJECT = ("judge.votes", "judge.concurrency", "judge.cache", "judge.moved")
 
 
 class EvalOptions(GenerationSettings, LoadingSettings):
@@ -69,6 +69,8 @@ class EvalOptions(GenerationSettings, LoadingSettings):
             name: keeping_prompt(judge, (each / places[name] for each in evaluations))
             for name, judge in self.judges.items()
         }
+        if self.second_judge:
+            kept["second_judge"] = kept["second_judge"].apart_from(self.judge)
         return self.model_copy(update=kept)
 
     def with_judges_for(self, data: Path, tasks: Sequence[Task], out: Path) -> Self:

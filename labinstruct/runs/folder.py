@@ -23,6 +23,7 @@ from labinstruct.files import read_text
 from labinstruct.models.adapter_files import adapter_files, adapter_fingerprint
 from labinstruct.models.base import ResumeInfo
 from labinstruct.models.registry import full_name
+from labinstruct.reward.judges import Identity
 from labinstruct.runs.metrics_file import MetricsFile
 from labinstruct.runs.stops_file import StopsFile
 from labinstruct.schema import Record, validate
@@ -75,6 +76,8 @@ class RunRecord(Record):
     recipe: StoredRecipe
     inputs: dict[str, str]
     """Fingerprints of what the recipe only names, by its key: tasks, weights, prompts and code."""
+    judges: dict[str, Identity] = Field(default_factory=dict)
+    """Each judge with its server and weights, by the name of its table."""
     dev_tasks: list[str] | None = None
     """The ids of the tasks that were taken out of data.train, if the recipe has no data.dev."""
     same_area_families: tuple[str, ...] = ()

@@ -7,6 +7,7 @@ from labinstruct.plugins import without_folder
 from labinstruct.runs.folder import RunRecord
 from labinstruct.schema import flatten
 
+# What answers there is checked by content: the server, the weights and their precision.
 REACHING_A_JUDGE = (
     *("base_url", "serve", "gpus", "key_variable", "timeout", "retries", "concurrency"),
     *("device", "cache"),

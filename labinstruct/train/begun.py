@@ -12,9 +12,10 @@ def as_begun(recipe: Recipe, record: RunRecord | None) -> Recipe:
     tables = {}
     for name in JUDGES:
         table, stored = getattr(recipe, name), getattr(record and record.recipe, name, None)
-        if table and stored:
+        if record and table and stored:
             unset = (key for key in KEPT_BY_JUDGES if key not in table.model_fields_set)
-            tables[name] = table.model_copy(update={key: stored[key] for key in unset})
+            table = table.model_copy(update={key: stored[key] for key in unset})
+            tables[name] = table.in_begun_run(record.judges.get(name), stored)
     if record and recipe.second_judge and "stop" not in recipe.alarm.model_fields_set:
         stored = record.recipe.model_dump()
         if stored.get("second_judge") and stored.get("alarm"):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from labinstruct import fingerprints
-from labinstruct.caveats import CHOSEN_BY_TEST, CONTAMINATED, TRAINED_ON_SYNTHETIC, Caveat, texts
+from labinstruct.caveats import CHOSEN_BY_TEST, CONTAMINATED, TRAINED_ON_SYNTHETIC, Caveat, printed
 from labinstruct.data.contamination import caveats_of, reasons_in
 from labinstruct.data.folder import (
     load_tasks,
@@ -220,8 +220,8 @@ class Plan:
         """The texts of the caveats. One that holds for only one of two tables names that table."""
         plans = self.evaluation_plans
         shared = [caveat for caveat in self.caveats if all(caveat in p.caveats for p in plans)]
-        own = (f"[{p.table}] {c.text}" for p in plans for c in p.caveats if c not in shared)
-        return [*texts(shared), *own]
+        own = {p.table: printed([c for c in p.caveats if c not in shared]) for p in plans}
+        return [*printed(shared), *(f"[{table}] {line}" for table in own for line in own[table])]
 
     @property
     def evaluation_plans(self) -> list[EvaluationPlan]:

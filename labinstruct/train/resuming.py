@@ -9,7 +9,7 @@ from labinstruct.data.download import JUDGES_PROMPT
 from labinstruct.errors import InputError
 from labinstruct.files import write_json
 from labinstruct.models.host_memory import dtype_name
-from labinstruct.plugins import without_folder
+from labinstruct.plugins import same_code, without_folder
 from labinstruct.runs.folder import (
     FINAL,
     WEIGHTS,
@@ -62,6 +62,8 @@ def check_resumable(plan: Plan) -> None:
             f"To resume it as it was, name {run.recipe_file} as the recipe. Otherwise, choose "
             "another --out."
         )
+    if run.has_trained or run.rounds_with_videos:
+        _require_same_judges(plan, record)
     if any(round_ > plan.recipe.train.rounds for round_ in run.saved_rounds):
         raise InputError(
             f"train.rounds is {plan.recipe.train.rounds}, but {run.path} is past that. "
@@ -94,6 +96,7 @@ def record_run(plan: Plan) -> RunRecord:
         id=earlier.id if earlier else secrets.token_hex(6),
         recipe=StoredRecipe.model_validate(recipe.model_dump(mode="json")),
         inputs=plan.inputs,
+        judges={name: judge.identity() for name, judge in plan.recipe.judges_by_table.items()},
         dev_tasks=plan.dev_tasks,
         same_area_families=plan.model.same_area_families,
         renames_loras=plan.model.renames_loras,
@@ -114,6 +117,17 @@ def record_run(plan: Plan) -> RunRecord:
     write_json(plan.folder.record_file, record.model_dump(mode="json"))
     save_recipe(plan.folder.recipe_file, recipe)
     return record
+
+
+def _require_same_judges(plan: Plan, record: RunRecord) -> None:
+    """A second judge may be replaced by another model, whose verdicts then say who gave them."""
+    for name, settings in plan.recipe.judges_by_table.items():
+        was, now = record.judges.get(name), settings.identity()
+        if was and not now.can_reuse(was) and (name != "second_judge" or str(was) == str(now)):
+            raise InputError(
+                f"{plan.folder.path} holds a run that was judged by {was.why_not(now, name)}. "
+                "Resume it with that judge, or choose another --out."
+            )
 
 
 def _require_saved_state(plan: Plan, record: RunRecord) -> None:
@@ -167,13 +181,13 @@ def _changed_terms(plan: Plan, old_code: Mapping[str, str], earlier: Recipe) -> 
             yield f"the reward term {name} was added"
         elif old[name] != new[name]:
             yield f"the weight of the reward term {name} was {old[name]:g} and is now {new[name]:g}"
-        elif old_code.get(name) != plan.reward_function.code.get(name):
+        elif not same_code(old_code.get(name), plan.reward_function.code.get(name)):
             yield f"the code of the reward term {name} changed"
 
 
 def _changed_inputs(plan: Plan, record: RunRecord) -> list[str]:
     old, new = record.inputs, plan.inputs
-    changed = [what for what in old | new if old.get(what) != new.get(what)]
+    changed = [what for what in old | new if not same_code(old.get(what), new.get(what))]
     if record.clips_content not in (None, plan.clips_content) and REFERENCE_CLIPS not in changed:
         changed.append(REFERENCE_CLIPS)
     if not plan.folder.has_trained:  # like the objective, which decides whether they are used
