@@ -144,10 +144,7 @@ def begin(
     out = evaluation.folder
     refuse_other_page(out / REPORT, Owner.EVALUATION)
     options = options.with_judges_for(data, evaluation.tasks, out)
-    if judge:
-        identity = judge.identity.model_copy(update={"votes": options.judge.votes})
-    else:
-        identity = options.judge.identity()
+    identity = options.judge.identity(judge)
     # The world comes first, so that a local judge finds its GPU.
     world = join_world(options.hang_timeout, options.device == "cpu")
     with _locked(out) if locks and world.is_main else nullcontext():

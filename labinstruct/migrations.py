@@ -15,7 +15,7 @@ from labinstruct.files import MAX_OWN_BYTES, check_format, read_json
 Document: TypeAlias = dict[str, Any]
 
 AUDIT_FORMAT = 3
-DISTILLED_FORMAT = 2
+DISTILLED_FORMAT = 3
 DRAFT_FORMAT = 4
 MANIFEST_FORMAT = 4
 META_FORMAT = 3

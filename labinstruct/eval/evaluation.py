@@ -27,6 +27,7 @@ from labinstruct.eval.spec import EvalSpec
 from labinstruct.files import write_json
 from labinstruct.liveness import note_progress
 from labinstruct.origin import VideoFile, VideoOrigin
+from labinstruct.reward.judges import distinct
 from labinstruct.reward.verdict_files import REPLACED, Stored
 from labinstruct.reward.verdicts import Failure
 from labinstruct.schema import Record, validate
@@ -152,7 +153,9 @@ class Evaluation:
         samples = [self._sample(task, n, known) for task in self.tasks for n in numbers]
         origins = [sample.origin for sample in samples if sample.origin]
         stored = [s.stored for s in sorted(samples, key=lambda s: not s.answers) if s.stored]
-        judges = [each.identity for each in stored[:1]]
+        judges = distinct(each.identity for each in stored if each.identity == stored[0].identity)[
+            :1
+        ]
         caveats = [*self.caveats] or [c for origin in origins for c in origin.caveats]
         if any(map(is_synthetic, self.tasks)):
             caveats.append(SYNTHETIC)

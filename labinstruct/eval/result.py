@@ -212,6 +212,7 @@ class EvalResult:
             kind = CaveatKind.SIMULATED if judge.simulated else CaveatKind.OTHER
             if judge.caveat:
                 caveats.append(Caveat(kind=kind, text=judge.caveat))
+            caveats += judge.marks
         return list(dict.fromkeys(caveats))
 
     @cached_property

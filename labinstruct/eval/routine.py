@@ -145,15 +145,15 @@ def _refuse_mixing(survey: Survey, judge: Identity, planned: EvalSpec | None) ->
             specs[sample.video.path] = EvalSpec(system, folder)
         if sample.stored:
             rule = AVERAGE if sample.answers and sample.name not in pending else JUDGE_AGAIN
-            rule.require(file, EvalSpec(judges=[sample.stored.identity]), asked, remedy)
+            rule.require(file, _as_judged(sample.stored), asked, remedy)
         # A generator keeps the verdicts of a deleted video, which it may make again.
         if sample.stored and not sample.video and (sample.name not in pending or planned):
             staying[file] = sample.stored, sample.number
 
     is_replacing = any(s.stored and s.video and not s.answers for s in survey.pending)
     for file, (stored, number) in staying.items():
-        specs[file] = replace(spec := evaluation.spec_of(stored, number), judges=[])
-        JUDGE_AGAIN.require(file, EvalSpec(judges=spec.judges), asked, remedy)
+        specs[file] = replace(evaluation.spec_of(stored, number), judges=[])
+        JUDGE_AGAIN.require(file, _as_judged(stored), asked, remedy)
         origin = stored.video_origin
         if is_replacing and origin and not (origin.maker or (file.parent / origin.file).exists()):
             raise InputError(
@@ -161,6 +161,10 @@ def _refuse_mixing(survey: Survey, judge: Identity, planned: EvalSpec | None) ->
                 "score could mix two models. Choose another --out, or remove that file."
             )
     AVERAGE.require_alike(specs.items(), "Give each model its own videos, and another --out.")
+
+
+def _as_judged(stored: Stored) -> EvalSpec:
+    return EvalSpec(judges=[stored.identity.in_place])
 
 
 def _verdicts_of_other_tasks(evaluation: Evaluation) -> dict[Path, tuple[Stored, int]]:
@@ -177,7 +181,7 @@ def _verdicts_of_other_tasks(evaluation: Evaluation) -> dict[Path, tuple[Stored,
 
 def _is_settled(sample: Sample, judge: Identity, verdicts: Path) -> bool:
     """Say whether the stored verdicts hold, without decoding the video."""
-    if not ((stored := sample.stored) and sample.video):
+    if not ((stored := sample.stored) and sample.video) or judge.adds_to(stored.identity):
         return False
     task, video = sample.task, VideoOrigin.of(sample.video, verdicts)
     items = [(i.qa_id, i.dimension, i.importance, i.question) for i in task.checklist]

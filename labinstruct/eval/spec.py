@@ -9,6 +9,7 @@ from labinstruct.data.folder import short_list
 from labinstruct.eval.protocol import VLM, is_papers_judge
 from labinstruct.migrations import NOT_ALWAYS_RECORDED
 from labinstruct.origin import OF_TASK, system_in
+from labinstruct.plugins import same_code
 from labinstruct.reward.judges import Identity
 
 OF_TASKS = {
@@ -87,6 +88,8 @@ def _of_systems(found: Mapping[str, Any], wanted: Mapping[str, Any]) -> Iterator
     for name in {**wanted, **found}:
         if name in NOT_ALWAYS_RECORDED and not (name in found and name in wanted):
             continue
+        if name == "family_code" and same_code(found.get(name), wanted.get(name)):
+            continue
         if found.get(name) != wanted.get(name) and not (name == "model" and has_same_weights):
             yield Difference("system", name, found.get(name), wanted.get(name))
 
@@ -103,8 +106,7 @@ def describe(changes: Sequence[Difference]) -> str:
                 else "was replaced or comes from another tool"
             )
         elif first.part == "measure":
-            found, wanted = (", ".join(map(str, side)) for side in (first.found, first.wanted))
-            clauses.append(f"was judged by {found}, not by {wanted}")
+            clauses.append(f"was judged by {first.found[0].why_not(first.wanted[0])}")
         elif name == "model_content":
             clauses.append("was made by a model with other weights, configuration or tokenizer")
         elif name == "ids":
