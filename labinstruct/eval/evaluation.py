@@ -152,10 +152,7 @@ class Evaluation:
         numbers = sample_numbers(self.samples)
         samples = [self._sample(task, n, known) for task in self.tasks for n in numbers]
         origins = [sample.origin for sample in samples if sample.origin]
-        stored = [s.stored for s in sorted(samples, key=lambda s: not s.answers) if s.stored]
-        judges = distinct(each.identity for each in stored if each.identity == stored[0].identity)[
-            :1
-        ]
+        judges = distinct(s.stored.identity for s in samples if s.stored and s.answers)[:1]
         caveats = [*self.caveats] or [c for origin in origins for c in origin.caveats]
         if any(map(is_synthetic, self.tasks)):
             caveats.append(SYNTHETIC)
