@@ -299,5 +299,7 @@ def test_python_has_the_defaults_and_the_limits_of_the_command(server):
     assert ApiJudge("vlm", server.url).identity == command.identity()
     with pytest.raises(InputError, match="retries"):
         ApiJudge("vlm", server.url, retries=-1)
+    with pytest.raises(InputError, match="Remove one"):
+        ApiJudge("vlm", server.url, no_json_request=True, response_format="json_schema")
     with pytest.raises(InputError, match="concurrency"):
         ChecklistReward(ApiJudge("vlm", server.url), concurrency=0)

@@ -285,6 +285,13 @@ def test_an_outage_of_seven_minutes_costs_no_video(judge, server, out, waits, fa
     assert "Retry 8 of 12" in result.err
 
 
+def test_in_python_too_an_outage_costs_no_video(server, data, waits):
+    server.respond = lambda _: error(503) if sum(waits) < 7 * 60 else completion(reply())
+    server.headers = {}
+    reward = ChecklistReward(ApiJudge("vlm", server.url))
+    assert reward(load_tasks(data), [numbered_frames(5)] * 3, fps=16).rewards.tolist() == [1] * 3
+
+
 def test_a_server_that_restarts_is_waited_for(judge, out, monkeypatch):
     first = JudgeServer().__enter__()
     second, waited = [], []

@@ -30,7 +30,7 @@ class Identity(Record):
     votes: int = 1
     """Number of answers behind each verdict. The evaluator sets it."""
     caveat: str = ""
-    """A note that is shown under every table of this judge's scores."""
+    """What a reader must know about this judge. Every result of it states this once."""
     simulated: bool = False
     """Whether it judges the simulated lab, whose scores are not benchmark results."""
     papers_prompt: bool = False

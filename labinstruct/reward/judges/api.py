@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from labinstruct.data.task import Task
 from labinstruct.errors import InputError
-from labinstruct.llm.chat import ChatClient, ChatError, FormatRefused, image_part
+from labinstruct.llm.chat import ChatError, FormatRefused, image_part
 from labinstruct.llm.credentials import address_of
 from labinstruct.llm.meter import Meter
 from labinstruct.llm.replies import BadReply, extract_json
@@ -30,8 +30,7 @@ class ApiJudge:
     sent only if they are set. `prompt_file` is your copy of the official prompt. Without it,
     labinstruct's own prompt is used. `no_json_request` leaves out `response_format`, for a server
     that rejects it. With `response_format="json_schema"`, the server constrains the reply to the
-    checklist's ids and the three verdicts. The default `retries` outlast an outage of seven
-    minutes.
+    checklist's ids and the three verdicts. Defaults and limits are those of the commands.
     """
 
     def __init__(
@@ -55,10 +54,17 @@ class ApiJudge:
             "reasoning_effort": reasoning_effort,
             "max_completion_tokens": max_completion_tokens,
         }
-        keys = {"detail": detail, "timeout": timeout, "retries": retries, "model": model}
-        keys |= {"response_format": response_format, "key_variable": key_variable}
-        validate(JudgeSettings, keys | options | {"base_url": base_url or "none"}, "ApiJudge")
-        self._chat = ChatClient(model, base_url, timeout, retries, key_variable, no_json_request)
+        keys = {
+            "model": model,
+            "base_url": base_url,
+            "detail": detail,
+            "timeout": timeout,
+            "retries": retries,
+            "key_variable": key_variable,
+            "no_json_request": no_json_request,
+            "response_format": response_format,
+        }
+        self._chat = validate(JudgeSettings, keys | options, "ApiJudge").chat()
         self._options = {name: value for name, value in options.items() if value is not None}
         self._detail = {"detail": detail} if detail else {}
         file = None if prompt_file == BUILT_IN else prompt_file

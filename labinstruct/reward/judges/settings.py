@@ -173,7 +173,8 @@ class JudgeSettings(Limits, JudgeChoice):
 
     @property
     def _reply_format(self) -> Literal["json_object", "json_schema"]:
-        return self.response_format or ("json_schema" if self.is_served else "json_object")
+        is_constrained = self.is_served and not self.no_json_request
+        return self.response_format or ("json_schema" if is_constrained else "json_object")
 
     @property
     def is_local(self) -> bool:
