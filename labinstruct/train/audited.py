@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from labinstruct.errors import InputError
-from labinstruct.eval.audit_folder import AuditFolder, judge_fingerprint
+from labinstruct.eval.audit_folder import AuditFolder
 from labinstruct.files import read_json
 from labinstruct.reward.judges.settings import JudgeSettings
 from labinstruct.runs.diagnosis import Finding
@@ -31,6 +31,8 @@ def _why_not_passed(settings: JudgeSettings, folder: str) -> str | None:
         return f"train.audit cannot be read: {error}"
     if not record.passed:
         return f"The judge did not pass the audit in {folder}: {'; '.join(record.faults)}."
-    if record.judge_fingerprint != judge_fingerprint(judge := settings.identity()):
+    if not record.is_of(judge := settings.identity()):
+        if str(record.judge) == str(judge):
+            return f"The audit in {folder} was judged by {record.judge.why_not(judge)}."
         return f"The audit in {folder} is of {record.judge}, but the run's judge is {judge}."
     return None

@@ -3,6 +3,7 @@
 import logging
 import math
 from contextlib import ExitStack
+from pathlib import Path
 
 import torch
 
@@ -11,6 +12,7 @@ from labinstruct.caveats import CHOSEN_BY_TEST, TRAINED_ON_SYNTHETIC
 from labinstruct.data.contamination import mark
 from labinstruct.distributed.torch_world import TorchWorld
 from labinstruct.errors import InputError
+from labinstruct.eval.audit_folder import AuditFolder
 from labinstruct.eval.judging import try_judge
 from labinstruct.files import locked, remove_leftovers
 from labinstruct.progress import printable
@@ -170,6 +172,8 @@ def _start_logging(
         mark(plan.folder.path, [], TRAINED_ON_SYNTHETIC)
     stopping.record_start(plan, changes_at_stop(plan), steps_taken)
     record = record_run(plan)
+    if audit := plan.recipe.train.audit:
+        AuditFolder(Path(audit)).tie_to(evaluator.identity)
     metrics_file = MetricsFile(plan.folder.metrics)
     metrics_file.rewind(steps_taken)
     if gap := metrics_file.describe_gap(steps_taken):
