@@ -31,7 +31,7 @@ from labinstruct.tools.author.splitting import SPLITS_FILE
 
 logger = logging.getLogger(__name__)
 
-ModelFlags: Any = flags_for(Endpoint, without=("serve", "gpus", "response_format"))
+ModelFlags: Any = flags_for(Endpoint, without=("moved", "serve", "gpus", "response_format"))
 NEEDS_MODEL = "Pass --model and --base-url."
 
 

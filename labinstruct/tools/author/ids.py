@@ -34,7 +34,8 @@ def assign_ids(inputs: Inputs, stored: Sequence[ProvenanceRecord]) -> list[TaskI
         if not (draft.brief.parent or draft.brief.synthetic):
             drafts[_numbered(draft.brief, 1).casefold()].append(draft)
 
-    ids, taken = {}, {draft.brief.id.casefold() for draft in stored}
+    ids: dict[int, str] = {}
+    taken = {draft.brief.id.casefold() for draft in stored}
     for name, own in rows.items():
         ids |= _matches(own, drafts[name], inputs.bad_instructions)
         numbers = count(1)
@@ -71,8 +72,8 @@ def _matches(
         for position, id_ in sorted(scores, key=scores.__getitem__, reverse=True):
             # A clip has only one task, whatever its instruction says.
             is_alike = rows[position].has_clip or scores[position, id_][0] >= MIN_SIMILARITY
-            if is_alike and position not in ids and free.pop(id_, None):
-                ids[position] = id_
+            if is_alike and position not in ids and id_ in free:
+                ids[position] = free.pop(id_).brief.id
     return ids
 
 

@@ -120,7 +120,7 @@ def read_inputs(
         written = Path(row.cells.get("file", "").replace("\\", "/"))
         file = _located(row.base, written)
         stated = (row.original_path, row.cells.get("source", ""), row.cells.get("url", ""))
-        if reason := next(filter(None, map(why_held_out, (file, row.base / written, *stated))), ""):
+        if reason := why_held_out(file, row.base / written, *stated):
             inputs.held_out[row.original_path or str(file)] = reason
             continue
         try:

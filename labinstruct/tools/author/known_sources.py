@@ -21,13 +21,13 @@ EXPVID_PATH = re.compile(
 EXPVID_VIDEOS = ("2355", "2465", "3250")
 
 
-def why_held_out(name: Path | str) -> str:
-    """Why a file, source or URL of this name must not be trained on. Empty for any other."""
-    file = Path(name)
-    for trial in FINEBIO_TRIAL.findall("/".join(file.parts[-2:]).upper()):
-        if trial in FINEBIO_TRIALS:
-            return f"FineBio's trial {trial} is a source of the test set."
-    found = EXPVID_PATH.search(f"/{file.as_posix().lower()}")
-    if found and (video := "".join(found.groups(""))) in EXPVID_VIDEOS:
-        return f"ExpVid's video {video} is a source of the test set."
+def why_held_out(*names: Path | str) -> str:
+    """Why a file, source or URL of one of these names must not be trained on. Otherwise empty."""
+    for file in map(Path, names):
+        for trial in FINEBIO_TRIAL.findall("/".join(file.parts[-2:]).upper()):
+            if trial in FINEBIO_TRIALS:
+                return f"FineBio's trial {trial} is a source of the test set."
+        found = EXPVID_PATH.search(f"/{file.as_posix().lower()}")
+        if found and (video := "".join(found.groups(""))) in EXPVID_VIDEOS:
+            return f"ExpVid's video {video} is a source of the test set."
     return ""

@@ -218,7 +218,7 @@ class Pipeline:
                 continue
             names = (draft.input.file, draft.input.source, draft.input.url)
             with outcome.recording_failure(id_):
-                if self._is_dropped(draft) or any(map(why_held_out, names)):
+                if self._is_dropped(draft) or why_held_out(*names):
                     withdraw(draft)
                 elif is_gone:
                     withdraw(draft)

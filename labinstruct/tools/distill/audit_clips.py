@@ -10,7 +10,6 @@ from labinstruct.eval.audit_folder import (
     BORROWING_CONTROLS,
     ORIGINAL,
     AuditFolder,
-    judge_fingerprint,
 )
 from labinstruct.eval.samples import verdict_file
 from labinstruct.reward.judges import Identity
@@ -45,7 +44,7 @@ def audit_clips(folder: Path, tasks: Mapping[str, Task], teacher: Identity) -> l
 
 
 def _require_teacher(judge: Identity, teacher: Identity, folder: Path) -> None:
-    if judge_fingerprint(judge) != judge_fingerprint(teacher):
+    if judge != teacher:
         raise InputError(
             f"{folder} is an audit of {judge}, but the run's judge is {teacher}. "
             "Give an audit of the run's judge."

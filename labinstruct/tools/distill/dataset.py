@@ -14,10 +14,9 @@ from labinstruct.data.leaks import Split, find_leaks
 from labinstruct.data.splits import split_sources
 from labinstruct.data.task import Task
 from labinstruct.errors import InputError
-from labinstruct.eval.audit_folder import judge_fingerprint
 from labinstruct.eval.rating_study import STUDY, Study
 from labinstruct.files import sampled_digest
-from labinstruct.reward.judges import Identity
+from labinstruct.reward.judges import Identity, distinct
 from labinstruct.reward.verdict_files import VerdictFile
 from labinstruct.reward.verdicts import Answer, JudgeError
 from labinstruct.runs.folder import RunFolder, kept_rollouts
@@ -134,12 +133,11 @@ class DistillDataset:
 
 
 def _refuse_mixed_teachers(examples: Sequence[Example]) -> None:
-    teachers = {judge_fingerprint(e.teacher): e for e in examples if e.teacher}
-    if len(teachers) > 1:
-        first, other, *_ = teachers.values()
+    first, *others = distinct(example.teacher for example in examples if example.teacher)
+    if others:
         raise InputError(
-            f"{first.video} was judged by {first.teacher}, and {other.video} by {other.teacher}. "
-            "A student has one teacher, so move the other judge's rounds out of rollouts/."
+            f"Some rollouts were judged by {first.why_not(others[0])}. A student has one teacher, "
+            "so move the other judge's rounds out of rollouts/."
         )
 
 
