@@ -75,15 +75,13 @@ def _snapshot(repository: str, files: Sequence[str]) -> Path | None:
     if repository.count("/") != 1 or Path(repository).exists():
         return None
     from httpx2 import HTTPError
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-    from huggingface_hub.errors import RemoteEntryNotFoundError
+    from huggingface_hub import HfApi, hf_hub_download, try_to_load_from_cache
 
     with suppress(OSError, ValueError, HTTPError):  # whoever loads the model reports that
         for file in files:
-            with suppress(RemoteEntryNotFoundError):
-                found = try_to_load_from_cache(repository, file) or hf_hub_download(
-                    repository, file
-                )
-                if isinstance(found, str):
-                    return Path(found).parent
+            if isinstance(cached := try_to_load_from_cache(repository, file), str):
+                return Path(cached).parent
+        for file in files:
+            if HfApi().file_exists(repository, file):  # unlike a download, it fails fast if offline
+                return Path(hf_hub_download(repository, file)).parent
     return None
