@@ -36,13 +36,16 @@ class Evaluator:
         cache: Path | None = None,
         meter: Meter | None = None,
         identity: Identity | None = None,
+        has_begun: bool = False,
     ) -> None:
         """A judge that makes paid requests reports them to `meter`, until the block ends.
 
-        `identity` is for a caller who knows more about the judge than the judge does.
+        `identity` is for a caller who knows more about the judge than the judge does. If work
+        `has_begun`, a move is from that work's server, and not from another in the cache.
         """
         self.judge = guarded(judge)
         self.identity = (identity or self.judge.identity).model_copy(update={"votes": votes})
+        self._cached_as = self.identity.in_place if has_begun else self.identity
         self.meter = meter or Meter()
         self._metered = self.judge if meter and isinstance(self.judge, Metered) else None
         if self._metered:
@@ -89,7 +92,7 @@ class Evaluator:
     ) -> Outcome:
         origin = file.origin_of(video) if file else None
         if self._cache:
-            self._cache.introduce(self.identity)
+            self._cache.introduce(self._cached_as)
         try:
             frames = sample(video)
             if file and (earlier := file.answers_of(self.identity, frames, origin)):
@@ -97,7 +100,7 @@ class Evaluator:
                     with self.meter.saving(file.path):
                         file.tie_to(self.identity, origin)
                 return earlier
-            keys = cache_keys(self.identity, task, frames, self.identity.votes)
+            keys = cache_keys(self._cached_as, task, frames, self.identity.votes)
             # Saving is done within the slot, so that no request follows a failed write.
             with self._slots:
                 answers = majority([self._vote(key, task, frames, afresh) for key in keys])

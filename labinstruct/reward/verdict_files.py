@@ -11,7 +11,7 @@ from labinstruct.data.task import Task
 from labinstruct.errors import InputError
 from labinstruct.files import digest, write_json, write_text
 from labinstruct.origin import VideoFile, VideoOrigin
-from labinstruct.reward.judges import Identity
+from labinstruct.reward.judges import Identity, distinct
 from labinstruct.reward.verdicts import Answer, Failure, JudgeError, Reply
 from labinstruct.schema import fold, validate
 from labinstruct.video.decoding import VideoError
@@ -58,6 +58,17 @@ class Stored(Reply):
 
 def fingerprint(task: Task, frames: Frames) -> str:
     return digest(task.id, *(item.model_dump_json() for item in task.checklist), *frames.jpegs)
+
+
+def judges_in(out: Path) -> list[Identity]:
+    """Return the judges of the verdicts in a command's folder, without those of a second judge."""
+    judges = []
+    for pattern in ("*.json", "verdicts/*.json", "*/verdicts/*.json"):
+        for file in out.glob(pattern):
+            if file.relative_to(out).parts[0] != "second_judge":
+                with suppress(InputError):  # other files lie beside verdicts
+                    judges.append(validate(Stored, migrations.verdicts(file), file).identity)
+    return distinct(judges)
 
 
 def results_of(answers: Sequence[Answer]) -> list[dict[str, Any]]:

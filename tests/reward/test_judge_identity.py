@@ -95,6 +95,17 @@ def test_a_judge_that_has_moved_finds_its_cache(judged_by, server, other, third,
     assert other.requests == []
 
 
+def test_a_move_is_from_the_folders_server_and_not_from_another_in_the_cache(
+    judged_by, server, other, tmp_path
+):
+    cache = ["--cache", tmp_path / "cache"]
+    judged_by(other, "b", *cache)
+    judged_by(server, "a", "--level", "L1")
+    with JudgeServer() as new:
+        assert overall(judged_by(new, "a", *cache, "--moved")) == 100
+        assert len(new.requests) == len(TASKS) - 1
+
+
 def test_results_of_two_servers_are_compared_only_after_a_move(
     cli, judged_by, data, server, other, tmp_path
 ):

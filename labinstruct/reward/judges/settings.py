@@ -22,6 +22,7 @@ from labinstruct.reward.judges import Identity, Judge, weights
 from labinstruct.reward.judges.custom import guarded, load_identity, load_judge
 from labinstruct.reward.judges.local import LocalJudge, check_local, local_identity
 from labinstruct.reward.judges.prompt_file import BUILT_IN
+from labinstruct.reward.verdict_files import judges_in
 from labinstruct.schema import Settings, fold
 
 if TYPE_CHECKING:
@@ -130,6 +131,7 @@ DEFAULTS = JudgeChoice(model="any")
 
 class JudgeSettings(Limits, JudgeChoice):
     _begun_with: Identity | None = PrivateAttr(None)
+    _has_begun: bool = PrivateAttr(False)
 
     @property
     def kind(self) -> Literal["hosted", "simulated", "custom", "local"]:
@@ -229,7 +231,7 @@ class JudgeSettings(Limits, JudgeChoice):
         was = table.get("base_url"), tuple(table.get("serve") or ())
         has_moved = not identity and was != (self.base_url, self.serve)
         resumed = self.model_copy(update={"moved": self.moved or has_moved})
-        resumed._begun_with = identity
+        resumed._begun_with, resumed._has_begun = identity, True
         return resumed
 
     def apart_from(self, first: "JudgeSettings") -> Self:
@@ -302,4 +304,8 @@ class JudgeSettings(Limits, JudgeChoice):
         if self.cache:
             require_writable(self.cache_folder(out))
         cache, identity = self.cache_folder(out), self.identity(judge)
-        return Evaluator(judge, self.concurrency, self.votes, cache, meter, identity)
+        earlier = judges_in(out) if identity.moved else []
+        for stored in earlier:
+            identity = identity.after(stored)
+        has_begun = self._has_begun or bool(earlier)
+        return Evaluator(judge, self.concurrency, self.votes, cache, meter, identity, has_begun)
