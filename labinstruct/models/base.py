@@ -245,9 +245,6 @@ class Generator(Protocol):
     def require_whole(self, tasks: Sequence[Task]) -> None:
         """Refuse a task whose instruction or photo the model would not get whole."""
 
-    def warnings(self, tasks: Sequence[Task]) -> list[str]:
-        return []
-
     def require_room(self) -> None:
         """Refuse a model that this machine cannot run. No weights load."""
 

@@ -37,7 +37,7 @@ def comfyui_files(
     The files of an expert add up to the adapter and its frozen LoRA. If they cannot, there is none.
     """
     loras = {"": adapter, "-frozen": frozen} if frozen else {"": adapter}
-    contents = {}
+    contents: dict[str, bytes] = {}
     for kind, lora in loras.items():
         files = list(map(read_adapter, adapter_files(lora)))
         if family != FAMILY or not all(_is_convertible(file, renames) for file in files):

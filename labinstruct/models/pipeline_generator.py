@@ -115,9 +115,6 @@ class PipelineGenerator:
     def require_whole(self, tasks: Sequence[Task]) -> None:
         require_whole(self.model, tasks, self.settings)
 
-    def warnings(self, tasks: Sequence[Task]) -> list[str]:
-        return []
-
     def require_room(self) -> None:
         require_room(self.model, self.loading.dtype, self.loading)
 

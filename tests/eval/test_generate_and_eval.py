@@ -42,8 +42,8 @@ def test_settings_come_from_the_models_folder_and_then_from_flags(generate, tmp_
     assert generate().status == 0
     assert shape(tmp_path / "videos/t1_L1/video.mp4") == (5, 64, 64, 8)
     assert shape(tmp_path / "videos/t2_L2/video.mp4") == (9, 64, 64, 8)
-    generate("--frames", 13, "--height", 64, "--width", 80, "--level", "L1", out=tmp_path / "b")
-    assert [shape(video) for video in tmp_path.glob("b/*/video.mp4")] == [(13, 64, 80, 8)]
+    generate("--frames", 13, "--height", 80, "--width", 80, "--level", "L1", out=tmp_path / "b")
+    assert [shape(video) for video in tmp_path.glob("b/*/video.mp4")] == [(13, 80, 80, 8)]
 
 
 @pytest.mark.parametrize(

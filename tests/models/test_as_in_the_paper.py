@@ -19,7 +19,7 @@ from tests.support.runs import Run, assert_same_training
 
 pytestmark = pytest.mark.thorough
 
-MARK = "Not the vendor's negative prompt: not comparable with the paper."
+MARK = "no negative prompt"
 TEXT = "静态 blue, empty"
 FIRST, SECOND = "1" * 40, "2" * 40
 SHORT = ["--train.steps-per-round", 1, "--rollout.tasks-per-step", 1, "--eval.limit", 1]
@@ -60,12 +60,12 @@ def test_a_result_is_marked_unless_it_has_the_vendors_negative_prompt(
         "a": ["--negative-prompt-file", file],
         "b": ["--negative-prompt", TEXT],
     }.items():
-        notes = evaluate(guided_wan, *flags, out=out).json["notes"]
-        assert not any("not comparable" in note for note in notes)
+        assert evaluate(guided_wan, *flags, out=out).json["labels"] == []
         assert meta_of(tmp_path / out)["negative_prompt"] == TEXT
 
     without, other = evaluate(guided_wan), evaluate(guided_wan, "--negative-prompt", "x", out="c")
-    assert MARK in without.json["notes"] and MARK in other.json["notes"]
+    assert without.json["labels"] == [MARK]
+    assert other.json["labels"] == ["own negative prompt"]
 
 
 @pytest.fixture
@@ -98,7 +98,7 @@ def test_the_vendors_prompt_is_downloaded_checked_and_cached(
         assert "HF_HUB_OFFLINE" in refusal()
     assert server.requests == []
 
-    assert MARK not in evaluate(guided_wan, *released_wan).json["notes"]
+    assert MARK not in evaluate(guided_wan, *released_wan).json["labels"]
     github.clear()
     assert evaluate(guided_wan, *released_wan, out="cached").status == 0
     assert meta_of(tmp_path / "cached")["negative_prompt"] == TEXT
@@ -114,7 +114,7 @@ def test_no_prompt_is_needed_without_guidance_or_if_none_is_wanted(
     (tmp_path / "empty.txt").write_text(" \n")
     empty = evaluate(guided_wan, *released_wan, "--negative-prompt-file", tmp_path / "empty.txt")
     assert (empty.status, "is empty" in empty.err) == (2, True)
-    assert MARK in evaluate(guided_wan, *released_wan, "--negative-prompt", "").json["notes"]
+    assert MARK in evaluate(guided_wan, *released_wan, "--negative-prompt", "").json["labels"]
     publish(github)
     assert evaluate(guided_wan, *released_wan, "--samples", 2).status == 0
     assert meta_of(tmp_path / "eval/videos/sample-2")["negative_prompt"] == ""
@@ -148,7 +148,7 @@ def test_a_run_needs_the_file_only_to_start_and_a_dry_run_not_at_all(
     recipe.write_text(recipe.read_text() + '[eval]\nnegative_prompt_file = "wan.txt"')
     flags = ["--model.path", guided_wan, *SHORT]
     notes = train(*flags, "--dry-run", "--json").json["notes"]
-    assert "wan.txt is missing" in notes[0] and MARK not in notes
+    assert "wan.txt is missing" in notes[0] and "negative prompt" not in str(notes[1:])
     refused = train(*flags)
     assert (refused.status, "wan.txt is missing" in refused.err) == (2, True)
     assert MARK in train(*flags, "--eval.negative-prompt", "", "--dry-run").out
@@ -163,9 +163,9 @@ def test_a_run_needs_the_file_only_to_start_and_a_dry_run_not_at_all(
 
 
 def test_ltx_takes_the_librarys_negative_prompt(evaluate, tiny, tmp_path):
-    notes = evaluate(tiny.folder("ltx"), "--guidance", 3).json["notes"]
+    labels = evaluate(tiny.folder("ltx"), "--guidance", 3).json["labels"]
     assert meta_of(tmp_path / "eval")["negative_prompt"] == DEFAULT_NEGATIVE_PROMPT
-    assert MARK not in notes
+    assert labels == ["guidance 3"]
 
 
 @pytest.fixture(params=["ltx", "5b"])
@@ -173,6 +173,8 @@ def changed_model(request, tiny, tmp_path):
     """One whose defaults have changed, with flags that bring out the change."""
     folder = shutil.copytree(tiny.folder(request.param), tmp_path / "changed")
     if request.param == "ltx":
+        settings = folder / "generation.toml"
+        settings.write_text(settings.read_text().replace("width = 64", "width = 32"))
         return folder, {"guidance": 3}, {"negative_prompt": ""}
     (folder / "generation.toml").write_text("frames = 5\nsteps = 1\nguidance = 1\ntext_tokens = 8")
     return folder, {}, {"height": 608, "width": 608}

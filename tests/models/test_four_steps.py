@@ -150,6 +150,8 @@ def test_the_shipped_recipe_samples_alike_in_rollouts_in_evaluation_and_on_the_c
     assert result.status == 0, result.err
     assert cli("export", run.path, "--out", "export").status == 0
 
+    assert len(list(tmp_path.glob("export/comfyui/*-frozen-*-noise.safetensors"))) == 2
+
     monkeypatch.chdir("export")
     names, stored = {}, load_recipe(run.path / "recipe.toml", {})
     exec(

@@ -86,17 +86,17 @@ def test_the_vendor_is_asked_for_the_benchmarks_video_and_nothing_else(generate,
     assert jobs[0].options.items() >= (own | {"ratio": "adaptive", "watermark": False}).items()
 
 
-def test_other_settings_reach_the_vendor_and_are_flagged(generate, vendor):
+def test_other_settings_reach_the_vendor_and_are_labelled(generate, vendor):
     flags = ["--hosted.resolution", "720p", "--hosted.model-id", "fast", "--level", "L1"]
     result = generate("--frames", 5 * vendor.api.fps, *flags)
     [job] = vendor.jobs.values()
     assert (job.options["duration"], job.options["resolution"].lower()) == (5, "720p")
     assert job.model == "fast"
-    assert "default frames, resolution: not comparable" in result.err
+    assert "fast, 720p, 5 s" in result.err
 
 
 @one_vendor
-@pytest.mark.parametrize("size", [(832, 480), (60, 100), (400, 1300), (6100, 900)])
+@pytest.mark.parametrize("size", [(832, 480), (60, 100), (200, 460), (6100, 2900)])
 def test_a_photo_of_any_shape_is_sent_within_limits_and_undistorted(generate, vendor, data, size):
     photo = Image.new("L", size)
     ImageDraw.Draw(photo).circle((size[0] / 2, size[1] / 2), min(size) / 3, fill=255)
@@ -107,6 +107,21 @@ def test_a_photo_of_any_shape_is_sent_within_limits_and_undistorted(generate, ve
     left, top, right, bottom = sent.convert("L").point(lambda value: value > 128).getbbox()
     assert right - left == pytest.approx(bottom - top, rel=0.02)
     assert (sent.size == size) is (size == (832, 480))
+
+
+@one_vendor
+def test_a_panorama_that_would_be_cropped_is_refused(generate, vendor, data):
+    Image.new("L", (400, 1300)).save(data / "first_frames/t2_L2.jpg")
+    result = generate()
+    assert (result.status, "t2_L2" in result.err, vendor.log) == (2, True, [])
+
+
+@one_vendor
+def test_the_same_name_on_another_server_is_another_model(generate, vendor):
+    generate("--level", "L1")
+    with VendorServer(Ark()) as other:
+        result = generate("--hosted.base-url", other.url)
+    assert (result.status, vendor.url in result.err, other.log) == (2, True, [])
 
 
 @one_vendor
@@ -373,5 +388,4 @@ def test_eval_scores_a_hosted_model_and_says_why_a_task_has_no_video(
     assert result.json["unjudged"] == {
         "t1_L1": (out / "videos/t1_L1/video.failed").read_text()[:-1]
     }
-    assert any("unpublished" in note for note in result.json["notes"])
     assert cli(*evaluate, "--json").json["coverage"] == {"judged": 3, "total": 3}

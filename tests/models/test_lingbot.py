@@ -91,6 +91,12 @@ def models(tmp_path_factory):
     return root
 
 
+@pytest.fixture(autouse=True)
+def json_captions(data, recipe, tmp_path):
+    for spec in tmp_path.glob("*/specs/*.json"):
+        edit_json(spec, lambda s: s.update(prompt_for_gen=json.dumps({"do": s["prompt_for_gen"]})))
+
+
 @pytest.fixture
 def load(models, data):
     def loaded(name, dtype="float32", loading=PLAIN, **settings):
@@ -114,7 +120,7 @@ def test_generate_gives_the_video_of_the_packages_own_pipeline(generate, models,
     task = load_tasks(data)[0]
     task.photo().resize((64, 32)).save(task.first_frame)
     result = generate("--guidance", 3, "--shift", 5, model=models / "dense")
-    assert (result.status, "expects JSON captions" in result.err) == (0, True)
+    assert result.status == 0
 
     pipeline = tiny_pipeline(EXPERTS["dense"])
     pixels = pipeline.preprocess_image(task.photo(), 32, 64)
@@ -132,13 +138,6 @@ def test_generate_gives_the_video_of_the_packages_own_pipeline(generate, models,
         generator=torch.Generator().manual_seed(seed),
     ).frames
     assert Clip.of(frames, 8).to_mp4() == (tmp_path / "videos/t1_L1/video.mp4").read_bytes()
-
-
-def test_a_json_caption_is_taken_without_a_caveat(generate, data):
-    caption = json.dumps({"action": "fill the red beaker"})
-    edit_json(data / "specs/t1_L1_spec.json", lambda spec: spec.update(prompt_for_gen=caption))
-    result = generate()
-    assert (result.status, "JSON captions" in result.err) == (0, False)
 
 
 def test_without_settings_of_its_own_it_gets_the_papers(models, data, tmp_path):
@@ -229,7 +228,7 @@ def test_training_raises_a_pixel_reward_and_changes_only_the_adapter(load):
 def test_training_refuses_a_kernel_without_gradients(models, train, run, monkeypatch):
     monkeypatch.setenv("LINGBOT_MOE_EXPERT_BACKEND", "sglang_triton")
     result = train("--model.path", models / "moe")
-    assert (result.status, "Unset it to train" in result.err) == (2, True)
+    assert (result.status, "Unset it" in result.err) == (2, True)
     assert not (run.path / "eval").exists()
 
 

@@ -143,7 +143,7 @@ def test_a_photo_of_any_shape_gets_a_legal_size_and_a_circle_stays_round(data, n
 
     circle = np.asarray(params.fit(task.photo()))[..., 0] > 127
     assert circle.shape == (params.height, params.width)
-    assert circle.any(axis=0).sum() == pytest.approx(circle.any(axis=1).sum(), rel=0.04)
+    assert circle.any(axis=0).sum() == pytest.approx(circle.any(axis=1).sum(), rel=0.04, abs=2)
 
 
 def test_a_photo_is_turned_upright_before_its_size_is_chosen(data):

@@ -258,18 +258,18 @@ def test_8_bit_storage_marks_its_videos_and_may_not_change(cli, train, run, tiny
     [video] = run.path.glob("eval/round-0001/test/videos/*/video.mp4")
     meta = json.loads(video.with_name("meta.json").read_text())
     assert (meta["float8_weights"], meta["quantised_attention"]) == (True, None)
-    assert "stored in 8 bits: not comparable" in (run.path / "report.html").read_text()
+    assert "8-bit weights" in (run.path / "report.html").read_text()
     assert "model.float8_weights was True" in train(*BRIEF).err
 
     out = tmp_path / "videos"
     generate = ["generate", "--model", tiny_wan(), "--lora", run.checkpoint()]
     generate += ["--data", tmp_path / "test", "--out", out]
-    assert "not comparable" in cli(*generate, "--float8-weights", "true", "--offload", "all").err
+    assert "8-bit weights" in cli(*generate, "--float8-weights", "true", "--offload", "all").err
     assert (out / video.parent.name / "video.mp4").read_bytes() == video.read_bytes()
     assert "made with float8_weights" in cli(*generate).err
     quantised = cli(*generate, "--float8-weights", "true", "--attention-backend", "sage").err
     assert "made with quantised_attention" in quantised
-    assert "computed in 8 bits: not comparable" in quantised
+    assert "8-bit attention" in quantised
     assert cli(*generate, "--float8-weights", "true", "--attention-backend", "native").status == 0
 
 

@@ -1,5 +1,6 @@
 """A tiny instance of every real pipeline class, with random weights, saved as on the Hub."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import diffusers
@@ -49,8 +50,11 @@ class TinyModels:
 
     def load(self, name, dtype="float32", loading=PLAIN, **settings):
         model = self.model(name)
-        params = model.params(self.task, model.complete(GenerationSettings(**settings)))
-        return sampling.load(model, dtype, loading), self.task, params
+        video = model.complete(GenerationSettings(**settings))
+        size = (video.width, video.height)  # the video takes the photo's shape
+        task = replace(self.task, first_frame=self._root / f"{size}.png")
+        self.task.photo().resize(size).save(task.first_frame)
+        return sampling.load(model, dtype, loading), task, model.params(task, video)
 
 
 def save_tiny(folder, name):

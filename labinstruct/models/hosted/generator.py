@@ -109,9 +109,6 @@ class HostedGenerator:
                 f"of {short_list(ids)} have more. Crop or pad them yourself."
             )
 
-    def warnings(self, tasks: Sequence[Task]) -> list[str]:
-        return []
-
     def require_room(self) -> None:
         pass
 
