@@ -186,8 +186,9 @@ def adopt_videos(generator: Generator, task: Task, folder: Path) -> None:
     """Videos that do not record all of their system take it from the first that reuses them."""
     system = generator.provenance(task)
     stated = {key: system[key] for key in migrations.NOT_ALWAYS_RECORDED if system.get(key)}
-    metas = map(migrations.video_meta, folder.glob(f"*/{META}"))
-    if not (folder / ADOPTED).exists() and any(stated.keys() - meta.keys() for meta in metas):
+    if (folder / ADOPTED).exists() or not (first := min(folder.glob(f"*/{META}"), default=None)):
+        return
+    if stated.keys() - migrations.video_meta(first).keys():
         write_json(folder / ADOPTED, stated)
 
 

@@ -17,6 +17,7 @@ from labinstruct.eval.evaluation import MANIFEST, Evaluation
 from labinstruct.eval.samples import VIDEO_SUFFIXES, find_video, sample_folder, verdict_file
 from labinstruct.files import staged
 from labinstruct.origin import META, VideoFile
+from labinstruct.reward.verdict_files import VerdictFile
 from labinstruct.schema import fold, validate
 
 logger = logging.getLogger(__name__)
@@ -61,7 +62,10 @@ class VideoSet:
         for number, (videos, verdicts) in evaluation.by_sample.items():
             for task in all_tasks:
                 there, ours = find_video(videos, task), self.files.get((number, task.id))
-                if not there.exists() or (ours and filecmp.cmp(ours, there, shallow=False)):
+                if not there.exists():
+                    _require_about(verdict_file(verdicts, task), ours)
+                    continue
+                if ours and filecmp.cmp(ours, there, shallow=False):
                     continue
                 is_a_copy = not there.with_name(META).exists()
                 if not (ours and is_a_copy) or verdict_file(verdicts, task).path.exists():
@@ -88,6 +92,16 @@ class VideoSet:
                         shutil.copyfile(source, stage)
             has_copied = True
         return has_copied
+
+
+def _require_about(verdicts: VerdictFile, video: Path | None) -> None:
+    """Verdicts outlive their copy of a video, and only that tells which model they are about."""
+    origin = stored.video_origin if (stored := verdicts.read()) else None
+    if origin and not origin.maker and (not video or origin.is_outdated_by(VideoFile.read(video))):
+        raise InputError(
+            f"{verdicts.path} is not about one of the videos in --videos. Choose another --out, or "
+            "remove that file."
+        )
 
 
 def find_video_sets(folder: Path, tasks: Sequence[Task], out: Path) -> list[VideoSet]:

@@ -111,3 +111,14 @@ def test_an_evaluation_of_over_16_megabytes_is_read(cli, data, tmp_path):
     assert (evaluation.folder / "evaluation.json").stat().st_size > 2**24
     scores = cli("score", "--verdicts", evaluation.folder, "--json").json
     assert scores["coverage"] == {"judged": 1, "total": 300}
+
+
+def test_deleted_copies_do_not_let_another_model_in(cli, data, videos, server, tmp_path):
+    def evaluate(source, level):
+        flags = ["--videos", source, "--level", level, "--data", data, "--out", tmp_path / "e"]
+        return cli("eval", *flags, "--judge.model", "vlm", "--judge.base-url", server.url)
+
+    assert evaluate(videos, "L1").status == 0
+    shutil.rmtree(tmp_path / "e" / "videos")
+    assert "is not about one of" in evaluate(write_videos(tmp_path / "other", 40), "L2").err
+    assert evaluate(videos, "L2").status == 0

@@ -353,7 +353,8 @@ def test_an_evaluation_that_is_run_again_keeps_its_work(
     assert_verdicts_kept(verdicts)
     found = json.loads((folder / "scores.json").read_bytes())
     assert_same_figures(found, stored, release)
-    assert marks_in(str(found["labels"] + found["notes"])) == marks_in(str(stored["notes"]))
+    labels = re.sub(r"\d+ steps", "default steps", str(found["labels"]))  # it now has the value
+    assert marks_in(f"{labels} {found['notes']}") == marks_in(str(stored["notes"]))
 
 
 @second_release
