@@ -43,7 +43,7 @@ def measure(folder: Path, count: int) -> float:
     def seconds() -> float:
         opened.clear()
         started = time.process_time()
-        overrides = VIDEO | {"text_tokens": 8}
+        overrides = VIDEO | {"text_tokens": 128}
         evaluate(model=folder / "model", data=data, judge=Agreeing(), out=out, overrides=overrides)
         return time.process_time() - started
 

@@ -50,6 +50,7 @@ def test_the_main_job_runs_by_one_command_from_a_wheel(
         f"--{table}.{side}=64" for table in ("rollout", "eval") for side in ("height", "width")
     ]
     tiny += ["--rollout.tasks-per-step", 4, "--train.updates-per-step", 4, "--eval.limit", 1]
+    tiny += ["--eval.text-tokens", 512, "--final-eval.text-tokens", 512]
     tiny += ["--train.rounds", 1, "--train.steps-per-round", 1]
     judge = ["--judge.model", SMOLVLM, "--judge.serve", shlex.join(server_command())]
     judge += ["--judge.concurrency", 1, "--judge.timeout", 3000, "--judge.retries", 0]
