@@ -21,6 +21,7 @@ OF_TASK = ("instruction", "first_frame", "height", "width", "frames", "seconds",
 BOOKKEEPING = (
     "format",
     "video",
+    "video_content",
     "caveats",
     "seed",
     "task_seed",
@@ -53,7 +54,8 @@ class VideoFile:
         fingerprint, content = both_digests(path)
         record = record or (path.with_name(META) if path.stem == "video" else None)
         meta = migrations.video_meta(record) if record and record.exists() else {}
-        is_replaced = meta.get("video", fingerprint) != fingerprint
+        recorded = meta.get("video", fingerprint), meta.get("video_content", content)
+        is_replaced = recorded != (fingerprint, content)
         return cls(path, fingerprint, content, {} if is_replaced else meta)
 
 

@@ -16,9 +16,9 @@ from labinstruct.eval.rules import REUSE_VIDEO
 from labinstruct.eval.samples import video_path
 from labinstruct.eval.spec import EvalSpec
 from labinstruct.files import (
+    both_digests,
     read_json,
     require_writable,
-    sampled_digest,
     staged,
     write_json,
     write_text,
@@ -150,7 +150,8 @@ def _save(
         caveats = [caveat.model_dump(mode="json") for caveat in video_caveats(generator, [task])]
         with staged(video_path(folder.path, task)) as stage:  # so that no video lacks its record
             stage.write_bytes(video.to_mp4() if isinstance(video, Clip) else video)
-            own = {"task_seed": request.seed, "video": sampled_digest(stage), "caveats": caveats}
+            own: dict[str, Any] = {"task_seed": request.seed, "caveats": caveats}
+            own["video"], own["video_content"] = both_digests(stage)
             write_json(request.folder / META, expected_meta(generator, task, folder.seed) | own)
         failure.unlink(missing_ok=True)
     folder.when_done(task)

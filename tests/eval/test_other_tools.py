@@ -2,11 +2,13 @@
 
 import shutil
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 
 from labinstruct.data.folder import load_tasks
 from labinstruct.eval.evaluation import Evaluation
+from labinstruct.video.clip import Clip
 from tests.support.data import TASKS, edit_json, reply, write_json, write_video
 from tests.support.server import completion
 
@@ -122,3 +124,17 @@ def test_deleted_copies_do_not_let_another_model_in(cli, data, videos, server, t
     shutil.rmtree(tmp_path / "e" / "videos")
     assert "is not about one of" in evaluate(write_videos(tmp_path / "other", 40), "L2").err
     assert evaluate(videos, "L2").status == 0
+
+
+def test_a_generated_video_that_differs_in_any_byte_is_no_longer_the_models(
+    cli, tiny_wan, data, tmp_path
+):
+    flags = ["--model", tiny_wan(), "--data", data, "--level", "L1", "--out", tmp_path / "made"]
+    padding, encode = 2**20, Clip.to_mp4
+    box = (8 + padding).to_bytes(4) + b"free" + bytes(padding)
+    with patch.object(Clip, "to_mp4", lambda clip: encode(clip) + box):
+        assert cli("generate", *flags).status == 0
+    content = bytearray((video := tmp_path / "made/t1_L1/video.mp4").read_bytes())
+    content[padding // 4] = 1
+    video.write_bytes(content)
+    assert "was replaced" in cli("generate", *flags).err

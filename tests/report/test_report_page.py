@@ -42,7 +42,7 @@ def test_the_report_plays_offline_after_a_move_and_keeps_text_as_text(
     for file in list(test.glob("*/test2_L2*")):
         file.rename(file.with_name(file.name.replace("test2", "试 #2%")))
     edit_json(test / "specs/试 #2%_L2_spec.json", lambda d: d.pop("task_id"))
-    assert train().status == 0
+    assert train("--eval.text-tokens", 64).status == 0
 
     requests = []
     page.on("request", lambda request: requests.append(request.url))

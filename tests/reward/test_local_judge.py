@@ -116,7 +116,8 @@ def test_an_official_task_is_generated_judged_scored_and_trained_on(
     Image.fromarray(blocks).resize((256, 256), 0).save(data / "first_frames" / f"{task}.jpg")
 
     videos, verdicts = tmp_path / "videos", tmp_path / "verdicts"
-    assert cli("generate", "--model", tiny_wan(), "--data", data, "--out", videos).status == 0
+    model = ["--model", tiny_wan(), "--text-tokens", 256]
+    assert cli("generate", *model, "--data", data, "--out", videos).status == 0
     cli("judge", "--data", data, "--videos", videos, "--out", verdicts, "--model", SMOLVLM)
     scores = cli("score", "--data", data, "--verdicts", verdicts, "--json").json
     assert scores["coverage"] == {"judged": 1, "total": 1}
@@ -126,7 +127,8 @@ def test_an_official_task_is_generated_judged_scored_and_trained_on(
         data = {{ train = "data", dev = "data", test = "data" }}
         judge.model = "{SMOLVLM}"
         reward.dense = 0.1
-        rollout = {{ tasks_per_step = 2, group_size = 4 }}
+        rollout = {{ tasks_per_step = 2, group_size = 4, text_tokens = 256 }}
+        eval.text_tokens = 256
         train = {{ rounds = 1, steps_per_round = 1 }}
     """)
     run = Run(tmp_path / "run")

@@ -444,6 +444,6 @@ def test_every_result_says_that_tasks_are_synthetic(cli, train, run, tiny_wan, s
 
     flags = ["--model", tiny_wan(), "--lora", export, "--data", tmp_path / "train", "--level", "L1"]
     judge = ["--judge.model", "vlm", "--judge.base-url", server.url]
-    assert cli("eval", *flags, *judge, "--out", tmp_path / "eval").status == 0
+    assert cli("eval", *flags, *judge, "--allow-leaks", "--out", tmp_path / "eval").status == 0
     caveats = cli("score", "--verdicts", tmp_path / "eval", "--json").json["caveats"]
     assert {"synthetic", "trained_on_synthetic"} <= {caveat["kind"] for caveat in caveats}

@@ -6,12 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
+from labinstruct import fingerprints
 from labinstruct.analysis.quality.measures import Encoder, Quality, measure
 from labinstruct.errors import InputError
 from labinstruct.eval.result import EvalResult
 from labinstruct.eval.samples import find_video, sample_folder
 from labinstruct.extras import require_extra
-from labinstruct.files import digest, read_json, sampled_digest, write_json
+from labinstruct.files import digest, read_json, write_json
 from labinstruct.models.hub import file_of
 from labinstruct.progress import track
 from labinstruct.schema import read_record
@@ -35,7 +36,7 @@ class QualityMeter:
                 f"--quality-encoder is {encoder}, which is no DINOv2 model with a "
                 f"model.safetensors. Give a folder or a Hub id, such as {DEFAULT_ENCODER}."
             )
-        self._folder, self._fingerprint = weights.parent, sampled_digest(weights)
+        self._folder, self._fingerprint = weights.parent, fingerprints.of_file(weights)
 
     def by_task(self, result: EvalResult) -> dict[str, list[float]]:
         """Measure the videos that the scores cover. A task gets the means over its samples."""
@@ -54,7 +55,7 @@ class QualityMeter:
     def _cached(self, video: Path, cache: Path) -> Quality:
         if not video.is_file():
             raise InputError(f"{video} is missing. Restore it, or leave out --quality.")
-        file = cache / f"{digest(self._fingerprint, sampled_digest(video))}.json"
+        file = cache / f"{digest(self._fingerprint, fingerprints.of_file(video))}.json"
         if file.exists():
             return read_record(Quality, file, FORMAT)
         try:
