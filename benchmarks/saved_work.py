@@ -48,7 +48,7 @@ def passes(demo: Path, group_sizes: list[int]) -> Counter[str]:
 
 def encodings(demo: Path) -> str:
     """Over several passes through the 64 dev tasks."""
-    changes = {"data.train": str(demo / "data" / "dev"), "data.dev": str(demo / "data" / "test")}
+    changes = {"data.train": str(demo / "data" / "dev"), "data.dev": str(demo / "data/train")}
     changes |= {"eval.limit": 2, "train.rounds": 1, "train.steps_per_round": 16}
     with (
         TemporaryDirectory() as out,

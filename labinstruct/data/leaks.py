@@ -1,7 +1,7 @@
 """The leak guard: find the tasks that two sets share, by their text, source, photo or clip."""
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -200,14 +200,13 @@ def key_of_words(task: Task) -> str | None:
 
 
 def _same_keys(ours: Split, theirs: Split) -> Iterator[Match]:
-    owners: dict[str | None, list[Task]] = defaultdict(list)
+    owners: dict[str | None, Task] = {}
     for other, keys in theirs.keys.items():
         words = None if other in theirs.first_frames else key_of_words(other)
-        for key in filter(None, (*keys, words)):
-            owners[key].append(other)
+        owners |= {key: other for key in (*keys, words) if key and key not in owners}
     for task, keys in ours.keys.items():
-        for key, reason in [*keys.items(), (key_of_words(task), SAME_TASK)]:
-            yield from (Match(task, other, reason) for other in owners.get(key, [])[:1])
+        reasons = [*keys.items(), (key_of_words(task), SAME_TASK)]
+        yield from (Match(task, owners[key], reason) for key, reason in reasons if key in owners)
 
 
 def _thumbnail_matches(ours: Split, theirs: Split, with_views: bool) -> Iterator[Match]:

@@ -162,7 +162,7 @@ class Plan:
                 "no method encode_video. Add it, or choose another objective."
             )
         frozen = FrozenLora.find(recipe.model.frozen_lora)
-        parents = [Path(recipe.lora.init) if recipe.lora.init else None, frozen and frozen.path]
+        parents = [Path(each) for each in (recipe.lora.init, frozen.path if frozen else "") if each]
         inherited = _add_inherited_leaks(reasons, parents, guarded, accepted)
         completed = {
             table: model.complete(settings, f"{table}.", begun_guidance(record, table))
@@ -307,7 +307,8 @@ def _carve_dev(
     elif record and record.dev_tasks:
         dev = [task for task in tasks if task.id in record.dev_tasks]
     elif record:  # it has only a fingerprint of them, and fewer links may have decided them
-        found = map(dev_by, (lambda *_: (), edited_copies))
+        fewer: list[Links] = [lambda *_: (), edited_copies]
+        found = map(dev_by, fewer)
         dev = next((each for each in found if is_as_begun(each, record.inputs.get("data.dev"))), [])
     else:
         dev = []
@@ -350,7 +351,7 @@ def _own_leaks(
 
 def _add_inherited_leaks(
     reasons: dict[Caveat, list[str]],
-    adapters: Sequence[Path | None],
+    adapters: Sequence[Path],
     held_out: Mapping[str, Split],
     accepted: Sequence[Caveat],
 ) -> History:

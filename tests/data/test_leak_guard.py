@@ -242,7 +242,7 @@ def test_the_override_marks_everything_that_is_made_from_the_run(cli, train, run
         ["explain", run.path],
         ["leaderboard", run.path, "--published"],
         ["compare", f"{run.path}:0", run.path],
-        ["agree", f"{run.path}:0", run.path],
+        ["agree", run.path, run.path / "eval/round-0001/test"],
         ["eval", *model, *judge, "--out", tmp_path / "again"],
     ):
         assert "(contaminated" in cli(*command).out, command
