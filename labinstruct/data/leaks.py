@@ -13,6 +13,7 @@ from labinstruct.data.groups import recording_name
 from labinstruct.data.origins import Origin, origins_of, shared_origins
 from labinstruct.data.task import Task
 from labinstruct.files import digest, sampled_digest
+from labinstruct.liveness import note_progress
 from labinstruct.progress import track
 from labinstruct.schema import fold
 from labinstruct.video.cache import read_all
@@ -83,6 +84,19 @@ class Split:
             return self._own(self.whole.probes)
         found = read_all(probes_of, [*self.clip_files.values()], "Reading reference clips")
         return dict(zip(self.clip_files, found, strict=True))
+
+    @cached_property
+    def endings(self) -> dict[Task, "Features"]:
+        """The local features of the end of each clip that is large enough to have any."""
+        if self.whole:
+            return self._own(self.whole.endings)
+        if not (tasks := [task for task, own in self.probes.items() if own and own[0].is_detailed]):
+            return {}
+        from labinstruct.video.features import features_at_end
+
+        clips = [self.clip_files[task] for task in tasks]
+        found = zip(tasks, read_all(features_at_end, clips, "Reading clips' ends"), strict=True)
+        return {task: features for task, features in found if features}
 
     @cached_property
     def origins(self) -> list[Origin]:
@@ -180,14 +194,25 @@ def edited_copies(ours: Split, theirs: Split) -> Iterator[Match]:
     return (match for match in _feature_matches(ours, theirs) if match.is_leak)
 
 
-def _feature_matches(ours: Split, theirs: Split) -> Iterator[Match]:
+def continuations(ours: Split, theirs: Split) -> Iterator[Match]:
+    """The pairs in which one clip ends with the view that the other task begins with."""
+    for own, others in ((ours.endings, theirs.features), (ours.features, theirs.endings)):
+        yield from (replace(match, reason=SAME_VIEW) for match in _aligned(own, others))
+
+
+def _feature_matches(ours: Split, theirs: Split) -> Iterable[Match]:
+    return _aligned(ours.features, theirs.features) if theirs.features else ()
+
+
+def _aligned(ours: Mapping[Task, "Features"], theirs: Mapping[Task, "Features"]) -> Iterator[Match]:
     """Edited copies and like views. The result for one of our tasks depends on no other of ours."""
-    if not (theirs.features and ours.features):
+    if not (ours and theirs):
         return
     from labinstruct.video.edited_copies import FeatureIndex
 
-    others, index = list(theirs.features), FeatureIndex([*theirs.features.values()])
-    for task, features in track(ours.features.items(), "Comparing first frames"):
+    others, index = list(theirs), FeatureIndex(list(theirs.values()))
+    for task, features in track(ours.items(), "Comparing first frames"):
+        note_progress()
         originals, same_view = index.find(features)
         yield from (Match(task, others[n], EDITED_COPY) for n in originals)
         yield from (Match(task, others[n], SAME_VIEW) for n in same_view)

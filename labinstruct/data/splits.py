@@ -5,7 +5,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 
 from labinstruct.data.groups import source_of, states_source
-from labinstruct.data.leaks import Match, Split, matches_between, near_copies, same_sources
+from labinstruct.data.leaks import (
+    Match,
+    Split,
+    continuations,
+    matches_between,
+    near_copies,
+    same_sources,
+)
 from labinstruct.seeds import derive_seed
 
 Links = Callable[[Split, Split], Iterable[Match]]
@@ -14,7 +21,7 @@ Links = Callable[[Split, Split], Iterable[Match]]
 def one_recording(ours: Split, theirs: Split) -> Iterator[Match]:
     """The leaks, and where no source is stated, the tasks with much the same view."""
     unstated = {task.id for task in (*ours.tasks, *theirs.tasks) if not states_source(task)}
-    matches = matches_between(ours, theirs)
+    matches = chain(matches_between(ours, theirs), continuations(ours, theirs) if unstated else ())
     return (m for m in matches if m.is_leak or m.task.id in unstated or m.other.id in unstated)
 
 

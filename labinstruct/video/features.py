@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -12,8 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from labinstruct.files import digest
+from labinstruct.files import digest, sampled_digest
 from labinstruct.video.cache import cached, read_all
+from labinstruct.video.cutting import duration, picture_at
+from labinstruct.video.decoding import VideoError
 from labinstruct.video.pictures import read_photo
 
 # Raise the number with any change to what `Features.of` returns.
@@ -32,6 +35,8 @@ BAR_TOLERANCE = 16
 BAR_MARGIN = 0.03
 # A bar ends in an edge along at least this share of its length.
 MIN_BAR_EDGE = 0.5
+# A file may be a little longer than its last frame.
+END_SECONDS = 0.3
 
 KEYPOINT = np.dtype([("position", "<f4", 2), ("descriptor", "u1", 128)])
 MINIATURE_SIZE = (MINIATURE_SIDE, MINIATURE_SIDE)
@@ -93,6 +98,17 @@ def features_of(photos: Sequence[Path]) -> list[Features]:
         return Features.from_bytes(data)
 
     return read_all(of_one, photos, "Reading first frames")
+
+
+def features_at_end(clip: Path) -> Features | None:
+    """Those of a frame just before the clip's end, unless that cannot be read."""
+
+    def compute() -> bytes:
+        return Features.of(picture_at(clip, max(0, duration(clip) - END_SECONDS))).to_bytes()
+
+    with suppress(VideoError):
+        return Features.from_bytes(cached(f"{CACHE}/end-{sampled_digest(clip)}", compute))
+    return None
 
 
 def _without_bars(picture: Image.Image) -> Image.Image:

@@ -246,7 +246,7 @@ def test_the_override_marks_everything_that_is_made_from_the_run(cli, train, run
         ["eval", *model, *judge, "--out", tmp_path / "again"],
     ):
         assert "(contaminated" in cli(*command).out, command
-        assert "Contaminated" in cli(*command, "--format", "csv").out, command
+        assert "contaminated" in cli(*command, "--format", "csv").out.lower(), command
     assert cli("leaderboard", run.path, "--json").json["models"][0]["contaminated"]
 
     scene(0).save(photo(tmp_path, "train1_L1"))

@@ -3,14 +3,19 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
-from PIL import ImageDraw
+from PIL import Image, ImageDraw
 
 from labinstruct import InputError, load_tasks
 from labinstruct.caveats import CHOSEN_BY_TEST
+from labinstruct.data.leaks import Split
+from labinstruct.data.splits import split_sources
+from labinstruct.files import write_bytes
 from labinstruct.train.plan import Plan
 from labinstruct.train.recipe_file import load_recipe
 from labinstruct.train.resuming import record_run
+from labinstruct.video.clip import Clip
 from tests.support.data import edit_json, edited, scene, write_tasks
 
 CHOSEN = "Test chose the checkpoint"
@@ -93,6 +98,19 @@ def test_without_a_stated_source_a_view_stays_on_one_side(without_dev, run, tmp_
     plan = Plan.of(load_recipe(without_dev, {}), run.path)
     ours, dev = ({view_of[t.id] for t in s} for s in (plan.training_tasks, plan.held_out["dev"]))
     assert (len(ours), len(dev), ours & dev) == (4, 1, set())
+
+
+def test_the_files_of_a_moving_cameras_recording_stay_on_one_side(tmp_path):
+    tasks = load_tasks(data := write_tasks(tmp_path / "pans", "p", ["L1"] * 9))
+    for number, task in enumerate(tasks):
+        wide = np.hstack([scene(number // 3 * 3 + n, (260, 120)) for n in range(3)])
+        first = number % 3 * 192
+        frames = np.stack([wide[:, x : x + 160] for x in range(first, first + 192, 12)])
+        write_bytes(data / "video_clips" / f"{task.id}.mp4", Clip(frames, 8).to_mp4())
+        Image.fromarray(frames[0]).save(task.first_frame)
+    sides = [*map(split_sources(Split(tasks, data), 3, {}).get, (task.id for task in tasks))]
+    assert sorted({*sides[n : n + 3]} == {"dev"} for n in (0, 3, 6)) == [False, False, True]
+    assert sides.count("dev") == 3
 
 
 def test_one_view_leaves_no_dev_until_its_sources_are_stated(without_dev, run, tmp_path):
