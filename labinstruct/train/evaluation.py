@@ -54,8 +54,8 @@ class HeldOutEvaluator:
         if why := self.world.broadcast(partial(why_no_choice, run)):
             raise RunStopped(why)
         if (chosen := self.world.broadcast(partial(best_round, run))) is None:
-            if alarms := self.world.broadcast(lambda: run.alarms(max(run.saved_rounds, default=0))):
-                raise RunStopped(f"No round can be chosen, since each has an alarm. {alarms[0]}")
+            if self.world.is_main and any(map(run.alarms, run.saved_rounds)):
+                logger.info("No round is chosen, because each has an alarm.")
             return
         for split in ("test", FINAL) if final else ("test",):
             if not self.world.broadcast(partial(run.has_scores, chosen, split)):

@@ -2,10 +2,12 @@
 
 import json
 from random import Random
+from unittest.mock import patch
 
 import pytest
 
 from labinstruct.runs.diagnosis import diagnose
+from labinstruct.train.monitor.wandb_logger import WandbLogger
 from tests.support.data import reply
 from tests.support.runs import arbitrary
 from tests.support.server import completion
@@ -164,6 +166,8 @@ def test_rollouts_far_below_round_0_stop_a_run(train, run, server):
         return arbitrary(request) if len(server.requests) % 9 == 0 else completion(reply(q01="no"))
 
     server.respond = ruined
-    result = train(*SIXTEEN_GROUPS, "--train.steps-per-round", 9)
+    with patch.object(WandbLogger, "alert") as alert:
+        result = train(*SIXTEEN_GROUPS, "--train.steps-per-round", 9)
+    assert alert.call_args_list[0].args[0] == "stop.weak_rollouts"
     assert (result.status, len(run.steps)) == (1, 2)
     assert "where round 0 has 100.0 on dev" in result.err

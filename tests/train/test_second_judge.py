@@ -137,6 +137,14 @@ def test_noise_alone_seldom_raises_it():
     assert sum(bool(alarm(each, SOURCES, margin=10)) for each in trials) <= 10
 
 
+def test_noise_seldom_raises_it_in_ten_rounds():
+    def is_stopped(seed):
+        run = rounds(*[(40, 40)] * 11, noise=18, seed=seed)
+        return any(alarm(run[:end], SOURCES, margin=10) for end in range(2, 12))
+
+    assert sum(map(is_stopped, range(100))) <= 15
+
+
 def test_the_collapse_metrics():
     def video(*levels):
         return thumbnails(

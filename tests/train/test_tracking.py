@@ -45,7 +45,6 @@ def test_without_a_login_wandb_is_offline_and_gets_every_row(recipe, run, tmp_pa
         "WANDB_BASE_URL": "http://127.0.0.1:9",  # so that a fault here could reach nobody
     }
     command = ["-m", "labinstruct", "train", recipe, "--out", run.path, "--wandb.mode", "auto"]
-    command += ["--train.learning-rate", "1e-9"]
     result = subprocess.run(
         [sys.executable, *command, "--json", "--wandb.group", "sweep", "--wandb.tags", "a, b"],
         env=environment,
@@ -61,8 +60,6 @@ def test_without_a_login_wandb_is_offline_and_gets_every_row(recipe, run, tmp_pa
     [file] = run.path.glob("wandb/offline-run-*/*.wandb")
     described = next(record.run for record in records(file) if record.HasField("run"))
     assert (described.run_group, list(described.tags)) == ("sweep", ["a", "b"])
-    alerts = [record.alert.title for record in records(file) if record.HasField("alert")]
-    assert "Not learning: no movement" in alerts
     for ours, theirs in zip(run.rows, logged_rows(file), strict=True):
         assert theirs.items() >= ours.items()
 

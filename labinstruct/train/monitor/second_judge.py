@@ -3,10 +3,11 @@
 It gives no reward and chooses no checkpoint.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
+from statistics import NormalDist, fmean
 
 from labinstruct.data.groups import source_of
 from labinstruct.eval.evaluation import SCORES, Evaluation, SavedScores
@@ -51,6 +52,9 @@ def alarm(rounds: Sequence[DevScores], sources: Mapping[str, str], margin: float
     All four means rest on the same tasks. `sources` has every task of dev.
     """
     *earlier, now = rounds
+    # Bonferroni's correction. Without it, noise would stop up to half of all runs of ten rounds.
+    tail = 0.025 / max(1, math.comb(len(rounds), 2))
+    widening = NormalDist().inv_cdf(tail) / NormalDist().inv_cdf(0.025)
     for number, then in enumerate(earlier):
         if not are_enough(len(tasks := sorted(then.tasks & now.tasks)), len(sources)):
             continue
@@ -61,7 +65,8 @@ def alarm(rounds: Sequence[DevScores], sources: Mapping[str, str], margin: float
         if reward - second < margin:
             continue
         intervals = mean_intervals([[a - b] for a, b in gains], [sources[task] for task in tasks])
-        if intervals is None or intervals[0][0] > 0:
+        growth = reward - second
+        if intervals is None or growth > widening * (growth - intervals[0][0]):
             return (
                 f"Alarm: from round {number} to {len(earlier)}, Overall on dev changed by "
                 f"{reward:+.1f} under the reward's judge, and by {second:+.1f} under the second. "
