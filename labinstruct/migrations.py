@@ -145,11 +145,16 @@ def _manifest_from_scores(folder: Path, data: Path | None) -> Document:
         data = Path(run_record(record)["recipe"]["data"][whole.name])
     if data is None:
         raise InputError(f"{folder} does not list its tasks. Give their data folder with --data.")
-    ids = {*saved.get("tasks", ()), *saved.get("unjudged", ())}
+    ids = {*saved.get("tasks", ()), *(Path(video).name for video in saved.get("unjudged", ()))}
     if not (tasks := [vars(task) for task in load_tasks(data) if task.id in ids]):
         raise InputError(f"{folder} has no verdicts on the tasks of {data}. Check --data.")
-    caveats = [c for c in saved["caveats"] if c["kind"] in ("label", "contaminated")]
-    return {"samples": 1, "caveats": caveats, "tasks": tasks}
+    caveats = [c for c in saved["caveats"] if c["kind"] not in ("other", "simulated", "alarm")]
+    return {
+        "samples": saved.get("samples_per_task", 1),
+        "caveats": caveats,
+        "tasks": tasks,
+        "second_judge": whole.name == "second_judge",
+    }
 
 
 def rating_study(path: Path) -> Any:

@@ -117,11 +117,13 @@ def print_result(result: TrainResult, as_json: bool) -> int:
 
 
 def _before_and_after(run: RunFolder, round_: int) -> Document:
-    before, after = before_and_after(run, Reader(), round_)
+    results = before_and_after(run, Reader(), round_)
+    before, after = results[0], results[-1]
     is_final = reported_split(run, (0, round_)) == FINAL
     title = "The test set, in the final evaluation" if is_final else "The test set"
     scores = scores_document(after, f"{title}: {after.name}")
-    if not (change := paired(before, after)):
+    # Round 0 stands alone if every round has an alarm.
+    if not (round_ and (change := paired(before, after))):
         return scores
     tables = [scores.tables[0], overall_table(change)]
     return replace(scores, tables=tables, notes=comparison_document(change).notes)

@@ -17,6 +17,7 @@ from labinstruct.eval.samples import find_video, sample_folder, samples_in
 from labinstruct.origin import VideoFile
 
 BEST_OF = "best-of"
+VERDICT_FILES = (".json", ".failed")
 
 
 def as_best_of(result: EvalResult) -> EvalResult:
@@ -108,9 +109,10 @@ class Reader:
         name = folder.resolve().name
         if (folder / SCORES).exists() and (folder / "verdicts").is_dir():
             return self.evaluation(folder, name)
-        files = {file.name for pattern in ("*.json", "*.failed") for file in folder.glob(pattern)}
+        patterns = (f"{sample}*{end}" for sample in ("", "sample-*/") for end in VERDICT_FILES)
+        files = {file.name for pattern in patterns for file in folder.glob(pattern)}
         tasks = self._tasks_for(folder) if files else []
-        if any(task.id + end in files for task in tasks for end in (".json", ".failed")):
+        if any(task.id + end in files for task in tasks for end in VERDICT_FILES):
             return Evaluation(folder, tasks, samples=samples_in(folder), is_bare=True).read(name)
         return None
 

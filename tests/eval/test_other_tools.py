@@ -138,3 +138,11 @@ def test_a_generated_video_that_differs_in_any_byte_is_no_longer_the_models(
     content[padding // 4] = 1
     video.write_bytes(content)
     assert "was replaced" in cli("generate", *flags).err
+
+
+def test_verdicts_on_the_second_sample_alone_are_half_of_the_folder(judge, score, videos, out):
+    write_videos(videos / "sample-2", 32)
+    judge()
+    for file in out.glob("*.json"):
+        file.unlink()
+    assert score().json["bounds"]["pooled"] == [50, 100]
