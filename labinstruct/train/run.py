@@ -28,7 +28,7 @@ class TrainResult:
     test: dict[int, Scores]
     """The scores at the settings of [eval], for the rounds that evaluated test."""
     best_round: int
-    """The round whose checkpoint is best on dev."""
+    """The round whose checkpoint is best on dev. It is 0, and has none, if all had an alarm."""
     checkpoint: Path
     """The folder of that checkpoint, which `evaluate` takes as `lora`."""
     is_main_process: bool
