@@ -53,7 +53,7 @@ CHOICES = {
     "seed": [0, 1],
     "samples": [1, 1, 2, 3],
     "level": [None, None, None, "L1", "L2"],
-    "judge": ["home", "home", "new home", "mine", "mine"],
+    "judge": ["home", "home", "moved", "mine", "mine"],
     "votes": [1, 1, 3],
     "second_judge": [None, "home", "home", "elsewhere"],
     "shares_cache": [False, True],
@@ -98,7 +98,7 @@ class User:
         self.plans = {}
         """The last command that each folder accepted."""
         self.given_up = set()
-        self.judges_of, self.servers_of = defaultdict(set), {}
+        self.judges_of = defaultdict(set)
 
     def work(self):
         for _ in range(STEPS):
@@ -390,10 +390,7 @@ class User:
         if plan.judge != "mine":
             if trouble == "cap":
                 flags += [f"{prefix}max-total-tokens", self.random.randint(1, 8) * 10**5]
-            # The user says that the judge has moved only if that is true of this folder.
-            earlier = self.judges_of[out] | {each.judge for each in self.stored_verdicts(out)}
-            has_moved = self.servers_of.setdefault(out, plan.judge) != plan.judge
-            if earlier == {judge} and self.random.random() < (0.7 if has_moved else 0.1):
+            if self.has_only_moved(out, plan.judge) and self.random.random() < 0.7:
                 self.counts["--moved"] += 1
                 flags.append(f"{prefix}moved")
         self.judges_of[out].add(judge)
@@ -407,9 +404,12 @@ class User:
             keys["cache"] = self.bench.folder / "shared-cache"
         return [word for key, value in keys.items() for word in (prefix + key, value)]
 
-    def stored_verdicts(self, out):
+    def has_only_moved(self, out, server):
+        """Say whether the folder has verdicts of this judge from another server, and no others."""
         files = [*out.glob("verdicts/t?_L?.json"), *out.glob("verdicts/*/t?_L?.json")]
-        return [Verdict.read(file.parent, file.stem, videos=out / "nowhere") for file in files]
+        verdicts = [Verdict.read(file.parent, file.stem, videos=out / "nowhere") for file in files]
+        judges = self.judges_of[out] | {verdict.judge for verdict in verdicts}
+        return judges == {JUDGE_AT[server]} and any(each.server != server for each in verdicts)
 
     def any_format(self):
         return self.random.choice([["--json"], []])

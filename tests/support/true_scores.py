@@ -39,8 +39,8 @@ def missed_items(judge, picture):
     return {item for item in WEIGHTS if lottery.random() < 0.2}
 
 
-def signed_answers(judge, picture):
-    missed, signature = missed_items(judge, picture), f"{judge} {picture} {uuid4()}"
+def signed_answers(judge, picture, server="none"):
+    missed, signature = missed_items(judge, picture), f"{judge} {server} {picture} {uuid4()}"
     return [
         {"qa_id": item, "verdict": "no" if item in missed else "yes", "rationale": signature}
         for item in WEIGHTS
@@ -103,6 +103,7 @@ def find_video(folder, task):
 @dataclass(frozen=True)
 class Verdict:
     judge: str
+    server: str
     votes: int
     picture: str
     reply: str
@@ -114,13 +115,13 @@ class Verdict:
         if not (file := verdicts / f"{task}.json").exists():
             return None
         stored = json.loads(file.read_text())
-        judge, picture, reply = stored["qa_results"][0]["rationale"].split()
+        judge, server, picture, reply = stored["qa_results"][0]["rationale"].split()
         if origin := stored.get("video_origin"):
             judged = verdicts / origin["file"]
             videos = videos or (judged.parent.parent if judged.stem == "video" else judged.parent)
             if (video := find_video(videos, task)) and picture_of(video) != picture:
                 return None
-        return cls(judge, stored["judge"]["votes"], picture, reply, bool(origin))
+        return cls(judge, server, stored["judge"]["votes"], picture, reply, bool(origin))
 
     @property
     def metrics(self):

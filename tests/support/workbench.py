@@ -37,7 +37,7 @@ MODEL_STATES = ("original", "merged", "reconfigured")
 WEIGHTS_FILE, CONFIGURATION = "text_encoder/model.safetensors", "scheduler/scheduler_config.json"
 TOOLS = ("tool-1", "tool-2")
 FOREIGN = frozenset(f"foreign model {number}" for number in range(20))
-JUDGE_AT = {"home": "strict", "new home": "strict", "elsewhere": "impostor"}
+JUDGE_AT = {"home": "strict", "moved": "strict", "elsewhere": "impostor"}
 """The judge behind each server. All of them go by the name `vlm`."""
 OWN_JUDGE = """
 from labinstruct.reward import Answer, Identity, Verdict
@@ -100,7 +100,7 @@ class Workbench:
         """For each picture, the systems that a command may take for its maker."""
         self.is_refused = self.is_lost = lambda judge, picture: False
         for name, server in servers.items():
-            server.respond = lambda request, name=name: self._respond(JUDGE_AT[name], request)
+            server.respond = lambda request, name=name: self._respond(name, request)
             server.requests.clear()
 
         self.model, self.state = folder / "model", "original"
@@ -163,13 +163,14 @@ class Workbench:
         each = [self.makers[verdict.picture] for verdict in verdicts if verdict.is_checked]
         return FOREIGN.union(product(MODEL_STATES, (False, True))).intersection(*each)
 
-    def _respond(self, judge, request):
-        picture = picture_in(request.jpegs)
+    def _respond(self, server, request):
+        judge, picture = JUDGE_AT[server], picture_in(request.jpegs)
         if self.is_refused(judge, picture):
             return error(400, "This video breaks the content policy.")
         if self.is_lost(judge, picture):
             return error(503)
-        return completion({"qa_results": signed_answers(judge, picture)}, usage=(10**5, 0))
+        answers = signed_answers(judge, picture, server)
+        return completion({"qa_results": answers}, usage=(10**5, 0))
 
 
 def scores_zero(judge, picture):
