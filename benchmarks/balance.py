@@ -13,7 +13,6 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
-from itertools import count
 from pathlib import Path
 from random import Random
 from tempfile import TemporaryDirectory
@@ -22,9 +21,8 @@ from typing import Any
 from diffusers import WanTransformer3DModel
 
 from labinstruct.distributed.torch_world import TorchWorld
-from labinstruct.train import trainer
 from labinstruct.train.evaluation import HeldOutEvaluator
-from labinstruct.train.rollout import Rollouts
+from labinstruct.train.rollout import GroupRewards, Rollouts
 from labinstruct.train.update import Updater
 from tests.support.data import write_tasks
 from tests.support.pipelines import save_tiny_wan
@@ -67,14 +65,12 @@ def count_passes(folder: Path) -> None:
     def in_phase(phase: str, work: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *given, **named: now.update(phase=phase) or work(*given, **named)
 
-    groups = count()
-
-    def advantages(rewards: list[float]) -> list[float]:
-        is_tie = Random(next(groups)).random() < TIES
-        return [0.0 if is_tie else (-1.0) ** member for member in range(len(rewards))]
+    def advantages(group: GroupRewards) -> list[float]:
+        is_tie = Random(group.slot).random() < TIES
+        return [0.0 if is_tie else (-1.0) ** member for member in range(len(group.rewards))]
 
     WanTransformer3DModel.forward, TorchWorld.gather = counted, barrier
-    trainer.group_advantages = advantages
+    GroupRewards.advantages = property(advantages)
     for phase, (owner, name) in PHASES.items():
         setattr(owner, name, in_phase(phase, getattr(owner, name)))
 

@@ -59,11 +59,13 @@ class VideoSet:
 
     def refuse_others_in(self, evaluation: Evaluation, all_tasks: Sequence[Task]) -> None:
         """Only a video that has no verdicts, such as a damaged one, may be replaced."""
+        chosen = {task.id for task in evaluation.tasks}
         for number, (videos, verdicts) in evaluation.by_sample.items():
             for task in all_tasks:
                 there, ours = find_video(videos, task), self.files.get((number, task.id))
                 if not there.exists():
-                    _require_about(verdict_file(verdicts, task), ours)
+                    if task.id not in chosen:  # the others' verdicts are about to be set aside
+                        _require_about(verdict_file(verdicts, task), ours)
                     continue
                 if ours and filecmp.cmp(ours, there, shallow=False):
                     continue

@@ -8,7 +8,7 @@ from labinstruct.analysis.calibration import estimates
 from labinstruct.analysis.pairing import PairedModel, pair_results
 from labinstruct.analysis.published import CREDIT
 from labinstruct.analysis.statistics import MIN_RATED
-from labinstruct.caveats import texts
+from labinstruct.caveats import CONTAMINATED, texts
 from labinstruct.data.coverage import describe_coverage, is_whole_benchmark
 from labinstruct.data.task import Dimension
 from labinstruct.eval.protocol import VLM
@@ -105,6 +105,8 @@ def calibration_document(judged: Sequence[EvalResult], rated: Sequence[EvalResul
     pairs = [(model.first, model.second) for model in pairing.models]
     models = {model.first.name: estimates(model) for model in pairing.models}
     notes = [note for first, _ in pairs for note in first.notes]
+    if any(second.is_contaminated for _, second in pairs):
+        notes.append(CONTAMINATED.text)
     if any(judge != HUMAN for _, second in pairs for judge in second.judges):
         notes.append("These ratings come from a judge model, so 'People' means that judge.")
     notes = [*dict.fromkeys(notes), *pairing.notes, *CALIBRATION_NOTES]

@@ -297,11 +297,14 @@ def dev_overalls(run: RunFolder) -> dict[int, float]:
         return {}
     # A task with one unjudged sample has a mean of its others, which is not its score.
     lacking = {n: {Path(video).name for video in each.unjudged} for n, each in scores.items()}
+    reasons = (
+        f" round {n}, dev, {v}: {why}." for n, s in scores.items() for v, why in s.unjudged.items()
+    )
     shared = shared_tasks(
         {f"round {n}": each.tasks.keys() - lacking[n] for n, each in scores.items()},
         max(len(each.tasks.keys() | lacking[n]) for n, each in scores.items()),
         f"So dev cannot choose a round of {run.path}. Run the same `train` command again, which "
-        "judges the missing videos.",
+        f"judges the missing videos, such as{next(reasons, ' those in scores.json.')}",
     )
     return {n: fmean(s.tasks[task]["overall"] for task in shared) for n, s in scores.items()}
 

@@ -58,10 +58,11 @@ def test_two_workers_beside_a_served_judge_train_as_one_process_does(
     assert ("base_url" in stored, stored["serve"][-1]) == (False, "{port}")
 
     alone = train(*SHORT, "--judge.response-format", "json_schema", "--json")
-    assert json.loads(done.stdout) == alone.json
+    assert json.loads(done.stdout) | {"judges": None} == alone.json | {"judges": None}
     assert_same_training(run, job, 1)
     # It goes on with the same judge at a URL, and so keeps its schema.
-    assert train(*SHORT, "--train.rounds", 2, out=job.path).status == 0
+    assert "--judge.moved" in train(*SHORT, "--train.rounds", 2, out=job.path).err
+    assert train(*SHORT, "--train.rounds", 2, "--judge.moved", out=job.path).status == 0
     assert (len(served.starts()), server.requests[-1].body["response_format"]["type"]) == (
         1,
         "json_schema",

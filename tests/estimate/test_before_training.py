@@ -192,7 +192,7 @@ def test_a_package_that_a_model_needs_is_named_before_its_weights_load(
 
 
 def test_a_package_that_a_local_judge_lacks_is_named(cli, recipe, server, monkeypatch):
-    def lacking(*_):
+    def lacking(*_, **__):
         raise ImportError("Package `num2words` is required to run SmolVLM processor.")
 
     monkeypatch.setattr("transformers.AutoProcessor.from_pretrained", lacking)

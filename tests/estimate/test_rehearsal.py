@@ -58,7 +58,7 @@ def test_the_flops_are_those_that_the_run_then_takes(
     flags += ["--eval.steps", 2]
     ahead = rehearse(*flags)["pflop"]
     monkeypatch.setattr(
-        "labinstruct.train.trainer.group_advantages", lambda group: [1.0] * len(group)
+        "labinstruct.train.rollout.group_advantages", lambda group, _: [1.0] * len(group)
     )
     with counting_a_run() as counts:
         assert train(*flags).status == 0

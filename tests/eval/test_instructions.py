@@ -74,7 +74,7 @@ def test_one_video_is_the_one_that_its_task_would_get(cli, tiny_wan, data, tmp_p
     assert sorted(file.name for file in out.parent.iterdir()) == ["a.mp4", "a.mp4.json"]
     assert cli(*one, "fill the red beaker").status == 0
     other = cli(*one, "empty the red beaker")
-    assert (other.status, "'fill the red beaker', not 'empty" in other.err) == (2, True)
+    assert (other.status, "with a different instruction" in other.err) == (2, True)
 
     cli(*model, "--data", data, "--out", tmp_path / "all")
     assert out.read_bytes() == (tmp_path / "all/t2_L2/video.mp4").read_bytes()

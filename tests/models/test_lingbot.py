@@ -261,7 +261,7 @@ def test_a_run_starts_at_ratio_one_and_its_card_gives_the_trained_models_video(
 @pytest.mark.parametrize("objective", ["grpo", "nft"])
 def test_the_dense_model_trains_on_the_fake_accelerator(train, run, models, objective, monkeypatch):
     monkeypatch.setattr(
-        "labinstruct.train.trainer.group_advantages", lambda _: [1.0, -1.0, 0.0, 0.0]
+        "labinstruct.train.rollout.group_advantages", lambda *_: [1.0, -1.0, 0.0, 0.0]
     )
     flags = ["--train.objective", objective, "--model.gradient-checkpointing", "true"]
     with on_fake_accelerator():

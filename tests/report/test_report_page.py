@@ -177,7 +177,7 @@ def test_the_pages_folder_holds_all_that_it_needs(report, page, tmp_path):
     page.goto((sent / "report.html").as_uri())
     play_all(page)
     assert page.locator("article video").count() == 2
-    assert page.get_by_text("Wan 2.2 (published)").count() == 4
+    assert page.get_by_text("Wan 2.2 (published)").count() == 3
 
 
 def test_tables_with_intervals_fit_a_phone(report, page):

@@ -244,7 +244,7 @@ def test_agree_and_calibrate_use_what_both_sides_share(cli, rated, data, tmp_pat
     places = [tmp_path / "judged", "--ratings", rated / "b", "--data", data]
     result = cli("calibrate", *places, "--json").json
     assert [views["pooled"]["rated"] for views in result["models"].values()] == [3, 0]
-    assert any("paired by name alone" in note for note in result["notes"])
+    assert any("do not record which video" in note for note in result["notes"])
 
     assert "agree with themselves" in cli("agree", rated, rated / "b").err
     nothing = cli("agree", f"{rated}/a:wan-tuned", f"{rated}/b:wan-tuned")
@@ -272,8 +272,8 @@ def test_answers_stay_tied_to_their_video_and_wording(cli, rated, data, server, 
     write_video(other / "t2_L2/video.mp4", frames=24)
     results = after_judging(other, tmp_path / "later")
     assert [(result.status, "t2_L2" in result.err) for result in results] == [(2, True)] * 4
-    notes = cli("agree", verdicts, tmp_path / "later", "--data", data, "--json").json["notes"]
-    assert any("Videos that differ: 1, such as t2_L2" in note for note in notes)
+    refused = cli("agree", verdicts, tmp_path / "later", "--data", data)
+    assert (refused.status, "has different videos for t2_L2" in refused.err) == (2, True)
 
     file = rated / "a/wan-tuned/t1_L1.json"
     edit_json(file, lambda d: d["qa_results"][2].update(question="Is it red?"))
@@ -333,7 +333,7 @@ def test_a_study_carries_the_mark_of_contamination(cli, flags, study, data, tmp_
     assert "(contaminated" not in cli("score", "--verdicts", f"{study}:wan-base").out
     assert "(contaminated" in cli("score", "--verdicts", f"{study}:wan-tuned").out
     estimate = cli("calibrate", tmp_path / "wan-tuned", "--ratings", study, "--data", data).out
-    assert "(contaminated" in estimate and "Contaminated: " in estimate
+    assert "; contaminated)" in estimate and "Contaminated: " in estimate
 
 
 def test_a_sample_of_one_level_says_nothing_of_both(cli, tmp_path):
@@ -357,7 +357,7 @@ def test_ratings_are_never_paired_with_other_videos(cli, train, run, study):
         ["agree", f"{run.path}:0", study],
         ["calibrate", f"{run.path}:0", "--ratings", study],
     ):
-        assert "have different videos" in cli(*command).err
+        assert "has different videos" in cli(*command).err
 
 
 @pytest.mark.parametrize(("passing", "following"), [(0.6, 0.85), (0.05, 0.4), (0.6, 0)])

@@ -24,7 +24,7 @@ SMALL = (
 @pytest.fixture
 def train_on_accelerator(train, tiny, monkeypatch):
     # Without values, all videos are alike, and their group would tie.
-    monkeypatch.setattr("labinstruct.train.trainer.group_advantages", lambda _: [1.0, -1.0])
+    monkeypatch.setattr("labinstruct.train.rollout.group_advantages", lambda *_: [1.0, -1.0])
 
     def run(name, *flags):
         guided = [] if name == "minimax" else ["--rollout.guidance", 3, "--eval.guidance", 3]
