@@ -48,7 +48,8 @@ def test_every_family_trains_in_bfloat16(train_on_accelerator, run, name, object
 )
 def test_so_do_art_and_supervised_training(train_on_accelerator, run, recipe, name, objective):
     write_clips(recipe.parent / "train")
-    result = train_on_accelerator(name, "--train.objective", objective)
+    slowed = ["--sft.max-speed-ratio", 10] * (name == "minimax")  # its shortest video lasts 5 s
+    result = train_on_accelerator(name, "--train.objective", objective, *slowed)
     assert result.status == 0, result.err
     assert [row["train/updates"] for row in run.steps] == [1]
 
