@@ -6,6 +6,7 @@ format 1 gained keys from one release to the next, so each step looks for the ke
 
 import ast
 from collections.abc import Callable
+from math import inf
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -217,6 +218,18 @@ def run_record(path: Path, checkpoint: Path | None = None) -> Any:
             stored |= _family_and_usage(stored, checkpoint)
 
     return _read(path, RUN_FORMAT, upgrade)
+
+
+def charted_metrics(row: Document) -> Document:
+    """A row of metrics.jsonl had no bounds, and held a mean however many videos were unjudged."""
+    for key, failures in row.items():
+        split, _, name = key.rpartition("/")
+        is_open = name == "judge_failures" and 99 * failures > row.get(f"{split}/judged", inf)
+        if is_open and f"{split}/pooled/overall_min" not in row:
+            row = {
+                k: v for k, v in row.items() if k.rsplit("/", 2)[0] != split or "overall" not in k
+            }
+    return row
 
 
 def _evaluated_dev_tasks(run: Path, limit: int | None) -> list[str] | None:

@@ -56,8 +56,8 @@ def overall_table(pair: Comparison) -> Table:
     rows.append(["Difference", *(s.number(style=SIGNED) for s in views.values())])
     rows.append(["Tasks judged in both", *(s.coverage_text for s in views.values())])
     if not all(summary.is_settled for summary in views.values()):
-        bounds = (Number(None, None, SIGNED, s.bounds["overall"]) for s in views.values())
-        rows.append(["Difference on all tasks", *bounds])
+        scores = (replace(s, are_differences=False, intervals=None) for s in views.values())
+        rows.append(["Difference on all tasks", *(s.number(style=SIGNED) for s in scores)])
     return Table("Overall", ["", *(VIEW_TITLES[view] for view in views)], rows)
 
 

@@ -150,11 +150,12 @@ def _apart(rows: Sequence[Row], departures: Mapping[str, Sequence[str]]) -> Tabl
             label_of(row.result),
             *map(row.overall, views),
             row.result.views["pooled"].coverage_text,
+            str(_fields(row)["judge"]),
             ", ".join(departures[row.result.name]),
         ]
         for row in rows
     ]
-    header = ["", *(VIEW_TITLES[view] for view in views), "Judged", "Differs in"]
+    header = ["", *(VIEW_TITLES[view] for view in views), "Judged", "Judge", "Differs in"]
     return Table("Overall, not by the paper's protocol", header, cells)
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from labinstruct import migrations
 from labinstruct.caveats import Caveat, CaveatKind, texts
 from labinstruct.eval.reader import Reader
 from labinstruct.eval.result import EvalResult
@@ -122,6 +123,7 @@ def _recipe_summary(record: RunRecord, has_rollouts: bool) -> str:
 
 def _charts(rows: Sequence[Row], shown_round: int, of_curves: str) -> list[Chart]:
     """`of_curves` ends the titles of the held-out curves."""
+    rows = list(map(migrations.charted_metrics, rows))
 
     def points(*keys: str) -> list[tuple[float, ...]]:
         return sorted(tuple(row[key] for key in keys) for row in rows if keys[-1] in row)
