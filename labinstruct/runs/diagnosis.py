@@ -119,6 +119,10 @@ def _weak_rollouts(steps: Sequence[Row], start: Row, recipe: Tables) -> Finding 
 
     rollouts = fmean([_overall(row, f"train/{level}", "max") for row, level, _ in parts], weights)
     base, place = of_round_0("dev"), "on dev"
+    counts = [start["dev/judged"], 0 if recipe.get("test_judge") else start.get("test/judged", 0)]
+    # A small dev set may have been lucky.
+    if all(counts) and (both := fmean([base, of_round_0("test")], counts)) < base:
+        base, place = both, "on dev and test"
     # Test may just have easier tasks, unless its own score falls as far at the rounds' settings.
     final = 0 if recipe.get("test_judge") else of_round_0(FINAL)
     if final > base and of_round_0("test") < MIN_SHARE_OF_BASE * final:

@@ -99,6 +99,13 @@ def test_rollouts_are_not_weak_for_their_level_their_tasks_or_their_unjudged_vid
     assert not first_stop(low, evaluated(0, 80))
 
 
+def test_a_lucky_dev_set_of_two_tasks_does_not_make_rollouts_weak():
+    steps = [step(n, **{"L1/overall": 23}) for n in range(1, 17)]
+    lucky = evaluated(0, 71) | {"dev/judged": 2, "test/judged": 40}
+    assert not first_stop(steps, lucky | {"test/L1/overall": 35})
+    assert first_stop(steps, lucky | {"test/L1/overall": 70})[0] == 2
+
+
 def test_a_warm_up_is_not_a_lack_of_movement():
     warming = RECIPE | {"train": RECIPE["train"] | {"warmup_steps": 9}}
     steps = [step(n, adapter_change=1e-7) for n in range(1, 13)]
