@@ -119,8 +119,8 @@ class Begun:
     def _generate_and_judge(self, generator: Generator) -> None:
         options, world, first = self.options, self.world, self.first
         tasks = list({sample.task.id: sample.task for sample in first.pending}.values())
-        if options.second_judge:
-            world.broadcast(options.second_judge.check)
+        for other in filter(None, (options.second_judge, options.planner)):
+            world.broadcast(other.check)
         opening = nullcontext(self.judge) if self.judge else open_judge(options.judge, world)
         out = first.evaluation.folder
         with opening as judge, options.judge.evaluator(judge, out, world.size) as evaluator:

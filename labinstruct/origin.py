@@ -25,6 +25,7 @@ BOOKKEEPING = (
     "caveats",
     "seed",
     "task_seed",
+    "plan",
     "same_area_families",
     "cuts_inputs",
 )

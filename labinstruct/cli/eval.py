@@ -9,6 +9,7 @@ from labinstruct.cli.flags import (
     HostingFlags,
     LevelFlag,
     LoadingFlags,
+    PlannerFlags,
     flags_for,
     given,
     hardware_of,
@@ -42,6 +43,8 @@ def run(
     seed: int = 0,
     samples: int = 1,
     best_of: bool = False,
+    stepwise: bool = False,
+    candidates: int = 1,
     only_prepared: bool = False,
     allow_leaks: bool = False,
     dry_run: bool = False,
@@ -50,6 +53,7 @@ def run(
     output: OutputFlags,
     judge: JudgeFlags,
     second_judge: SecondJudgeFlags,
+    planner: PlannerFlags,
     video: GenerationFlags,
     loading: LoadingFlags,
     hosted: HostingFlags,
@@ -75,6 +79,9 @@ def run(
         samples: The number of videos for each task.
         best_of: Also report the score of each task's best video, which the judge chooses. It needs
             --second-judge.model, which scores the chosen videos.
+        stepwise: Make each video as a chain of segments of Level 1's length. A planner divides the
+            instruction among them. By default, that is the judge's model.
+        candidates: With --stepwise, the judge picks each segment from this many.
         only_prepared: Leave out the tasks that have no first frame yet.
         allow_leaks: Score an adapter even on tasks that it was trained on, or that chose its round.
             The result then says so.
@@ -87,15 +94,15 @@ def run(
     """
     overrides: dict[str, Any] = {"hang_timeout": hang_timeout, **given(video), **given(loading)}
     overrides |= given(judge, "judge.") | given(hosted, "hosted.")
-    overrides |= given(second_judge, "second_judge.")
+    overrides |= given(second_judge, "second_judge.") | given(planner, "planner.")
     overrides |= {"best_of": best_of, "instructions": instructions, "limit": limit}
-    overrides["allow_leaks"] = allow_leaks
+    overrides |= {"allow_leaks": allow_leaks, "stepwise": stepwise, "candidates": candidates}
     judge_name = overrides.pop("judge.model")
     options, gpus = EvalOptions.of(judge_name, overrides), hardware_of(hardware, dry_run)
     if videos and not model:
         own: dict[str, Any] = {"lora": lora, "instructions": instructions, "seed": seed}
         own |= {"samples": samples - 1, "processes": processes, "allow_leaks": allow_leaks, **gpus}
-        own |= given(video) | given(loading) | given(hosted, "hosted.")
+        own |= given(video) | given(loading) | given(hosted, "hosted.") | {"stepwise": stepwise}
         if unused := [name for name, value in own.items() if value]:
             flags = ", ".join(f"--{name.replace('_', '-')}" for name in unused)
             raise InputError(f"--videos generates nothing, so {flags} would have no effect.")

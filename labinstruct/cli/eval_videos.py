@@ -13,6 +13,7 @@ from labinstruct.distributed.world import is_main_process
 from labinstruct.errors import InputError
 from labinstruct.estimate.judge_cost import JudgeCost, describe_judging
 from labinstruct.eval.evaluation import SECOND_JUDGE, Evaluation
+from labinstruct.eval.planner import PLANNER
 from labinstruct.eval.reader import Reader
 from labinstruct.eval.result import EvalResult, unjudged_in
 from labinstruct.eval.run import EvalOptions
@@ -77,6 +78,8 @@ def print_results(
         document = replace(document, tables=[*document.tables, overall_table(pair)])
     output.show(document)
     print_usage(options.judge, out)
+    if options.planner:
+        print_usage(options.planner, out / PLANNER, "The planner")
     if options.second_judge:
         print_usage(options.second_judge, out / SECOND_JUDGE, "The second judge")
     logger.info(f"Report: {out / REPORT}")

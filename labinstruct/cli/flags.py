@@ -14,6 +14,7 @@ from pydantic.fields import FieldInfo
 
 from labinstruct.errors import InputError
 from labinstruct.estimate.compute_cost import Hardware
+from labinstruct.eval.planner import PlannerSettings
 from labinstruct.models.hosted.settings import Hosting
 from labinstruct.models.settings import FrameCounts, GenerationSettings, LoadingSettings
 from labinstruct.reward.judges.settings import JudgeSettings
@@ -107,4 +108,7 @@ def _as_typed(value: str | float) -> str:
 GenerationFlags: Any = flags_for(GenerationSettings)
 LoadingFlags: Any = flags_for(LoadingSettings)
 HostingFlags: Any = flags_for(Hosting, "hosted.")
+PlannerFlags: Any = flags_for(
+    PlannerSettings, "planner.", without=("prompt_file", "votes", "device")
+)
 HardwareFlags: Any = flags_for(Hardware)

@@ -11,6 +11,7 @@ from labinstruct.cli.printing import Output, list_unjudged, print_either, print_
 from labinstruct.errors import InputError
 from labinstruct.estimate.dry_run import dry_run_training
 from labinstruct.eval.evaluation import SavedScores
+from labinstruct.eval.planner import PLANNER
 from labinstruct.eval.reader import Reader
 from labinstruct.extras import require_extra
 from labinstruct.report.comparison_tables import comparison_document, overall_table
@@ -112,6 +113,8 @@ def print_result(result: TrainResult, as_json: bool) -> int:
         print_usage(recipe.second_judge, run.path / SECOND_JUDGE, "The second judge")
     if recipe.test_judge:
         print_usage(recipe.test_judge, run.path / TEST_JUDGE, "The test judge")
+    if recipe.planner:
+        print_usage(recipe.planner, run.path / PLANNER, "The planner")
     logger.info(f"Report: {run.report}")
     return list_unjudged(_unjudged(result, has_second_judge=bool(recipe.second_judge)))
 

@@ -14,12 +14,14 @@ from labinstruct.errors import InputError
 from labinstruct.estimate import Printout
 from labinstruct.estimate.assumptions import assuming
 from labinstruct.estimate.compute_cost import ComputeCost, Hardware, describe_rehearsal
-from labinstruct.estimate.judge_cost import LEFT_OUT, JudgeCost, describe_judging
+from labinstruct.estimate.judge_cost import LEFT_OUT, JudgeCost, describe_judging, describe_stepwise
 from labinstruct.estimate.served_judge import describe_serving
 from labinstruct.estimate.workload import describe_workload, judge_costs
 from labinstruct.eval.evaluation import Evaluation
 from labinstruct.eval.generating import resume_info_in
 from labinstruct.eval.run import EvalOptions, prepare, tasks_to_generate
+from labinstruct.eval.samples import video_path
+from labinstruct.eval.stepwise import StepwiseGenerator
 from labinstruct.models.choosing import is_hosted
 from labinstruct.progress import printable
 from labinstruct.reward.judges.served import command_of
@@ -54,6 +56,12 @@ def dry_run_training(
         on_servers = _notes_on_servers(recipe.judges)
 
         costs, notes = judge_costs(plan), [*assumptions.notes, LEFT_OUT]
+        stepwise = Printout({})
+        if plan.planner:
+            asked = ((t, each.settings) for each in plan.evaluation_plans for t in each.tasks)
+            stepwise = describe_stepwise(
+                costs["judge"], costs["judge"].add_plans(plan.planner, asked)
+            )
         for table, cost in costs.items():
             notes += cost.notes_on_cap(table, is_whole_job=True)
         if plan.folder.latest.exists():
@@ -64,7 +72,7 @@ def dry_run_training(
         rehearsed, on_rehearsal = _rehearse(lambda: project_training(plan, hardware), hardware)
         notes += plan.clips.describe() if plan.clips else []
         notes += [*plan.notes, *overruled, *on_rehearsal, *on_servers]
-        figures = describe_workload(plan, costs) + rehearsed
+        figures = describe_workload(plan, costs) + stepwise + rehearsed
         figures += describe_serving(costs["judge"], hardware)
         return figures + Printout({"notes": notes}, notes)
 
@@ -110,19 +118,37 @@ def dry_run_evaluation(
             second = JudgeCost(options.second_judge, evaluation.second.folder)
             second.add_evaluation(evaluation.second, generator.params)
 
+        inner, stepwise = generator, Printout({})
+        if isinstance(generator, StepwiseGenerator):
+            inner, stepwise = generator.inner, _add_stepwise(cost, generator, evaluation)
+
         rehearsed = NOT_REHEARSED
         notes = [*assumptions.notes, *printed(evaluation.caveats)]
         if not is_hosted(model):
             from labinstruct.estimate.projection import project_evaluation  # needs torch
 
-            local = cast("PipelineGenerator", generator)
+            local = cast("PipelineGenerator", inner)
             rehearsed, on_rehearsal = _rehearse(
-                lambda: project_evaluation(local, lora, tasks, samples, judge, hardware), hardware
+                lambda: project_evaluation(local, options, lora, tasks, samples, judge, hardware),
+                hardware,
             )
             notes += on_rehearsal
         notes += _notes_on_servers(options.judges.values(), reach=False)
-        figures = describe_judging(cost, second) + rehearsed + describe_serving(cost, hardware)
+        figures = describe_judging(cost, second) + stepwise + rehearsed
+        figures += describe_serving(cost, hardware)
         return figures + Printout({"notes": notes}, notes)
+
+
+def _add_stepwise(
+    cost: JudgeCost, generator: StepwiseGenerator, evaluation: Evaluation
+) -> Printout:
+    settings, folders = generator.settings, [each for each, _ in evaluation.by_sample.values()]
+    missing = [t for each in folders for t in evaluation.tasks if not video_path(each, t).exists()]
+    for task in missing:
+        cost.add_picks(task, generator.params(task), settings)
+    return describe_stepwise(
+        cost, cost.add_plans(generator.planner, ((t, settings) for t in missing))
+    )
 
 
 def _notes_on_servers(judges: Iterable[JudgeSettings], reach: bool = True) -> list[str]:

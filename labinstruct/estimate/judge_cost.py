@@ -7,13 +7,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from labinstruct.data.task import Task
+from labinstruct.data.task import Dimension, Importance, Task
 from labinstruct.estimate import Printout
 from labinstruct.eval.evaluation import Evaluation
+from labinstruct.eval.planner import PLANNER, Planner, Question, segment_task
 from labinstruct.eval.samples import find_video, verdict_file
+from labinstruct.eval.stepwise import brief_of
 from labinstruct.llm.meter import used_so_far
 from labinstruct.llm.usage import Usage, estimate
-from labinstruct.models.settings import GenerationParams
+from labinstruct.models.settings import GenerationParams, StepwiseSettings
 from labinstruct.progress import track
 from labinstruct.reward.cache import VerdictCache, cache_keys
 from labinstruct.reward.judges import Identity
@@ -24,8 +26,13 @@ from labinstruct.video.sampling import frame_count, sample
 if TYPE_CHECKING:
     from labinstruct.reward.judges.api import ApiJudge
 
-EVALUATION = "evaluation"
+EVALUATION, PLANS, PICKS = "evaluation", "plans", "picks"
 LEFT_OUT = "This estimate leaves out trial requests, retries and a model's hidden reasoning tokens."
+TYPICAL_QUESTIONS = [
+    Question(
+        question="x" * 110, dimension=Dimension.ACTION_FIDELITY, importance=Importance.CRITICAL
+    )
+] * 4
 
 
 @dataclass
@@ -88,6 +95,26 @@ class JudgeCost:
                 if task.id not in made:
                     self.add_planned(task, params(task))
 
+    def add_picks(
+        self, task: Task, params: GenerationParams, settings: StepwiseSettings, videos: int = 1
+    ) -> None:
+        if settings.candidates > 1:
+            clip, step = settings.of_a_clip(params), segment_task(task, 1, "", TYPICAL_QUESTIONS)
+            usage = self.of_video(
+                step, frame_count(clip.frames / clip.fps), (clip.width, clip.height)
+            )
+            self.parts[PICKS] += usage * self.judge.votes * settings.clips_of(task) * videos
+
+    def add_plans(
+        self, planner: Planner, tasks: Iterable[tuple[Task, StepwiseSettings]]
+    ) -> "JudgeCost":
+        """Add the plans that are not cached, and return the cost that they count towards."""
+        payer = JudgeCost(planner.settings, self.out / PLANNER) if planner.has_own_limits else self
+        for _, brief in {(task.id, brief_of(task, settings)) for task, settings in tasks}:
+            if brief and not planner.cached(brief):
+                payer.parts[PLANS] += planner.estimate(brief)
+        return payer
+
     def to_record(self, part: str | None = None) -> dict[str, Any]:
         return self.judge.to_record(self.parts[part] if part else self.usage)
 
@@ -109,6 +136,17 @@ class JudgeCost:
     @cached_property
     def _hosted(self) -> "ApiJudge | None":
         return self.judge.hosted()
+
+
+def describe_stepwise(judge: JudgeCost, planner: JudgeCost) -> Printout:
+    """The two are one, unless the planner has limits of its own."""
+    plans, picks = planner.judge.describe(planner.parts[PLANS]), judge.parts[PICKS]
+    lines = [f"The judge's total includes the plans: {plans}."]
+    if planner is not judge:
+        lines = [f"The planner adds {plans}.", *planner.notes_on_cap("planner")]
+    if picks.requests:
+        lines.append(f"The judge's total includes its picks: {judge.judge.describe(picks)}.")
+    return Printout({PLANS: planner.to_record(PLANS), PICKS: judge.to_record(PICKS)}, lines)
 
 
 def describe_judging(cost: JudgeCost, second: JudgeCost | None = None) -> Printout:

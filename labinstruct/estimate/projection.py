@@ -16,7 +16,7 @@ from labinstruct.models.adapter_files import largest_rank
 from labinstruct.models.host_memory import HostMemory
 from labinstruct.models.pipeline_generator import PipelineGenerator
 from labinstruct.models.placement import networks
-from labinstruct.models.settings import GenerationParams, largest
+from labinstruct.models.settings import GenerationParams, StepwiseSettings, largest
 from labinstruct.reward.judges.settings import JudgeSettings
 from labinstruct.train.curriculum import tasks_of_run
 from labinstruct.train.plan import Plan
@@ -36,12 +36,12 @@ def project_training(plan: Plan, hardware: Hardware) -> ComputeCost:
         optimizer_step = step.optimizer_step()
         groups = _by_level(step.group, plan.training_tasks, plan.rollout_params)
         videos = {
-            each.table: _by_level(rehearsal.video, each.tasks, each.params)
+            each.table: _by_level(rehearsal.video, each.tasks, each.clip_params)
             for each in plan.evaluation_plans
         }
 
     def video_flops(table: str, task: Task) -> float:
-        return videos[table][task.level].flops
+        return videos[table][task.level].flops * int(getattr(recipe, table).clips_of(task))
 
     drawn = tasks_of_run(plan)
     encoded = {task.id: task for task in drawn}.values() if recipe.rollout.keep_encodings else drawn
@@ -81,6 +81,7 @@ def project_training(plan: Plan, hardware: Hardware) -> ComputeCost:
 
 def project_evaluation(
     generator: PipelineGenerator,
+    chosen: StepwiseSettings,
     lora: Path | None,
     tasks: Sequence[Task],
     samples: int,
@@ -88,15 +89,18 @@ def project_evaluation(
     hardware: Hardware,
 ) -> ComputeCost:
     loading, rank = generator.loading, largest_rank(lora) if lora else None
+    settings = chosen.model_copy(update={"frames": generator.settings.frames})
     with rehearsing_evaluation(generator.model, loading, rank) as rehearsal:
-        videos = _by_level(rehearsal.video, tasks, generator.params)
+        videos = _by_level(
+            rehearsal.video, tasks, lambda t: settings.of_a_clip(generator.params(t))
+        )
 
     def video_flops(task: Task) -> float:
-        return videos[task.level].flops
+        return videos[task.level].flops * settings.clips_of(task)
 
     flops = {"evaluation": samples * sum(map(video_flops, tasks))}
     schedule = Schedule(hardware.gpus, sharded=loading.shard and hardware.gpus > 1)
-    hours = hardware.hours(schedule.videos([*tasks] * samples, generator.settings, video_flops))
+    hours = hardware.hours(schedule.videos([*tasks] * samples, settings, video_flops))
     peaks = {"evaluation": max(work.peak_bytes for work in videos.values())}
     memory, host, notes = _memory(rehearsal, peaks, [judge], hardware)
     return ComputeCost(0, hours, memory, host, flops, notes)

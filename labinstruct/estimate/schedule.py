@@ -9,7 +9,7 @@ from typing import NamedTuple
 from labinstruct.data.task import Task
 from labinstruct.distributed.world import Job, schedule, video_cost
 from labinstruct.estimate.workload import evaluations_of
-from labinstruct.models.settings import GenerationSettings
+from labinstruct.models.settings import GenerationSettings, StepwiseSettings
 from labinstruct.train.curriculum import tasks_of_step
 from labinstruct.train.plan import Plan
 
@@ -67,10 +67,11 @@ class Schedule:
         )
 
     def videos(
-        self, tasks: Sequence[Task], video: GenerationSettings, duration: Callable[[Task], float]
+        self, tasks: Sequence[Task], video: StepwiseSettings, duration: Callable[[Task], float]
     ) -> float:
         """Return the time that it takes to generate one video for each of `tasks`."""
-        return self._duration([(task, Piece(duration(task))) for task in tasks], video)
+        work = [(task, Piece(duration(task), passes=video.clips_of(task))) for task in tasks]
+        return self._duration(work, video)
 
     def _duration(self, work: Sequence[tuple[Task, Piece]], video: GenerationSettings) -> float:
         """Return the time until the last GPU has finished."""

@@ -251,7 +251,7 @@ def _longest_video(
     )
     started = perf_counter()
     folder = VideoFolder(evaluation.videos, [task], planned.settings.seed, lambda _: None)
-    generate_videos(generator, [folder], world)
+    generate_videos(plan.wrap(generator, planned), [folder], world, evaluator)
     world.barrier()
     made = perf_counter()
     world.broadcast(lambda: complete([survey(evaluation, evaluator.identity)], evaluator))

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from labinstruct.estimate import Printout
-from labinstruct.estimate.judge_cost import EVALUATION, JudgeCost
+from labinstruct.estimate.judge_cost import EVALUATION, PICKS, PLANS, JudgeCost
 from labinstruct.runs.folder import FINAL
 from labinstruct.train.base_evaluation import reused_splits
 from labinstruct.train.curriculum import tasks_of_run
@@ -35,6 +35,7 @@ def evaluations_of(plan: Plan) -> list[tuple[EvaluationPlan, int]]:
 def judge_costs(plan: Plan) -> dict[str, JudgeCost]:
     """Return the cost of each judge, by its table in the recipe."""
     recipe, judges = plan.recipe, plan.recipe.judges_by_table
+    judges.pop("planner", None)
     costs = {table: JudgeCost(judge, plan.folder.path) for table, judge in judges.items()}
     groups = Counter(task.id for task in tasks_of_run(plan) if not recipe.is_supervised)
     for task in plan.training_tasks:
@@ -45,6 +46,7 @@ def judge_costs(plan: Plan) -> dict[str, JudgeCost]:
             table = "test_judge" if recipe.test_judge and split != "dev" else "judge"
             for task in tasks:
                 costs[table].add_planned(task, planned.params(task), videos)
+                costs["judge"].add_picks(task, planned.params(task), planned.settings, videos)
     if recipe.second_judge:
         videos = (recipe.train.rounds + 1) * recipe.eval.samples
         for task in plan.held_out["dev"]:
@@ -57,9 +59,10 @@ def describe_workload(plan: Plan, costs: dict[str, JudgeCost]) -> Printout:
     rollouts = 0 if recipe.is_supervised else len(tasks_of_run(plan)) * recipe.rollout.group_size
     videos = sum(count * len(planned.tasks) for planned, count in evaluations)
     final = sum(count * len(planned.splits.get(FINAL, ())) for planned, count in evaluations)
+    evaluating = cost.parts[EVALUATION] + cost.parts[PLANS] + cost.parts[PICKS]
     share = {
-        "requests": cost.parts[EVALUATION].requests / cost.usage.requests,
-        "tokens": cost.parts[EVALUATION].tokens / cost.usage.tokens,
+        "requests": evaluating.requests / cost.usage.requests,
+        "tokens": evaluating.tokens / cost.usage.tokens,
     }
     document = {
         "steps": plan.steps,

@@ -14,7 +14,7 @@ from labinstruct.caveats import Caveat, CaveatKind
 from labinstruct.eval.result import EvalResult
 from labinstruct.eval.samples import Metrics, Sample
 from labinstruct.eval.summary import VIEWS, Summary, bounds_of, in_view, views_to_json
-from labinstruct.reward.scoring import METRICS, passed_share, score
+from labinstruct.reward.scoring import METRICS, merit
 from labinstruct.reward.verdicts import Failure
 
 
@@ -129,7 +129,5 @@ class BestOf:
 
 
 def _preference(sample: Sample) -> tuple[float, float, int]:
-    """Many videos have an Overall of 0, so the share of passed items breaks ties."""
-    # Rounded, because equal scores may have been multiplied in different orders.
-    overall = round(score(sample.answers).overall, 9)
-    return -overall, -passed_share(sample.answers), sample.number
+    overall, share = merit(sample.answers)
+    return -overall, -share, sample.number

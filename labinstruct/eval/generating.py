@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from labinstruct.distributed.world import Job, World, video_cost
 from labinstruct.eval.rules import REUSE_VIDEO
 from labinstruct.eval.samples import video_path
 from labinstruct.eval.spec import EvalSpec
+from labinstruct.eval.stepwise import Chain, StepwiseGenerator
 from labinstruct.files import (
     both_digests,
     read_json,
@@ -32,6 +33,7 @@ from labinstruct.models.base import (
 from labinstruct.models.settings import GenerationSettings
 from labinstruct.origin import META, VideoFile
 from labinstruct.progress import track
+from labinstruct.reward.evaluator import Evaluator
 from labinstruct.reward.verdicts import Failure
 from labinstruct.schema import validate
 from labinstruct.seeds import derive_seed
@@ -93,8 +95,16 @@ def resume_info_in(folder: Path) -> ResumeInfo | None:
     )
 
 
-def generate_videos(generator: Generator, folders: Sequence[VideoFolder], world: World) -> None:
-    """Make the videos that are missing. All ranks call this together, and share the work."""
+def generate_videos(
+    generator: Generator,
+    folders: Sequence[VideoFolder],
+    world: World,
+    judge: Evaluator | None = None,
+) -> None:
+    """Make the videos that are missing. All ranks call this together, and share the work.
+
+    Only stepwise generation needs the `judge`, which picks its segments and meters its planner.
+    """
     exists = world.broadcast(lambda: _existing_videos(folders))
     videos = [(folder, task) for folder in folders for task in folder.tasks]
     missing = [n for n in range(len(videos)) if not exists[n]]
@@ -105,6 +115,9 @@ def generate_videos(generator: Generator, folders: Sequence[VideoFolder], world:
         if not missing:
             return
 
+        stepwise = generator if isinstance(generator, StepwiseGenerator) else None
+        if stepwise:
+            generator = stepwise.planned([videos[n][1] for n in missing], judge, world)
         jobs = []
         for number in world.assign(missing):
             folder, task = videos[number]
@@ -112,14 +125,17 @@ def generate_videos(generator: Generator, folders: Sequence[VideoFolder], world:
             if world.is_sharded and (refusal := generator.refusal(task)):
                 background.submit(_save, generator, folder, folder.request(task), refusal)
             else:
-                jobs.append(Job((number,), video_cost(generator.params(task).frames), None, number))
+                clips = stepwise.settings.clips_of(task) if stepwise else 1
+                jobs.append(
+                    Job((number,), video_cost(generator.params(task).frames), clips, number)
+                )
 
         destinations: dict[Path, VideoFolder] = {}
 
         def requests() -> Iterator[VideoRequest]:
             for number, is_padding in world.distribute(jobs):
                 folder, task = videos[number]
-                request = folder.request(task)
+                request = replace(folder.request(task), is_padding=is_padding)
                 if not is_padding:
                     destinations[request.folder] = folder
                 yield request
@@ -151,6 +167,8 @@ def _save(
         with staged(video_path(folder.path, task)) as stage:  # so that no video lacks its record
             stage.write_bytes(video.to_mp4() if isinstance(video, Clip) else video)
             own: dict[str, Any] = {"task_seed": request.seed, "caveats": caveats}
+            if isinstance(video, Chain):
+                own["plan"] = video.plan
             own["video"], own["video_content"] = both_digests(stage)
             write_json(request.folder / META, expected_meta(generator, task, folder.seed) | own)
         failure.unlink(missing_ok=True)

@@ -1,6 +1,6 @@
 """Generate one video from a photo and a sentence, without a data folder."""
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from labinstruct.data.task import Level, Task
@@ -19,7 +19,11 @@ from labinstruct.eval.spec import EvalSpec
 from labinstruct.files import locked, remove_whole, write_bytes
 from labinstruct.models.base import Generator
 from labinstruct.origin import META, VideoFile
+from labinstruct.reward.evaluator import Evaluator
 from labinstruct.schema import fold
+
+Judging = AbstractContextManager[Evaluator | None]
+"""Starts the planner and the judge of stepwise generation, when it is entered."""
 
 
 def task_of(photo: Path, prompt: str, level: str | None) -> Task:
@@ -33,8 +37,13 @@ def task_of(photo: Path, prompt: str, level: str | None) -> Task:
     return task
 
 
+def work_folder(out: Path) -> Path:
+    """It outlasts an interruption, so that no job, plan or pick is paid for twice."""
+    return out.with_name(f".{out.name}.unfinished")
+
+
 def generate_one(
-    generator: Generator, task: Task, seed: int, out: Path, world: World
+    generator: Generator, task: Task, seed: int, out: Path, world: World, judging: Judging
 ) -> str | None:
     """Write the video and its record. On the main rank, return the reason if there is no video."""
     record = out.with_name(f"{out.name}.json")
@@ -42,11 +51,13 @@ def generate_one(
         world.close()
         return None
 
-    # This folder outlasts an interruption, so that a hosted model's job is not paid for twice.
-    work = out.with_name(f".{out.name}.unfinished")
+    work = work_folder(out)
     with locked(work) if world.is_main else nullcontext():
         world.broadcast(lambda: refuse_other_videos(generator, [task], work, seed))
-        generate_videos(generator, [VideoFolder(work, [task], seed, lambda _: None)], world)
+        with judging as judge:
+            generate_videos(
+                generator, [VideoFolder(work, [task], seed, lambda _: None)], world, judge
+            )
         world.close()
     if not world.is_main:
         return None

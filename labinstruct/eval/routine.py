@@ -100,8 +100,12 @@ def complete(
     evaluator: Evaluator,
     generator: Generator | None = None,
     world: World = ALONE,
+    picker: Evaluator | None = None,
 ) -> None:
-    """Do what is pending, on all ranks. Each video is judged while the next is generated."""
+    """Do what is pending, on all ranks. Each video is judged while the next is generated.
+
+    The `picker` serves stepwise generation, if that is not the evaluator's job.
+    """
     world.broadcast(partial(_set_aside_outdated_verdicts, surveys, bool(generator)))
     submitted: list[Future[Outcome]] = []
 
@@ -123,7 +127,7 @@ def complete(
         for number, (videos, verdicts) in each.evaluation.by_sample.items()
     ]
     if generator:
-        generate_videos(generator, folders, world)
+        generate_videos(generator, folders, world, picker or evaluator)
     else:
         for folder, task in world.assign([(f, task) for f in folders for task in f.tasks]):
             folder.when_done(task)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from labinstruct.caveats import Caveat
 from labinstruct.data.contamination import caveats_of
@@ -19,8 +19,10 @@ from labinstruct.eval.evaluation import MANIFEST, SECOND_JUDGE, Evaluation
 from labinstruct.eval.generating import resume_info_in, video_caveats
 from labinstruct.eval.instructions import with_instructions
 from labinstruct.eval.judging import keeping_prompt
+from labinstruct.eval.planner import Planner, PlannerSettings
 from labinstruct.eval.routine import Survey, survey
 from labinstruct.eval.samples import video_path
+from labinstruct.eval.stepwise import StepwiseGenerator
 from labinstruct.liveness import HANG_TIMEOUT, MAX_HANG_TIMEOUT
 from labinstruct.models.base import Generator
 from labinstruct.models.choosing import open_generator
@@ -30,6 +32,7 @@ from labinstruct.models.settings import (
     FrameCounts,
     GenerationSettings,
     LoadingSettings,
+    StepwiseSettings,
 )
 from labinstruct.reward.judges import Identity, Judge
 from labinstruct.reward.judges.settings import JudgeSettings
@@ -39,7 +42,35 @@ from labinstruct.schema import fold, nest, plain_values, validate
 KEYS_FOR_A_JUDGE_OBJECT = ("judge.votes", "judge.concurrency", "judge.cache", "judge.moved")
 
 
-class EvalOptions(GenerationSettings, LoadingSettings):
+class GenerateOptions(StepwiseSettings):
+    """How videos are made, with the chat models that stepwise generation asks."""
+
+    judge: JudgeSettings | None = None
+    planner: PlannerSettings | None = None
+
+    @model_validator(mode="after")
+    def _a_planner_has_work(self) -> Self:
+        if self.planner and not self.stepwise:
+            raise ValueError("a planner has an effect only with --stepwise. Pass both, or neither.")
+        return self
+
+    @property
+    def judges(self) -> dict[str, JudgeSettings]:
+        return {name: table for name, table in self if isinstance(table, JudgeSettings)}
+
+    @property
+    def video(self) -> GenerationSettings:
+        return GenerationSettings(**self.of_videos())
+
+    def wrap(self, generator: Generator, judge: Identity | None, out: Path) -> Generator:
+        """Make the generator stepwise, if that is asked for."""
+        if not self.stepwise:
+            return generator
+        planner = Planner.of(self.planner, self.judge, out)
+        return StepwiseGenerator.around(generator, self, planner, judge)
+
+
+class EvalOptions(GenerateOptions, LoadingSettings):
     """The flags of `labinstruct eval` that are not parameters of `evaluate`."""
 
     judge: JudgeSettings
@@ -68,6 +99,7 @@ class EvalOptions(GenerationSettings, LoadingSettings):
         kept = {
             name: keeping_prompt(judge, (each / places[name] for each in evaluations))
             for name, judge in self.judges.items()
+            if name in places
         }
         if self.second_judge:
             kept["second_judge"] = kept["second_judge"].apart_from(self.judge)
@@ -76,14 +108,6 @@ class EvalOptions(GenerationSettings, LoadingSettings):
     def with_judges_for(self, data: Path, tasks: Sequence[Task], out: Path) -> Self:
         judges = self.keeping_prompts(out).judges.items()
         return self.model_copy(update={name: each.for_tasks(data, tasks) for name, each in judges})
-
-    @property
-    def judges(self) -> dict[str, JudgeSettings]:
-        return {name: table for name, table in self if isinstance(table, JudgeSettings)}
-
-    @property
-    def video(self) -> GenerationSettings:
-        return GenerationSettings(**self.of_videos())
 
     @property
     def loading(self) -> LoadingSettings:
@@ -123,6 +147,7 @@ def prepare(
     generator = open_generator(
         model, options.video, lora, options.loading, options.hosted, resume, world
     )
+    generator = options.wrap(generator, judge, evaluation.folder)
     marks = world.broadcast(lambda: _checked_marks(lora, options, evaluation, data))
     evaluation = replace(evaluation, caveats=marks + video_caveats(generator, tasks))
     return generator, world.broadcast(

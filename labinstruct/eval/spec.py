@@ -21,6 +21,8 @@ OF_TASKS = {
     "content": "has different videos",
 }
 """A task's fields whose values are too long or too opaque to show."""
+CHOOSERS = {"planner": ("planned", "planner"), "picker": ("picked", "judge")}
+"""The fields of a system that are known as a judge is, each with its verb and its table."""
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,13 @@ def _of_systems(found: Mapping[str, Any], wanted: Mapping[str, Any]) -> Iterator
             continue
         if name == "family_code" and same_code(found.get(name), wanted.get(name)):
             continue
-        if found.get(name) != wanted.get(name) and not (name == "model" and has_same_weights):
+        if name in CHOOSERS and name in found and name in wanted:
+            one, other = (Identity.model_validate(side[name]) for side in (found, wanted))
+            if one != other:
+                yield Difference("system", name, one, other)
+        elif name in CHOOSERS:  # `stepwise` or `candidates` then differs too
+            continue
+        elif found.get(name) != wanted.get(name) and not (name == "model" and has_same_weights):
             yield Difference("system", name, found.get(name), wanted.get(name))
 
 
@@ -107,6 +115,9 @@ def describe(changes: Sequence[Difference]) -> str:
             )
         elif first.part == "measure":
             clauses.append(f"was judged by {first.found[0].why_not(first.wanted[0])}")
+        elif name in CHOOSERS:
+            verb, table = CHOOSERS[name]
+            clauses.append(f"was {verb} by {first.found.why_not(first.wanted, table)}")
         elif name == "model_content":
             clauses.append("was made by a model with other weights, configuration or tokenizer")
         elif name == "ids":

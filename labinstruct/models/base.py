@@ -224,6 +224,8 @@ class VideoRequest:
     seed: int
     folder: Path
     """The task's own folder, where a generator may keep what it needs to resume."""
+    is_padding: bool = False
+    """The result is thrown away. A sharded model needs only this rank's passes."""
 
 
 VideoResult: TypeAlias = tuple[VideoRequest, Clip | bytes | GenerationFailed]

@@ -1,5 +1,6 @@
 """Settings for loading a model and generating with it, and their values for one task."""
 
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self, get_args
@@ -144,6 +145,42 @@ class GenerationParams(Settings):
     def fit(self, photo: Image.Image) -> Image.Image:
         """Resize the photo, and crop what rounding leaves over. A pipeline would stretch it."""
         return ImageOps.fit(photo, (self.width, self.height), Image.Resampling.LANCZOS)
+
+
+class StepwiseSettings(GenerationSettings):
+    stepwise: bool = False
+    """Make each video as a chain of segments of Level 1's length, which a planner describes."""
+    candidates: int = Field(1, ge=1, le=64)
+    """With stepwise, the judge picks each segment from this many, by the planner's questions."""
+
+    @model_validator(mode="after")
+    def _candidates_are_segments(self) -> Self:
+        if self.candidates > 1 and not self.stepwise:
+            raise ValueError("candidates has an effect only with stepwise. Set both, or neither.")
+        return self
+
+    @property
+    def labels(self) -> list[Caveat]:
+        labels = {"stepwise": self.stepwise, f"{self.candidates} candidates": self.candidates > 1}
+        return [label(text) for text, applies in labels.items() if applies]
+
+    def segments_of(self, task: Task) -> int:
+        """Return how many cover the task's frames, if neighbours share one."""
+        if not self.stepwise:
+            return 1
+        return max(1, math.ceil((self.frames_of(task) - 1) / ((self.frames.L1 or 0) - 1)))
+
+    def clips_of(self, task: Task) -> int:
+        """Return how often the pipeline runs for one video."""
+        return self.segments_of(task) * self.candidates
+
+    def of_a_clip(self, video: GenerationParams) -> GenerationParams:
+        frames = min(video.frames, self.frames.L1 or 0) if self.stepwise else video.frames
+        return video.model_copy(update={"frames": frames})
+
+    def given_whole(self, tasks: Sequence[Task]) -> list[Task]:
+        """Return the tasks whose own instruction the model reads."""
+        return [task for task in tasks if self.segments_of(task) == 1]
 
 
 def largest(

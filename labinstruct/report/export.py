@@ -195,6 +195,8 @@ def _model_card(run: RunFolder, record: RunRecord, export: Export, split: str | 
         has_frozen_lora=FROZEN_LORA in record.inputs,
         lora=record.recipe.lora,
         usage=usage,
+        candidates=table["candidates"] if table.get("stepwise") else None,
+        planner=shown.get("planner", shown["judge"])["model"],
         settings=settings.of_videos(),
         training=tomli_w.dumps(shown),
         export=export,
@@ -211,7 +213,7 @@ def _model_card(run: RunFolder, record: RunRecord, export: Export, split: str | 
 
 def _published_recipe(recipe: dict[str, Any], objective: str) -> dict[str, Any]:
     shown = {table: recipe[table] for table in (*SHOWN_TABLES, objective)}
-    for judge in filter(recipe.get, ("judge", "test_judge")):
+    for judge in filter(recipe.get, ("judge", "test_judge", "planner")):
         shown[judge] = {key: recipe[judge].get(key) for key in SHOWN_JUDGE_KEYS}
         if not (recipe[judge].get("base_url") or recipe[judge].get("serve")):
             shown[judge]["model"] = without_folder(recipe[judge]["model"])

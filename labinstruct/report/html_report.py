@@ -126,6 +126,7 @@ def _origin_of(result: EvalResult) -> dict[str, str]:
         "Adapter": f"fingerprint {system['adapter']}" if "adapter" in system else "",
         "Settings": ", ".join(f"{key} {system[key]}" for key in SHOWN_SETTINGS if key in system),
         "Labels": "; ".join(result.labels),
+        "Planner": system.get("planner", {}).get("model", ""),
         "Judge": "; ".join(map(str, result.judges)),
     }
 

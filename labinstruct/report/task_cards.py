@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from labinstruct.data.task import Task
 from labinstruct.eval.causes import CAUSE_TITLES, causes_of
@@ -34,6 +35,11 @@ class VideoCard:
     def remark(self) -> str:
         causes = (cause for cause in self.causes if cause != "scored_zero")
         return self.sample.failure or ". ".join(CAUSE_TITLES[cause] for cause in causes)
+
+    @property
+    def plan(self) -> list[dict[str, Any]]:
+        """The segments of a stepwise video."""
+        return list(self.sample.video.meta.get("plan", ())) if self.sample.video else []
 
     @property
     def missed_dimensions(self) -> list[str]:

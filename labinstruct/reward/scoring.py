@@ -65,6 +65,12 @@ def passed_share(answers: Sequence[Answer]) -> float:
     return _weight(passed) / _weight(answers)
 
 
+def merit(answers: Sequence[Answer]) -> tuple[float, float]:
+    """Order videos by Overall. Many have 0, so the share of passed items breaks ties."""
+    # Rounded, because equal scores may have been multiplied in different orders.
+    return round(score(answers).overall, 9), passed_share(answers)
+
+
 def missed(answers: Sequence[Answer]) -> list[Answer]:
     """An unjudgeable item counts as missed."""
     return [answer for answer in answers if answer.verdict is not Verdict.YES]

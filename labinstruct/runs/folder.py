@@ -34,7 +34,8 @@ FINAL = "final"
 """The split that holds test at the settings of [final_eval]."""
 SCORED_SPLITS = (*HELD_OUT, FINAL)
 TEST_JUDGE = "test_judge"
-JUDGES = ("judge", SECOND_JUDGE, TEST_JUDGE)
+JUDGES = ("judge", SECOND_JUDGE, TEST_JUDGE, "planner")
+"""The tables that have the keys of a judge."""
 SECOND_DEV = f"dev/{SECOND_JUDGE}"
 
 

@@ -33,7 +33,7 @@ FREE = (
     "model.gradient_checkpointing",
     "model.offload",
     "model.shard",
-    *(f"{judge}.{key}" for judge in ("judge", "test_judge") for key in REACHING_A_JUDGE),
+    *(f"{judge}.{key}" for judge in ("judge", "test_judge", "planner") for key in REACHING_A_JUDGE),
     "second_judge",  # its verdicts say who gave them
     "alarm.",
     "stop.",

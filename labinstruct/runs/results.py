@@ -174,7 +174,7 @@ def settings_caveats(record: RunRecord, split: str) -> list[Caveat]:
 def describe_settings(record: RunRecord, split: str) -> str:
     table = record.settings_of(split)
     size = f"{table['width']} x {table['height']}" if table["height"] else "the default size"
-    return f"{table['steps']} steps at {size}"
+    return f"{table['steps']} steps at {size}{', stepwise' if table.get('stepwise') else ''}"
 
 
 def find_task(ids: Sequence[str], name: str, flag: str, where: str) -> str:

@@ -102,7 +102,8 @@ def _mismatches(plan: Plan, split: str, source: Path) -> Iterator[str]:
         yield f"it {describe(changes)}"
 
     adapter = Path(recipe.lora.init) if recipe.lora.init else None
-    generator = PipelineGenerator.open(plan.model, planned.settings, adapter, plan.loading)
+    pipeline = PipelineGenerator.open(plan.model, planned.settings, adapter, plan.loading)
+    generator = plan.wrap(pipeline, planned)
     for sample in theirs.samples:
         task, videos = tasks[sample.task.id], saved.by_sample[sample.number][0]
         if sample.video:

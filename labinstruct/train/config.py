@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 from pydantic import Field, create_model, field_validator, model_validator
 
 from labinstruct.data.task import Level
+from labinstruct.eval.planner import PlannerSettings
 from labinstruct.eval.samples import MAX_SAMPLES
 from labinstruct.liveness import HANG_TIMEOUT, MAX_HANG_TIMEOUT
-from labinstruct.models.settings import GenerationSettings, LoadingSettings
+from labinstruct.models.settings import GenerationSettings, LoadingSettings, StepwiseSettings
 from labinstruct.reward.judges.settings import JudgeSettings
 from labinstruct.reward.terms import RewardSettings
 from labinstruct.schema import Names, Settings
@@ -185,7 +186,7 @@ class TrainSettings(Settings):
     """The --out folder of `labinstruct audit`. The run's judge must have passed that audit."""
 
 
-class EvalSettings(GenerationSettings):
+class EvalSettings(StepwiseSettings):
     """These keys say how dev and test are evaluated after each round."""
 
     limit: int | None = Field(None, ge=1)
@@ -202,7 +203,7 @@ class EvalSettings(GenerationSettings):
     copied instead of being made again. Its origin must match."""
 
 
-class FinalEvalSettings(GenerationSettings):
+class FinalEvalSettings(StepwiseSettings):
     """With this table, test alone is evaluated twice more: the base model at the start, and the
     round that dev chose at the end. The run reports those scores. No key comes from `[eval]`, so
     an empty table gives the paper's settings."""
@@ -280,6 +281,7 @@ class CommonRecipe(Settings):
     judge: JudgeSettings
     second_judge: JudgeSettings | None = None
     test_judge: JudgeSettings | None = None
+    planner: PlannerSettings | None = None
     alarm: AlarmSettings = AlarmSettings()
     stop: StopSettings = StopSettings()
     lora: LoraSettings = LoraSettings()
@@ -292,7 +294,15 @@ class CommonRecipe(Settings):
 
     @property
     def judges_by_table(self) -> dict[str, JudgeSettings]:
-        return {name: table for name, table in self if isinstance(table, JudgeSettings)}
+        """The planner is among them, if it has work."""
+        tables = {name: table for name, table in self if isinstance(table, JudgeSettings)}
+        return {
+            name: each for name, each in tables.items() if name != "planner" or self.is_stepwise
+        }
+
+    @property
+    def is_stepwise(self) -> bool:
+        return self.eval.stepwise or bool(self.final_eval and self.final_eval.stepwise)
 
     @property
     def judges(self) -> list[JudgeSettings]:

@@ -11,6 +11,7 @@ from labinstruct.distributed.torch_world import TorchWorld
 from labinstruct.errors import RunStopped
 from labinstruct.eval.routine import Survey, complete, survey
 from labinstruct.models.adapter_files import adapter_fingerprint
+from labinstruct.models.base import Generator
 from labinstruct.models.pipeline_generator import PipelineGenerator
 from labinstruct.reward.evaluator import Evaluator
 from labinstruct.runs.folder import FINAL, SECOND_DEV, best_round, why_no_choice
@@ -66,7 +67,7 @@ class HeldOutEvaluator:
             self.run_logger.result(chosen)
 
     def _unfinished(self, round_: int, planned: EvaluationPlan) -> tuple[list[str], list[str]]:
-        """Return the round's splits unless all are fully judged, and those that have no scores."""
+        """Return the round's splits unless all are fully judged, and those that need videos."""
         run, due = self.plan.folder, self.plan.splits_of(round_)
         splits = [
             split for split in planned.splits if split in due or run.has_scores(round_, split)
@@ -75,7 +76,14 @@ class HeldOutEvaluator:
         logged = MetricsFile(run.metrics)
         if all(run.has_scores(round_, s) and logged.is_fully_judged(round_, s) for s in judged):
             return [], []
-        return splits, [split for split in splits if not run.has_scores(round_, split)]
+        # A plan or a pick that failed may succeed now, unlike a video that the model refused.
+        can_retry = planned.settings.stepwise and (not round_ or run.checkpoint(round_).exists())
+
+        def needs_videos(split: str) -> bool:
+            failed = run.evaluation(round_, split).glob("videos/**/video.failed")
+            return not run.has_scores(round_, split) or (can_retry and any(failed))
+
+        return splits, [*filter(needs_videos, splits)]
 
     def _evaluate_earlier(self, round_: int, splits: list[str], unscored: list[str]) -> None:
         """Generate the unscored splits with the round's own adapter, if that is still there."""
@@ -112,7 +120,7 @@ class HeldOutEvaluator:
                 videos_may_be_deleted=not is_generated,  # for space, once a round is scored
             )
             found = {s: self.world.broadcast(partial(look, evaluations[s])) for s in own}
-            complete([*found.values()], evaluator, source, self.world)
+            complete([*found.values()], evaluator, source, self.world, picker=self.evaluator)
             surveys |= found
         self.world.barrier()
         if not self.run_logger:
@@ -139,10 +147,11 @@ class HeldOutEvaluator:
     def _evaluator_of(self, split: str) -> Evaluator:
         return self.evaluator if split == "dev" else self.test_evaluator
 
-    def _generator(self, round_: int, planned: EvaluationPlan) -> PipelineGenerator:
+    def _generator(self, round_: int, planned: EvaluationPlan) -> Generator:
         recipe, family = self.plan.recipe, self.policy.family
         adapter = self.plan.folder.checkpoint(round_) if round_ else recipe.lora.init
         name = self.world.broadcast(lambda: adapter_fingerprint(Path(adapter)) if adapter else None)
-        return PipelineGenerator(
+        pipeline = PipelineGenerator(
             planned.model, planned.settings, name, lambda: family, self.plan.loading
         )
+        return self.plan.wrap(pipeline, planned)

@@ -22,8 +22,11 @@ from labinstruct.data.task import Task
 from labinstruct.data.trained_on import History, Seen
 from labinstruct.errors import InputError
 from labinstruct.eval.evaluation import Evaluation
+from labinstruct.eval.planner import Planner
+from labinstruct.eval.stepwise import StepwiseGenerator, require_chainable
 from labinstruct.files import digest, sampled_digest
 from labinstruct.models.adapter_files import adapter_fingerprint, rank_and_alpha
+from labinstruct.models.base import Generator
 from labinstruct.models.frozen_lora import FrozenLora, require_base_of
 from labinstruct.models.registry import Model
 from labinstruct.models.settings import GenerationParams, params_per_level
@@ -79,6 +82,10 @@ class EvaluationPlan:
     def params(self, task: Task) -> GenerationParams:
         return self.model.params(task, self.settings)
 
+    def clip_params(self, task: Task) -> GenerationParams:
+        """Return what one run of the pipeline makes: the video, or one of its segments."""
+        return self.settings.of_a_clip(self.params(task))
+
     def only(self, splits: Sequence[str]) -> Self:
         return replace(self, splits={split: self.splits[split] for split in splits})
 
@@ -111,6 +118,8 @@ class Plan:
     caveats: list[Caveat]
     """The caveats on the rounds' evaluations."""
     final: EvaluationPlan | None
+    planner: Planner | None
+    """It is there if an evaluation is stepwise."""
 
     @classmethod
     def of(
@@ -170,6 +179,12 @@ class Plan:
             if (settings := getattr(recipe, table))
         }
         recipe = with_window(recipe.model_copy(update=completed), model, record)
+        planner = (
+            Planner.of(recipe.planner, recipe.judge, folder.path) if recipe.is_stepwise else None
+        )
+        for each in (recipe.eval, recipe.final_eval):
+            if each and each.stepwise:
+                require_chainable(model, each)
         clips = Clips.of(training, len(candidates), recipe) if has_clips else None
         training = clips.tasks if clips else training
 
@@ -184,17 +199,18 @@ class Plan:
         history = History.joined([this_run, inherited], marks)
         if "train" not in assumed:
             require_whole(model, training, recipe.rollout, "rollout.")
-            require_whole(model, held_out["dev"], recipe.eval, "eval.")
+            require_whole(model, recipe.eval.given_whole(held_out["dev"]), recipe.eval, "eval.")
         if "test" not in assumed:
-            require_whole(model, held_out["test"], recipe.eval, "eval.")
+            require_whole(model, recipe.eval.given_whole(held_out["test"]), recipe.eval, "eval.")
         marks += recipe.model.caveats() + (clips.caveats if clips else [])
         marks += marks_of_cuts(model, training, recipe.rollout)
+        marks += planner.identity.marks if planner else []
         final = None
         if settings := recipe.final_eval:
             require_inputs(tasks := spread(splits["test"], settings.limit))
             if "test" not in assumed:
-                require_whole(model, tasks, settings, "final_eval.")
-            caveats = marks + model.caveats(tasks, settings)
+                require_whole(model, settings.given_whole(tasks), settings, "final_eval.")
+            caveats = marks + settings.labels + model.caveats(tasks, settings)
             final = EvaluationPlan("final_eval", settings, model, {FINAL: tasks}, caveats)
         return cls(
             recipe=recipe,
@@ -211,8 +227,9 @@ class Plan:
             overlap_with_test=overlap,
             history=history,
             clips_content=_content_of_clips(folders["train"], clips.tasks) if clips else None,
-            caveats=marks + model.caveats(held_out["test"], recipe.eval),
+            caveats=marks + recipe.eval.labels + model.caveats(held_out["test"], recipe.eval),
             final=final,
+            planner=planner,
         )
 
     @property
@@ -244,6 +261,13 @@ class Plan:
     def evaluation(self, round_: int, split: str) -> Evaluation:
         folder, planned = self.folder.evaluation(round_, split), self.evaluation_plan(split)
         return Evaluation(folder, planned.splits[split], planned.caveats, planned.settings.samples)
+
+    def wrap(self, generator: Generator, planned: EvaluationPlan) -> Generator:
+        """Make the generator stepwise, if the table says so. The reward's judge picks."""
+        if not (self.planner and planned.settings.stepwise):
+            return generator
+        picker = self.recipe.judge.identity()
+        return StepwiseGenerator.around(generator, planned.settings, self.planner, picker)
 
     def example_videos(self, judge: JudgeSettings) -> list[tuple[Task, GenerationParams]]:
         """Return a task and its parameters for each kind of video that this judge will see."""

@@ -50,7 +50,7 @@ def _train_on_the_largest_rollout(plan: Plan, policy: Policy) -> None:
 
 
 def _generate_the_largest_evaluation_video(planned: EvaluationPlan, policy: Policy) -> None:
-    task, params = largest(planned.tasks, planned.params)
+    task, params = largest(planned.tasks, planned.clip_params)
     brief = params.model_copy(update={"steps": planned.model.spec.min_steps})
     keys = f"{planned.table}.height and width"
     with _naming_the_pass(f"An evaluation pass at {params.dimensions}", keys):

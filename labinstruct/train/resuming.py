@@ -63,7 +63,7 @@ def check_resumable(plan: Plan) -> None:
             "another --out."
         )
     if run.has_trained or run.rounds_with_videos:
-        _require_same_judges(plan, record)
+        _require_same_judges(plan, record, earlier)
     if any(round_ > plan.recipe.train.rounds for round_ in run.saved_rounds):
         raise InputError(
             f"train.rounds is {plan.recipe.train.rounds}, but {run.path} is past that. "
@@ -119,13 +119,16 @@ def record_run(plan: Plan) -> RunRecord:
     return record
 
 
-def _require_same_judges(plan: Plan, record: RunRecord) -> None:
+def _require_same_judges(plan: Plan, record: RunRecord, earlier: Recipe) -> None:
     """A second judge may be replaced by another model, whose verdicts then say who gave them."""
     for name, settings in plan.recipe.judges_by_table.items():
         was, now = record.judges.get(name), settings.identity()
+        if name == "planner" and not _has_planned(plan, earlier):
+            continue
         if was and not now.can_reuse(was) and (name != "second_judge" or str(was) == str(now)):
+            verb = "planned" if name == "planner" else "judged"
             raise InputError(
-                f"{plan.folder.path} holds a run that was judged by {was.why_not(now, name)}. "
+                f"{plan.folder.path} holds a run that was {verb} by {was.why_not(now, name)}. "
                 "Resume it with that judge, or choose another --out."
             )
 
@@ -148,6 +151,13 @@ def _require_saved_state(plan: Plan, record: RunRecord) -> None:
         )
 
 
+def _has_planned(plan: Plan, earlier: Recipe) -> bool:
+    """Until then the planner may change, so that a wrong name can be corrected."""
+    run = plan.folder
+    has_videos = bool(evaluated_rounds(run)) or any(run.path.glob("eval/*/*/videos/*/video.mp4"))
+    return earlier.is_stepwise and has_videos
+
+
 def _has_stopped(plan: Plan) -> bool:
     return StopsFile(plan.folder.path).holds_at(MetricsFile(plan.folder.metrics).last_step)
 
@@ -162,6 +172,10 @@ def _changed_settings(
         free += ("final_eval",)
     elif earlier.final_eval and not plan.recipe.final_eval:
         yield "[final_eval] was removed"
+    if not _has_planned(plan, earlier):
+        free += ("planner",)
+    elif earlier.planner and not plan.recipe.planner:
+        yield "[planner] was removed"
     old, new = _by_key(earlier), _by_key(plan.recipe)
     for key in new:
         is_fixed = not key.startswith(free) or (has_trained and key in FIXED_BY_FIRST_STEP)

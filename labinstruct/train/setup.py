@@ -52,6 +52,8 @@ def run_training(plan: Plan, world: TorchWorld) -> None:
         evaluator = test_evaluator = _open_evaluator(plan, recipe.judge, "", world, stack)
         if recipe.test_judge:
             test_evaluator = _open_evaluator(plan, recipe.test_judge, TEST_JUDGE, world, stack)
+        if plan.planner and recipe.planner:
+            world.broadcast(recipe.planner.check)
         second_judge = _open_second_judge(plan, stack) if world.is_main else None
 
         policy, curriculum = Policy.load(plan, world), Curriculum(plan)

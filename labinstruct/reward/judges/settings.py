@@ -170,11 +170,11 @@ class JudgeSettings(Limits, JudgeChoice):
                 f"--judge.prompt-file {BUILT_IN}."
             )
         prompt = prompt or (str(papers) if papers.exists() else BUILT_IN)
-        reply = None if self.no_json_request else self._reply_format
+        reply = None if self.no_json_request else self.reply_format
         return self.model_copy(update={"prompt_file": prompt, "response_format": reply})
 
     @property
-    def _reply_format(self) -> Literal["json_object", "json_schema"]:
+    def reply_format(self) -> Literal["json_object", "json_schema"]:
         is_constrained = self.is_served and not self.no_json_request
         return self.response_format or ("json_schema" if is_constrained else "json_object")
 
@@ -291,7 +291,7 @@ class JudgeSettings(Limits, JudgeChoice):
             retries=self.retries,
             key_variable=self.key_variable,
             no_json_request=self.no_json_request,
-            response_format=self._reply_format,
+            response_format=self.reply_format,
             **self.options,
         )
 
