@@ -59,7 +59,7 @@ def _sections(parent: type[BaseModel], prefix: str = "") -> Iterator[str]:
         sentences = [table.__doc__]
         if field.default is None:
             sentences.append("This table is optional.")
-        if source and listed[source] is table:
+        if source and issubclass(table, listed[source]):
             sentences.append(f"It takes the keys of `[{source}]`.")
         elif source:
             keys = ", ".join(f"`{each}`" for each in table.model_fields if each not in video_keys)

@@ -109,7 +109,7 @@ def segment_task(task: Task, number: int, instruction: str, questions: Sequence[
 
 class PlannerSettings(JudgeSettings):
     """This chat model, or `sim`, plans [stepwise videos](evaluating.md#stepwise-generation). By
-    default, the judge does. It takes no prompt_file, votes or device."""
+    default, the judge does. The keys prompt_file, votes and device do not apply to it."""
 
     @model_validator(mode="after")
     def _has_no_key_of_a_judge_alone(self) -> Self:

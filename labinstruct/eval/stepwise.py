@@ -95,7 +95,8 @@ class StepwiseGenerator:
         return self.inner.params(task)
 
     def caveats(self, tasks: Sequence[Task]) -> list[Caveat]:
-        return self.settings.labels + self.inner.caveats(tasks) + self.planner.identity.marks
+        marks = self.planner.identity.marks + (self.picker.marks if self.picker else [])
+        return self.settings.labels + self.inner.caveats(tasks) + marks
 
     def require_whole(self, tasks: Sequence[Task]) -> None:
         self.inner.require_whole(self.settings.given_whole(tasks))

@@ -292,11 +292,10 @@ def test_a_cap_stops_the_picker(cli, command, server):
     assert set(map(kind, server.requests)) == {"plan"}
 
 
-def test_one_photo_with_a_constrained_planner(cli, tiny_wan, data, server, tmp_path):
+def test_one_photo_with_a_served_planner(cli, tiny_wan, data, server, served, tmp_path):
     server.respond, out = script, tmp_path / "one" / "a.mp4"
     one = ["--image", data / "first_frames/t2_L2.jpg", "--prompt", "pour", "--level", "L2"]
-    planner = ["--planner.model", "llm", "--planner.base-url", server.url]
-    planner += ["--planner.response-format", "json_schema"]
+    planner = ["--planner.model", "llm", "--planner.serve", served.flags[1]]
     cli("generate", "--model", tiny_wan(), *one, "--out", out, "--stepwise", *planner)
     assert sorted(file.name for file in out.parent.iterdir()) == ["a.mp4", "a.mp4.json"]
     assert len(json.loads(out.with_suffix(".mp4.json").read_text())["plan"]) == 2
