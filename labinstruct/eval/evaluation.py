@@ -200,7 +200,7 @@ class Evaluation:
         video = known.get(path) or VideoFile.read(path) if path else None
 
         if not stored:
-            was_asked = not self.is_bare or file.path.with_suffix(".failed").exists()
+            was_asked = not self.is_bare or file.failure_file.exists()
             return Sample(task, number, file.why_absent(), video=video, was_asked=was_asked)
         if origin and origin.is_outdated_by(video):
             return Sample(task, number, Failure.of(REPLACED), None, stored, video)

@@ -223,7 +223,7 @@ class EvalResult:
             found not in (None, digest(own)) for found, own in given
         )
 
-    @property
+    @cached_property
     def departures(self) -> list[str]:
         """The names of all in which it departs from the paper's protocol."""
         return [name for name, holds in FOLLOW_PROTOCOL.items() if not holds(self)]
@@ -268,7 +268,7 @@ class EvalResult:
 
     @property
     def protocol(self) -> dict[str, Any]:
-        return {"paper": not (departures := self.departures), "differences": departures}
+        return {"paper": not self.departures, "differences": self.departures}
 
     def to_json(self) -> dict[str, Any]:
         return {

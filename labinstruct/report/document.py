@@ -48,12 +48,15 @@ def labelled(name: str, labels: Sequence[str]) -> str:
     return f"{name} ({'; '.join(labels)})" if labels else name
 
 
-def marks_of(results: Sequence[EvalResult], tasks: Sequence[Task] = ()) -> list[str]:
-    """Return the labels of one result. Several have theirs in their rows, and repeat only one."""
-    labels = [label for result in results for label in result.labels]
-    if len(results) > 1:
-        labels = [CONTAMINATED_LABEL] if CONTAMINATED_LABEL in labels else []
-    return labels if not tasks or is_whole_benchmark(tasks) else [*labels, "subset or other data"]
+def shared_marks(results: Sequence[EvalResult]) -> list[str]:
+    """Return the one label of a row that its table's title repeats."""
+    return [CONTAMINATED_LABEL] if any(result.is_contaminated for result in results) else []
+
+
+def marks_of(results: Sequence[EvalResult], tasks: Sequence[Task]) -> list[str]:
+    """Return the labels of one result. Several have theirs in their rows."""
+    labels = results[0].labels if len(results) == 1 else shared_marks(results)
+    return labels if is_whole_benchmark(tasks) else [*labels, "subset or other data"]
 
 
 def record_of(summary: Summary) -> Record:

@@ -8,12 +8,12 @@ from typing import TypeAlias
 from labinstruct.analysis.comparison import Comparison, paired
 from labinstruct.data.task import Dimension
 from labinstruct.eval.causes import CAUSE_TITLES, effect_of
-from labinstruct.eval.result import CONTAMINATED_LABEL, EvalResult
+from labinstruct.eval.result import EvalResult
 from labinstruct.eval.summary import Number, shown_summaries
 from labinstruct.report.best_of_tables import best_of_chart, curves_of, with_best_of
 from labinstruct.report.charts import Chart
 from labinstruct.report.comparison_tables import SIGNED, comparison_document, differences_table
-from labinstruct.report.document import VIEW_TITLES, Document, Table, labelled
+from labinstruct.report.document import VIEW_TITLES, Document, Table, labelled, shared_marks
 from labinstruct.report.leaderboard_tables import leaderboard_document
 from labinstruct.report.notes import INTERVAL_NOTE, judge_notes, notes_on
 from labinstruct.report.page_videos import PageVideos
@@ -149,5 +149,4 @@ def _document(results: Sequence[EvalResult], pair: Comparison | None, published:
         replace(table, title=table.title + scope) for table in (causes_table(counted), *items)
     )
     tables += [causes, *breakdown_tables(shown), *items_of_each]
-    marks = [CONTAMINATED_LABEL] if any(result.is_contaminated for result in results) else []
-    return Document(None, [], tables, notes, marks)
+    return Document(None, [], tables, notes, shared_marks(results))

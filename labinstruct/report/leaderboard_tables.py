@@ -6,7 +6,7 @@ from typing import Any
 from labinstruct.analysis.leaderboard import Row, beside_published, ranking, shared_views
 from labinstruct.analysis.published import CREDIT, Published
 from labinstruct.eval.protocol import HUMAN, VLM
-from labinstruct.eval.result import CONTAMINATED_LABEL, EvalResult
+from labinstruct.eval.result import EvalResult
 from labinstruct.eval.summary import VIEWS, Number, views_to_json
 from labinstruct.report.document import (
     VIEW_TITLES,
@@ -16,6 +16,7 @@ from labinstruct.report.document import (
     Table,
     labelled,
     record_of,
+    shared_marks,
 )
 from labinstruct.report.notes import notes_on
 from labinstruct.reward.scoring import METRICS
@@ -72,8 +73,7 @@ def leaderboard_document(
         for view, summary in row.shown.items()
     ]
     json = {"models": list(map(_json, rows)), "notes": notes}
-    is_contaminated = any(result.is_contaminated for result in results)
-    return Document(json, records, tables, notes, [CONTAMINATED_LABEL] if is_contaminated else [])
+    return Document(json, records, tables, notes, shared_marks(results))
 
 
 def scope_of(result: EvalResult) -> str:

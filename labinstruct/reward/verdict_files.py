@@ -116,7 +116,7 @@ class VerdictFile:
         return None
 
     def why_absent(self) -> Failure:
-        file = self._failure_file
+        file = self.failure_file
         reason = file.read_text("utf-8").strip() if file.exists() else f"no {self.path.name}"
         return Failure.of(reason)
 
@@ -146,7 +146,7 @@ class VerdictFile:
         }
         self._move_to_superseded()
         write_json(self.path, document)
-        self._failure_file.unlink(missing_ok=True)
+        self.failure_file.unlink(missing_ok=True)
 
     def tie_to(self, judge: Identity, origin: VideoOrigin) -> None:
         """Record the video and the server of verdicts that are known to be this judge's on it."""
@@ -167,7 +167,7 @@ class VerdictFile:
 
     def write_failure(self, failure: Failure) -> None:
         self._move_to_superseded()
-        write_text(self._failure_file, failure.reason + "\n")
+        write_text(self.failure_file, failure.reason + "\n")
 
     def _move_to_superseded(self) -> None:
         """Outdated verdicts must not be scored, but they are kept because they were paid for."""
@@ -177,5 +177,5 @@ class VerdictFile:
             self.path.replace(folder / f"{self.path.stem}.{digest(self.path.read_bytes())}.json")
 
     @property
-    def _failure_file(self) -> Path:
+    def failure_file(self) -> Path:
         return self.path.with_suffix(".failed")

@@ -244,11 +244,10 @@ class JudgeSettings(Limits, JudgeChoice):
         """Raise InputError if the judge cannot be used. This is free, and no weights load."""
         if self.kind == "hosted":
             self.chat().check()
-        elif self.kind == "local":
+            return
+        if self.kind == "local":
             check_local(self._local_model())
-            self.identity()
-        else:
-            self.identity()
+        self.identity()
 
     def _local_model(self) -> str:
         if not self.is_local:
