@@ -2,6 +2,7 @@
 
 An adapter is a .safetensors file, or a folder with one. For two experts, the folder has a file
 with "high" in its name and one with "low", or the second expert's file is in a subfolder.
+The first one's may be in a subfolder too, as Flow-Factory saves it.
 """
 
 import json
@@ -87,7 +88,10 @@ def adapter_files(adapter: Path) -> list[Path]:
     if "*" in adapter.name:
         return _one_or_a_pair(sorted(adapter.parent.glob(adapter.name)), adapter)
     experts = sorted(adapter.glob("transformer_[2-9]"))
-    return [file for folder in (adapter, *experts) for file in _adapters_in(folder)]
+    first = adapter / "transformer"
+    if any(adapter.glob("*.safetensors")) or not (first / PEFT_WEIGHTS).is_file():
+        first = adapter
+    return [file for folder in (first, *experts) for file in _adapters_in(folder)]
 
 
 def adapter_fingerprint(adapter: Path) -> str:

@@ -122,6 +122,15 @@ def test_each_expert_gets_its_own_file(save, matrices):
         rank_and_alpha(folder)
 
 
+def test_each_expert_may_have_a_folder_of_peft(save, matrices):
+    for expert, alpha in {"transformer": ALPHA, "transformer_2": 2 * RANK}.items():
+        name = f"{expert}/adapter_model.safetensors"
+        file = save("base_model.model.{ours}", name, config=CONFIG | {"lora_alpha": alpha})
+    load_adapter(model := family(["transformer", "transformer_2"]), file.parents[1])
+    assert_scale(model.transformers["transformer"], matrices, 4)
+    assert_scale(model.transformers["transformer_2"], matrices, 2)
+
+
 def test_the_fingerprint_covers_what_decides_the_effect(save):
     ways = [
         {},
