@@ -90,6 +90,10 @@ def _run(name: str, arguments: list[str], debug: bool) -> int:
     from labinstruct.progress import logging_to_console
 
     command = import_module(f"labinstruct.cli.{name.replace(' ', '_')}").run
+    if name == "train":
+        from labinstruct.train.monitor.sweep import as_typed
+
+        arguments = [word for argument in arguments for word in as_typed(argument)]
     config = (tyro.conf.FlagCreatePairsOff,)
     with sigterm_interrupts(), logging_to_console(debug):
         result = tyro.cli(command, args=arguments, prog=f"labinstruct {name}", config=config)

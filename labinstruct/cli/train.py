@@ -29,6 +29,7 @@ from labinstruct.runs.folder import (
 from labinstruct.runs.results import reported_round
 from labinstruct.train import TrainResult, train
 from labinstruct.train.config import Recipe
+from labinstruct.train.monitor.sweep import trial_folder, trial_keys
 from labinstruct.train.recipe_file import load_recipe, recipe_text
 from labinstruct.train.run import checked_plan
 
@@ -58,7 +59,8 @@ def run(
         recipe: A TOML file with the run's settings, or the name of a shipped recipe, such as
             wan2.2-i2v-a14b-4step or first-run. A shipped recipe finds its data in the working
             directory.
-        out: The run's folder. It is required, except for a dry run.
+        out: The run's folder. It is required, except for a dry run. In a W&B sweep, each trial
+            gets a folder within it.
         dry_run: Check the settings, estimate the judge's bill, and rehearse the GPUs' memory and
             hours. This loads no weights, and needs no data yet.
         smoke: Run one group on each GPU and one evaluation video. This prints the peak memory and
@@ -85,6 +87,7 @@ def run(
         print(recipe_text(recipe), end="")
         return 0
     require_extra("train", "Training")
+    out, overrides = trial_folder(out), overrides | trial_keys()
     settings = load_recipe(recipe, overrides)
     job = Job(processes, settings.model, out, settings.judges_by_table)
     if dry_run:

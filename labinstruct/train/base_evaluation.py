@@ -1,5 +1,7 @@
 """Take the evaluation of the base model from the folder that eval.reuse_base names.
 
+A trial of a sweep takes it from another trial, if one has the same.
+
 The videos and verdicts are copied into round 0, which then resumes from them. So the run scores
 them itself, judges what was unjudged, and does not need the other folder again.
 """
@@ -7,6 +9,7 @@ them itself, judges what was unjudged, and does not need the other folder again.
 import logging
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,6 +24,7 @@ from labinstruct.eval.spec import EvalSpec, describe
 from labinstruct.files import staged
 from labinstruct.origin import META
 from labinstruct.runs.folder import FINAL, RunFolder
+from labinstruct.train.monitor.sweep import trial_id
 from labinstruct.train.plan import Plan
 
 logger = logging.getLogger(__name__)
@@ -52,7 +56,7 @@ def check_reusable(plan: Plan) -> None:
 
 def copy_base_evaluation(plan: Plan) -> None:
     check_reusable(plan)  # again, because loading the weights took minutes
-    for split, source in _still_to_copy(plan).items():
+    for split, source in (_still_to_copy(plan) or dict(_of_other_trials(plan))).items():
         ours, theirs = plan.evaluation(0, split), Evaluation.saved_in(source)
         for number, (videos, verdicts) in ours.by_sample.items():
             their_videos, their_verdicts = theirs.by_sample[number]
@@ -68,13 +72,24 @@ def copy_base_evaluation(plan: Plan) -> None:
 
 
 def _still_to_copy(plan: Plan) -> dict[str, Path]:
-    pending = {}
-    for split, source in reused_splits(plan).items():
-        ours = plan.evaluation(0, split)
-        lacks_videos = any(_lacking(ours, videos) for videos, _ in ours.by_sample.values())
-        if lacks_videos and not plan.folder.has_scores(0, split):
-            pending[split] = source
-    return pending
+    return {split: path for split, path in reused_splits(plan).items() if _is_due(plan, split)}
+
+
+def _of_other_trials(plan: Plan) -> Iterator[tuple[str, Path]]:
+    """A sweep may vary what an evaluation depends on, so a trial that differs is passed over."""
+    trials = sorted(plan.folder.path.parent.glob("*/eval")) if trial_id() else []
+    for split in (split for split in plan.splits_of(0) if _is_due(plan, split)):
+        for source in (RunFolder(each.parent).evaluation(0, split) for each in trials):
+            with suppress(InputError):
+                if not any(_mismatches(plan, split, source)):
+                    yield split, source
+                    break
+
+
+def _is_due(plan: Plan, split: str) -> bool:
+    ours = plan.evaluation(0, split)
+    lacks_videos = any(_lacking(ours, videos) for videos, _ in ours.by_sample.values())
+    return lacks_videos and not plan.folder.has_scores(0, split)
 
 
 def _lacking(evaluation: Evaluation, videos: Path) -> list[Task]:
