@@ -2,7 +2,9 @@ from .data.folder import load_tasks as load_tasks
 from .data.task import Task as Task
 from .errors import InputError as InputError
 from .errors import RunStopped as RunStopped
-from .reward.checklist_reward import ChecklistReward as ChecklistReward
-from .reward.checklist_reward import Rewards as Rewards
+from .other_trainers.checklist_reward import ChecklistReward as ChecklistReward
+from .other_trainers.prompt_tables import write_prompt_table as write_prompt_table
+from .other_trainers.rewarder import Rewards as Rewards
+from .other_trainers.verl import compute_score as compute_score
 from .reward.judges.api import ApiJudge as ApiJudge
 from .reward.judges.local import LocalJudge as LocalJudge

@@ -24,8 +24,9 @@ class UsageRecord(Record):
     usage: Usage
 
 
-def used_so_far(folder: Path) -> Usage:
-    return sum((read_record(UsageRecord, f, FORMAT).usage for f in folder.glob("[!.]*")), Usage())
+def used_so_far(folder: Path, without: Path | None = None) -> Usage:
+    files = set(folder.glob("[!.]*")) - {without}
+    return sum((read_record(UsageRecord, file, FORMAT).usage for file in files), Usage())
 
 
 class Meter:
@@ -71,6 +72,12 @@ class Meter:
         with self._changed:
             self._stopped = self._stopped or reason
             self._changed.notify_all()
+
+    def resume(self) -> None:
+        """Admit requests again, and count what other processes have used meanwhile."""
+        self._stopped = self._failed_write = None
+        if self._file:
+            self.earlier = used_so_far(self._file.parent, without=self._file)
 
     def raise_if_stopped(self) -> None:
         if self._stopped:

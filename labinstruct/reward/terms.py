@@ -5,7 +5,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from statistics import fmean
@@ -136,10 +136,23 @@ class Reward:
     """Why the video was refused for its content, if it has its group's lowest reward for that."""
 
 
+def refusals_last(group: Sequence[Reward | Failure]) -> list[Reward | Failure]:
+    """Give a refused video its group's lowest reward. Left out, it would escape its penalty."""
+    known = [reward for reward in group if isinstance(reward, Reward)]
+    lowest = min(known, key=lambda reward: reward.total, default=None)
+    return [
+        replace(lowest, refusal=each.reason)
+        if lowest and isinstance(each, Failure) and each.is_refusal
+        else each
+        for each in group
+    ]
+
+
 class RewardFunction:
     def __init__(self, settings: RewardSettings) -> None:
         """Import the user's functions, so that a wrong path is found before any weights load."""
-        self._weights = {term.name: term.weight for term in settings.all_terms}
+        self.settings = settings
+        self.weights = {term.name: term.weight for term in settings.all_terms}
         self._of_verdicts: dict[str, Callable[[Sequence[Answer]], float]] = {}
         self._of_pixels: dict[str, TermFunction] = {}
         self.code: dict[str, str] = {}
@@ -155,6 +168,10 @@ class RewardFunction:
                 self._of_pixels[term.name] = _load_function(term.function)
                 self.code[term.name] = code_fingerprint(term.function, "reward.terms")
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process imports the user's functions by itself."""
+        return RewardFunction, (self.settings,)
+
     def __call__(
         self, task: Task, read_video: Callable[[], Pixels], answers: Sequence[Answer]
     ) -> Reward | Failure:
@@ -168,7 +185,7 @@ class RewardFunction:
                 if isinstance(value, Failure):
                     return value
                 values[name] = value
-        return Reward(math.fsum(self._weights[name] * values[name] for name in values), values)
+        return Reward(math.fsum(self.weights[name] * values[name] for name in values), values)
 
 
 def _call(

@@ -21,6 +21,14 @@ MIN_ENCODED_SIDE = 64
 FLOAT_TOLERANCE = 0.05
 
 
+class BadFrames(InputError):
+    """These frames are not a video."""
+
+
+class NotFinite(BadFrames):
+    """The frames have the right form, but the model that made them has diverged."""
+
+
 @dataclass(frozen=True)
 class Clip:
     pixels: NDArray[np.uint8]
@@ -67,7 +75,7 @@ def _as_array(frames: Any) -> NDArray[Any]:
     if isinstance(frames, list | tuple):
         pictures = [_as_array(frame) for frame in frames]
         if len({picture.shape for picture in pictures}) != 1:
-            raise InputError("A list of frames needs at least one frame, and all of one size.")
+            raise BadFrames("A list of frames needs at least one frame, and all of one size.")
         return np.stack(pictures)
     if _is_tensor(frames):  # numpy has no bfloat16
         tensor = frames.detach().cpu()
@@ -85,7 +93,7 @@ def _channels_last(video: Any) -> Any:
             for axis in range(shape.index(3), 3):
                 video = video.swapaxes(axis, axis + 1)
             return video
-    raise InputError(
+    raise BadFrames(
         f"A video of shape {shape} has no single colour axis. Pass [frames, height, "
         "width, 3], [frames, 3, height, width] or [3, frames, height, width]."
     )
@@ -107,8 +115,10 @@ def _as_bytes_on_device(tensor: Any) -> NDArray[np.uint8]:
 
 def _require_unit_range(video: Any, is_float: bool) -> None:
     low, high = video.min().item(), video.max().item()
+    if not np.isfinite([low, high]).all():
+        raise NotFinite(f"A video has values that are not finite, from {low:g} to {high:g}.")
     if not is_float or not -FLOAT_TOLERANCE <= low <= high <= 1 + FLOAT_TOLERANCE:
-        raise InputError(
+        raise BadFrames(
             f"A video has {video.dtype} values from {low:g} to {high:g}. Pass uint8, or floats "
             "from 0 to 1; for floats from -1 to 1, pass (video + 1) / 2."
         )

@@ -38,8 +38,10 @@ def opened(video: Path | bytes) -> Iterator[InputContainer]:
     if isinstance(video, Path) and not video.is_file():
         raise VideoError(f"{video}: no such file")
     file = str(video.absolute()) if isinstance(video, Path) else io.BytesIO(video)
+    # Bytes may come from the network, and a playlist among them would name files to read.
+    options = {} if isinstance(video, Path) else {"format_whitelist": "mov,matroska"}
     try:
-        with av.open(file, "r", metadata_errors="replace") as container:
+        with av.open(file, "r", container_options=options, metadata_errors="replace") as container:
             video_stream(container).codec_context.thread_count = 1  # videos run in parallel
             yield container
     except (av.FFmpegError, VideoError) as error:

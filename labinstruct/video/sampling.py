@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from labinstruct.video.clip import Clip
+from labinstruct.video.clip import MIN_ENCODED_SIDE, Clip
 from labinstruct.video.decoding import (
     SQUARE,
     VideoError,
@@ -56,7 +56,7 @@ class VideoReader(Protocol):
     def get_frame_timestamp(self, indices: Any) -> Any: ...
 
 
-Video: TypeAlias = Path | Clip | Frames
+Video: TypeAlias = Path | bytes | Clip | Frames
 
 
 def as_video(video: Any, fps: float | None) -> Video:
@@ -76,6 +76,24 @@ def sample(video: Video) -> Frames:
     with opened(video.to_mp4() if isinstance(video, Clip) else video) as container:
         seconds = (container.duration or 0) / av.time_base
         return _pick(decode(container), seconds, pixel_aspect(container))
+
+
+def read_pixels(video: Video, size: tuple[int, int] | None, area: int = 0) -> NDArray[np.uint8]:
+    """Return all frames as they are after encoding, but at the (width, height) that they had.
+
+    A tiny video was enlarged to be encoded. Without `size`, its greatest `area` undoes that.
+    """
+    if isinstance(video, Frames):
+        raise VideoError("a term that reads pixels takes a path or frames, but no decord reader")
+    with opened(video.to_mp4() if isinstance(video, Clip) else video) as container:
+        shown = filtered(decode(container), [], [], pixel_aspect(container))
+        pixels = np.stack([frame.to_ndarray(format="rgb24") for frame in shown])
+    _, height, width, _ = pixels.shape
+    if not size and min(height, width) < 2 * MIN_ENCODED_SIDE:
+        smaller = [(width // n, height // n) for n in range(1, 65) if width % n == height % n == 0]
+        size = next((each for each in smaller if math.prod(each) <= area), None)
+    scale = height // (size := size or (width, height))[1]
+    return np.ascontiguousarray(pixels[:, ::scale, ::scale][:, : size[1], : size[0]], np.uint8)
 
 
 def shrunk(frames: Frames) -> Frames:

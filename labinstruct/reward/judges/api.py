@@ -64,7 +64,8 @@ class ApiJudge:
             "no_json_request": no_json_request,
             "response_format": response_format,
         }
-        self._chat = validate(JudgeSettings, keys | options, "ApiJudge").chat()
+        self._settings = validate(JudgeSettings, keys | options, "ApiJudge")
+        self._chat = self._settings.chat()
         self._options = {name: value for name, value in options.items() if value is not None}
         self._detail = {"detail": detail} if detail else {}
         file = None if prompt_file == BUILT_IN else prompt_file
@@ -80,6 +81,13 @@ class ApiJudge:
             papers_prompt=self._prompt.is_papers,
             servers=[address_of(base_url)],
         )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The key is left out. Another process reads it from its own environment."""
+        return vars(self) | {"_chat": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _chat=state["_settings"].chat())
 
     def answer(self, task: Task, frames: Frames) -> list[Answer]:
         system, user = self._prompt.texts(task, len(frames.jpegs), frames.fps)

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from pydantic import Field
 
@@ -84,6 +84,16 @@ class LocalJudge:
         self._vlm = VisionLanguageModel(model, device)
         self.identity = local_identity(model, device)
         self._one_video_at_a_time = threading.Lock()
+        self._loaded_from = model, device
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The weights are left out. Another process loads them by itself."""
+        return {k: v for k, v in vars(self).items() if k not in ("_vlm", "_one_video_at_a_time")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        model, device = state["_loaded_from"]
+        LocalJudge.__init__(self, model, device=device)
+        vars(self).update(state)
 
     def answer(self, task: Task, frames: Frames) -> list[Answer]:
         with self._one_video_at_a_time:

@@ -1,0 +1,1 @@
+"""The reward for other people's trainers: in their process, or over HTTP."""
