@@ -260,6 +260,8 @@ class WandbSettings(Settings):
     """Tags of the W&B run."""
     mode: Literal["auto", "offline", "disabled"] = "auto"
     """With auto, W&B is online if you are logged in, and offline otherwise."""
+    adapter: bool = True
+    """Send the chosen adapter to W&B at the end of the run. It may have several gigabytes."""
 
     @field_validator("tags")
     @classmethod

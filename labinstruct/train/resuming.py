@@ -24,6 +24,7 @@ from labinstruct.runs.stops_file import StopsFile
 from labinstruct.schema import flatten, validate
 from labinstruct.train.checkpoint import furthest_state
 from labinstruct.train.config import Recipe
+from labinstruct.train.monitor.sweep import trial_id
 from labinstruct.train.objective_settings import OBJECTIVES
 from labinstruct.train.objectives import objective_class
 from labinstruct.train.plan import REFERENCE_CLIPS, Plan
@@ -93,7 +94,7 @@ def record_run(plan: Plan) -> RunRecord:
                 update={name: judge.model_copy(update={"prompt_file": None})}
             )
     record = RunRecord(
-        id=earlier.id if earlier else secrets.token_hex(6),
+        id=earlier.id if earlier else trial_id() or secrets.token_hex(6),
         recipe=StoredRecipe.model_validate(recipe.model_dump(mode="json")),
         inputs=plan.inputs,
         judges={name: judge.identity() for name, judge in plan.recipe.judges_by_table.items()},
