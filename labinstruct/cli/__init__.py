@@ -32,6 +32,7 @@ COMMANDS_BY_JOB = {
     "Fine-tune a model": {
         "train": "Train a LoRA adapter on the checklist reward, or resume a run.",
         "export": "Copy a run's best adapter, or any round's, to a folder with a model card.",
+        "serve": "Give the reward to another trainer over HTTP.",
     },
     "Read results": {
         "report": "Write a page with tables, curves and videos.",
