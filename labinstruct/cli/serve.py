@@ -24,7 +24,7 @@ from labinstruct.video.clip import MAX_FPS
 logger = logging.getLogger(__name__)
 
 JudgeFlags: Any = flags_for(JudgeSettings, "judge.")
-PAPERS_SECONDS = {Level.L1: 4, Level.L2: 12}
+PAPERS_SECONDS = {Level.L1: 4.0, Level.L2: 12.0}
 
 
 def run(
@@ -57,8 +57,7 @@ def run(
         changes = given(judge, "judge.") | ({"data.train": str(data)} if data else {})
         loaded = reward_recipe(recipe, changes)
         rewarder = rewarder_of(loaded, out, allow_leaks, needs_data=True)
-        recipes_fps, seconds = _rate_and_lengths(loaded)
-        fps = fps or recipes_fps
+        fps, seconds = _rate_and_lengths(loaded, fps)
     elif data and judge.model:
         tasks = KnownTasks.of(data, allow_leaks)
         settings = judge_settings(judge).for_tasks(data, tasks.all)
@@ -82,15 +81,13 @@ def run(
     return 0
 
 
-def _rate_and_lengths(recipe: Recipe) -> tuple[float | None, dict[Level, float]]:
+def _rate_and_lengths(recipe: Recipe, fps: float | None) -> tuple[float | None, dict[Level, float]]:
     """What the recipe leaves to its model's family takes diffusers, and the Hub, to find out."""
-    videos, model = stated_videos(recipe), recipe.model
+    videos, keys = stated_videos(recipe), recipe.model
     if not (videos.fps and videos.frames.L1 and videos.frames.L2):
-        try:
-            videos = videos.over(
-                Model.find(model.path, model.revision, None, model.family).defaults
-            )
-        except InputError as error:
-            logger.debug(f"The defaults of {model.path} are not known: {error}")
-    counts = videos.frames.model_dump(exclude_none=True) if (fps := videos.fps) else {}
-    return fps, PAPERS_SECONDS | {Level(level): n / (fps or 1) for level, n in counts.items()}
+        with suppress(InputError):  # every family's videos are about as long as the paper's
+            videos = videos.over(Model.find(keys.path, keys.revision, None, keys.family).defaults)
+    if not (rate := videos.fps or fps):
+        return None, PAPERS_SECONDS
+    stated = {Level(level): count / rate for level, count in videos.frames if count}
+    return fps or rate, PAPERS_SECONDS | stated

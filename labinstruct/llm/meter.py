@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from time import monotonic
+from typing import Self
 
 from labinstruct.errors import MAKE_ROOM, RunStopped
 from labinstruct.files import write_json
@@ -73,11 +74,12 @@ class Meter:
             self._stopped = self._stopped or reason
             self._changed.notify_all()
 
-    def resume(self) -> None:
+    def resumed(self) -> Self:
         """Admit requests again, and count what other processes have used meanwhile."""
         self._stopped = self._failed_write = None
         if self._file:
             self.earlier = used_so_far(self._file.parent, without=self._file)
+        return self
 
     def raise_if_stopped(self) -> None:
         if self._stopped:

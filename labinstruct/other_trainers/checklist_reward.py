@@ -80,6 +80,7 @@ class ChecklistReward:
             )
         reward = cls.__new__(cls)
         reward._rewarder = rewarder_of(loaded, Path(out) if out else None, allow_leaks, bool(data))
+        reward._rewarder.settings.identity()  # a wrong judge is found now, and no weights load
         return reward
 
     def __call__(

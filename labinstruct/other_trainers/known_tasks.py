@@ -18,7 +18,7 @@ from labinstruct.errors import InputError
 from labinstruct.video.pictures import read_photo
 
 ALLOW = "To use them anyway, pass --allow-leaks, or allow_leaks=True in Python."
-CELLS = (16, 16)
+COMPARED_SIZE, CELLS = (512, 512), (16, 16)
 # The largest difference of a cell between a photo and its resized copy, on a scale of 0 to 255.
 MAX_DIFFERENCE = 48
 
@@ -63,6 +63,7 @@ class KnownTasks:
 
 def _begun_with(photo: Image.Image, tasks: Sequence[Task]) -> list[Task]:
     """The task whose photo is clearly the nearest, if there is one."""
+    photo.thumbnail(COMPARED_SIZE)
     own = np.array([_resized(task.first_frame, photo.size) for task in tasks])
     differences = np.abs(own - _cells(photo)).max(axis=2).min(axis=1)
     least = differences.min()

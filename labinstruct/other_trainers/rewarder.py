@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
@@ -21,7 +21,7 @@ from labinstruct.files import require_writable
 from labinstruct.llm.meter import Meter
 from labinstruct.other_trainers.known_tasks import KnownTasks
 from labinstruct.reward.evaluator import Evaluator, Outcome
-from labinstruct.reward.judges import Identity, Judge
+from labinstruct.reward.judges import Judge
 from labinstruct.reward.judges.settings import USAGE_FOLDER, JudgeSettings
 from labinstruct.reward.scoring import METRICS, score
 from labinstruct.reward.terms import Reward, RewardFunction, refusals_last
@@ -67,14 +67,12 @@ class Rewarder:
     """A caller's own judge. Otherwise each process creates the one that `settings` describe."""
 
     def __post_init__(self) -> None:
-        self._cache = None
-        if self.out or self.settings.cache:
-            require_writable(cache := self.settings.cache_folder(self.out or Path()))
-            self._cache = cache
-        self._pid, self._callers = os.getpid(), 0
+        has_cache = self.out or self.settings.cache
+        self._cache = self.settings.cache_folder(self.out or Path()) if has_cache else None
+        if self._cache:
+            require_writable(self._cache)
         self._opening, self._one_term_at_a_time = threading.Lock(), threading.Lock()
-        self._meter = Meter(self.settings, self.out and self.out / USAGE_FOLDER)
-        self._opened: tuple[Judge, Identity | None] | None = None
+        self._pid = self._callers = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Rewarder, tuple(getattr(self, field.name) for field in fields(self))
@@ -82,11 +80,12 @@ class Rewarder:
     @contextmanager
     def evaluator(self) -> Iterator[Evaluator]:
         """Calls that overlap share one evaluator, so that the judge's limits hold over them all."""
-        if self._pid != os.getpid():  # a forked copy must not write to its parent's usage
-            self.__post_init__()
         with self._opening:
+            if self._pid != os.getpid():  # a forked copy must not write to its parent's usage file
+                self._make_evaluator = self._open_judge()
+                self._pid, self._callers = os.getpid(), 0
             if not self._callers:
-                self._evaluator = self._open()
+                self._evaluator = self._make_evaluator()
             self._callers += 1
         try:
             yield self._evaluator
@@ -141,13 +140,11 @@ class Rewarder:
         except VideoError as error:
             return Failure.of(error)
 
-    def _open(self) -> Evaluator:
+    def _open_judge(self) -> Callable[[], Evaluator]:
+        settings = self.settings
+        limits = (settings.concurrency, settings.votes, self._cache)
         if self.judge is not None:
-            self._opened = self.judge, None
-        elif not self._opened:
-            judge = self.settings.open()
-            self._opened = judge, self.settings.identity(judge)
-        (judge, identity), settings = self._opened, self.settings
-        self._meter.resume()
-        meter = self._meter if identity else None  # a caller's judge may have other users
-        return Evaluator(judge, settings.concurrency, settings.votes, self._cache, meter, identity)
+            return partial(Evaluator, self.judge, *limits)
+        identity = settings.identity(judge := settings.open())
+        meter = Meter(settings, self.out and self.out / USAGE_FOLDER)
+        return lambda: Evaluator(judge, *limits, meter.resumed(), identity)

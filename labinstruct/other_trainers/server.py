@@ -26,8 +26,8 @@ from labinstruct.other_trainers.http_formats import HEALTH, Formats
 logger = logging.getLogger(__name__)
 
 TOKEN = "LABINSTRUCT_TOKEN"
-MAX_BODY_BYTES = 2**30
-MAX_BYTES_AT_WORK = 2**31
+MAX_BODY_BYTES = 2**31  # a group of Level 2 videos at 480p can take over 1 GB as PNG frames
+MAX_BYTES_AT_WORK = 2**32
 MAX_WAITING = 512
 UPLOAD_SECONDS = 300
 

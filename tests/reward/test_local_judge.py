@@ -1,5 +1,6 @@
 import json
 import os
+import pickle
 import shutil
 import socket
 import subprocess
@@ -14,7 +15,7 @@ import torch
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from labinstruct import InputError, LocalJudge, load_tasks
+from labinstruct import ChecklistReward, InputError, LocalJudge, load_tasks
 from labinstruct.reward.judges.vlm import VisionLanguageModel
 from tests.support.data import write_video
 from tests.support.marks import slow
@@ -53,6 +54,13 @@ def test_a_real_model_answers_from_the_pictures_as_with_a_prompt_per_question(pr
 def test_a_folder_without_a_model_is_named(tmp_path):
     with pytest.raises(InputError, match="cannot be loaded"):
         LocalJudge(str(tmp_path))
+
+
+def test_a_pickled_reward_loads_the_weights_again(data):
+    pickled = pickle.dumps(ChecklistReward(LocalJudge(SMOLVLM, device="cpu")))
+    assert len(pickled) < 100_000
+    video = np.zeros((1, 64, 64, 3))
+    assert pickle.loads(pickled)(load_tasks(data)[:1], [video], fps=4).failures == {}
 
 
 def test_the_judge_command_takes_a_local_model(cli, data, tmp_path):

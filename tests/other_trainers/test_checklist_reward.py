@@ -93,23 +93,38 @@ def test_the_dense_term_changes_rewards_and_not_scores(server, tasks):
 
 
 @pytest.mark.parametrize(
-    ("video", "fps", "message"),
+    ("video", "message"),
     [
-        (FRAMES, None, "fps is None"),
-        (FRAMES / 127.5 - 1, 16, "from -1 to 1"),
-        (FRAMES.astype(float), 16, "from 0 to 255"),
-        (FRAMES * np.nan, 16, "nan"),
-        (FRAMES[0], 16, "no single colour axis"),
-        (np.zeros((3, 3, 8, 8)), 16, "no single colour axis"),
-        ([FRAMES[0], FRAMES[0, :8]], 16, "one size"),
-        ([], 16, "at least one frame"),
+        (FRAMES / 127.5 - 1, "from -1 to 1"),
+        (FRAMES.astype(float), "from 0 to 255"),
+        (FRAMES[0], "no single colour axis"),
+        (np.zeros((3, 3, 8, 8)), "no single colour axis"),
+        ([FRAMES[0], FRAMES[0, :8]], "one size"),
+        ([], "at least one frame"),
     ],
 )
-def test_doubtful_frames_are_refused_before_any_is_judged(
-    reward, server, tasks, video, fps, message
+def test_doubtful_frames_fail_alone_but_a_whole_batch_of_them_is_refused(
+    reward, server, tasks, video, message
 ):
     with pytest.raises(InputError, match=message):
-        reward(tasks[:2], [FRAMES, video], fps=fps)
+        reward(tasks[:2], [video, video], fps=16)
+    assert server.requests == []
+    result = reward(tasks[:2], [video, FRAMES], fps=16)
+    np.testing.assert_equal(result.rewards, [np.nan, 1])
+    assert message in result.failures[0]
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_diverged_video_fails_alone(reward, tasks, value):
+    video = torch.tensor(FRAMES / 255)
+    video[3, 0, 0] = value
+    np.testing.assert_equal(reward(tasks[:2], [FRAMES, video], fps=16).rewards, [1, np.nan])
+    assert "not finite" in reward(tasks[:1], [video.numpy()], fps=16).failures[0]
+
+
+def test_a_frame_rate_is_never_guessed(reward, server, tasks, tmp_path):
+    with pytest.raises(InputError, match="fps is None"):
+        reward(tasks[:2], [write_video(tmp_path / "v.mp4"), FRAMES])
     assert server.requests == []
 
 
