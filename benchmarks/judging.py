@@ -20,8 +20,10 @@ CONCURRENCY = 4
 
 
 class SlowJudge(BaseHTTPRequestHandler):
+    seconds = LATENCY_SECONDS
+
     def do_POST(self) -> None:
-        due = time.monotonic() + LATENCY_SECONDS
+        due = time.monotonic() + self.seconds
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         ids = re.findall(r'"qa_id": "(q\d+)"', request["messages"][-1]["content"][-1]["text"])
         reply = json.dumps({"qa_results": [{"qa_id": id_, "verdict": "yes"} for id_ in ids]})

@@ -24,9 +24,13 @@ from PIL import Image
 from labinstruct import ApiJudge, ChecklistReward
 from labinstruct.video.clip import Clip
 
-CLIENTS, VIDEOS = 64, 128
+CLIENTS, VIDEOS = 64, 96
 FEW_CLIENTS, FEW_VIDEOS = 8, 24
 FPS = 16
+
+
+class SlowerJudge(SlowJudge):
+    seconds = 6  # then a third of a core decodes PNG frames as fast as they are judged
 
 
 def rollout() -> np.ndarray:
@@ -67,7 +71,7 @@ def peak_kib(process: subprocess.Popen) -> int:
 
 
 if __name__ == "__main__":
-    judge = ThreadingHTTPServer(("127.0.0.1", 0), SlowJudge)
+    judge = ThreadingHTTPServer(("127.0.0.1", 0), SlowerJudge)
     threading.Thread(target=judge.serve_forever, daemon=True).start()
     judge_url, video = f"http://127.0.0.1:{judge.server_port}/v1", rollout()
     with TemporaryDirectory() as folder:
