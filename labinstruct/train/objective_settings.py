@@ -54,6 +54,9 @@ class SftSettings(Settings):
     noise_levels: int = Field(4, ge=1, le=SFT_SCHEDULE_STEPS)
     """Number of noise levels at which a step trains on each clip. They are spread evenly over the
     model's schedule, at other places in every step."""
+    best_share: float = Field(0.5, gt=0, le=1)
+    """With data.clips, this share of each level's tasks is kept: those with the best videos, and
+    all that tie with them. A video whose Overall is 0 is never kept."""
     max_speed_ratio: float = Field(MAX_SPEED_RATIO, ge=1, le=ANY_SPEED_RATIO)
     """A whole clip is fitted to the video's frames. One that is over this many times as long as the
     video, or as short, is left out. The results record any clip that a higher value lets in."""

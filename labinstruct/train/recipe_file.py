@@ -28,6 +28,7 @@ PATHS = (
         "data.train",
         "data.dev",
         "data.test",
+        "data.clips",
         "model.frozen_lora",
         "lora.init",
         "eval.reuse_base",
