@@ -1,7 +1,6 @@
 import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -84,7 +83,7 @@ def run(
         dry_run: Estimate the requests, tokens and cost. No request is sent, and --out is unchanged.
         review: Serve a web page on which you edit, approve or reject the tasks in --out.
             Pass no inputs with it.
-        port: The port of that page, at 127.0.0.1. With 0, a free port is chosen.
+        port: The port of that page, at 127.0.0.1. With 0, it is the last one used, or a free one.
         json: Print the result as one JSON document.
     """
     if review:
@@ -171,18 +170,12 @@ def _write_cuts(
 
 
 def _review(out: Path, port: int) -> int:
-    require_within("--port", port, 0, 65535)
     if not (out / FOLDER).is_dir():
         raise InputError(f"{out} holds no drafts. Name the --out of `labinstruct author`.")
-    with LocalServer(port) as server, locked(out):
+    with LocalServer(port, out / FOLDER / ".address") as server, locked(out):
         session = ReviewSession(out)
-        logger.info(
-            "Open this URL in a browser. Each change is saved at once. Press Ctrl-C to stop."
-        )
-        with suppress(KeyboardInterrupt):
-            print(server.url, flush=True)
-            server.serve(review_page(session))
-    counts = Counter(session.states)
+        server.serve(review_page(session))
+    counts = Counter(session.states.values())
     logger.info(
         f"Approved: {counts['approved']:,}; rejected: {counts['rejected']:,}; "
         f"open: {counts['open']:,}."

@@ -1,6 +1,6 @@
 import logging
 import re
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 from labinstruct.cli.flags import LevelFlag
@@ -37,7 +37,7 @@ def run(
         sample: Number of videos of each model to rate, drawn at random. The default is all.
         data: The data folder with the tasks. Folders of videos need it.
         level: Use only the tasks of this level: L1 or L2.
-        port: The port to listen on, at 127.0.0.1. With 0, a free port is chosen.
+        port: The port to listen on, at 127.0.0.1. With 0, it is the last one used, or a free one.
     """
     rater = "-".join(rater.casefold().split())
     if not re.fullmatch(r"\w[\w-]{0,39}", rater):
@@ -45,7 +45,6 @@ def run(
             f"--rater is {rater!r}, which cannot be a folder's name. "
             "Use up to 40 letters, digits and hyphens."
         )
-    require_within("--port", port, 0, 65535)
     if sample is not None:
         require_within("--sample", sample, 1, MAX_VIDEOS)
         if not results:
@@ -53,19 +52,14 @@ def run(
     candidates = find_candidates(results, Reader(data, level))
 
     busy = f"{rater} is already rating in {out}. Stop that command, or choose another --rater."
-    with LocalServer(port) as server, ExitStack() as held:
+    with LocalServer(port, out / f".{rater}.address") as server, ExitStack() as held:
         with locked(out):
             study = plan_study(out, candidates, sample)
             held.enter_context(sole_use(out / f".{rater}.lock", busy))
             session = RatingSession(study, rater)
             _print_progress(session)
             study.save()  # last, so that a refused command leaves the study as it was
-        logger.info(
-            "Open this URL in a browser. Each answer is saved at once. Press Ctrl-C to stop."
-        )
-        with suppress(KeyboardInterrupt):
-            print(server.url, flush=True)
-            server.serve(rating_page(session))
+        server.serve(rating_page(session))
     _print_progress(session)
     return 0
 

@@ -11,7 +11,7 @@ from pyarrow import parquet
 
 from labinstruct import InputError
 from labinstruct.tools.author.inputs import read_inputs
-from labinstruct.tools.author.review import Change, ReviewSession
+from labinstruct.tools.author.review import EditedTask, ReviewSession
 from tests.support.authoring import by_rote, draft, run_author, stage_of, tasks_in
 from tests.support.data import edit_json, scene, write_footage
 from tests.support.server import completion
@@ -48,8 +48,7 @@ def edit(lab, task, question):
 
 def decide(lab, task, decision):
     session = ReviewSession(lab)
-    position = [each.input.id for each in session.drafts].index(task.id)
-    session.save(position, Change.model_validate(session.task(position) | {"decision": decision}))
+    session.save(task.id, EditedTask.model_validate(session.task(task.id) | {"decision": decision}))
 
 
 def questions(tasks):

@@ -398,10 +398,10 @@ def test_other_views_and_parts_of_those_sources_are_left_out_too(tmp_path):
 def review(lab):
     """Reject the first task, and approve the others."""
     with serving("author", "--out", lab, "--review") as url:
-        for position in range(len(json.loads(fetch(f"{url}tasks")[1])["states"])):
-            task = json.loads(fetch(f"{url}tasks/{position}")[1])
+        for position, id_ in enumerate(json.loads(fetch(f"{url}tasks")[1])["ids"]):
+            task = json.loads(fetch(f"{url}tasks/{id_}")[1])
             decision = {"decision": "approved" if position else "rejected"}
-            assert fetch(f"{url}tasks/{position}", task | decision)[0] == 200
+            assert fetch(f"{url}tasks/{id_}", task | decision)[0] == 200
 
 
 @pytest.mark.thorough

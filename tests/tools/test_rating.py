@@ -226,6 +226,14 @@ def test_a_late_request_or_a_swapped_video_changes_no_answer(flags, study, tmp_p
     assert answers(study) == [["no"]]
 
 
+@pytest.mark.thorough
+def test_a_larger_sample_moves_the_videos_so_an_older_page_cannot_answer(flags, study):
+    with rating(*flags, "--rater", "a", "--sample", 1) as older:
+        assert (study / ".a.address").stat().st_mode & 0o077 == 0
+    with rating(*flags, "--rater", "a", "--sample", 3):
+        assert fetch(f"{older}videos/0", {"qa_id": "q01", "verdict": "no"})[0] == 403
+
+
 @pytest.fixture
 def rated(flags, study):
     with rating(*flags, "--rater", "a") as url:

@@ -106,12 +106,13 @@ def test_rating_by_keyboard_is_saved_at_once_and_resumes(cli, data, videos, tmp_
 
     asked = []
     page.on("dialog", lambda dialog: (asked.append(dialog.type), dialog.accept()))
-    with rating("--out", out, "--rater", " A ") as url:
-        page.goto(url)
+    page.goto("about:blank")
+    with rating("--out", out, "--rater", " A "):
+        page.goto(url)  # the same address, and the answer that was not saved is sent now
         on_video(page, 2)
-        expect(page.locator("[aria-current=true] p")).to_contain_text("3. ")
-        button(page, 3, "Yes").click()
-        page.keyboard.type("yyyy\n")
+        expect(page.locator("[aria-current=true] p")).to_contain_text("4. ")
+        button(page, 4, "Yes").click()
+        page.keyboard.type("yyy\n")
         on_video(page, 3)
         page.keyboard.type("yyyyyyy")
         expect(page.locator("#finished")).to_be_visible()
@@ -198,6 +199,18 @@ def test_a_request_that_hangs_cannot_undo_a_correction(study, page):
     late = held[0].request
     assert fetch(late.url, late.post_data_json)[0] == 409
     assert study.answers == ["n"]
+
+
+def test_an_older_tab_does_not_overwrite_an_answer(study, page):
+    study.open(page)
+    study.open(newer := page.context.new_page())
+    newer.keyboard.press("y")
+    expect_saved(newer, 1)
+    page.keyboard.type("nn")
+    expect(page.get_by_role("alert")).to_contain_text("question 1. This was changed in another")
+    page.get_by_role("button", name="Discard").click()
+    expect(page.locator("[aria-pressed=true]")).to_have_text(["Yes Y", "No N"])
+    assert study.answers == ["yn"]
 
 
 @pytest.mark.parametrize("slow", [QUESTIONS, FILE], ids=["questions", "file"])

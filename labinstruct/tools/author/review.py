@@ -1,7 +1,6 @@
 """Record what a person decides about drafted tasks: edits, approvals and rejections."""
 
 import logging
-import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -10,11 +9,12 @@ from pydantic import Field
 
 from labinstruct.data.folder import ChecklistFile, short_list
 from labinstruct.data.groups import source_name
-from labinstruct.data.task import Dimension, Importance, Item
+from labinstruct.data.task import Dimension, Importance
 from labinstruct.errors import InputError
-from labinstruct.files import read_json, write_json, write_text
+from labinstruct.files import digest, read_json, write_json, write_text
+from labinstruct.local_server import Change, ChangeGuard
 from labinstruct.progress import printable
-from labinstruct.schema import Record, fold, validate
+from labinstruct.schema import fold, validate
 from labinstruct.tools.author.draft import CHECKLIST, INSTRUCTION, Draft
 from labinstruct.tools.author.inputs import MAX_TEXT_LENGTH
 from labinstruct.tools.author.provenance import Provenance, locked
@@ -27,13 +27,12 @@ logger = logging.getLogger(__name__)
 State = Literal["open", "approved", "rejected"]
 
 
-class Change(Record):
+class EditedTask(Change):
     """A task as the review page shows it, with the person's decision, if there is one."""
 
     version: str
-    """The task's fingerprint when the page last got it."""
     instruction: str = Field(min_length=1, max_length=MAX_TEXT_LENGTH)
-    items: tuple[Item, ...]
+    items: list[dict[str, Any]]
     decision: Literal["approved", "rejected"] | None = None
 
 
@@ -41,7 +40,7 @@ class ReviewSession:
     """The finished tasks: first the open ones, and among those first the flagged ones."""
 
     def __init__(self, out: Path) -> None:
-        self._lock = threading.Lock()
+        self._guard = ChangeGuard()
         ranked = []
         for draft in finished_drafts(out):
             try:
@@ -50,29 +49,42 @@ class ReviewSession:
                 logger.warning(printable(f"{draft.input.id} cannot be reviewed: {error}"))
         if not ranked:
             raise InputError(f"{out} has no finished task to review. Draft some first.")
-        self.drafts = [draft for _, draft in sorted(ranked, key=lambda each: each[0])]
-        self.states = [_state(draft) for draft in self.drafts]
+        self.drafts = {each.input.id: each for _, each in sorted(ranked, key=lambda pair: pair[0])}
+        self.states = {id_: _state(draft) for id_, draft in self.drafts.items()}
 
     def overview(self) -> dict[str, Any]:
-        return {"states": self.states, "dimensions": [*Dimension], "importances": [*Importance]}
+        tasks = {"ids": [*self.states], "states": [*self.states.values()]}
+        return tasks | {"dimensions": [*Dimension], "importances": [*Importance]}
 
-    def task(self, position: int) -> dict[str, Any]:
-        with self._lock:
-            return self._shown(position)
+    def save(self, task_id: str, edited: EditedTask) -> dict[str, Any]:
+        if not (draft := self.drafts.get(task_id)):
+            raise DraftFailed("That task is no longer in the data folders.")
+        checklist = validate(ChecklistFile, {"items": edited.items}, "The checklist")
 
-    def save(self, position: int, change: Change) -> dict[str, Any]:
-        with self._lock:
-            draft = self.drafts[position]
-            if change.version != draft.fingerprint():
-                raise DraftFailed("This task was changed in another place. Reload the page.")
+        def has_instruction() -> bool:
+            return edited.instruction.split() == draft.instruction().split()
+
+        def has_questions() -> bool:
+            return checklist.items == draft.checklist().items
+
+        def is_saved() -> bool:
+            is_decided = edited.decision in (None, _state(draft))
+            return is_decided and has_instruction() and has_questions()
+
+        with self._guard.saving(task_id, edited, lambda: _version(draft), is_saved):
             refuse_edited_copies(draft)
-            _edit(draft, change)
-            _decide(draft, change.decision)
-            return self._shown(position)
+            # Only a file that differs is written, because an edited file is never drafted again.
+            if not has_instruction():
+                write_text(draft.folder / INSTRUCTION, f"{edited.instruction}\n")
+            if not has_questions():
+                write_json(draft.folder / CHECKLIST, _with_items(draft, edited.items))
+            _decide(draft, edited.decision)
+            return self.task(task_id)
 
-    def _shown(self, position: int) -> dict[str, Any]:
-        draft = self.drafts[position]
-        self.states[position], task = _state(draft), draft.task()
+    def task(self, task_id: str) -> dict[str, Any]:
+        draft = self.drafts[task_id]
+        version = _version(draft)  # first, so that it never vouches for a later edit
+        self.states[task_id], task = _state(draft), draft.task()
         flags = {
             answer.item.qa_id: f"Your clip gets {answer.verdict}. {answer.rationale}".strip()
             for answer in draft.failed_by_reference()
@@ -82,10 +94,10 @@ class ReviewSession:
             "level": task.level,
             "synthetic": draft.input.synthetic,
             "has_clip": draft.input.has_clip,
-            "state": self.states[position],
-            "version": draft.fingerprint(),
+            "state": self.states[task_id],
+            "version": version,
             "instruction": task.instruction,
-            "items": [item.model_dump() for item in task.checklist],
+            "items": _items(draft),
             "flags": flags,
             "notes": draft.violations(),
         }
@@ -126,22 +138,24 @@ def _state(draft: Draft) -> State:
     return "approved" if draft.is_approved else "open"
 
 
-def _edit(draft: Draft, change: Change) -> None:
-    """Only a file that differs is written, because an edited file is never drafted again."""
-    before = draft.checklist()
-    # A reworded question loses its translation.
-    chinese = {item.question: item.question_zh for item in before.items if item.question_zh}
-    items = [
-        item.model_dump(mode="json") | {"question_zh": chinese.get(item.question)}
-        for item in change.items
+def _version(draft: Draft) -> str:
+    return digest(draft.fingerprint(), _state(draft))
+
+
+def _items(draft: Draft) -> list[dict[str, Any]]:
+    """The questions, with any keys that the user has added to them."""
+    known = [item.model_dump(mode="json") for item in draft.checklist().items]
+    stored = {fold(key): value for key, value in read_json(draft.folder / CHECKLIST).items()}
+    return [
+        item | {key: value for key, value in whole.items() if fold(key) not in (*item, "id")}
+        for item, whole in zip(known, stored.get("items") or stored["qa_items"], strict=True)
     ]
-    after = validate(ChecklistFile, {"items": items}, "The checklist")
-    if change.instruction.split() != draft.instruction().split():
-        write_text(draft.folder / INSTRUCTION, f"{change.instruction}\n")
-    if after.checklist != before.checklist:
-        stored = read_json(draft.folder / CHECKLIST)
-        others = {k: v for k, v in stored.items() if fold(k) not in ("items", "qa_items")}
-        write_json(draft.folder / CHECKLIST, {"items": items} | others)
+
+
+def _with_items(draft: Draft, items: list[dict[str, Any]]) -> dict[str, Any]:
+    stored = read_json(draft.folder / CHECKLIST)
+    others = {key: value for key, value in stored.items() if fold(key) not in ("items", "qa_items")}
+    return {"items": items} | others
 
 
 def _decide(draft: Draft, decision: State | None) -> None:

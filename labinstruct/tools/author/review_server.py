@@ -12,7 +12,7 @@ from labinstruct.errors import InputError
 from labinstruct.local_server import Page, json_response, refusal
 from labinstruct.schema import validate
 from labinstruct.tools.author.draft import CLIP, FIRST_FRAME
-from labinstruct.tools.author.review import Change, ReviewSession
+from labinstruct.tools.author.review import EditedTask, ReviewSession
 from labinstruct.tools.author.writer import DraftFailed
 
 MEDIA = {"picture": (FIRST_FRAME, "image/jpeg"), "clip": (CLIP, "video/mp4")}
@@ -21,16 +21,16 @@ MAX_CHANGE_BYTES = 2**20
 
 def review_page(session: ReviewSession) -> Page:
     def task(request: Request) -> Response:
-        return json_response(session.task(request.path_params["position"]))
+        return json_response(session.task(request.path_params["id"]))
 
     async def save(request: Request) -> Response:
-        change = validate(Change, await request.json(), "The task")
-        saved = await run_in_threadpool(session.save, request.path_params["position"], change)
+        change = validate(EditedTask, await request.json(), "The task")
+        saved = await run_in_threadpool(session.save, request.path_params["id"], change)
         return json_response(saved)
 
     def media(request: Request) -> Response:
         name, kind = MEDIA[request.path_params["media"]]
-        file = session.drafts[request.path_params["position"]].folder / name
+        file = session.drafts[request.path_params["id"]].folder / name
         return FileResponse(file, media_type=kind, stat_result=file.stat())
 
     invalid = refusal(HTTPStatus.BAD_REQUEST, "This change is not valid.")
@@ -39,9 +39,9 @@ def review_page(session: ReviewSession) -> Page:
         html=Path(__file__).with_name("static") / "review.html",
         routes=[
             Route("/tasks", lambda _: json_response(session.overview())),
-            Route("/tasks/{position:int}", task),
-            Route("/tasks/{position:int}", save, methods=["POST"]),
-            Route("/tasks/{position:int}/{media}", media),
+            Route("/tasks/{id}", task),
+            Route("/tasks/{id}", save, methods=["POST"]),
+            Route("/tasks/{id}/{media}", media),
         ],
         errors={
             DraftFailed: refusal(HTTPStatus.CONFLICT),

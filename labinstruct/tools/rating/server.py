@@ -11,7 +11,7 @@ from starlette.routing import Route
 
 from labinstruct.errors import InputError
 from labinstruct.local_server import Page, json_response, refusal
-from labinstruct.tools.rating.session import RatingSession, Refused, SentAnswer
+from labinstruct.tools.rating.session import RatingSession, SentAnswer
 from labinstruct.video.decoding import VideoError
 
 logger = logging.getLogger(__name__)
@@ -27,9 +27,10 @@ def rating_page(session: RatingSession) -> Page:
         return Response(session.video(request.path_params["position"]), media_type="video/mp4")
 
     async def answer(request: Request) -> Response:
-        position, body = request.path_params["position"], await request.body()
-        await run_in_threadpool(session.answer, position, SentAnswer.model_validate_json(body))
-        return json_response({"state": session.state(position)})
+        position = request.path_params["position"]
+        sent = SentAnswer.model_validate_json(await request.body())
+        await run_in_threadpool(session.answer, position, sent)
+        return json_response({"state": session.state(position), "version": sent.verdict})
 
     def skip(request: Request) -> Response:
         session.skip(position := request.path_params["position"])
@@ -46,13 +47,13 @@ def rating_page(session: RatingSession) -> Page:
             Route("/videos/{position:int}/skip", skip, methods=["POST"]),
         ],
         errors={
-            Refused: refusal(HTTPStatus.CONFLICT),
             VideoError: refusal(HTTPStatus.INTERNAL_SERVER_ERROR, "The video cannot be read."),
             InputError: _saved_answer_is_invalid,
             ValueError: refusal(HTTPStatus.BAD_REQUEST, "This answer is not valid."),
             OSError: _disk_fails,
         },
         max_body_bytes=MAX_ANSWER_BYTES,
+        edition=session.order,
     )
 
 

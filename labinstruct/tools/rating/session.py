@@ -1,15 +1,17 @@
 """One rater's session: the order of the videos, and the answers that are saved so far.
 
 The page refers to a video only by its position in that order, so it never sees a model's name.
+For the same reason, no refusal names a file.
 """
 
-import threading
 from enum import StrEnum
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from labinstruct.eval.rating_study import Study
+from labinstruct.files import digest
+from labinstruct.local_server import Change, ChangeGuard, Refused
 from labinstruct.reward.verdicts import Result
 from labinstruct.seeds import derive_seed
 from labinstruct.tools.rating.blinding import BlindCopy, blind_copy
@@ -24,13 +26,8 @@ class State(StrEnum):
     SKIPPED = "skipped"
 
 
-class SentAnswer(Result):
-    sent_at: float | None = None
-    """The browser's clock. A delayed request must not overwrite a later correction."""
-
-
-class Refused(Exception):
-    """The message is shown to the rater, so it names no file and no model."""
+class SentAnswer(Result, Change):
+    """Its `version` is the verdict that it replaces, or empty."""
 
 
 class RatingSession:
@@ -42,8 +39,12 @@ class RatingSession:
         self._rater = rater
         self._files = [study.file(rater, model, video) for model, video in listed]
         self._blind_copy = lru_cache(VIDEOS_IN_MEMORY)(blind_copy)
-        self._sent_at: dict[tuple[int, str], float] = {}
-        self._saving = threading.Lock()
+        self._guard = ChangeGuard()
+
+    @property
+    def order(self) -> str:
+        """A fingerprint of which video is at which position. A larger sample changes it."""
+        return digest(*(f"{file.task.id} {file.video.digest}" for file in self._files))
 
     def state(self, position: int) -> State:
         file = self._files[position]
@@ -99,11 +100,11 @@ class RatingSession:
         if not (item := next((i for i in file.task.checklist if i.qa_id == sent.qa_id), None)):
             raise ValueError(sent.qa_id)
         self._open(position)  # a changed or damaged video takes no answers
-        with self._saving:
-            if sent.sent_at is not None:
-                if sent.sent_at < self._sent_at.get((position, item.qa_id), 0):
-                    raise Refused("A later answer to this question is already saved.")
-                self._sent_at[position, item.qa_id] = sent.sent_at
+
+        def saved() -> str:
+            return file.verdicts().get(item, "")
+
+        with self._guard.saving((position, item), sent, saved, lambda: saved() == sent.verdict):
             file.write(file.verdicts() | {item: sent.verdict})
 
     def skip(self, position: int) -> None:

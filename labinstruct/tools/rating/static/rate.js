@@ -1,11 +1,8 @@
+import { $, Outbox, endOfPause, onKeys, request, setText, startPause } from "./shared.js";
+
 const SAVE_TIMEOUT_MS = 5000;
 const LOAD_TIMEOUT_MS = 120_000;
-const RETRY_MS = 1500;
-const TYPING_PAUSE_MS = 600;
-const NO_SERVER = "The server does not answer. If it has stopped, start it again and open its new address.";
 
-const $ = (id) => document.getElementById(id);
-const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 const video = $("video");
 
 let rater;
@@ -18,64 +15,35 @@ let current = 0; // the selected question; none is selected at items.length
 let language = localStorage.language ?? "en";
 let loading = new AbortController();
 let ignored = ""; // why the last key did nothing
-let ignoredAt = -Infinity;
 let usesKeys = false;
 
-async function request(route, read, options) {
-  const noServer = () => Promise.reject(new Error(NO_SERVER));
-  const response = await fetch(route, options).catch(noServer);
-  if (!response.ok) throw new Error(await response.text().catch(noServer));
-  return response[read]().catch(noServer);
-}
+// Saving. A key is tied to its video and question at once.
 
-function post(route, content) {
-  const body = JSON.stringify({ ...content, sent_at: performance.timeOrigin + performance.now() });
-  return request(route, "json", { method: "POST", body, signal: AbortSignal.timeout(SAVE_TIMEOUT_MS) });
-}
+const saved = new Map(); // the verdicts that were saved since this video began to load
+const subjectOf = (index) => `${position}/${items[index].id}`;
+const savedVerdict = (index) => saved.get(subjectOf(index))?.verdict ?? items[index].verdict;
 
-// Saving. A key is tied to its video and question at once, and is sent until the server has saved it.
-
-const answers = new Map(); // the latest answer that this page gave to each question
-const keyOf = (at, index) => `${at}/${index}`;
-const unsaved = () => [...answers.values()].filter((each) => !each.saved);
-let isSaving = false;
+const outbox = new Outbox({
+  timeoutMs: SAVE_TIMEOUT_MS,
+  onSaved({ subject, body }, { state }) {
+    if (states.length) states[body.position] = state;
+    saved.set(subject, body);
+    draw();
+  },
+  onFailed: draw,
+});
 
 function answer(verdict, index = current) {
   if (!items.length) return ignore("That key was ignored, because the video was not on screen.");
   if (!items[index]) return ignore("That key was ignored, because no question is selected.");
-  // A correction keeps the warning of the answer that it replaces, until it is saved itself.
-  const problem = answers.get(keyOf(position, index))?.problem;
-  answers.set(keyOf(position, index), { position, index, qa_id: items[index].id, verdict, problem });
+  const version = outbox.find(subjectOf(index))?.body.version ?? savedVerdict(index) ?? "";
+  outbox.put(subjectOf(index), `videos/${position}`, { position, index, qa_id: items[index].id, verdict, version });
   select(index + 1);
-  save();
 }
 
 function ignore(reason) {
   ignored = reason;
-  ignoredAt = performance.now();
-  draw();
-}
-
-async function save() {
-  if (isSaving) return;
-  isSaving = true;
-  while (unsaved().length) {
-    // New answers go first, so that one that keeps failing holds up no other.
-    const [next] = unsaved().sort((a, b) => (a.retryAt ?? 0) - (b.retryAt ?? 0));
-    if (next.retryAt > performance.now()) await sleep(50);
-    else await send(next);
-  }
-  isSaving = false;
-}
-
-async function send(given) {
-  try {
-    const { state } = await post(`videos/${given.position}`, { qa_id: given.qa_id, verdict: given.verdict });
-    states[given.position] = state;
-    Object.assign(given, { saved: true, problem: undefined });
-  } catch (error) {
-    Object.assign(given, { problem: error.message, retryAt: performance.now() + RETRY_MS });
-  }
+  startPause();
   draw();
 }
 
@@ -102,8 +70,7 @@ async function show(target) {
   loading.abort();
   const { signal } = (loading = new AbortController());
   position = (target + states.length) % states.length;
-  // The server's copy of these is about to be loaded, and another tab may have changed it.
-  for (const [key, given] of answers) if (given.saved) answers.delete(key);
+  saved.clear(); // the server's copy is about to be loaded, and another tab may have changed it
   instruction = ignored = "";
   cover("The video is loading.");
   showItems([]);
@@ -123,7 +90,7 @@ async function load(signal) {
   signal.throwIfAborted();
   ({ instruction, fps } = found);
   // An answer that was saved while this reply was on its way has brought a newer state.
-  if (![...answers.values()].some((each) => each.position === position && each.saved)) states[position] = found.state;
+  if (![...saved.values()].some((each) => each.position === position)) states[position] = found.state;
   draw();
   if (found.why_skipped) return cover(`This video is skipped, because ${found.why_skipped}. Go on to the next one.`);
 
@@ -132,8 +99,7 @@ async function load(signal) {
   signal.throwIfAborted();
   video.src = URL.createObjectURL(file);
   await new Promise((resolve) => video.addEventListener("loadeddata", resolve, { once: true, signal }));
-  // If the rater is typing ahead, the rest of those keys must not land on the first questions.
-  while (performance.now() < ignoredAt + TYPING_PAUSE_MS) await sleep(50);
+  await endOfPause();
   if (signal.aborted || video.error) return;
   cover("");
   showItems(found.items);
@@ -151,7 +117,8 @@ async function skip() {
   const { signal } = loading;
   const at = position;
   try {
-    states[at] = (await post(`videos/${at}/skip`, {})).state;
+    const options = { method: "POST", signal: AbortSignal.timeout(SAVE_TIMEOUT_MS) };
+    states[at] = (await request(`videos/${at}/skip`, "json", options)).state;
     if (signal.aborted) return draw();
     cover("This video is skipped, because this browser cannot play it.", "reload");
     draw();
@@ -163,6 +130,7 @@ async function skip() {
 
 async function start() {
   try {
+    await outbox.tried();
     ({ rater, states } = await request("videos", "json", { signal: AbortSignal.timeout(LOAD_TIMEOUT_MS) }));
     showUnfinished();
   } catch (error) {
@@ -172,14 +140,13 @@ async function start() {
 
 // Drawing
 
-const answerTo = (index) => answers.get(keyOf(position, index)) ?? { verdict: items[index].verdict, saved: true };
+function answerTo(index) {
+  const waiting = outbox.find(subjectOf(index));
+  return { verdict: waiting?.body.verdict ?? savedVerdict(index), isSaved: !waiting, problem: waiting?.problem };
+}
+
 const count = (state) => states.filter((each) => each === state).length;
 const plural = (number, noun) => `${number} ${noun}${number === 1 ? "" : "s"}`;
-
-// Screen readers announce a message each time that it is set, so set it only when it changes.
-function setText(element, text) {
-  if (element.textContent !== text) element.textContent = text;
-}
 
 function draw() {
   if (!states.length) return;
@@ -190,46 +157,47 @@ function draw() {
   setText($("instruction"), instruction);
   $("language").firstChild.textContent = language === "en" ? "中文 " : "English ";
   items.forEach(drawItem);
-  for (const [id, text] of Object.entries({ problem: problemText(), finished: finishedText() })) {
-    setText($(id), text);
-    $(id).hidden = !text;
-  }
+  setText($("unsaved"), problemText());
+  setText($("finished"), finishedText());
+  $("problem").hidden = !problemText();
+  $("finished").hidden = !finishedText();
+  $("discard").hidden = !outbox.all.some((each) => each.isRefused);
   setText($("notice"), ignored || noticeText());
   $("notice").classList.toggle("ignored", Boolean(ignored));
 }
 
 function drawItem(item, index) {
   const row = $("items").children[index];
-  const { verdict, saved, problem } = answerTo(index);
+  const { verdict, isSaved, problem } = answerTo(index);
   row.ariaCurrent = index === current;
   row.lang = item[language] ? language : "en";
   setText(row.querySelector("p"), `${index + 1}. ${item[row.lang]}`);
   setText(row.querySelector("small"), problem ? "Not saved" : "");
   for (const button of row.querySelectorAll("button")) {
-    button.ariaPressed = button.value === verdict && Boolean(saved);
-    button.classList.toggle("unsaved", button.value === verdict && !saved);
+    button.ariaPressed = button.value === verdict && isSaved;
+    button.classList.toggle("unsaved", button.value === verdict && !isSaved);
   }
 }
 
 function problemText() {
-  const { problem } = unsaved().find((each) => each.problem) ?? {};
+  const { problem, isRefused } = outbox.all.find((each) => each.problem) ?? {};
   if (!problem) return "";
-  const byVideo = Map.groupBy(unsaved(), (each) => each.position);
+  const byVideo = Map.groupBy(outbox.all.map((each) => each.body), (each) => each.position);
   const places = [...byVideo].map(([at, given]) => {
     const numbers = given.map((each) => each.index + 1).sort((a, b) => a - b);
     return `video ${at + 1}, question ${numbers.join(", ")}`;
   });
-  return `These answers are not saved: ${places.join("; ")}. ${problem} This page keeps trying, but a new page needs them again.`;
+  return `These answers are not saved: ${places.join("; ")}. ${problem}${isRefused ? "" : " This page keeps trying."}`;
 }
 
 function finishedText() {
-  if (count("unfinished") || unsaved().length) return "";
+  if (count("unfinished") || outbox.all.length) return "";
   const except = count("skipped") ? ` except for ${count("skipped")} skipped` : "";
   return `Every video is rated${except}, and all answers are saved. You can close this page.`;
 }
 
 function noticeText() {
-  if (unsaved().length && !problemText()) return `Saving ${plural(unsaved().length, "answer")}.`;
+  if (outbox.all.length && !problemText()) return `Saving ${plural(outbox.all.length, "answer")}.`;
   if (!items.length) return "";
   const open = [...items.keys()].filter((index) => !answerTo(index).verdict);
   if (!open.length) return "All questions about this video are answered.";
@@ -274,6 +242,10 @@ const actions = {
   unfinished: showUnfinished,
   reload: () => (states.length ? show(position) : start()),
   skip,
+  discard() {
+    for (const each of outbox.all) if (each.isRefused) outbox.discard(each);
+    show(position);
+  },
   back: () => step(-1),
   forward: () => step(1),
   play: () => (video.paused ? video.play().catch(() => {}) : video.pause()),
@@ -298,16 +270,9 @@ const keys = {
   arrowright: actions.forward,
 };
 
-addEventListener("keydown", (event) => {
-  const key = event.key.toLowerCase();
-  if (!keys[key] || event.ctrlKey || event.metaKey || event.altKey) return;
-  if (event.target.matches("button") && (key === "enter" || key === " ")) return;
-  event.preventDefault();
-  if (event.repeat && !key.startsWith("arrow")) return;
+onKeys(Object.keys(keys), (key) => {
   keys[key]();
   if (questionKeys[key]) {
-    // Otherwise, the next Enter would press a button of a question that the rater has left.
-    document.activeElement.blur();
     scrollToCurrent();
     usesKeys = true;
   }
@@ -317,8 +282,6 @@ addEventListener("keydown", (event) => {
 addEventListener("pointerdown", () => (usesKeys = false));
 new ResizeObserver(() => usesKeys && scrollToCurrent()).observe(document.querySelector("footer"));
 
-// A clicked button gives up the focus, so that Enter and Space keep their usual meanings.
-addEventListener("click", (event) => event.detail && event.target.closest("button")?.blur());
 for (const [id, action] of Object.entries(actions)) $(id).addEventListener("click", action);
 
 // A click does not scroll, because the second half of a double click would hit another question.
@@ -341,6 +304,5 @@ video.addEventListener("error", () => {
   cover("This browser cannot play this video. Try a browser that plays H.264, or skip the video.", "reload", "skip");
   showItems([]);
 });
-addEventListener("beforeunload", (event) => unsaved().length && event.preventDefault());
 
 start();
