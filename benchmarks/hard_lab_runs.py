@@ -1,30 +1,35 @@
-"""Short cuts to a run's test curve in the hard lab, since a comparison needs many runs.
+"""Short cuts to a run's test scores in the hard lab, since a comparison needs many runs.
 
-The rollouts, rewards and updates are the trainer's. But no video or verdict is written to disk, dev
-is not evaluated, and the test videos are sampled in one batch for each level.
+The plans, rollouts, rewards, updates and a teacher's evaluation are the toolkit's own. But no
+rollout is written to disk, dev is not evaluated, and the test videos are sampled in batches.
 """
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import fmean
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import torch
+from diffusers import AutoencoderKLWan, WanTransformer3DModel
+from PIL import Image
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
+from transformers import UMT5EncoderModel
 
 from labinstruct.data.task import Level, Task
 from labinstruct.distributed.torch_world import TorchWorld
-from labinstruct.models.families.wan import WanFlow
 from labinstruct.reward.scoring import score
 from labinstruct.seeds import derive_seed
-from labinstruct.sim.demo import prepare_demo
+from labinstruct.sim.demo import evaluate_teacher, prepare_demo, student_keys
 from labinstruct.sim.judge import NoisyJudge, SimJudge
 from labinstruct.sim.labs import HARD
+from labinstruct.train.branching import Branching
 from labinstruct.train.curriculum import Curriculum
 from labinstruct.train.monitor.collapse import thumbnails
 from labinstruct.train.objectives.sampling import denoise, sample_noise, seeded
@@ -34,20 +39,14 @@ from labinstruct.train.recipe_file import load_recipe
 from labinstruct.train.references import References
 from labinstruct.train.rollout import Rollouts
 from labinstruct.train.update import Updater, group_advantages
+from labinstruct.video.clip import Clip
 from labinstruct.video.sampling import sample
 
 Changes = dict[str, Any]
+Point = dict[str, Any]
+"""A model's `adapter`, the `cost` of all that made it, and its scores by the way of evaluating."""
 WORLD = TorchWorld(torch.device("cpu"))
-
-
-@dataclass(frozen=True)
-class Point:
-    """A run after some steps."""
-
-    flops: float
-    judge_calls: int
-    pooled: float
-    level_2: float
+ONE_SHOT, STEPWISE = "one shot", "stepwise"
 
 
 class RolloutsInMemory(Rollouts):
@@ -60,78 +59,116 @@ class RolloutsInMemory(Rollouts):
 class Lab:
     def __init__(self, folder: Path, seed: int) -> None:
         self._folder, self._keys = folder, prepare_demo(folder, seed, {}, HARD)
-        self._encodings: dict[str, Any] = {}
-        self._base: Point | None = None
 
-    def curve(self, changes: Changes, points: int) -> list[Point]:
-        """Train with these changes to hard.toml. The base model is one more point, at the start."""
+    def curve(
+        self, name: str, changes: Changes, ways: dict[int, Sequence[str]], spent: Any = ()
+    ) -> list[Point]:
+        """Train with these changes to hard.toml. `ways` has the steps after which to evaluate."""
         recipe = load_recipe(HARD.recipe, self._keys | changes)
-        plan = Plan.of(recipe, self._folder / "scratch")
+        plan = Plan.of(recipe, self._folder / name)
         policy, curriculum = Policy.load(plan, WORLD), Curriculum(plan)
         updater = Updater(policy.lora, policy.objective, recipe.train, WORLD)
-        self._base = self._base or Point(0, 0, *self._test_scores(plan, policy))
-        curve, flops, calls = [self._base], [], 0
-        for step in range(1, plan.steps + 1):
-            batch_of = (plan, policy, WORLD, step, curriculum.draw(step))
-            with counting(flops):
-                if recipe.is_supervised:
-                    clips = References(*batch_of)
+        branching, cost, points = Branching(plan, policy, WORLD, None), Counter(spent), []
+        for step in range(max(ways) + 1):
+            with counting(cost):
+                if step and recipe.is_supervised:
+                    clips = References(plan, policy, WORLD, step, curriculum.draw(step))
                     updater.update(step, clips, clips.encode())
-                else:
-                    rollouts = RolloutsInMemory(*batch_of, evaluator=None, round=1)
+                elif step:
+                    tasks, _ = branching.branch(step, curriculum.draw(step))
+                    rollouts = RolloutsInMemory(plan, policy, WORLD, step, tasks, None, round=1)
                     rollouts.sample()
                     rewards = [group.totals for group in rollouts.rewards()]
                     updater.update(step, rollouts, [group_advantages(each) for each in rewards])
-                    calls += sum(map(len, rewards))
-            if step % (plan.steps // points) == 0:
-                curve.append(Point(sum(flops), calls, *self._test_scores(plan, policy)))
-        return curve
+                    cost["verdicts"] += sum(map(len, rewards))
+            if step in ways:
+                (adapter := plan.folder.path / f"step-{step}").mkdir(parents=True, exist_ok=True)
+                policy.lora.save(adapter)
+                scores = test_scores(plan, policy, ways[step])
+                points.append({"adapter": str(adapter), "cost": dict(cost)} | scores)
+        return points
 
-    def _test_scores(self, plan: Plan, policy: Policy) -> tuple[float, float]:
-        level_1, level_2 = (
-            self._overalls(plan, policy, [t for t in plan.held_out["test"] if t.level is level])
-            for level in Level
-        )
-        return fmean(level_1 + level_2), fmean(level_2)
+    def student(
+        self, name: str, teacher: Point, changes: Changes, tasks: int | None, steps: Sequence[int]
+    ) -> list[Point]:
+        """Its cost includes the teacher's training, and its videos and verdicts on `tasks`."""
+        adapter, videos = Path(teacher["adapter"]), self._folder / name / "teacher"
+        recipe, cost = load_recipe(HARD.recipe, self._keys | changes), Counter(teacher["cost"])
+        if videos.exists():
+            raise SystemExit(f"Remove {videos.parent}, since its videos would cost nothing now.")
+        with counting(cost):
+            evaluate_teacher(recipe, adapter, videos, tasks)
+        cost["verdicts"] += len([*videos.glob("verdicts/*.json")])
+        changes = student_keys(adapter, videos) | changes
+        return self.curve(name, changes, dict.fromkeys(steps, (ONE_SHOT,)), cost)
 
-    def _overalls(self, plan: Plan, policy: Policy, tasks: Sequence[Task]) -> list[float]:
-        family, params = policy.family, plan.evaluation_params(tasks[0])
-        for task in tasks:
-            if task.id not in self._encodings:
-                self._encodings[task.id] = family.encode(task, params)
-        encodings = [self._encodings[task.id] for task in tasks]
+
+def test_scores(plan: Plan, policy: Policy, ways: Sequence[str]) -> dict[str, dict[str, float]]:
+    """Level 1 has one segment, so both ways share its videos."""
+    short, long = ([t for t in plan.held_out["test"] if t.level is level] for level in Level)
+    with counting(of_level_1 := Counter[str]()):
+        level_1, scores = _overalls(plan, policy, short, ONE_SHOT), {}
+    for way in ways:
+        with counting(cost := Counter(of_level_1)):
+            level_2 = _overalls(plan, policy, long, way)
+        scores[way] = {"pooled": fmean(level_1 + level_2), "L2": fmean(level_2), **cost}
+    return scores
+
+
+def _overalls(plan: Plan, policy: Policy, tasks: Sequence[Task], way: str) -> list[float]:
+    params, texts = plan.evaluation_params(tasks[0]), [[task.instruction for task in tasks]]
+    if way == STEPWISE:
+        params = params.model_copy(update={"frames": HARD.frames[Level.L1]})
+        texts = [*zip(*(task.instruction.split(" then ") for task in tasks), strict=True)]
+    videos = np.stack([task.photo() for task in tasks])[:, None]
+    for number, instructions in enumerate(texts):
+        encodings = [
+            policy.family.encode(SimpleNamespace(instruction=text, photo=photo.copy), params)
+            for text, photo in zip(instructions, map(Image.fromarray, videos[:, -1]), strict=True)
+        ]
         # A flow is conditioned on one task, but its tensors can hold a batch of them.
-        flow = family.flow(tasks[0], params, encodings[0])
+        flow = policy.family.flow(tasks[0], params, encodings[0])
         flow._texts = torch.stack([each["texts"] for each in encodings]).unbind(1)
         flow._photo_latents = torch.cat([each["photo"] for each in encodings])
-        seeds = [derive_seed(plan.recipe.eval.seed, "evaluation", task.id) for task in tasks]
+        seeds = [derive_seed(plan.recipe.eval.seed, task.id, number) for task in tasks]
         clips = flow.decode(denoise(flow, sample_noise(flow, seeded(seeds))))
-        answers = map(SimJudge().answer, tasks, map(sample, clips))
-        return [100 * score(each).overall for each in answers]
+        pixels = np.stack([clip.pixels for clip in clips])
+        videos = np.concatenate([videos, pixels[:, 1:]], axis=1) if number else pixels
+    frames = (sample(Clip(video, params.fps)) for video in videos)
+    return [100 * score(each).overall for each in map(SimJudge().answer, tasks, frames)]
 
 
 _FLOPS_BY_KIND: dict[Any, int] = {}
 
 
 @contextmanager
-def counting(flops: list[int]) -> Iterator[None]:
-    """Add the transformer's FLOPs in each pass, with its backward pass, to the list.
+def counting(cost: Counter[str]) -> Iterator[None]:
+    """Add the FLOPs of each network's passes, with their backward passes, to `cost`.
 
     Counting every operation is slow, so each kind of pass is counted when it first occurs.
     """
-    velocity = WanFlow.velocity
 
-    def counted(flow: WanFlow, latents: torch.Tensor, step: int) -> torch.Tensor:
-        transformer = flow._pipeline.transformer
-        is_adapted = not transformer.blocks[0].attn1.to_q.disable_adapters
-        kind = latents.shape, len(flow._texts), is_adapted, torch.is_grad_enabled()
-        if kind not in _FLOPS_BY_KIND:
-            with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-                if (result := velocity(flow, latents, step)).requires_grad:
-                    (0 * result.sum()).backward()  # which adds nothing to the gradients
-            _FLOPS_BY_KIND[kind] = counter.get_total_flops()
-        flops.append(_FLOPS_BY_KIND[kind])
-        return velocity(flow, latents, step)
+    def counted(part: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(network: Any, *args: Any, **kwargs: Any) -> Any:
+            shapes = [each.shape for each in (*args, *kwargs.values()) if torch.is_tensor(each)]
+            kind = method, *shapes, torch.is_grad_enabled()
+            if kind not in _FLOPS_BY_KIND:
+                with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+                    result = method(network, *args, **kwargs)[0]
+                    if getattr(result, "requires_grad", False):
+                        (0 * result.sum()).backward()  # which adds nothing to the gradients
+                _FLOPS_BY_KIND[kind] = counter.get_total_flops()
+            cost[part] += _FLOPS_BY_KIND[kind]
+            return method(network, *args, **kwargs)
 
-    with patch.object(WanFlow, "velocity", counted):
+        return call
+
+    with ExitStack() as stack:
+        for part, network, name in (
+            ("transformer", WanTransformer3DModel, "forward"),
+            ("encoders and decoder", AutoencoderKLWan, "encode"),
+            ("encoders and decoder", AutoencoderKLWan, "decode"),
+            ("encoders and decoder", UMT5EncoderModel, "forward"),
+        ):
+            stack.enter_context(patch.object(network, name, counted(part, getattr(network, name))))
         yield

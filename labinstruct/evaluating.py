@@ -11,6 +11,7 @@ from typing import Any
 
 from labinstruct.analysis.leaderboard import require_rankable
 from labinstruct.data.folder import load_tasks
+from labinstruct.data.trained_on import History, history_of
 from labinstruct.distributed.launch import join_world
 from labinstruct.distributed.world import World
 from labinstruct.eval.evaluation import SECOND_JUDGE, Evaluation
@@ -20,6 +21,7 @@ from labinstruct.eval.result import EvalResult
 from labinstruct.eval.routine import Survey, complete, survey
 from labinstruct.eval.run import (
     EvalOptions,
+    adapters_of,
     check_evaluation,
     prepare,
     tasks_to_generate,
@@ -153,6 +155,8 @@ def begin(
         if locks and world.is_main:
             for videos, _ in evaluation.by_sample.values():
                 adopt_videos(generator, evaluation.tasks[0], videos)
+            if adapters := adapters_of(lora, options.loading):  # `train --data.clips` reads it
+                History.joined([*map(history_of, adapters)]).save_in(out)
         if first.missing_videos:
             generator.require_room()
         second = world.broadcast(partial(_survey_second, first.evaluation, first.found, options))

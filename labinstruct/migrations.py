@@ -20,7 +20,7 @@ DISTILLED_FORMAT = 3
 DRAFT_FORMAT = 4
 MANIFEST_FORMAT = 4
 META_FORMAT = 3
-RUN_FORMAT = 3
+RUN_FORMAT = 4
 SCORES_FORMAT = 3
 STUDY_FORMAT = 3
 VERDICTS_FORMAT = 3
@@ -196,10 +196,12 @@ def run_record(path: Path, checkpoint: Path | None = None) -> Any:
     """With one of the run's checkpoints, the record also has all that a model card needs."""
 
     def upgrade(stored: Document) -> None:
-        stored["cuts_inputs"] = True
+        recipe = stored["recipe"]
+        recipe.setdefault("rollout", {})["stepwise"] = False
+        if stored.get("format", 1) < 3:
+            stored["cuts_inputs"] = True
         if stored.get("format", 1) > 1:
             return
-        recipe = stored["recipe"]
         stored["inputs"] = {INPUT_KEYS.get(k, k): value for k, value in stored["inputs"].items()}
         _state_defaults(stored)
         stored.setdefault("renames_loras", False)

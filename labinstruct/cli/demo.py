@@ -1,3 +1,4 @@
+import logging
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -6,10 +7,13 @@ import tyro
 from labinstruct.cli.flags import flags_for, given
 from labinstruct.cli.train import print_result
 from labinstruct.extras import require_extra
-from labinstruct.sim.demo import prepare_demo
+from labinstruct.sim.demo import evaluate_teacher, prepare_demo, student_keys
 from labinstruct.sim.labs import LABS
 from labinstruct.train import train
 from labinstruct.train.config import TrainSettings
+from labinstruct.train.recipe_file import load_recipe
+
+logger = logging.getLogger(__name__)
 
 TrainFlags: Any = flags_for(TrainSettings, "train.", defaults=False)
 
@@ -26,10 +30,23 @@ def run(
 
     Args:
         out: The run's folder. It also gets the lab's data/ and the model in base/.
-        lab: The easy lab shows that training works. The hard one can tell methods apart.
+        lab: The easy lab shows that training works. The hard one trains by steps, and then
+            trains a student that needs no planner.
         seed: The seed of the lab's benches, the base model and the training.
         json: Print the test scores of the round that dev chose, as one JSON document.
     """
     require_extra("train", "The demo")
-    overrides = prepare_demo(out, seed, given(training, "train."), LABS[lab])
-    return print_result(train(LABS[lab].recipe, out=out, overrides=overrides), json)
+    recipe, overrides = (
+        LABS[lab].recipe,
+        prepare_demo(out, seed, given(training, "train."), LABS[lab]),
+    )
+    result = train(recipe, out=out, overrides=overrides)
+    if LABS[lab].has_student:
+        folder = out / f"student-of-round-{result.best_round}"
+        logger.info(f"A student now learns this model's best stepwise videos, in {folder}.")
+        videos = evaluate_teacher(
+            load_recipe(recipe, overrides), result.checkpoint, folder / "teacher"
+        )
+        overrides |= student_keys(result.checkpoint, videos.folder)
+        result = train(recipe, out=folder, overrides=overrides)
+    return print_result(result, json)

@@ -1,7 +1,8 @@
 """What an adapter was trained on, and which tasks chose its round.
 
-A run keeps this record in trained_on.json, and each adapter in the header of its own file, so that
-no copy loses it. Adapters get published, so it holds only fingerprints and sketches.
+A run or an evaluation keeps this record in trained_on.json, and each adapter in the header of its
+own file, so that no copy loses it. Adapters get published, so it holds only fingerprints and
+sketches.
 """
 
 import json
@@ -117,8 +118,8 @@ class History(Record):
             marks=tuple(caveat.kind for caveat in INHERITED_MARKS if caveat.kind in kinds),
         )
 
-    def save_in(self, run: Path) -> None:
-        write_text(run / FILE, self.model_dump_json())
+    def save_in(self, folder: Path) -> None:
+        write_text(folder / FILE, self.model_dump_json())
 
     def stamp(self, file: Path) -> None:
         """Write this record into the header of a .safetensors file. Its tensors stay the same."""
@@ -177,7 +178,9 @@ class Seen:
 
 
 def history_of(adapter: Path) -> History:
-    """It has no runs for an adapter that another tool trained."""
+    """It has no runs for an adapter that another tool trained. An evaluation has its adapter's."""
+    if (adapter / FILE).is_file():
+        return _parsed((adapter / FILE).read_bytes(), adapter / FILE)
     in_files = ((file, _in_header(file)) for file in _files_of(adapter))
     found = [_parsed(text, file) for file, text in in_files if text]
     if (run := _run_of(adapter)) and ((run / FILE).exists() or not found):

@@ -155,10 +155,14 @@ def prepare(
     )
 
 
+def adapters_of(lora: Path | None, loading: LoadingSettings) -> list[Path]:
+    frozen = FrozenLora.find(loading.frozen_lora)
+    return [path for path in (lora, frozen.path if frozen else None) if path]
+
+
 def seen_by(lora: Path | None, loading: LoadingSettings, tasks: Split) -> tuple[Seen, list[Caveat]]:
     """Return what the adapter and the frozen LoRA know of these tasks, and their videos' marks."""
-    frozen = FrozenLora.find(loading.frozen_lora)
-    seen = Seen.by([lora, frozen.path if frozen else None], tasks)
+    seen = Seen.by(adapters_of(lora, loading), tasks)
     return seen, [*dict.fromkeys(caveats_of(lora) + seen.caveats)]
 
 

@@ -18,7 +18,7 @@ from labinstruct.eval.planner import Brief, Planner, Segment, segment_task
 from labinstruct.models.base import GenerationFailed, Generator, VideoRequest, VideoResult
 from labinstruct.models.hosted.generator import HostedGenerator
 from labinstruct.models.registry import Model
-from labinstruct.models.settings import GenerationParams, StepwiseSettings
+from labinstruct.models.settings import GenerationParams, SegmentSettings, StepwiseSettings
 from labinstruct.models.whole_inputs import require_whole
 from labinstruct.reward.evaluator import Evaluator
 from labinstruct.reward.judges import Identity
@@ -37,7 +37,7 @@ class Chain(Clip):
     """What made each segment. It is stored in the video's meta.json."""
 
 
-def require_chainable(model: Model, settings: StepwiseSettings) -> None:
+def require_chainable(model: Model, settings: SegmentSettings) -> None:
     if model.spec.json_captions:
         raise InputError(
             f"{model.name} was trained on JSON captions, but a planner writes plain sentences. "
@@ -47,13 +47,50 @@ def require_chainable(model: Model, settings: StepwiseSettings) -> None:
         raise InputError("A segment has Level 1's frames, and needs more than 1. Raise frames.L1.")
 
 
-def brief_of(task: Task, settings: StepwiseSettings) -> Brief | None:
+def brief_of(task: Task, settings: SegmentSettings) -> Brief | None:
     """A video of one segment needs a plan only for the questions by which it is picked."""
     if settings.clips_of(task) == 1:
         return None
     count = settings.segments_of(task)
     seconds = settings.frames_of(task) / (settings.fps or 1) / count
     return Brief(task.first_frame, task.instruction, count, seconds)
+
+
+def planned_segments(
+    tasks: Sequence[Task],
+    model: Model,
+    settings: SegmentSettings,
+    planner: Planner,
+    judge: Evaluator | None,
+    world: World,
+) -> dict[str, list[Task] | Failure]:
+    """Return the segments of each task that needs a plan. All ranks call this together."""
+
+    def check(brief: Brief, plan: Sequence[Segment]) -> None:
+        steps = [
+            Task(f"segment {number}", Level.L1, segment.instruction, (), brief.photo)
+            for number, segment in enumerate(plan, 1)
+        ]
+        if len(steps) > 1:
+            require_whole(replace(model, cuts_inputs=False), steps, settings)
+
+    def segments(task: Task, plan: Sequence[Segment]) -> list[Task]:
+        """A single segment keeps the task's own instruction."""
+        return [
+            segment_task(task, n, s.instruction if len(plan) > 1 else task.instruction, s.questions)
+            for n, s in enumerate(plan, 1)
+        ]
+
+    briefs = {task.id: (task, brief) for task in tasks if (brief := brief_of(task, settings))}
+    if not briefs:
+        return {}
+    own, meter = world.assign([*briefs.values()]), judge.meter if judge else None
+    plans = planner.plan_all([brief for _, brief in own], check, meter, world.size)
+    found = [
+        (task.id, plan if isinstance(plan, Failure) else segments(task, plan))
+        for (task, _), plan in zip(own, plans, strict=True)
+    ]
+    return dict(world.gather(found))
 
 
 @dataclass(frozen=True)
@@ -64,7 +101,7 @@ class StepwiseGenerator:
     picker: Identity | None
 
     # `planned` fills these in.
-    plans: Mapping[str, Sequence[Segment] | Failure] = field(default_factory=dict)
+    plans: Mapping[str, list[Task] | Failure] = field(default_factory=dict)
     evaluator: Evaluator | None = None
     world: World = ALONE
 
@@ -106,11 +143,8 @@ class StepwiseGenerator:
 
     def planned(self, tasks: Sequence[Task], judge: Evaluator | None, world: World) -> Self:
         """All ranks call this together, and plan before any of them makes a pass."""
-        briefs = {t.id: brief for t in tasks if (brief := brief_of(t, self.settings))}
-        own, meter = world.assign([*briefs]), judge.meter if judge else None
-        plans = self.planner.plan_all([briefs[id_] for id_ in own], self._check, meter, world.size)
-        gathered = dict(world.gather([*zip(own, plans, strict=True)]))
-        return replace(self, plans=gathered, evaluator=judge, world=world)
+        plans = planned_segments(tasks, self.inner.model, self.settings, self.planner, judge, world)
+        return replace(self, plans=plans, evaluator=judge, world=world)
 
     def refusal(self, task: Task) -> GenerationFailed | None:
         try:
@@ -163,15 +197,11 @@ class StepwiseGenerator:
         return Chain(np.stack([pixels[n] for n in kept]), whole.fps, plan)
 
     def _steps(self, task: Task) -> list[Task]:
-        """Return a task for each segment. A single segment keeps the task's own instruction."""
         if not brief_of(task, self.settings):
             return [segment_task(task, 1, task.instruction, ())]
         if isinstance(plan := self.plans[task.id], Failure):
             raise GenerationFailed(plan.reason)
-        return [
-            segment_task(task, n, s.instruction if len(plan) > 1 else task.instruction, s.questions)
-            for n, s in enumerate(plan, 1)
-        ]
+        return plan
 
     def _pick(self, step: Task, clips: Sequence[Clip]) -> int:
         """Return the index of the best, or of the earliest among equals."""
@@ -184,14 +214,6 @@ class StepwiseGenerator:
                 raise GenerationFailed(f"the judge could not pick for {step.id}: {answers.reason}")
             merits.append(merit(answers))
         return merits.index(max(merits))
-
-    def _check(self, brief: Brief, plan: Sequence[Segment]) -> None:
-        steps = [
-            Task(f"segment {number}", Level.L1, segment.instruction, (), brief.photo)
-            for number, segment in enumerate(plan, 1)
-        ]
-        if len(steps) > 1:
-            require_whole(replace(self.inner.model, cuts_inputs=False), steps, self.settings)
 
 
 def _seeds(seed: int, segment: int, candidates: int) -> list[int]:

@@ -147,9 +147,35 @@ class GenerationParams(Settings):
         return ImageOps.fit(photo, (self.width, self.height), Image.Resampling.LANCZOS)
 
 
-class StepwiseSettings(GenerationSettings):
+class SegmentSettings(GenerationSettings):
     stepwise: bool = False
     """Make each video as a chain of segments of Level 1's length, which a planner describes."""
+
+    def segments_of(self, task: Task) -> int:
+        """Return how many cover the task's frames, if neighbours share one."""
+        if not self.stepwise:
+            return 1
+        return max(1, math.ceil((self.frames_of(task) - 1) / ((self.frames.L1 or 0) - 1)))
+
+    def clips_of(self, task: Task) -> int:
+        """Return how often the pipeline runs for one video."""
+        return self.segments_of(task)
+
+    def clip_frames(self, task: Task) -> int:
+        """Return the frames that one run of the pipeline makes."""
+        frames = self.frames_of(task)
+        return min(frames, self.frames.L1 or 0) if self.stepwise else frames
+
+    def of_a_clip(self, video: GenerationParams) -> GenerationParams:
+        frames = min(video.frames, self.frames.L1 or 0) if self.stepwise else video.frames
+        return video.model_copy(update={"frames": frames})
+
+    def given_whole(self, tasks: Sequence[Task]) -> list[Task]:
+        """Return the tasks whose own instruction the model reads."""
+        return [task for task in tasks if self.segments_of(task) == 1]
+
+
+class StepwiseSettings(SegmentSettings):
     candidates: int = Field(1, ge=1, le=64)
     """With stepwise, the judge picks each segment from this many, by the planner's questions."""
 
@@ -164,23 +190,8 @@ class StepwiseSettings(GenerationSettings):
         labels = {"stepwise": self.stepwise, f"{self.candidates} candidates": self.candidates > 1}
         return [label(text) for text, applies in labels.items() if applies]
 
-    def segments_of(self, task: Task) -> int:
-        """Return how many cover the task's frames, if neighbours share one."""
-        if not self.stepwise:
-            return 1
-        return max(1, math.ceil((self.frames_of(task) - 1) / ((self.frames.L1 or 0) - 1)))
-
     def clips_of(self, task: Task) -> int:
-        """Return how often the pipeline runs for one video."""
         return self.segments_of(task) * self.candidates
-
-    def of_a_clip(self, video: GenerationParams) -> GenerationParams:
-        frames = min(video.frames, self.frames.L1 or 0) if self.stepwise else video.frames
-        return video.model_copy(update={"frames": frames})
-
-    def given_whole(self, tasks: Sequence[Task]) -> list[Task]:
-        """Return the tasks whose own instruction the model reads."""
-        return [task for task in tasks if self.segments_of(task) == 1]
 
 
 def largest(

@@ -192,6 +192,8 @@ def _model_card(run: RunFolder, record: RunRecord, export: Export, split: str | 
         judge=shown["judge"]["model"],
         test_judge=shown["test_judge"]["model"] if record.has_another_test_judge else None,
         terms=None if record.supervised else _weighted_terms(shown["reward"]),
+        clips="a model's best videos" if recipe["data"].get("clips") else "reference clips",
+        by_steps=recipe["rollout"]["stepwise"],
         has_frozen_lora=FROZEN_LORA in record.inputs,
         lora=record.recipe.lora,
         usage=usage,

@@ -162,6 +162,11 @@ class RunFolder:
         return self.path / "encodings"
 
     @property
+    def segments(self) -> Path:
+        """It holds the first frames and the encodings of one step's segments."""
+        return self.encodings / "segments"
+
+    @property
     def saved_rounds(self) -> list[int]:
         return _rounds_in(self.latest.parent)
 

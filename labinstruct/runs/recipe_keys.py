@@ -37,14 +37,14 @@ FREE = (
     "second_judge",  # its verdicts say who gave them
     "alarm.",
     "stop.",
-    "sft.max_speed_ratio",  # the clips that it lets in are among the inputs
+    *("sft.max_speed_ratio", "sft.best_share"),  # the clips that they let in are among the inputs
     "wandb.",
 )
 # These name things whose content is among the inputs, so that a folder may be moved.
 FINGERPRINTED = (
     *("model.path", "model.revision", "model.frozen_lora", "lora.init"),
     *("judge.prompt_file", "test_judge.prompt_file"),
-    *("data.train", "data.dev", "data.test"),
+    *("data.train", "data.dev", "data.test", "data.clips"),
 )
 SEEDS = ("seed", "eval.seed", "final_eval.seed")
 

@@ -1,4 +1,4 @@
-"""Lay out the demo's folder: the lab's data, its base model, and the recipe that joins them."""
+"""Lay out the demo's folder: the lab's data, its base model, and the recipes that join them."""
 
 import logging
 from collections.abc import Mapping
@@ -6,9 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from labinstruct.errors import InputError
+from labinstruct.eval.scores import Scores
+from labinstruct.evaluating import evaluate
 from labinstruct.files import check_format, locked, read_json, write_json
 from labinstruct.sim.data import SPLITS, write_data
 from labinstruct.sim.labs import EASY, Lab
+from labinstruct.train.config import Recipe
 from labinstruct.train.recipe_file import load_recipe
 
 logger = logging.getLogger(__name__)
@@ -39,6 +42,33 @@ def prepare_demo(
             logger.info("Training a tiny Wan model on faulty demonstrations. This takes minutes.")
             build_base_model(base, seed, lab)
     return overrides
+
+
+def evaluate_teacher(recipe: Recipe, adapter: Path, out: Path, limit: int | None = None) -> Scores:
+    """Make a video of each training task in the way of the rollouts, for a student to learn."""
+    sampling = recipe.rollout.of_videos() | {"stepwise": recipe.rollout.stepwise}
+    return evaluate(
+        model=recipe.model.path,
+        lora=adapter,
+        data=recipe.data.train,
+        judge=recipe.judge.model,
+        out=out,
+        overrides=sampling | {"limit": limit, "allow_leaks": True, "judge.concurrency": 1},
+    )
+
+
+def student_keys(adapter: Path, evaluation: Path) -> dict[str, Any]:
+    """Return the overrides that turn the teacher's recipe into that of its student."""
+    return {
+        "lora.init": str(adapter),
+        "data.clips": str(evaluation),
+        "rollout.tasks_per_step": 16,
+        "train.objective": "sft",
+        "train.rounds": 2,
+        "train.steps_per_round": 46,
+        "train.updates_per_step": 2,
+        "eval.stepwise": False,
+    }
 
 
 def _claim(out: Path, seed: int, lab: Lab) -> None:

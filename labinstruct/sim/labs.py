@@ -37,6 +37,8 @@ class Lab:
     layers: int
     sampling_steps: int
     guidance: float
+    has_student: bool = False
+    """Whether its demo goes on to train a student on the trained model's best videos."""
 
     @property
     def recipe(self) -> Path:
@@ -93,5 +95,6 @@ HARD = Lab(
     layers=3,
     sampling_steps=12,
     guidance=2.0,
+    has_student=True,
 )
 LABS = {lab.name: lab for lab in (EASY, HARD)}

@@ -1,7 +1,7 @@
 """The tasks of one step, and the examples that this rank holds for the update."""
 
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from random import Random
@@ -9,12 +9,14 @@ from typing import TypeAlias
 
 from safetensors import SafetensorError
 from safetensors.torch import load, save
+from torch import Tensor
 
 from labinstruct.data.task import Task
 from labinstruct.distributed.torch_world import TorchWorld
 from labinstruct.distributed.world import Job, video_cost
+from labinstruct.errors import RunStopped
 from labinstruct.files import digest, write_bytes
-from labinstruct.models.base import Encoding, Flow
+from labinstruct.models.base import Encoding, Flow, GenerationFailed
 from labinstruct.seeds import derive_seed
 from labinstruct.train.config import RolloutSettings
 from labinstruct.train.objectives.base import Example
@@ -35,6 +37,8 @@ class Batch:
     step: int
     tasks: Sequence[Task]
     """By slot."""
+    lost: Mapping[int, str] = field(default_factory=dict, kw_only=True)
+    """Why a slot's task cannot be sampled, such as a plan that failed."""
     _examples: list[ExampleJob] = field(default_factory=list, init=False)
     _last_flow: dict[int, Flow] = field(default_factory=dict, init=False)
 
@@ -51,10 +55,28 @@ class Batch:
             self._last_flow = {slot: family.flow(task, params, encoding)}
         return self._last_flow[slot]
 
+    def refusal(self, slot: int) -> GenerationFailed | None:
+        """Encode a task for all ranks. A safety checker's refusal is known before any pass."""
+        if slot in self.lost:
+            return GenerationFailed(self.lost[slot])
+        try:
+            self.flow(slot)
+        except GenerationFailed as refusal:
+            return refusal
+        return None
+
     def prune(self) -> None:
         """Remove the files that the recipe does not keep. One rank calls this, after the update."""
-        if not self.plan.recipe.rollout.keep_encodings:
-            shutil.rmtree(self.plan.folder.encodings)
+        folder, keeps = self.plan.folder, self.plan.recipe.rollout.keep_encodings
+        with suppress(FileNotFoundError):
+            shutil.rmtree(folder.segments if keeps else folder.encodings)
+
+    def _require_finite(self, slot: int, latents: Tensor) -> None:
+        if not latents.isfinite().all():
+            raise RunStopped(
+                f"The model's output for {self.tasks[slot].id} is not finite. Start again with a "
+                "lower train.learning_rate."
+            )
 
     def _keep(self, slot: int, first_member: int, examples: Sequence[Example]) -> None:
         for number, example in enumerate(examples):
@@ -67,6 +89,9 @@ class Batch:
         params = self.plan.rollout_params(task).model_dump_json(exclude={"solver"})
         name = digest(task.id, params, str(dtype), *purpose)
         file = self.plan.folder.encodings / f"v{ENCODING_FORMAT}" / name
+        if self.plan.recipe.rollout.segments_of(task) > 1:  # its first frame is new in every step
+            content = digest(name, task.instruction, task.first_frame.read_bytes())
+            file = self.plan.folder.segments / content
         with suppress(FileNotFoundError, SafetensorError):  # then it is encoded again
             return contiguous(load(file.read_bytes()))
         encoding = contiguous(encode())
@@ -74,7 +99,7 @@ class Batch:
         return encoding
 
     def _cost(self, slot: int) -> float:
-        return video_cost(self.plan.recipe.rollout.frames_of(self.tasks[slot]))
+        return video_cost(self.plan.recipe.rollout.clip_frames(self.tasks[slot]))
 
 
 def contiguous(encoding: Encoding) -> Encoding:

@@ -1,4 +1,4 @@
-"""Choose the reference clips from which supervised training can learn."""
+"""Choose the clips from which supervised training can learn."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +13,7 @@ from labinstruct.data.task import Task
 from labinstruct.errors import InputError
 from labinstruct.train.config import Recipe
 from labinstruct.train.objective_settings import MAX_SPEED_RATIO
+from labinstruct.train.own_videos import best_videos
 from labinstruct.video.decoding import VideoError, decode, opened, video_stream
 
 # If fewer clips than this share fit, the settings are wrong, and not the clips.
@@ -25,19 +26,21 @@ class Clips:
 
     tasks: list[Task]
     """The tasks that are trained on."""
+    files: Mapping[str, Path]
+    """Their clips, by id."""
     without_clip: int
     left_out: Mapping[str, str]
     """The lengths of each clip that does not fit and of its video, in words, by the task's id."""
     caveats: list[Caveat]
 
     @classmethod
-    def of(cls, found: Sequence[Task], among: int, recipe: Recipe) -> Self:
-        """`found` are the tasks that have a clip. The recipe has the model's defaults."""
-        data, rollout = Path(recipe.data.train), recipe.rollout
+    def of(cls, tasks: Sequence[Task], files: Mapping[str, Path], recipe: Recipe) -> Self:
+        """Some of `tasks` have no file. The recipe has the model's defaults."""
+        found, rollout = [task for task in tasks if task.id in files], recipe.rollout
         limit: float = recipe.objective_settings.max_speed_ratio
         kept, left_out, unusual = [], {}, 0
         for task in found:
-            clip = _seconds(reference_clip(data, task))
+            clip = _seconds(files[task.id])
             video = rollout.frames_of(task) / (rollout.fps or 1)
             if max(clip, video) > limit * min(clip, video):
                 left_out[task.id] = f"{clip:.3g} s for a video of {video:.3g} s"
@@ -55,12 +58,13 @@ class Clips:
             f"sft.max_speed_ratio is {limit:g}, so {unusual:,} reference clip(s) were learnt over "
             f"{MAX_SPEED_RATIO:g} times too fast or too slowly."
         )
-        return cls(kept, among - len(found), left_out, [overruled(text)] if unusual else [])
+        used, marks = {task.id: files[task.id] for task in kept}, [overruled(text)] * bool(unusual)
+        return cls(kept, used, len(tasks) - len(found), left_out, marks)
 
     def describe(self) -> list[str]:
         return [
             f"Supervised training uses {len(self.tasks):,} tasks, and leaves out "
-            f"{self.without_clip:,} that have no clip in video_clips/.",
+            f"{self.without_clip:,} that have no clip to learn from.",
             *(
                 f"It also leaves out {id_}, whose clip lasts {s}."
                 for id_, s in self.left_out.items()
@@ -68,11 +72,18 @@ class Clips:
         ]
 
 
-def with_reference_clips(tasks: Sequence[Task], data: Path) -> list[Task]:
-    if not (found := [task for task in tasks if reference_clip(data, task).is_file()]):
+def find_clips(
+    recipe: Recipe, tasks: Sequence[Task], held_out: Mapping[str, Sequence[Task]]
+) -> dict[str, Path]:
+    """Return the clip of each task that has one, by its id."""
+    if recipe.data.clips:
+        share: float = recipe.objective_settings.best_share
+        return best_videos(Path(recipe.data.clips), tasks, held_out, share)
+    named = {task.id: reference_clip(Path(recipe.data.train), task) for task in tasks}
+    if not (found := {id_: file for id_, file in named.items() if file.is_file()}):
         raise InputError(
-            f"Supervised training needs reference clips, such as {reference_clip(data, tasks[0])}, "
-            "but no training task has one. Add them, or choose another train.objective."
+            f"Supervised training needs reference clips, such as {named[tasks[0].id]}, but no "
+            "training task has one. Add them, set data.clips, or choose another train.objective."
         )
     return found
 

@@ -8,7 +8,7 @@ from labinstruct.data.task import Level
 from labinstruct.eval.planner import PlannerSettings
 from labinstruct.eval.samples import MAX_SAMPLES
 from labinstruct.liveness import HANG_TIMEOUT, MAX_HANG_TIMEOUT
-from labinstruct.models.settings import GenerationSettings, LoadingSettings, StepwiseSettings
+from labinstruct.models.settings import LoadingSettings, SegmentSettings, StepwiseSettings
 from labinstruct.reward.judges.settings import JudgeSettings
 from labinstruct.reward.terms import RewardSettings
 from labinstruct.schema import Names, Settings
@@ -73,15 +73,21 @@ class DataSettings(Settings):
     """Without data.dev, about this many tasks become dev, but not over a fifth of data.train."""
     test: str = Field(min_length=1)
     """Data folder of the held-out test tasks. Their scores are reported, and choose nothing."""
+    clips: str | None = Field(None, min_length=1)
+    """The --out folder of a `labinstruct eval` of data.train. Supervised training then learns from
+    its best videos, and not from the reference clips."""
     level: Level | None = None
     """Train only on the tasks of this level. Evaluation still covers both levels."""
     only_prepared: bool = False
     """Leave out the tasks that have no first frame yet."""
 
 
-class RolloutSettings(GenerationSettings):
+class RolloutSettings(SegmentSettings):
     """These keys say how the training videos are sampled."""
 
+    stepwise: bool = False
+    """Train on one planned segment of a long task at a time. A group shares the segments before
+    it, and is rewarded by that segment's questions. Supervised training always has whole videos."""
     tasks_per_step: int = Field(8, ge=1, le=4096)
     """Number of groups in one step, over all processes. A group is the videos of one task."""
     group_size: int = Field(8, le=1024)
@@ -294,6 +300,12 @@ class CommonRecipe(Settings):
     final_eval: FinalEvalSettings | None = None
     wandb: WandbSettings = WandbSettings()
 
+    @model_validator(mode="after")
+    def _only_supervised_training_has_clips(self) -> Self:
+        if self.data.clips and not self.is_supervised:
+            raise ValueError("data.clips is for supervised training. Add --train.objective sft.")
+        return self
+
     @property
     def judges_by_table(self) -> dict[str, JudgeSettings]:
         """The planner is among them, if it has work."""
@@ -304,7 +316,7 @@ class CommonRecipe(Settings):
 
     @property
     def is_stepwise(self) -> bool:
-        return self.eval.stepwise or bool(self.final_eval and self.final_eval.stepwise)
+        return any(each and each.stepwise for each in (self.rollout, self.eval, self.final_eval))
 
     @property
     def judges(self) -> list[JudgeSettings]:

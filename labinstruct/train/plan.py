@@ -36,6 +36,7 @@ from labinstruct.reward.terms import RewardFunction
 from labinstruct.runs.folder import (
     FINAL,
     FROZEN_LORA,
+    HELD_OUT,
     INITIAL_ADAPTER,
     WEIGHTS,
     RunFolder,
@@ -43,7 +44,7 @@ from labinstruct.runs.folder import (
     is_tested,
 )
 from labinstruct.train.begun import as_begun, begun_guidance
-from labinstruct.train.clips import Clips, with_reference_clips
+from labinstruct.train.clips import Clips, find_clips
 from labinstruct.train.config import (
     DataSettings,
     EvalSettings,
@@ -119,7 +120,7 @@ class Plan:
     """The caveats on the rounds' evaluations."""
     final: EvaluationPlan | None
     planner: Planner | None
-    """It is there if an evaluation is stepwise."""
+    """It is there if the rollouts or an evaluation are stepwise."""
 
     @classmethod
     def of(
@@ -144,9 +145,10 @@ class Plan:
         training = [task for task in splits["train"] if data.level in (None, task.level)]
         if not training:
             raise InputError(f"data.level is {data.level}, but {data.train} has no such task.")
-        has_clips, candidates = recipe.is_supervised and "train" not in assumed, training
-        if has_clips:
-            training = with_reference_clips(training, Path(data.train))
+        files, candidates = None, training
+        if recipe.is_supervised and "train" not in assumed:
+            files = find_clips(recipe, training, {name: whole[name] for name in HELD_OUT})
+            training = [task for task in training if task.id in files]
         held_out = {name: spread(splits[name], recipe.eval.limit) for name in ("dev", "test")}
         for tasks in (training, *held_out.values()):
             require_inputs(tasks)
@@ -171,21 +173,23 @@ class Plan:
                 "no method encode_video. Add it, or choose another objective."
             )
         frozen = FrozenLora.find(recipe.model.frozen_lora)
-        parents = [Path(each) for each in (recipe.lora.init, frozen.path if frozen else "") if each]
+        parents = (recipe.lora.init, frozen and frozen.path, files and data.clips)
         inherited = _add_inherited_leaks(reasons, parents, guarded, accepted)
         completed = {
             table: model.complete(settings, f"{table}.", begun_guidance(record, table))
             for table in VIDEO_TABLES
             if (settings := getattr(recipe, table))
         }
+        if recipe.is_supervised:
+            completed["rollout"] = completed["rollout"].model_copy(update={"stepwise": False})
         recipe = with_window(recipe.model_copy(update=completed), model, record)
         planner = (
             Planner.of(recipe.planner, recipe.judge, folder.path) if recipe.is_stepwise else None
         )
-        for each in (recipe.eval, recipe.final_eval):
+        for each in (recipe.rollout, recipe.eval, recipe.final_eval):
             if each and each.stepwise:
                 require_chainable(model, each)
-        clips = Clips.of(training, len(candidates), recipe) if has_clips else None
+        clips = Clips.of(candidates, files, recipe) if files else None
         training = clips.tasks if clips else training
 
         leaks, overlap = (
@@ -198,7 +202,7 @@ class Plan:
         this_run = History.of(trained, dev, guarded["test"].tasks, recipe.train.rounds)
         history = History.joined([this_run, inherited], marks)
         if "train" not in assumed:
-            require_whole(model, training, recipe.rollout, "rollout.")
+            require_whole(model, recipe.rollout.given_whole(training), recipe.rollout, "rollout.")
             require_whole(model, recipe.eval.given_whole(held_out["dev"]), recipe.eval, "eval.")
         if "test" not in assumed:
             require_whole(model, recipe.eval.given_whole(held_out["test"]), recipe.eval, "eval.")
@@ -222,11 +226,11 @@ class Plan:
             clips=clips,
             held_out=held_out,
             dev_tasks=None if data.dev else [task.id for task in whole["dev"]],
-            inputs=_fingerprints(recipe, model, frozen, splits, training),
+            inputs=_fingerprints(recipe, model, frozen, splits, clips),
             leaks=leaks,
             overlap_with_test=overlap,
             history=history,
-            clips_content=_content_of_clips(folders["train"], clips.tasks) if clips else None,
+            clips_content=_content_of(clips, Path(data.clips or data.train)) if clips else None,
             caveats=marks + recipe.eval.labels + model.caveats(held_out["test"], recipe.eval),
             final=final,
             planner=planner,
@@ -297,10 +301,7 @@ class Plan:
         if self.recipe.is_supervised:
             objective = cast("type[Supervised[Any]]", objective_class(self.recipe.train.objective))
             return params.model_copy(update={"steps": objective.schedule_steps, "guidance": 1.0})
-        return params
-
-    def reference_clip(self, task: Task) -> Path:
-        return reference_clip(Path(self.recipe.data.train), task)
+        return self.recipe.rollout.of_a_clip(params)
 
     def evaluation_params(self, task: Task) -> GenerationParams:
         return self.model.params(task, self.recipe.eval)
@@ -375,12 +376,13 @@ def _own_leaks(
 
 def _add_inherited_leaks(
     reasons: dict[Caveat, list[str]],
-    adapters: Sequence[Path],
+    parents: Sequence[Any],
     held_out: Mapping[str, Split],
     accepted: Sequence[Caveat],
 ) -> History:
-    """Check the adapters that the run starts from in the same way, and return their history."""
-    which = "the adapter in lora.init or model.frozen_lora"
+    """Check the adapters that the run learns from in the same way, and return their history."""
+    which = "the adapter in lora.init, model.frozen_lora or data.clips"
+    adapters = [Path(parent) for parent in parents if parent]
     for name, split in held_out.items():
         seen = Seen.by(adapters, split)
         if name == "dev":  # the same tasks may choose again
@@ -393,8 +395,8 @@ def _add_inherited_leaks(
     return seen.history
 
 
-def _content_of_clips(data: Path, tasks: Sequence[Task]) -> str:
-    return fingerprints.of_files(data, (reference_clip(data, task) for task in tasks))
+def _content_of(clips: Clips, folder: Path) -> str:
+    return fingerprints.of_files(folder, clips.files.values())
 
 
 def _fingerprints(
@@ -402,13 +404,12 @@ def _fingerprints(
     model: Model,
     frozen: FrozenLora | None,
     splits: Mapping[str, list[Task]],
-    training: Sequence[Task],
+    clips: Clips | None,
 ) -> dict[str, str]:
     inputs = {f"data.{name}": _digest_of_tasks(splits[name]) for name in splits}
     inputs[WEIGHTS] = model.revision
-    if recipe.is_supervised:
-        clips = (reference_clip(Path(recipe.data.train), task) for task in training)
-        inputs[REFERENCE_CLIPS] = digest(*(sampled_digest(c) for c in clips if c.is_file()))
+    if clips:
+        inputs[REFERENCE_CLIPS] = digest(*map(sampled_digest, clips.files.values()))
     if model.family_code:
         inputs["model.family"] = model.family_code
     if recipe.lora.init:

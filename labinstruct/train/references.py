@@ -13,6 +13,7 @@ from labinstruct.errors import InputError, RunStopped
 from labinstruct.models.base import EncodesVideos, Encoding, GenerationFailed
 from labinstruct.seeds import derive_seed
 from labinstruct.train.batch import Batch
+from labinstruct.train.clips import Clips
 from labinstruct.train.objectives.base import Supervised
 from labinstruct.train.plan import Plan
 from labinstruct.train.update import Advantages
@@ -31,11 +32,10 @@ class References(Batch):
         return [[1.0 if slot in accepted else None] for slot in range(len(self.tasks))]
 
     def _add_examples(self, slot: int) -> bool:
-        try:
-            flow = self.flow(slot)
-        except GenerationFailed:
+        if self.refusal(slot):
             return False
-        latents = self._cached(slot, partial(self._encode_clip, slot), "reference clip")["latents"]
+        flow, encode = self.flow(slot), partial(self._encode_clip, slot)
+        latents = self._cached(slot, encode, "clip", self.plan.clips_content or "")["latents"]
         seed, objective = self.plan.recipe.seed, cast(Supervised[Any], self.policy.objective)
         seeds = derive_seed(seed, "levels", self.step), derive_seed(seed, "noise", self.step, slot)
         self._keep(slot, 0, objective.examples(flow, latents.to(self.world.device), *seeds))
@@ -51,7 +51,7 @@ def read_reference(plan: Plan, task: Task) -> Tensor:
     """Return [1, 3, frames, height, width], from -1 to 1. The frames span the whole clip."""
     params = plan.rollout_params(task)
     try:
-        frames = evenly_spaced(plan.reference_clip(task), params.frames, params.fit)
+        frames = evenly_spaced(cast(Clips, plan.clips).files[task.id], params.frames, params.fit)
     except VideoError as error:
         raise InputError(f"{error}. Replace or remove this clip, and start a new run.") from None
     return rearrange(torch.from_numpy(frames), "t h w c -> 1 c t h w") / 127.5 - 1

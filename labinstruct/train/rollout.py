@@ -20,7 +20,7 @@ from labinstruct.files import write_bytes
 from labinstruct.models.base import GenerationFailed
 from labinstruct.reward.evaluator import Evaluator, Outcome
 from labinstruct.reward.scoring import Score, score
-from labinstruct.reward.terms import Pixels, Reward
+from labinstruct.reward.terms import Reward, refusals_last
 from labinstruct.reward.verdict_files import VerdictFile
 from labinstruct.reward.verdicts import Failure
 from labinstruct.runs.rewards_file import StoredGroup, write_rewards
@@ -30,6 +30,7 @@ from labinstruct.train.monitor.collapse import Thumbnails, collapse_metrics, thu
 from labinstruct.train.objectives.base import Sampling, Trajectory
 from labinstruct.train.update import Advantages, group_advantages
 from labinstruct.video.clip import Clip
+from labinstruct.video.sampling import read_pixels
 
 MAX_CLIPS_WAITING = 16
 
@@ -93,7 +94,8 @@ class Rollouts(Batch):
                 trajectory = self._objective.sample(flow, start)
                 if is_padding:
                     continue
-                self._keep_examples(slot, trajectory)
+                self._require_finite(slot, trajectory.latents)
+                self._keep(slot, trajectory.members.start, trajectory.examples)
                 clips = flow.decode(trajectory.latents)
                 for member, clip in zip(trajectory.members, clips, strict=True):
                     background.submit(self._save_and_judge, slot, member, clip)
@@ -144,22 +146,10 @@ class Rollouts(Batch):
         return started
 
     def _is_accepted(self, slot: int) -> bool:
-        """Encode a task for all ranks. A safety checker's refusal is known before any pass."""
-        try:
-            self.flow(slot)
-        except GenerationFailed as refusal:
+        if refusal := self.refusal(slot):
             for member in range(self.plan.recipe.rollout.group_size):
                 self._save_and_judge(slot, member, refusal)
-            return False
-        return True
-
-    def _keep_examples(self, slot: int, trajectory: Trajectory[Any]) -> None:
-        if not trajectory.latents.isfinite().all():
-            raise RunStopped(
-                f"The model's output for {self.tasks[slot].id} is not finite. Start again with a "
-                "lower train.learning_rate."
-            )
-        self._keep(slot, trajectory.members.start, trajectory.examples)
+        return not refusal
 
     def _save_and_judge(self, slot: int, member: int, clip: Clip | GenerationFailed) -> None:
         task, video = self.tasks[slot], self._video(slot, member)
@@ -178,27 +168,19 @@ class Rollouts(Batch):
         small = self._thumbnails.get((slot, member))
         if isinstance(answers, Failure):
             return VideoReward(slot, member, answers, None, small)
-        read_video = partial(self._read_video, slot, member)
+        params = self.plan.rollout_params(task)
+        read_video = partial(read_pixels, self._video(slot, member), (params.width, params.height))
         reward = self.plan.reward_function(task, read_video, answers)
         return VideoReward(slot, member, reward, score(answers), small)
 
     def _reward_group(self, videos: Sequence[VideoReward]) -> GroupRewards:
         recipe, slot = self.plan.recipe, videos[0].slot
-        rewards = _refusals_last([video.reward for video in videos])
+        rewards = refusals_last([video.reward for video in videos])
         if recipe.reward.shuffle:
             _shuffle(rewards, derive_seed(recipe.seed, "shuffle", self.step, slot))
         scores = [video.score for video in videos if video.score]
         collapse = collapse_metrics([v.thumbnails for v in videos if v.thumbnails is not None])
         return GroupRewards(slot, self.tasks[slot].level, rewards, scores, collapse)
-
-    def _read_video(self, slot: int, member: int) -> Pixels:
-        """Read a rollout back, since a step's videos would take gigabytes to keep in memory."""
-        params = self.plan.rollout_params(self.tasks[slot])
-        with av.open(self._video(slot, member)) as container:
-            frames = [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
-        scale = len(frames[0]) // params.height  # a tiny video was enlarged to be encoded
-        video = np.stack(frames)[:, ::scale, ::scale][:, : params.height, : params.width]
-        return np.ascontiguousarray(video, np.uint8)
 
     def _video(self, slot: int, member: int) -> Path:
         group = self.plan.folder.rollouts(self.round, self.step) / f"group-{slot:03}"
@@ -207,18 +189,6 @@ class Rollouts(Batch):
     @property
     def _objective(self) -> Sampling[Any]:
         return cast(Sampling[Any], self.policy.objective)
-
-
-def _refusals_last(rewards: list[Reward | Failure]) -> list[Reward | Failure]:
-    """Give a refused video its group's lowest reward. Left out, it would escape its penalty."""
-    known = [reward for reward in rewards if isinstance(reward, Reward)]
-    lowest = min(known, key=lambda reward: reward.total, default=None)
-    return [
-        replace(lowest, refusal=each.reason)
-        if lowest and isinstance(each, Failure) and each.is_refusal
-        else each
-        for each in rewards
-    ]
 
 
 def _shuffle(rewards: list[Reward | Failure], seed: int) -> None:

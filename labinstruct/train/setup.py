@@ -23,6 +23,7 @@ from labinstruct.runs.folder import SECOND_JUDGE, TEST_JUDGE
 from labinstruct.runs.metrics_file import MetricsFile
 from labinstruct.train import stopping
 from labinstruct.train.base_evaluation import copy_base_evaluation
+from labinstruct.train.branching import Branching
 from labinstruct.train.checkpoint import Checkpoints
 from labinstruct.train.curriculum import Curriculum
 from labinstruct.train.evaluation import HeldOutEvaluator
@@ -81,6 +82,7 @@ def run_training(plan: Plan, world: TorchWorld) -> None:
             policy=policy,
             evaluator=evaluator,
             curriculum=curriculum,
+            branching=Branching(plan, policy, world, evaluator),
             updater=updater,
             checkpoints=checkpoints,
             background=background,

@@ -11,8 +11,9 @@ from labinstruct.reward.evaluator import Evaluator
 from labinstruct.runs.diagnosis import Finding
 from labinstruct.signals import sigterm_deferred
 from labinstruct.train import stopping
+from labinstruct.train.branching import Branching
 from labinstruct.train.checkpoint import Checkpoints
-from labinstruct.train.curriculum import Curriculum
+from labinstruct.train.curriculum import Curriculum, tasks_of_run
 from labinstruct.train.evaluation import HeldOutEvaluator
 from labinstruct.train.failures import stop_if_too_many
 from labinstruct.train.monitor.run_logger import RunLogger, StepSeconds
@@ -30,6 +31,7 @@ class Trainer:
     policy: Policy
     evaluator: Evaluator
     curriculum: Curriculum
+    branching: Branching
     updater: Updater
     checkpoints: Checkpoints
     background: Background
@@ -42,6 +44,8 @@ class Trainer:
         """Round 0 has no steps. It evaluates the model as it was before training."""
         settings = self.plan.recipe.train
         take_step = self._supervised_step if self.plan.recipe.is_supervised else self._step
+        if steps_taken < self.plan.steps:
+            self._make_plans()
         for round_ in range(settings.rounds + 1):
             last_step = round_ * settings.steps_per_round
             while steps_taken < last_step and self._has_more_to_learn(steps_taken):
@@ -60,12 +64,23 @@ class Trainer:
         self.background.wait()
         self.held_out.evaluate_chosen_round()
 
-    def _step(self, round_: int, step: int) -> None:
-        tasks = self.curriculum.draw(step)
-        rollouts = Rollouts(self.plan, self.policy, self.world, step, tasks, self.evaluator, round_)
-        started = perf_counter()
+    def _make_plans(self) -> None:
+        """Plan all tasks at once, so that no GPU waits for the planner later."""
+        tasks, recipe = tasks_of_run(self.plan), self.plan.recipe
+        unplanned = self.branching.make_plans(tasks)
+        failures = [unplanned[task.id] for task in tasks if task.id in unplanned]
+        size = recipe.rollout.group_size
+        stop_if_too_many(failures * size, len(tasks) * size, "the planned run", recipe.reward)
 
-        # Roll out: the ranks together sample a group of G videos for each task.
+    def _step(self, round_: int, step: int) -> None:
+        tasks, started = self.curriculum.draw(step), perf_counter()
+
+        # Roll out: the ranks together sample a group of G videos for each task, or for one of
+        # its segments.
+        branches, lost = self.branching.branch(step, tasks)
+        rollouts = Rollouts(
+            self.plan, self.policy, self.world, step, branches, self.evaluator, round_, lost=lost
+        )
         rollouts.sample()
         sampled = perf_counter()
 

@@ -9,7 +9,7 @@ from filelock import FileLock
 
 from labinstruct.data.task import Level
 from labinstruct.sim.data import SPLITS
-from labinstruct.sim.demo import prepare_demo
+from labinstruct.sim.demo import prepare_demo, student_keys
 from labinstruct.sim.labs import EASY, Effort
 from labinstruct.sim.pretraining import build_base_model
 from labinstruct.train.recipe_file import load_recipe, save_recipe
@@ -27,6 +27,9 @@ def test_the_demo_runs_from_end_to_end_on_a_barely_trained_model(
         build_base_model(folder, seed, replace(lab, effort=effort))
 
     monkeypatch.setattr("labinstruct.sim.pretraining.build_base_model", hurried)
+    monkeypatch.setattr("labinstruct.sim.judge.FALSE_YES", 0.9)  # so that a student has videos
+    brief = {"train.rounds": 1, "train.steps_per_round": 1}
+    monkeypatch.setattr("labinstruct.cli.demo.student_keys", lambda *a: student_keys(*a) | brief)
     for split, count in {"test": 2, "dev": 2, "train": 8}.items():
         monkeypatch.setitem(SPLITS, split, dict.fromkeys(Level, count))
     flags = ["--out", tmp_path, "--train.rounds", 1, "--train.steps-per-round", 1]
@@ -38,6 +41,7 @@ def test_the_demo_runs_from_end_to_end_on_a_barely_trained_model(
     assert "Simulated lab" in result.out
     assert "Simulated lab" in (tmp_path / "report.html").read_text()
     assert [row["round"] for row in Run(tmp_path).evaluations] == [0, 1]
+    assert Run(tmp_path / "student-of-round-1").checkpoint().exists() == (name == "hard")
     assert "holds the demo of seed 3" in cli("demo", *flags, "--seed", 4).err
     assert f"of the {name} lab" in cli("demo", *flags, "--seed", 3, "--lab", other).err
 
@@ -84,13 +88,15 @@ def test_the_other_objectives_learn_with_the_demos_recipe(cli, demo, run, tmp_pa
 
 
 @pytest.mark.slow
-def test_the_hard_labs_base_is_weak_and_its_recipe_gains_25_points(cli, run):
+def test_the_hard_labs_base_is_weak_and_its_student_needs_no_planner(cli, run):
     assert cli("demo", "--lab", "hard", "--out", run.path, "--seed", 3).status == 0
     base = json.loads((run.path / "eval/round-0000/test/scores.json").read_text())
     level_2 = [metrics["overall"] for task, metrics in base["tasks"].items() if "_L2_" in task]
     assert 15 <= base["pooled"]["overall"] <= 40
     assert level_2.count(0) > 0.6 * len(level_2)
-    assert gain(run) >= 25
+    *_, student = Run(run.path / "student-of-round-1").evaluations
+    assert student["test/pooled/overall"] >= base["pooled"]["overall"] + 45
+    assert student["test/L2/overall"] >= 50
 
 
 @pytest.mark.slow
