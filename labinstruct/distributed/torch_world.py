@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import fields, is_dataclass, replace
 from datetime import timedelta
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -67,7 +67,8 @@ class TorchWorld:
     def distribute(self, own_jobs: Sequence[Job[T]]) -> Iterator[Turn[T]]:
         """Pool the jobs of all ranks, and yield those that this rank must do.
 
-        With sharding, the caller must make the passes of a padding turn too.
+        A job waits in host memory, and its turn has a copy on this rank's device. With sharding,
+        the caller must make the passes of a padding turn too.
         """
         described = [
             Job(job.order, job.cost, job.passes, (self.rank, index))
@@ -81,17 +82,15 @@ class TorchWorld:
             for position, _ in queue:
                 holder, index = jobs[position].item
                 if holder == self.rank != rank:
-                    outgoing[rank][position] = _copied_to(own_jobs[index].item, CPU)
+                    outgoing[rank][position] = copied_to(own_jobs[index].item, CPU)
         received = self._exchange(outgoing)
 
         for position, is_padding in queues[self.rank]:
             if self.is_sharded:
                 self.barrier()  # so that the watchdog can tell who waits from who hangs
             holder, index = jobs[position].item
-            if holder == self.rank:
-                yield Turn(own_jobs[index].item, is_padding)
-            else:
-                yield Turn(_copied_to(received.pop(position), self.device), is_padding)
+            item = own_jobs[index].item if holder == self.rank else received.pop(position)
+            yield Turn(copied_to(item, self.device), is_padding)
 
     def gather(self, items: Sequence[T]) -> list[T]:
         """Return the items of all ranks, on every rank."""
@@ -156,15 +155,23 @@ class TorchWorld:
         return received
 
 
-def _copied_to(nested: Any, device: torch.device) -> Any:
-    """Copy the tensors in a job. A copy of a slice leaves the rest of its storage behind."""
+def copied_to(item: T, device: torch.device) -> T:
+    """Copy each tensor in a job once. A copy of a slice leaves the rest of its storage behind."""
+    return cast(T, _copied(item, device, {}))
+
+
+def _copied(nested: Any, device: torch.device, copies: dict[int, Tensor]) -> Any:
     if isinstance(nested, Tensor):
-        return nested.to(device, copy=True)
+        if id(nested) not in copies:
+            copies[id(nested)] = nested.to(device, copy=True)
+        return copies[id(nested)]
     if type(nested) in (list, tuple):
-        return type(nested)(_copied_to(each, device) for each in nested)
+        return type(nested)(_copied(each, device, copies) for each in nested)
+    if type(nested) is dict:
+        return {key: _copied(each, device, copies) for key, each in nested.items()}
     if is_dataclass(nested) and not isinstance(nested, type):
         values = {field.name: getattr(nested, field.name) for field in fields(nested)}
-        return replace(nested, **{name: _copied_to(each, device) for name, each in values.items()})
+        return replace(nested, **_copied(values, device, copies))
     return nested
 
 

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -69,13 +70,14 @@ def project_training(plan: Plan, hardware: Hardware) -> ComputeCost:
         "decoding": [group.decoding for group in groups.values()],
         "evaluation": [work for of_table in videos.values() for work in of_table.values()],
     }
-    groups_per_gpu = math.ceil(recipe.rollout.tasks_per_step / hardware.gpus)
-    rollouts = groups_per_gpu * max(group.held_bytes for group in groups.values())
+    turn_bytes = max(group.turn_bytes for group in groups.values())
     peaks = {}
     for phase, of_phase in works.items():
-        held = step.state_bytes + (0 if phase == "evaluation" else rollouts)
+        held = step.state_bytes + (0 if phase == "evaluation" else turn_bytes)
         peaks[phase] = held + max(work.peak_bytes for work in of_phase)
-    memory, host, notes = _memory(rehearsal, peaks, recipe.judges, hardware)
+    sizes, count = [groups[task.level].host_bytes for task in drawn], recipe.rollout.tasks_per_step
+    waiting = max(sum(sizes[first : first + count]) for first in range(0, len(sizes), count))
+    memory, host, notes = _memory(rehearsal, peaks, recipe.judges, hardware, waiting)
     return ComputeCost(training_hours, evaluation_hours, memory, host, flops, notes)
 
 
@@ -121,6 +123,7 @@ def _memory(
     peaks: Mapping[str, int],
     judges: Sequence[JudgeSettings],
     hardware: Hardware,
+    rollout_bytes: int = 0,
 ) -> tuple[dict[str, float], float, list[str]]:
     """Add the weights to each phase's peak. Return a GPU's GB by phase, a node's GB, and notes."""
     loading, judge_bytes, notes = rehearsal.loading, 0, []
@@ -142,5 +145,7 @@ def _memory(
     by_phase |= {phase: weights + peak for phase, peak in peaks.items()}
     sizes = {name: weight_bytes(part) for name, part in networks(rehearsal.family).items()}
     host = HostMemory.of(rehearsal.model, sizes, loading)
+    # The rollouts come after loading, which frees the weights that have moved to a GPU.
+    host = replace(host, converted=max(host.converted, host.staying + rollout_bytes // nodes))
     host_gb = host.needed(min(hardware.gpus, GPUS_PER_NODE)) / GB
     return {phase: (judge_bytes + size) / GB for phase, size in by_phase.items()}, host_gb, notes

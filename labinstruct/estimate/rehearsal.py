@@ -12,7 +12,7 @@ from accelerate import init_empty_weights
 
 from labinstruct.data.task import Task
 from labinstruct.distributed.sharding import weights_to_shard
-from labinstruct.distributed.torch_world import TorchWorld
+from labinstruct.distributed.torch_world import TorchWorld, copied_to
 from labinstruct.estimate.accelerator import DEVICE, CopiedToHost, FakeAccelerator, Work
 from labinstruct.estimate.layouts import from_layout, layout_of, map_tensors, signature
 from labinstruct.estimate.schedule import GroupPieces, Piece
@@ -134,8 +134,10 @@ class GroupWork:
     sampling: Work
     decoding: Work
     update: Work
-    held_bytes: int
-    """The memory that the group keeps from its rollouts until the step ends."""
+    turn_bytes: int
+    """The latents that are on the GPU beside the work of one turn."""
+    host_bytes: int
+    """The latents that wait on the host until the step ends."""
     pieces: GroupPieces
 
 
@@ -169,22 +171,24 @@ class Step:
         accelerator, rollout = self._accelerator, self._recipe.rollout
         with accelerator.work() as encoding:
             flow = self._family.flow(task, params, self._family.encode(task, params))
-        held_before, trajectories, batch_flops = accelerator.live_bytes, [], []
-        with accelerator.work() as sampling:
-            with accelerator.work() as start:
-                batches = self._objective.start_group(flow, 0, range(rollout.group_size))
-            for batch in batches:
-                with accelerator.work() as work:
-                    trajectories.append(self._objective.sample(flow, batch))
-                batch_flops.append(work.flops)
-        held_bytes = accelerator.live_bytes - held_before
+        with accelerator.work() as start:
+            batches = self._objective.start_group(flow, 0, range(rollout.group_size))
+        trajectories, works = [], []
+        for batch in batches:
+            with accelerator.work() as work:
+                trajectories.append(self._objective.sample(flow, batch))
+            works.append(work)
+        sampling = Work(
+            sum(work.flops for work in (start, *works)),
+            max(work.peak_bytes for work in (start, *works)),
+        )
 
         with accelerator.work() as decoding, suppress(CopiedToHost):
             flow.decode(trajectories[0].latents)
         sizes = [len(trajectory.members) for trajectory in trajectories]
         per_video = decoding.flops / sizes[0]
         decoding.flops = per_video * rollout.group_size
-        sampled = [Piece(f + per_video * n, n, n) for f, n in zip(batch_flops, sizes, strict=True)]
+        sampled = [Piece(w.flops + per_video * n, n, n) for w, n in zip(works, sizes, strict=True)]
 
         examples = [example for trajectory in trajectories for example in trajectory.examples]
         update, parts = self._update(flow, examples)
@@ -193,7 +197,9 @@ class Step:
             drawn = rollout.window[-rollout.steps_per_update :]
             parts = [part for part, e in zip(parts, examples, strict=True) if e.step in drawn]
         pieces = GroupPieces(Piece(start.flops), sampled, parts)
-        return GroupWork(encoding, sampling, decoding, update, held_bytes, pieces)
+        turn_bytes = max(self._size(batches), self._size((batches[0], trajectories[0])))
+        host_bytes = self._size(batches) + self._size(examples)
+        return GroupWork(encoding, sampling, decoding, update, turn_bytes, host_bytes, pieces)
 
     def _reference_clip(self, task: Task, params: GenerationParams) -> GroupWork:
         """Supervised training encodes a clip, and samples and decodes nothing."""
@@ -202,12 +208,15 @@ class Step:
             video = torch.empty(1, 3, params.frames, params.height, params.width, device=DEVICE)
             x_0 = self._family.encode_video(flow, video)
             del video
-        held_before = self._accelerator.live_bytes
         examples = self._objective.examples(flow, x_0, 0, 0)
-        held_bytes = self._accelerator.live_bytes - held_before
         update, parts = self._update(flow, examples)
-        pieces = GroupPieces(Piece(0), [], parts)
-        return GroupWork(encoding, Work(), Work(), update, held_bytes, pieces)
+        pieces, size = GroupPieces(Piece(0), [], parts), self._size(examples)
+        return GroupWork(encoding, Work(), Work(), update, size, size, pieces)
+
+    def _size(self, job: object) -> int:
+        with self._accelerator.work() as copying:
+            copied_to(job, DEVICE)
+        return copying.peak_bytes
 
     def _update(self, flow: Flow, examples: list[Example]) -> tuple[Work, list[Piece]]:
         """Every step's passes cost the same, so one example of each size is trained on."""

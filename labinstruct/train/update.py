@@ -2,13 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from statistics import fmean, pstdev
 from typing import Any, TypeAlias
 
 import torch
 
-from labinstruct.distributed.torch_world import TorchWorld
+from labinstruct.distributed.torch_world import TorchWorld, copied_to
 from labinstruct.errors import RunStopped
 from labinstruct.models.base import Flow
 from labinstruct.models.lora import Lora
@@ -77,9 +76,11 @@ class Updater:
             videos = sum(a is not None for slot in minibatch for a in advantages[slot])
             self.optimizer.zero_grad()
             jobs = [job for job in batch.examples_of(update) if job.item[0] in minibatch]
-            if isinstance(self._objective, Pooling):
-                jobs = self._pooled(self._objective, jobs, advantages)
+            totals = self._pooled_totals(jobs, advantages)
             for (slot, example), is_padding in self._world.distribute(jobs):
+                if isinstance(self._objective, Pooling):
+                    total = totals[slot, example.step].to(self._world.device)
+                    example = self._objective.pooled(example, total)
                 own = [None if is_padding else advantages[slot][n] for n in example.members]
                 measured += self._backward(batch.flow(slot), example, own, videos, update == 0)
             measured.append(("grad_norm", self.apply_gradients()))
@@ -107,26 +108,24 @@ class Updater:
         self.optimizer.step()
         return norm.item()
 
-    def _pooled(
-        self, objective: Pooling[Any], jobs: Sequence[ExampleJob], advantages: Sequence[Advantages]
-    ) -> list[ExampleJob]:
+    def _pooled_totals(
+        self, jobs: Sequence[ExampleJob], advantages: Sequence[Advantages]
+    ) -> dict[tuple[int, int], torch.Tensor]:
+        """Return the sum of each group's contributions on the host, by slot and denoising step."""
+        if not isinstance(self._objective, Pooling):
+            return {}
         parts = []
         for job in jobs:
             slot, example = job.item
             centred = _centred(advantages[slot])
             own = self._filled([centred[n] for n in example.members])
-            part = objective.contribution(example, own).cpu()
+            part = self._objective.contribution(copied_to(example, self._world.device), own).cpu()
             parts.append((job.order, (slot, example.step), part))
         totals: dict[tuple[int, int], torch.Tensor] = {}
         # In a fixed order, a sum is rounded in the same way on any number of ranks.
         for _, key, part in sorted(self._world.gather(parts), key=lambda each: each[0]):
             totals[key] = totals.get(key, 0) + part
-
-        def pooled(slot: int, example: Example) -> tuple[int, Example]:
-            total = totals[slot, example.step].to(self._world.device)
-            return slot, objective.pooled(example, total)
-
-        return [replace(job, item=pooled(*job.item)) for job in jobs]
+        return totals
 
     def _filled(self, advantages: Advantages) -> torch.Tensor:
         """Videos without an advantage stay in a pass, because GPU kernels round by batch shape."""
