@@ -40,6 +40,11 @@ def without_folder(path: str) -> str:
     return f"{Path(source).name}:{name}" if source and is_import_path(path) else path
 
 
+def table_of_objective(name: str) -> str:
+    """Return the recipe's table that has the keys of the objective with this name."""
+    return "objective" if is_import_path(name) else name
+
+
 def load_object(path: str, key: str) -> Any:
     """`key` is the setting that holds the path. Error messages name it."""
     name, module = _split(path)[1], _load_module(path, key)

@@ -142,7 +142,7 @@ def type_of(field: FieldInfo) -> str | list[str]:
     if get_origin(kind) is Literal:
         return list(get_args(kind))
     if get_origin(kind) in (tuple, dict):
-        return "list"
+        return "list" if get_origin(kind) is tuple else "table"
     if issubclass(kind, StrEnum):
         return [word.value for word in kind]
     return "text" if kind is str else str(kind.__name__)

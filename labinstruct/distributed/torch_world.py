@@ -163,7 +163,7 @@ def copied_to(item: T, device: torch.device) -> T:
 def _copied(nested: Any, device: torch.device, copies: dict[int, Tensor]) -> Any:
     if isinstance(nested, Tensor):
         if id(nested) not in copies:
-            copies[id(nested)] = nested.to(device, copy=True)
+            copies[id(nested)] = nested.detach().to(device, copy=True)
         return copies[id(nested)]
     if type(nested) in (list, tuple):
         return type(nested)(_copied(each, device, copies) for each in nested)

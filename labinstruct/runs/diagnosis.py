@@ -8,6 +8,7 @@ from typing import Any
 
 from labinstruct.caveats import Caveat, CaveatKind
 from labinstruct.data.task import Level
+from labinstruct.plugins import table_of_objective
 from labinstruct.runs.folder import FINAL, RunFolder
 from labinstruct.runs.metrics_file import MetricsFile, Row, steps_in
 from labinstruct.runs.stops_file import StopsFile
@@ -155,9 +156,9 @@ def _fall_on_dev(rounds: Sequence[Row], counted_from: int, recipe: Tables) -> Fi
     for row in latest:
         if row.get(f"{key}_high", 100) >= best[f"{key}_low"] or row[key] > best[key] - MIN_FALL:
             return None
-    remedy, objective = "Lower train.learning_rate", recipe["train"]["objective"]
-    if "kl" in recipe.get(objective, {}):
-        remedy += f", or raise {objective}.kl"
+    remedy, table = "Lower train.learning_rate", table_of_objective(recipe["train"]["objective"])
+    if "kl" in (recipe.get(table) or {}):
+        remedy += f", or raise {table}.kl"
     reason = (
         f"Overall on dev fell from {best[key]:.1f} in round {best['round']:.0f} to {now[key]:.1f} "
         f"in round {now['round']:.0f}."

@@ -1,9 +1,11 @@
 """What a recipe knows of each objective. It is kept apart from their code, which needs torch."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
+from labinstruct.plugins import is_import_path
 from labinstruct.schema import Settings
 
 SFT_SCHEDULE_STEPS = 64
@@ -78,3 +80,18 @@ OBJECTIVES = {
     "art": ObjectiveEntry("labinstruct.train.objectives.art:Art", ArtSettings),
     "sft": ObjectiveEntry("labinstruct.train.objectives.sft:Sft", SftSettings, is_supervised=True),
 }
+
+
+def _built_in_or_own(name: Any) -> Any:
+    if not (isinstance(name, str) and (name in OBJECTIVES or is_import_path(name))):
+        raise ValueError(
+            f"train.objective is {name!r}. Choose {', '.join(OBJECTIVES)}, or your own class as "
+            "file.py:Name or package.module:Name."
+        )
+    return name
+
+
+if TYPE_CHECKING:
+    ObjectiveName = str
+else:
+    ObjectiveName = Annotated[Literal[tuple(OBJECTIVES)] | str, BeforeValidator(_built_in_or_own)]

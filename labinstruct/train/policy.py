@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 
 from labinstruct.distributed.torch_world import TorchWorld
+from labinstruct.errors import InputError
 from labinstruct.models.base import Family
 from labinstruct.models.host_memory import share_converted_weights, turn_to_load
 from labinstruct.models.loading import load_family, precision
@@ -15,8 +16,8 @@ from labinstruct.models.placement import place
 from labinstruct.models.speed import store_in_float8
 from labinstruct.seeds import derive_seed
 from labinstruct.train.config import Recipe
-from labinstruct.train.objectives import objective_class
 from labinstruct.train.objectives.base import Objective, default_velocity_tolerance
+from labinstruct.train.objectives.loading import objective_class, settings_of
 from labinstruct.train.plan import Plan
 
 
@@ -59,5 +60,8 @@ def objective_of(recipe: Recipe, lora: Lora, device: torch.device) -> Objective[
     tolerance = recipe.train.velocity_tolerance or default_velocity_tolerance(
         precision(recipe.model.dtype, device), recipe.rollout.guidance or 1
     )
-    objective = objective_class(recipe.train.objective)
-    return objective(recipe.objective_settings, recipe.rollout, lora, tolerance)
+    name = recipe.train.objective
+    objective = objective_class(name)(settings_of(recipe), recipe.rollout, lora, tolerance)
+    if not isinstance(getattr(objective, "state", None), dict):
+        raise InputError(f"{name} must set self.state to a dict of tensors, which may be empty.")
+    return objective

@@ -12,7 +12,7 @@ from labinstruct.errors import InputError
 from labinstruct.files import check_format, read_text, read_toml, write_text
 from labinstruct.models.hub import ON_THE_HUB
 from labinstruct.models.settings import FrameCounts
-from labinstruct.plugins import with_absolute_file
+from labinstruct.plugins import table_of_objective, with_absolute_file
 from labinstruct.reward.judges.prompt_file import BUILT_IN
 from labinstruct.reward.judges.settings import SIMULATED_JUDGES
 from labinstruct.runs.folder import JUDGES
@@ -37,7 +37,7 @@ PATHS = (
     *(f"{table}.negative_prompt_file" for table in VIDEO_TABLES),
     *(f"{judge}.{key}" for judge in JUDGES for key in ("prompt_file", "cache")),
 )
-IMPORT_PATHS = ("model.family", *(f"{judge}.model" for judge in JUDGES))
+IMPORT_PATHS = ("model.family", "train.objective", *(f"{judge}.model" for judge in JUDGES))
 FOLDERS_OR_NAMES = ("model.path", *(f"{judge}.model" for judge in JUDGES))
 
 
@@ -89,16 +89,19 @@ def load_recipe(path: Path, flags: Mapping[str, Any]) -> Recipe:
 
 
 def save_recipe(path: Path, recipe: Recipe) -> None:
-    write_text(path, tomli_w.dumps(recipe.model_dump(mode="json", exclude_none=True)))
+    values = flatten(recipe.model_dump(mode="json", exclude_none=True))
+    set_values = {key: value for key, value in values.items() if value is not None}
+    write_text(path, tomli_w.dumps(nest(set_values, path)))
 
 
 def _refuse_flags_of_other_objectives(flags: Iterable[str], objective: str) -> None:
     """A sweep over such a flag would repeat one run. A file may hold every objective's keys."""
     for key in flags:
         owner = "grpo" if key in GRPO_NOISE else key.partition(".")[0]
-        if owner in OBJECTIVES and owner != objective:
+        if owner in (*OBJECTIVES, "objective") and owner != table_of_objective(objective):
+            which = f"the objective {owner}" if owner in OBJECTIVES else "an objective of your own"
             raise InputError(
-                f"{key} applies only to the objective {owner}, but the recipe's is {objective}. "
+                f"{key} applies only to {which}, but the recipe's is {objective}. "
                 "Leave it out, or name the objective that you want with --train.objective."
             )
 

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import torch
 
 from labinstruct.distributed.torch_world import TorchWorld, copied_to
-from labinstruct.errors import RunStopped
+from labinstruct.errors import InputError, RunStopped
 from labinstruct.models.base import Flow
 from labinstruct.models.lora import Lora
 from labinstruct.train.batch import Batch, ExampleJob
@@ -147,6 +147,12 @@ class Updater:
         """Add one example's share of the mean loss over `videos` videos to the gradients."""
         rows = [row for row, advantage in enumerate(advantages) if advantage is not None]
         for loss in self._objective.losses(flow, example, self._filled(advantages), on_policy):
+            for name, values in [("loss", loss.values), *loss.metrics.items()]:
+                if values.shape != (len(advantages),):  # a broadcast would train on the wrong sum
+                    raise InputError(
+                        f"The objective's {name} has the shape {list(values.shape)}, but needs "
+                        f"one entry for each of the example's {len(advantages)} videos."
+                    )
             (loss.values[rows].sum() / videos).backward()
             for name, values in loss.metrics.items():
                 yield from ((name, value) for value in values[rows].tolist())

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from labinstruct.errors import RunStopped
 from labinstruct.models.base import Flow
-from labinstruct.train.config import RolloutSettings
+from labinstruct.schema import Settings as Settings  # public through this package
+from labinstruct.train.config import RolloutSettings as RolloutSettings
 
 if TYPE_CHECKING:
     from labinstruct.models.lora import Lora
@@ -28,7 +29,8 @@ VELOCITY_TOLERANCE = {torch.bfloat16: 0.01, torch.float32: 0.001}
 class Example:
     """What one part of a group's loss needs. An objective adds its tensors.
 
-    Another rank may train on it, so it must hold only tensors, generators and plain values.
+    It waits on the host, and another rank may train on it. So it must hold only tensors and plain
+    values, which may be within lists, tuples, dicts and dataclasses.
     """
 
     members: range
