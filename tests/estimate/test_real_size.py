@@ -2,7 +2,16 @@
 
 import pytest
 
-from benchmarks.rehearsed_recipes import MODELS, RECIPES, recipe_note, rehearse, table_row
+from benchmarks.rehearsed_recipes import (
+    ALL_MODELS,
+    MODELS,
+    ONE_GPU,
+    RECIPES,
+    one_gpu_note,
+    recipe_note,
+    rehearse,
+    table_row,
+)
 from labinstruct.train.recipe_file import load_recipe
 from tests.support.marks import slow_unless
 
@@ -26,8 +35,25 @@ def test_a_recipe_fits_80_gb_with_a_tenth_to_spare_and_says_what_it_takes(name, 
     assert table_row(name, cost) in MANUAL.read_text()
 
 
+@pytest.mark.slow
+def test_the_recipe_for_one_gpu_fits_22_gb_and_says_what_it_takes(tmp_path):
+    cost = rehearse("one-gpu", tmp_path, ONE_GPU)
+    assert cost.peak_gb <= 22
+    assert one_gpu_note(cost) in (RECIPES / "one-gpu.toml").read_text()
+
+
+def test_the_recipe_for_one_gpu_trains_on_guided_480p_and_leaves_the_card_to_the_model():
+    recipe = load_recipe(RECIPES / "one-gpu.toml", {})
+    rollout = recipe.rollout
+    assert (recipe.data.level, rollout.height, rollout.width) == ("L1", 480, 832)
+    assert rollout.guidance > 1
+    assert rollout.steps >= 10
+    assert not (recipe.judge.is_local or recipe.judge.is_served)
+    assert (recipe.final_eval.area, recipe.final_eval.limit) == (rollout.area, None)
+
+
 def test_a_recipe_that_cannot_be_rehearsed_says_so_and_saves_all_the_memory_that_it_can():
-    [file] = [file for file in RECIPES.glob("*.toml") if file.stem not in MODELS]
+    [file] = [file for file in RECIPES.glob("*.toml") if file.stem not in ALL_MODELS]
     model = load_recipe(file, {}).model
     assert "unconfirmed" in file.read_text()
     assert (model.shard, model.offload, model.gradient_checkpointing) == (True, "encoders", True)

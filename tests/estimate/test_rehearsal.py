@@ -110,6 +110,13 @@ def test_a_run_that_does_not_fit_gets_advice_that_lowers_its_memory(rehearse):
     )
 
 
+def test_more_groups_in_a_step_take_memory_on_the_host_and_none_on_the_gpu(rehearse):
+    flags = [*LARGE, *ONE_LEVEL, "--train.objective", "art", "--rollout.tasks-per-step"]
+    few, many = rehearse(*flags, 100), rehearse(*flags, 200)
+    assert many["peak_gb"] == few["peak_gb"]
+    assert many["host_gb"] > few["host_gb"]
+
+
 def test_a_local_judge_takes_memory_unless_it_has_another_device(rehearse, recipe, server):
     served = rehearse(*ONE_LEVEL)["peak_gb"]
     recipe.write_text(recipe.read_text().replace(f'base_url = "{server.url}"', ""))

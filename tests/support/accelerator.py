@@ -41,9 +41,9 @@ def on_fake_accelerator():
     with (
         patch.object(ModelMixin, "to", move_in_place),
         patch.object(TorchWorld, "join", lambda *_: TorchWorld(DEVICE)),
-        FakeAccelerator(),
+        FakeAccelerator() as accelerator,
     ):
-        yield
+        yield accelerator
 
 
 class FlopCount(TorchDispatchMode):

@@ -5,6 +5,7 @@ import pytest
 from labinstruct.train.recipe_file import load_recipe, save_recipe
 
 ROOT = Path(__file__).parents[2]
+FOR_A_NODE = sorted(file for file in ROOT.glob("recipes/*.toml") if file.stem != "one-gpu")
 
 
 @pytest.mark.parametrize(
@@ -71,7 +72,7 @@ def test_the_shipped_recipes_load():
     assert all(recipe.grpo.ratio_tolerance < recipe.grpo.clip for recipe in loaded)
 
 
-@pytest.mark.parametrize("file", sorted(ROOT.glob("recipes/*.toml")), ids=lambda file: file.stem)
+@pytest.mark.parametrize("file", FOR_A_NODE, ids=lambda file: file.stem)
 def test_a_shipped_recipe_evaluates_rounds_like_rollouts_and_the_result_like_the_paper(file):
     recipe = load_recipe(file, {})
     final = recipe.final_eval
