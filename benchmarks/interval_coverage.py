@@ -62,6 +62,7 @@ def coverage(skill: float, sources: int, seeds: int = 1, seed_spread: float = 0)
         if seeds == 1:
             found["bootstrap"] = (percentile_bootstrap(means, source), score)
         else:
+            found["paired seeds"] = (mean_intervals(gains, names, [second - first]), gain)
             found["difference over tasks alone"] = (mean_intervals(gains, names), gain)
         for name, (intervals, truth) in found.items():
             low, high = np.transpose(intervals)

@@ -156,11 +156,9 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture
-def recipe(tmp_path, tiny_wan, server, monkeypatch):
-    from tests.support.charts import savefig_without_svg
+def recipe(tmp_path, tiny_wan, server):
     from tests.support.runs import arbitrary, write_setup
 
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", savefig_without_svg)
     server.respond = arbitrary
     return write_setup(tmp_path, tiny_wan(), server.url)
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from labinstruct.analysis.seeds import paired_seeds
 from labinstruct.data.task import Task
 from labinstruct.errors import InputError
 from labinstruct.eval.result import EvalResult
@@ -74,8 +75,19 @@ class Comparison:
         return {t.id: _minus(after[t.id], before[t.id]) for t in self.tasks if t.id in before}
 
     @cached_property
+    def by_seed(self) -> dict[int, "Comparison"]:
+        """If both sides have the same seeds, the comparison within each, on the same videos."""
+        if not (seeds := paired_seeds(self.first, self.second)):
+            return {}
+        named = self.judged_in_both.items()
+        sides = [[replace(seed, name=name) for seed in side.seeds] for name, side in named]
+        return dict(zip(seeds, map(Comparison, *sides), strict=True))
+
+    @cached_property
     def views(self) -> dict[str, Summary]:
         seeds = [[seed.judged for seed in side.each_seed] for side in self.judged_in_both.values()]
+        if self.by_seed:  # the luck that a seed brings to both sides is no noise of the difference
+            seeds = [[pair.differences for pair in self.by_seed.values()]]
         bounds = {}
         for task in self.tasks:
             before, after = self.first.bounds[task.id], self.second.bounds[task.id]

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import combinations
+from operator import eq
 
 from labinstruct.caveats import label
 from labinstruct.errors import InputError
@@ -10,6 +11,7 @@ from labinstruct.eval.result import EvalResult
 from labinstruct.eval.rules import POOL
 from labinstruct.eval.samples import Sample
 from labinstruct.eval.spec import EvalSpec
+from labinstruct.plugins import same_code
 from labinstruct.runs.folder import RunFolder, evaluated_rounds
 from labinstruct.runs.metrics_file import MetricsFile
 from labinstruct.runs.recipe_keys import FINGERPRINTED, SEEDS, experiment_of
@@ -33,7 +35,7 @@ def pool_seeds(seeds: Sequence[EvalResult]) -> EvalResult:
             )
         if (adapter := _trained_adapter(first)) and adapter == _trained_adapter(second):
             raise _not_one_method(first, second, "they have the same adapter")
-    result = EvalResult.pooled(seeds)
+    result = EvalResult.pooled(sorted(seeds, key=lambda seed: [n or 0 for n in _seeds_of(seed)]))
     if not result.judged:
         raise InputError(f"No task was judged in any of {result.name}. Finish their evaluations.")
     keys = {frozenset(experiment_of(found.record)) for _, found in trained}
@@ -41,6 +43,22 @@ def pool_seeds(seeds: Sequence[EvalResult]) -> EvalResult:
         seed.system and not _trained_adapter(seed) for seed in seeds
     )
     return result if is_known else result.with_caveats([label("recipes unchecked")])
+
+
+def paired_seeds(first: EvalResult, second: EvalResult) -> list[int]:
+    """Return the seeds of two pooled rows, if both have the same: of training, or else of noise."""
+    one, other = (zip(*map(_seeds_of, row.seeds), strict=True) for row in (first, second))
+    for ours, theirs in zip(one, other, strict=False):
+        if ours == theirs and len({*ours} - {None}) == len(ours):
+            return list(ours)
+    return []
+
+
+def _seeds_of(result: EvalResult) -> tuple[int | None, int | None]:
+    """The seed of its run and the seed of its videos' noise, where they are known."""
+    found, whole = round_of(result), result.best_of.chooser if result.best_of else result
+    metas = (sample.video.meta for sample in whole.samples if sample.video and sample.number == 1)
+    return experiment_of(found.record)["seed"] if found else None, next(metas, {}).get("seed")
 
 
 def _trained_adapter(seed: EvalResult) -> str | None:
@@ -82,8 +100,10 @@ def _difference_in_training(one: TrainedRound, other: TrainedRound) -> str | Non
     if one.record.id == other.record.id:
         return "they are rounds of one run" if one.round != other.round else None
     first, second = experiment_of(one.record), experiment_of(other.record)
+    fingerprints = [*one.record.inputs.values(), *one.record.reward_code.values()]
     for key, value in first.items():
-        if key not in (*SEEDS, *FINGERPRINTED) and second.get(key, value) != value:
+        are_same = same_code if value in fingerprints else eq
+        if key not in (*SEEDS, *FINGERPRINTED) and not are_same(value, second.get(key, value)):
             return f"{key} is {value!r} and {second[key]!r}"
     if bool(one.record.recipe.lora.init) != bool(other.record.recipe.lora.init):
         return "only one began with lora.init"

@@ -12,10 +12,10 @@ from labinstruct.report.curves import Curves
 from labinstruct.report.html_report import write_report
 from labinstruct.report.pages import REPORT, owner_of, refuse_other_page
 from labinstruct.report.rollouts_page import write_rollouts_page
-from labinstruct.report.run_figures import Figures
-from labinstruct.report.run_report import background_of, write_run_report
+from labinstruct.report.run_figures import prepare_figures
+from labinstruct.report.run_report import background_of, with_its_round, write_run_report
 from labinstruct.runs.folder import RunFolder
-from labinstruct.runs.rollouts import KeptRollouts, refuse_groups
+from labinstruct.runs.rollouts import MAX_GROUPS, KeptRollouts, refuse_groups
 from labinstruct.schema import split_commas
 
 
@@ -47,7 +47,7 @@ def run(
         figures: Also write the curves and strips of frames as PDF and PNG, beside the page.
         tasks: The tasks of the strips, or of the rollouts to show: their ids, or the numbers at
             their starts, separated by commas. By default, the strips show each level's median task.
-        groups: The number of groups of rollouts to show. The default is 12, spread over the run.
+        groups: Show only this many groups of rollouts, spread over the run. The default is all.
         published: Add the published scores of the paper's eight models.
         data: The data folder with the tasks. Only folders of verdicts and ratings.json need it.
         videos: The videos that belong to folders of verdicts or to ratings.
@@ -63,7 +63,9 @@ def run(
                 "Rollouts get a page of their own. Leave out other results, --figures and "
                 "--published."
             )
-        selection = rollouts.choose(reader, groups, names, "--tasks")
+        selection = rollouts.choose(
+            reader, MAX_GROUPS if groups is None else groups, names, "--tasks"
+        )
         page = _page(out or rollouts.root, None, level)
         with _locked_briefly(page.parent):
             write_rollouts_page(page, f"{rollouts.run.path.resolve().name}: rollouts", selection)
@@ -75,7 +77,7 @@ def run(
         raise InputError("--tasks chooses the tasks of a figure. Add --figures.")
     rows = open_rows(results, reader, videos)
     curves = Curves(rows, reader)
-    drawn = Figures.of(rows, curves.on_test, names, reader) if figures else None
+    write_figures = prepare_figures(rows, curves, names, reader) if figures else None
     is_one_folder = len(results) == 1 and RowReference.parse(results[0]).is_plain
     home = Path(results[0]) if is_one_folder else None
     page = _page(out, home, level)
@@ -83,9 +85,9 @@ def run(
         if home and RunFolder(home).record():
             write_run_report(RunFolder(home), page, reader, published)
         else:
-            title = ", ".join(row.name for row in rows)
+            title, rows = ", ".join(row.name for row in rows), list(map(with_its_round, rows))
             write_report(page, title, rows, curves.charts, published, background_of(rows))
-        files = [page, *drawn.write(page)] if drawn else [page]
+        files = [page, *write_figures(page)] if write_figures else [page]
     print(*files, sep="\n")
     return 0
 

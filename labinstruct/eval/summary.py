@@ -65,6 +65,7 @@ class Number:
     interval: Interval | None = None
     style: str = ".1f"
     bounds: Interval | None = None
+    is_difference: bool = False
 
     @property
     def text(self) -> str:
@@ -75,6 +76,12 @@ class Number:
     @property
     def interval_text(self) -> str:
         return f"[{', '.join(map(self._formatted, self.interval))}]" if self.interval else ""
+
+    @property
+    def is_beyond_noise(self) -> bool:
+        """For a difference: whether its interval excludes 0."""
+        low, high = (round(end, 9) for end in self.interval or (0, 0))
+        return not low <= 0 <= high
 
     def __str__(self) -> str:
         return f"{self.text} {self.interval_text}".strip()
@@ -150,8 +157,9 @@ class Summary:
 
     def number(self, metric: str = "overall", style: str = ".1f") -> Number:
         if not self.metrics:
-            return Number(None, None, style, self.bounds.get(metric))
-        return Number(self.metrics.get(metric), (self.intervals or {}).get(metric), style)
+            return Number(None, None, style, self.bounds.get(metric), self.are_differences)
+        interval = (self.intervals or {}).get(metric)
+        return Number(self.metrics.get(metric), interval, style, None, self.are_differences)
 
     def to_json(self) -> dict[str, Any]:
         return {

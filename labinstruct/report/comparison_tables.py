@@ -1,9 +1,10 @@
 """The tables of a paired comparison."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from labinstruct.analysis.comparison import Comparison
-from labinstruct.eval.summary import Number, shown_summaries, views_to_json
+from labinstruct.eval.summary import VIEWS, Number, shown_summaries, views_to_json
 from labinstruct.report.document import (
     VIEW_TITLES,
     Cell,
@@ -26,6 +27,8 @@ def comparison_document(pair: Comparison) -> Document:
     scope = []
     if len(pair.tasks) < max(len(first.tasks), len(second.tasks)):
         scope.append(f"Both sides are shown on the {len(pair.tasks):,} tasks that they share.")
+    if pair.by_seed:
+        scope.append("Both sides have the same seeds, so the interval is that of paired seeds.")
     notes = notes_on([*pair.sides.values()], [pair.views], scope)
 
     names: Record = {"first": first.name, "second": second.name}
@@ -41,7 +44,7 @@ def comparison_document(pair: Comparison) -> Document:
         | record_of(summary)
         for view, summary in shown_summaries(pair.views).items()
     ]
-    tables = [overall_table(pair), differences_table(pair)]
+    tables = [overall_table(pair), differences_table(pair), *seed_tables(pair)]
     tables += [_margins(pair, key, outcomes[key]) for key in ("won", "lost") if outcomes[key]]
     return Document(json, records, tables, notes, marks_of([first, second], pair.tasks))
 
@@ -68,6 +71,34 @@ def differences_table(pair: Comparison) -> Table:
     outcomes = map(pair.outcomes, shown_summaries(pair.views))
     counts = ("/".join(str(len(ids)) for ids in each.values()) for each in outcomes)
     return replace(table, rows=[*table.rows, ["Won/lost/tied", *counts]])
+
+
+def seed_tables(pair: Comparison) -> list[Table]:
+    rows: list[list[Cell]] = [
+        [
+            f"Seed {seed}",
+            *(side.views["pooled"].number() for side in each.sides.values()),
+            each.views["pooled"].number(style=SIGNED),
+        ]
+        for seed, each in pair.by_seed.items()
+    ]
+    title = "Overall within each seed, on the videos judged in both"
+    return [Table(title, ["", *pair.sides, "Difference"], rows)] if rows else []
+
+
+def pairs_tables(pairs: Sequence[Comparison]) -> list[Table]:
+    shown = [shown_summaries(pair.views) for pair in pairs]
+    views = [view for view in VIEWS if any(view in each for each in shown)]
+    rows: list[list[Cell]] = [
+        [
+            f"{pair.second.name} minus {pair.first.name}{', seeds paired' * bool(pair.by_seed)}",
+            *(each[view].number(style=SIGNED) if view in each else "n/a" for view in views),
+            pair.views["pooled"].coverage_text,
+        ]
+        for pair, each in zip(pairs, shown, strict=True)
+    ]
+    header = ["", *(VIEW_TITLES[view] for view in views), "Judged in both"]
+    return [Table("Differences in Overall, task by task", header, rows)] if rows else []
 
 
 def _margins(pair: Comparison, outcome: str, ids: list[str]) -> Table:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from statistics import fmean
 
 from labinstruct.errors import InputError
@@ -81,15 +82,23 @@ class Curves:
     def __init__(self, results: Sequence[EvalResult], reader: Reader) -> None:
         self._results = results
         self._trainings: dict[str, Training] = {}
-        seen = []
+        self._curve_of: dict[str, str] = {}
+        by_runs: dict[frozenset[Path], list[EvalResult]] = {}
         for result in results:
             runs = trained_rounds(result)
-            paths = {each.run.path for each in runs}
             # The rounds of a run hold the mean over its samples, and not their best.
-            is_trained = len(runs) == len(result.each_seed) and "best_of" not in result.system
-            if is_trained and paths not in seen:
-                self._trainings[result.name] = Training(runs, reader)
-                seen.append(paths)
+            if len(runs) == len(result.each_seed) and "best_of" not in result.system:
+                by_runs.setdefault(frozenset(each.run.path for each in runs), []).append(result)
+        for rows in by_runs.values():
+            name = _curve_name(rows, taken=[*self._trainings, *(row.name for row in results)])
+            self._trainings[name] = Training(trained_rounds(rows[0]), reader)
+            self._curve_of |= {row.name: name for row in rows}
+
+    @cached_property
+    def legend(self) -> list[EvalResult]:
+        """The rows under the names of their curves. Every chart lists all, to keep its colours."""
+        named = {self._curve_of.get(row.name, row.name): row for row in self._results}
+        return [replace(row, name=name) for name, row in named.items()]
 
     @cached_property
     def on_test(self) -> list[Chart]:
@@ -116,8 +125,8 @@ class Curves:
         trainings = self._trainings
         dev = {name: training.rounds("dev") for name, training in trainings.items()}
         rewards = {
-            result.name: trainings[result.name].rewards() if result.name in trainings else []
-            for result in self._results
+            row.name: trainings[row.name].rewards() if row.name in trainings else []
+            for row in self.legend
         }
         return [
             *self.on_test,
@@ -132,8 +141,7 @@ class Curves:
         x_label: str,
         x_of: Callable[[Training, int], float],
     ) -> Chart:
-        # Every chart lists every row, so that a row has one colour in all of them.
-        lines: dict[str, list[tuple[float, ...]]] = {result.name: [] for result in self._results}
+        lines: dict[str, list[tuple[float, ...]]] = {row.name: [] for row in self.legend}
         bands = {}
         for name, by_round in rounds.items():
             points = [(x_of(self._trainings[name], n), _overall(r)) for n, r in by_round.items()]
@@ -141,13 +149,17 @@ class Curves:
                 lines[name] = [(x, y.value) for x, y in points if y.value is not None]
                 bands[name] = [(x, *y.interval) for x, y in points if y.interval]
         starts = [next(iter(rounds[name].values())) for name in bands]
-        levels = {
-            result.name: overall
-            for result in self._results
-            if result.name not in bands and all(_are_alike(result, start) for start in starts)
-            if (overall := _overall(result).value) is not None
-        }
-        return Chart(self._title(split), x_label, lines, bands=bands, levels=levels)
+        marks, levels = {}, {}
+        for row in self._results:
+            if (curve := self._curve_of.get(row.name)) in bands:
+                first, *others = {each.round for each in trained_rounds(row)}
+                if curve != row.name and not others:
+                    marks[row.name] = x_of(self._trainings[curve], first)
+            elif (overall := _overall(row).value) is not None and all(
+                _are_alike(row, start) for start in starts
+            ):
+                lines[row.name], levels[row.name] = [], overall
+        return Chart(self._title(split), x_label, lines, None, bands, marks, levels)
 
     def _title(self, split: str) -> str:
         title = f"Overall on {split}"
@@ -157,6 +169,15 @@ class Curves:
         if any(each.record.settings_of(FINAL) for t in self._trainings.values() for each in t.runs):
             title += ", at the settings of [eval]"
         return title
+
+
+def _curve_name(rows: Sequence[EvalResult], taken: Sequence[str]) -> str:
+    """A curve has all the rounds of its runs, so the name of one round does not fit it."""
+    runs = trained_rounds(rows[0])
+    if len(rows) == 1 and not rows[0].name.endswith(tuple(f":{each.round}" for each in runs)):
+        return rows[0].name
+    name = ", ".join(each.run.path.name for each in runs)
+    return f"the run of {rows[0].name}" if name in taken else name
 
 
 def _overall(result: EvalResult) -> Number:

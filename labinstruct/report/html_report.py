@@ -1,18 +1,23 @@
 """Write report.html, with tables, charts and videos. It needs only its own folder, no network."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
+from itertools import combinations, islice
 from pathlib import Path
-from typing import TypeAlias
 
 from labinstruct.analysis.comparison import Comparison, paired
 from labinstruct.data.task import Dimension
-from labinstruct.eval.causes import CAUSE_TITLES, effect_of
+from labinstruct.eval.causes import CAUSE_TITLES
 from labinstruct.eval.result import EvalResult
-from labinstruct.eval.summary import Number, shown_summaries
+from labinstruct.eval.summary import shown_summaries
 from labinstruct.report.best_of_tables import best_of_chart, curves_of, with_best_of
 from labinstruct.report.charts import Chart
-from labinstruct.report.comparison_tables import SIGNED, comparison_document, differences_table
+from labinstruct.report.comparison_tables import (
+    comparison_document,
+    differences_table,
+    pairs_tables,
+    seed_tables,
+)
 from labinstruct.report.document import VIEW_TITLES, Document, Table, labelled, shared_marks
 from labinstruct.report.leaderboard_tables import leaderboard_document
 from labinstruct.report.notes import INTERVAL_NOTE, judge_notes, notes_on
@@ -27,9 +32,8 @@ from labinstruct.report.score_tables import (
 from labinstruct.report.task_cards import median_card, task_cards
 
 SHOWN_SETTINGS = ("steps", "guidance", "shift", "fps", "resolution")
-
-Headline: TypeAlias = tuple[str, Number, Sequence[str]]
-"""A large number at the top of the page, with its title and the lines below it."""
+MAX_ALL_PAIRS = 5
+"""Each of more rows is compared only with the first."""
 
 
 @dataclass(frozen=True)
@@ -51,18 +55,23 @@ def write_report(
 ) -> None:
     """Show one model's scores, a paired comparison of two models, or a leaderboard of more."""
     background = background or Background()
-    pair = paired(*results) if len(results) == 2 else None
-    document = _document(results, pair, published)
+    others = len(results) - 1
+    both = islice(combinations(results, 2), others if len(results) > MAX_ALL_PAIRS else None)
+    compared = [paired(first, second) for first, second in both]
+    last_minus_first = compared[others - 1] if others else None
+    pair = last_minus_first if others == 1 else None
+    document = _document(results, [each for each in compared if each], published)
     videos = PageVideos(page)
     cards = task_cards(results, videos)
     for name, best in curves_of(results):
         document, charts = with_best_of(document, name, best), [*charts, best_of_chart(name, best)]
-    headlines, example = [], None
+    # A difference is on the tasks judged in both, so a missing verdict cannot pass for a gain.
+    headlines, example = {}, None
     if pair:
-        headlines, example = _difference_headlines(pair), median_card(cards, pair.differences)
+        headlines, example = shown_summaries(pair.views), median_card(cards, pair.differences)
     elif len(results) == 1:
         [result] = results
-        headlines, example = _score_headlines(result), median_card(cards, result.judged)
+        headlines, example = shown_summaries(result.views), median_card(cards, result.judged)
 
     # These are no caveats, and have their own places on the page.
     elsewhere = [*judge_notes(j for result in results for j in result.judges), INTERVAL_NOTE]
@@ -71,40 +80,24 @@ def write_report(
         page,
         "report.html.jinja",
         title=title,
-        models={result.name: result.name for result in results},
+        results=results,
         pair=pair,
+        changes=last_minus_first.differences if last_minus_first else {},
         headlines=headlines,
         example=example,
         facts=_facts(results) | dict(background.facts),
         caveats=[note for note in notes if note not in elsewhere],
         interval_note=INTERVAL_NOTE if INTERVAL_NOTE in notes else "",
         document=document,
-        charts=[chart for chart in charts if any(chart.lines.values())],
+        charts=[asdict(chart) for chart in charts if any(chart.lines.values())],
         settings=background.settings,
-        first_seeds={r.name: r.seeds[0].name for r in results if r.seeds},
+        view_titles=VIEW_TITLES,
+        labelled=labelled,
         cards=cards,
         dimensions={dimension.name: dimension.value for dimension in Dimension},
         causes=CAUSE_TITLES | {"unjudged": "Unjudged"},
-        effect_of=effect_of,
     )
     videos.remove_unused()
-
-
-def _score_headlines(result: EvalResult) -> list[Headline]:
-    return [
-        (VIEW_TITLES[view], summary.number(), [f"{summary.coverage_text} tasks judged"])
-        for view, summary in shown_summaries(result.views).items()
-    ]
-
-
-def _difference_headlines(pair: Comparison) -> list[Headline]:
-    """A difference is on the tasks judged in both, so a missing verdict cannot pass for a gain."""
-    headlines: list[Headline] = []
-    for view, difference in shown_summaries(pair.views).items():
-        change = " → ".join(side.views[view].number().text for side in pair.sides.values())
-        details = [change, f"{difference.coverage_text} tasks judged in both"]
-        headlines.append((VIEW_TITLES[view], difference.number(style=SIGNED), details))
-    return headlines
 
 
 def _facts(results: Sequence[EvalResult]) -> dict[str, str]:
@@ -131,12 +124,14 @@ def _origin_of(result: EvalResult) -> dict[str, str]:
     }
 
 
-def _document(results: Sequence[EvalResult], pair: Comparison | None, published: bool) -> Document:
+def _document(results: Sequence[EvalResult], pairs: list[Comparison], published: bool) -> Document:
+    pair = pairs[0] if pairs and len(results) == 2 else None
     shown = pair.sides if pair else {result.name: result for result in results}
-    tables = [differences_table(pair)] if pair else []
+    tables = [differences_table(pair), *seed_tables(pair)] if pair else []
     if published or (len(results) > 1 and not pair):
         ranking = leaderboard_document(results, published)
-        tables, notes = [*tables, *ranking.tables], ranking.notes
+        (overview, *by_level), notes = ranking.tables, ranking.notes
+        tables += [overview, *pairs_tables([] if pair else pairs), *by_level]
     else:
         tables += [metrics_table(labelled(n, each.labels), each.views) for n, each in shown.items()]
         notes = comparison_document(pair).notes if pair else notes_on(results, [results[0].views])

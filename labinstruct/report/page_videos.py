@@ -22,8 +22,10 @@ class PageVideos:
         self._home = page.parent.resolve()
         self._folder = self._home / f"{page.stem}_videos"
 
-    def link(self, video: Path, name: str) -> str:
-        """Return the video's path relative to the page."""
+    def link(self, video: Path, name: str) -> str | None:
+        """Return the video's path relative to the page, if the video exists."""
+        if not video.is_file():
+            return None
         video = video.resolve()
         if not video.is_relative_to(self._home):
             copy = self._folder / f"{name}-{sampled_digest(video)}{video.suffix}"

@@ -10,6 +10,7 @@ import jinja2
 from labinstruct.errors import InputError
 from labinstruct.eval.summary import Number
 from labinstruct.files import write_text
+from labinstruct.reward.scoring import closes_gate, is_critical_miss, missed
 
 REPORT = "report.html"
 TITLE_END = " · labinstruct</title>"
@@ -53,12 +54,16 @@ def write_page(page: Path, template: str, **values: Any) -> None:
 
 @cache
 def _templates() -> jinja2.Environment:
+    loader = jinja2.PackageLoader("labinstruct.report")
     pages = jinja2.Environment(
-        loader=jinja2.PackageLoader("labinstruct.report"),
+        loader=loader,
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
     pages.tests["number_cell"] = lambda cell: isinstance(cell, Number)
+    pages.tests |= {"closing_a_gate": closes_gate, "critical_miss": is_critical_miss}
+    pages.filters |= {"missed": missed, "source": lambda name: loader.get_source(pages, name)[0]}
+    pages.globals["zip"] = zip
     return pages

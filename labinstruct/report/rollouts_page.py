@@ -1,12 +1,13 @@
 """Show groups of rollouts side by side: as tables for `explain`, and as a page for `report`."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from dataclasses import replace
 from pathlib import Path
+from statistics import fmean, pstdev
 from typing import Any
 
 from labinstruct.caveats import is_contaminated, texts
 from labinstruct.data.task import Item
-from labinstruct.eval.causes import effect_of
 from labinstruct.eval.result import CONTAMINATED_LABEL
 from labinstruct.eval.summary import Number
 from labinstruct.report.document import Cell, Document, Record, Table
@@ -15,6 +16,7 @@ from labinstruct.report.page_videos import PageVideos
 from labinstruct.report.pages import write_page
 from labinstruct.report.score_tables import missed_items
 from labinstruct.reward.scoring import missed
+from labinstruct.reward.verdicts import Answer
 from labinstruct.runs.rollouts import Group, Rollout, Selection
 
 MEANING = (
@@ -46,24 +48,16 @@ def rollouts_document(selection: Selection) -> Document:
 
 def write_rollouts_page(page: Path, title: str, selection: Selection) -> None:
     videos = PageVideos(page)
-    links = {
-        rollout.video: videos.link(rollout.video, group.task.id)
-        for group in selection.groups
-        for rollout in group.rollouts
-        if rollout.video.is_file()
-    }
     write_page(
         page,
         "rollouts.html.jinja",
         title=title,
         notes=_notes(selection),
         groups=selection.groups,
-        links=links,
-        title_of=_title,
+        link=videos.link,
         numbers_of=_numbers,
+        summary_of=_summary,
         missed_by_all=_missed_by_all,
-        missed=missed,
-        effect_of=effect_of,
     )
     videos.remove_unused()
 
@@ -120,9 +114,21 @@ def _judged(group: Group) -> int:
     return sum(bool(rollout.sample.answers) for rollout in group.rollouts)
 
 
-def _missed_by_all(group: Group) -> list[Item]:
-    """These items do not tell the videos apart, so the group teaches nothing about them."""
-    return [item for item, count in _misses(group).items() if count == _judged(group)]
+def _missed_by_all(group: Group) -> dict[Item, dict[Answer, list[str]]]:
+    """These items do not tell the videos apart. Each has its answers, with the videos' names."""
+    common = (item for item, count in _misses(group).items() if count == _judged(group))
+    videos: dict[Item, dict[Answer, list[str]]] = {item: defaultdict(list) for item in common}
+    for rollout in group.rollouts:
+        for answer in rollout.sample.answers:
+            if answer.item in videos:
+                videos[answer.item][replace(answer, confidence=None)].append(rollout.video.name)
+    return videos
+
+
+def _summary(group: Group) -> list[Number]:
+    """The mean, the lowest and the highest reward, and their standard deviation."""
+    rewards = [each.used.reward for each in group.rollouts if each.used.reward is not None]
+    return [Number(f(rewards) if rewards else None, style=".3f") for f in (fmean, min, max, pstdev)]
 
 
 def _tables(group: Group) -> list[Table]:

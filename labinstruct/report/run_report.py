@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from labinstruct import migrations
-from labinstruct.caveats import Caveat, CaveatKind, texts
+from labinstruct.caveats import Caveat, CaveatKind, label, texts
 from labinstruct.eval.reader import Reader
 from labinstruct.eval.result import EvalResult
 from labinstruct.eval.summary import VIEWS, shown_views
@@ -29,6 +29,7 @@ from labinstruct.runs.results import (
     describe_settings,
     open_round,
     reported_round,
+    round_of,
     stand_in_caveats,
     trained_rounds,
 )
@@ -69,6 +70,14 @@ def write_run_report(run: RunFolder, page: Path, reader: Reader, published: bool
             notes.append(SAME_JUDGE)
     title, charts = f"{run.path.resolve().name}: the test set", _charts(rows, shown, of_curves)
     write_report(page, title, results, charts, published, Background(facts, notes))
+
+
+def with_its_round(row: EvalResult) -> EvalResult:
+    """Label a row with the round of each of its seeds, since dev may have chosen any."""
+    rounds = [str(found.round) for seed in row.each_seed if (found := round_of(seed))]
+    if len(set(rounds)) > 1:
+        return row.with_caveats([label(f"rounds {', '.join(rounds)}")])
+    return row.with_caveats([label(f"round {rounds[0]}")]) if rounds else row
 
 
 def background_of(results: Sequence[EvalResult]) -> Background:
@@ -134,7 +143,8 @@ def _charts(rows: Sequence[Row], shown_round: int, of_curves: str) -> list[Chart
         lines = {name: points("round", key) for name, key in keys.items()}
         bands = {name: points("round", f"{key}_low", f"{key}_high") for name, key in keys.items()}
         title = f"Overall on {split}{of_curves}"
-        return Chart(title, "round", lines, (0, 100), bands, shown_round or None)
+        marks = {f"Round {shown_round}": shown_round} if shown_round else {}
+        return Chart(title, "round", lines, (0, 100), bands, marks)
 
     def per_step(title: str, key: str, y_range: tuple[float, float] | None = None) -> Chart:
         return Chart(title, "step", {title: points("step", f"train/{key}")}, y_range)

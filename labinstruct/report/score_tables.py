@@ -48,7 +48,8 @@ def explanation_document(result: EvalResult, every_miss: bool) -> Document:
     rows = [
         [
             sample.name,
-            f"{answer.item.qa_id} {answer.verdict}: {effect_of(answer) or answer.item.importance}",
+            f"{answer.item.qa_id} ({effect_of(answer) or answer.item.importance})",
+            answer.verdict,
             _question_and_reason(answer),
         ]
         for sample in result.samples
@@ -56,7 +57,7 @@ def explanation_document(result: EvalResult, every_miss: bool) -> Document:
         if every_miss or effect_of(answer)
     ]
     title = "Missed items" if every_miss else "Closed gates and missed critical items"
-    header = ["Video", "Item", "Question"]
+    header = ["Video", "Item", "Verdict", "Question"]
     tables = [
         Table(title, header, rows, prose=True, wraps=True),
         causes_table({"Videos": result}),

@@ -3,12 +3,15 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
+from labinstruct.data.groups import discipline_of
 from labinstruct.data.task import Task
 from labinstruct.eval.causes import CAUSE_TITLES, causes_of
 from labinstruct.eval.result import EvalResult
 from labinstruct.eval.samples import Metrics, Sample, find_video, sample_folder
+from labinstruct.eval.summary import Number
 from labinstruct.report.page_videos import PageVideos
 from labinstruct.reward.scoring import missed
 
@@ -27,7 +30,7 @@ class VideoCard:
             return self.model
         return f"{self.model}, sample {self.sample.number}"
 
-    @property
+    @cached_property
     def causes(self) -> list[str]:
         return causes_of(self.sample.answers) if self.sample.answers else ["unjudged"]
 
@@ -42,10 +45,10 @@ class VideoCard:
         return list(self.sample.video.meta.get("plan", ())) if self.sample.video else []
 
     @property
-    def missed_dimensions(self) -> list[str]:
-        return [
-            *dict.fromkeys(answer.item.dimension.name for answer in missed(self.sample.answers))
-        ]
+    def outcome(self) -> tuple[str, list[str], list[str]]:
+        """What the page's filters ask for: its model, its causes and the dimensions it missed."""
+        dimensions = {answer.item.dimension.name for answer in missed(self.sample.answers)}
+        return self.model, self.causes, sorted(dimensions)
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,12 @@ class TaskCard:
     task: Task
     anchor: str
     videos: list[VideoCard] = field(default_factory=list)
+    scores: dict[str, Number] = field(default_factory=dict)
+    """Each model's Overall, over all its samples and seeds."""
+
+    @property
+    def discipline(self) -> str:
+        return discipline_of(self.task).replace("_", " ").capitalize()
 
     @property
     def first_samples(self) -> list[VideoCard]:
@@ -86,6 +95,7 @@ def task_cards(results: Sequence[EvalResult], videos: PageVideos) -> list[TaskCa
                 number = uses[task.id] if uses[task.id] > 1 else ""
                 cards[key] = TaskCard(task, f"task{number}-{task.id}")
             cards[key].videos.append(VideoCard(result.name, sample, _link(result, sample, videos)))
+            cards[key].scores[result.name] = result.summary([task]).number()
     return list(cards.values())
 
 
@@ -104,4 +114,4 @@ def _link(result: EvalResult, sample: Sample, videos: PageVideos) -> str | None:
     if not result.videos:
         return None
     video = find_video(sample_folder(result.videos, sample.number), sample.task)
-    return videos.link(video, sample.task.id) if video.is_file() else None
+    return videos.link(video, sample.task.id)

@@ -1,9 +1,10 @@
 """Read the groups of videos that a run has kept, with their verdicts, rewards and advantages."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import groupby, starmap
 from pathlib import Path
 from typing import Self
 
@@ -12,7 +13,7 @@ import numpy as np
 from labinstruct import migrations
 from labinstruct.caveats import Caveat
 from labinstruct.data.contamination import caveats_of
-from labinstruct.data.folder import load_tasks
+from labinstruct.data.folder import load_tasks, of_level
 from labinstruct.data.task import Item, Level, Task
 from labinstruct.errors import InputError
 from labinstruct.eval.reader import Reader
@@ -26,9 +27,11 @@ from labinstruct.runs.rewards_file import StoredGroup, StoredReward, read_reward
 from labinstruct.schema import Record, validate
 
 DEFAULT_GROUPS = 12
-MAX_GROUPS = 1000
+MAX_GROUPS = 10_000
 LAYOUT = ("round-[0-9]*", "step-[0-9]*", "group-[0-9]*", "*")
 """The folders from rollouts/ down to a group's files. The last is named for the task."""
+SEGMENT = re.compile(r", segment \d+$")
+"""How the id of a segment's group ends, in stepwise training."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,7 @@ class JudgedChecklist(Record):
 
 def groups_of_step(step: Path, count: int) -> list[Group]:
     """Read the first `count` groups in a step's folder."""
-    return list(map(_read_group, _group_folders(step, LAYOUT[2:])[:count]))
+    return list(starmap(_read_group, _with_stored(_group_folders(step, LAYOUT[2:])[:count])))
 
 
 @dataclass(frozen=True)
@@ -111,25 +114,19 @@ class KeptRollouts:
                 "step yet, or sets rollout.keep_groups to 0."
             )
         if tasks:
-            ids = sorted({folder.name for folder in folders})
-            named = {find_task(ids, name, flag, str(self.path)) for name in tasks}
-            folders = [folder for folder in folders if folder.name in named]
+            wholes = {folder.name: SEGMENT.sub("", folder.name) for folder in folders}
+            ids = sorted({*wholes.values()})
+            named = {n if n in wholes else find_task(ids, n, flag, str(self.path)) for n in tasks}
+            folders = [folder for folder in folders if named & {folder.name, wholes[folder.name]}]
         if reader.level:
-            folders = self._of_level(folders, reader.level)
+            one_of_each = sorted({folder.name: folder for folder in folders}.values())
+            known = list(starmap(_task_of, _with_stored(one_of_each)))
+            of_that_level = {task.id for task in of_level(known, reader.level, self.path)}
+            folders = [folder for folder in folders if folder.name in of_that_level]
         places = np.unique(np.linspace(0, len(folders) - 1, count).round().astype(int))
-        groups = self._with_instructions([_read_group(folders[n]) for n in places], reader.data)
+        groups = list(starmap(_read_group, _with_stored(folders[n] for n in places)))
+        groups = self._with_instructions(groups, reader.data)
         return Selection(groups, len(folders), self._caveats(groups))
-
-    def _of_level(self, folders: list[Path], name: str) -> list[Path]:
-        try:
-            level = Level(name)
-        except ValueError:
-            raise InputError(f"--level is {name}. Use L1 or L2.") from None
-        one_of_each = {folder.name: folder for folder in folders}
-        ids = {id_ for id_, f in one_of_each.items() if _task_of(f, _stored(f)).level is level}
-        if not ids:
-            raise InputError(f"{self.path} has no task of level {level}. Leave out --level.")
-        return [folder for folder in folders if folder.name in ids]
 
     def _with_instructions(self, groups: list[Group], data: Path | None) -> list[Group]:
         """A step that recorded no rewards has no instructions either. The training data do."""
@@ -180,9 +177,10 @@ def _group_folders(folder: Path, layout: Sequence[str]) -> list[Path]:
     return sorted(path for path in found if path.is_dir())
 
 
-def _stored(folder: Path) -> StoredGroup | None:
-    groups, slot = read_rewards(folder.parents[1]), _number(folder.parent)
-    return groups[slot] if slot < len(groups) and groups[slot].task == folder.name else None
+def _with_stored(folders: Iterable[Path]) -> Iterator[tuple[Path, StoredGroup | None]]:
+    for step, of_step in groupby(folders, lambda folder: folder.parents[1]):
+        stored = {(slot, group.task): group for slot, group in enumerate(read_rewards(step))}
+        yield from ((each, stored.get((_number(each.parent), each.name))) for each in of_step)
 
 
 def _task_of(folder: Path, stored: StoredGroup | None) -> Task:
@@ -194,8 +192,7 @@ def _task_of(folder: Path, stored: StoredGroup | None) -> Task:
     return Task(folder.name, level, instruction, checklist, first_frame=Path())
 
 
-def _read_group(folder: Path) -> Group:
-    stored = _stored(folder)
+def _read_group(folder: Path, stored: StoredGroup | None) -> Group:
     task, used = _task_of(folder, stored), dict(enumerate(stored.videos if stored else ()))
     rollouts, judges = [], []
     for member in sorted({int(f.stem) for f in folder.iterdir() if f.stem.isdecimal()}):

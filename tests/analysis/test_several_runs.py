@@ -161,6 +161,32 @@ def test_runs_are_seeds_only_if_their_recipes_agree(cli, runs):
     assert "tasks is '2' and '1'" in cli("leaderboard", "rl1,rl2").err
 
 
+@pytest.mark.parametrize("where", ["reward_code", "inputs"])
+def test_a_code_fingerprint_of_an_earlier_release_is_the_same_code(cli, runs, where):
+    def status(*fingerprints):
+        for name, code in zip(("rl1", "rl2"), fingerprints, strict=True):
+            edit_json(runs / name / "run.json", lambda r, c=code: r.update({where: {"mine": c}}))
+        return cli("leaderboard", "rl1,rl2").status
+
+    assert [status("own", "own+all"), status("own+all", "own")] == [0, 0]
+    assert [status("own+all", "own+edited"), status("own", "other+all")] == [2, 2]
+
+
+def test_equal_seeds_are_paired_in_any_order(cli, here):
+    """Seed 2 is lucky for both methods, and `b` gains 25 in each seed."""
+    for name, misses, seed in (("a1", 12, 1), ("a2", 3, 2), ("b1", 9, 1), ("b2", 0, 2)):
+        write_run(here / name, [BASE, range(misses)], seed=seed, learning_rate=ord(name[0]))
+
+    def compared():
+        result = cli("compare", "a1,a2", "b2,b1", "--json")
+        assert result.json["pooled"]["overall"] == 25
+        return result.json["intervals"]["pooled"]["overall"][0] > 0, "paired seeds" in result.out
+
+    assert compared() == (True, True)
+    edit_json(here / "b2/run.json", lambda run: run["recipe"].update(seed=3))
+    assert compared() == (False, False)
+
+
 def test_curves_against_rounds_judge_calls_and_gpu_time(runs):
     def curves():
         return Curves(open_rows(["Base=rl1:0", "RL=rl1,rl2", "SFT=sft"], Reader()), Reader())

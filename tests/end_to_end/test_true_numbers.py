@@ -17,7 +17,6 @@ from unittest.mock import patch
 import pytest
 
 from tests.support import figures
-from tests.support.charts import savefig_without_svg
 from tests.support.data import edit_json
 from tests.support.made_up_runs import write_run
 from tests.support.server import JudgeServer
@@ -532,7 +531,6 @@ def stock(tmp_path_factory, tiny_wan):
 @pytest.fixture
 def play(cli, stock, tmp_path, monkeypatch):
     """Let a new user take the same action for each seed. Return how often each thing happened."""
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", savefig_without_svg)
 
     def play(action, seeds):
         counts = Counter()

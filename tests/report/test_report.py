@@ -32,8 +32,8 @@ def test_missing_verdicts_do_not_pass_for_a_gain(report, tmp_path):
         (tmp_path / "b" / f"{NAMES[number]}.json").unlink()
     assert report("a", "b").status == 0
     text = text_of(tmp_path / "report.html")
-    assert "Overall: b minus a" in text
-    assert "Pooled +0.0 50.0 → 50.0 to 83.3 8/12 tasks judged in both" in text
+    assert "Overall: b (unchecked) minus a (unchecked)" in text
+    assert "Pooled +0.0 Too little data to tell from noise 50.0 → 50.0 to 83.3 8/12 tasks" in text
     assert "Physics 25.0 25.0 to 75.0 8/8, 4/8" in text
     assert "on the videos judged in both a b Scored 0 2 2" in text
 
@@ -43,7 +43,7 @@ def test_the_headline_has_the_interval_of_compare(cli, report, tmp_path):
     report("a", "b")
     compared = cli("compare", "a", "b", "--data", "data", "--json").json
     low, high = compared["intervals"]["pooled"]["overall"]
-    headline = f"Pooled +25.0 [{low:+.1f}, {high:+.1f}] 50.0 → 75.0"
+    headline = f"Pooled +25.0 [{low:+.1f}, {high:+.1f}] Within noise 50.0 → 75.0"
     assert headline in text_of(tmp_path / "report.html")
 
 
@@ -181,10 +181,10 @@ def test_a_runs_page_shows_its_best_round_on_dev(cli, train, run, server, tmp_pa
     (run.path / "eval/round-0002/alarm.txt").write_text("Alarm: after the best round.\n")
     page = run.path / "report.html"
     assert cli("report", run.path).out == f"{page}\n"
-    top = text_of(page).split("Curves Overall on test")[0]
+    top = text_of(page).split("Curves Point at")[0]
     assert cli("leaderboard", run.path, "--json").json["models"][0]["model"] == "run:1"
     assert "Round 1 of 2, the best checkpoint on the dev set" in top
-    assert "Pooled +0.0 100.0 → 100.0" in top
+    assert "Pooled +0.0 Too little data to tell from noise 100.0 → 100.0" in top
     assert f"Adapter of Round 1 fingerprint {adapter_fingerprint(run.checkpoint(1))}" in top
     assert "LoRA rank 4, learning rate 0.01" in top
     assert top.count("also gave the reward") == top.count("Alarm: after the best round.") == 1

@@ -99,10 +99,9 @@ def test_the_page_of_rollouts_can_be_written_while_the_run_trains(cli, kept, tmp
     with locked(kept.parent):
         assert cli("report", kept).out == f"{kept / 'report.html'}\n"
     text = text_of(kept / "report.html")
-    assert (
-        "Every video missed: Q2? q02 · supplementary 001.mp4 Advantage +3.50 Reward 0.900" in text
-    )
-    assert (text.count(SAID), text.count("No reward: timed out")) == (3, 3)
+    assert "001.mp4 Advantage +3.50 Reward 0.900" in text
+    assert f"Every video missed: Q2? q02 · supplementary 001.mp4, 000.mp4: No. {SAID}" in text
+    assert (text.count(SAID), text.count("No reward: timed out")) == (6, 3)
     assert linked_videos(kept / "report.html") == set(kept.rglob("*.mp4"))
 
     assert cli("report", kept, "--tasks", "1,2", "--out", "sent").status == 0

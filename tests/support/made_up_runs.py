@@ -8,6 +8,8 @@ from safetensors.numpy import save_file
 
 from labinstruct.data.folder import load_tasks
 from labinstruct.eval.evaluation import Evaluation
+from labinstruct.reward.terms import Reward
+from labinstruct.runs.rewards_file import StoredGroup, write_rewards
 from tests.support.data import write_json, write_video
 from tests.support.results import NAMES, write_verdicts, zeros
 
@@ -30,6 +32,25 @@ def write_best_of(folder, data, samples):
             shutil.copytree(source, verdicts)
         each.save(each.read())
     return folder
+
+
+def write_group(run, step, task, rewards, misses=None, video=None):
+    """A step's only group. Each video misses the items of `misses`, for a reason of its own."""
+    folder = run / f"rollouts/round-0001/step-{step:05}/group-000" / task.id
+    for member, missed in enumerate(misses or [()] * len(rewards)):
+        results = [
+            item.model_dump()
+            | {"verdict": "no" if item.qa_id in missed else "yes"}
+            | {"rationale": f"Reason {member} on {item.qa_id}."}
+            for item in task.checklist
+        ]
+        saved = {"task_id": task.id, "task_level": task.level, "qa_results": results}
+        write_json(folder / f"{member:03}.json", saved)
+        if video:
+            (folder / f"{member:03}.mp4").hardlink_to(video)
+    used = [Reward(reward, {}) for reward in rewards]
+    advantages = [reward - np.mean(rewards) for reward in rewards]
+    write_rewards(folder.parents[1], [StoredGroup.of(task, used, advantages)])
 
 
 def write_run(folder, missed, seed=0, gpus=4, rewarded=True, **train):

@@ -3,10 +3,6 @@
 import gc
 from importlib import import_module
 
-from matplotlib.figure import Figure
-
-from tests.support.charts import savefig_without_svg
-
 MODULES = [
     "labinstruct.cli.eval",
     "labinstruct.cli.generate",
@@ -23,5 +19,4 @@ MODULES = [
 
 for name in MODULES:
     import_module(name)
-Figure.savefig = savefig_without_svg
 gc.freeze()  # a collection in a fork would otherwise walk through all of it, and so copy it

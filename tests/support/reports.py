@@ -43,7 +43,39 @@ def files_in(folder):
     return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
 
+def rows(page):
+    """The texts of the cells of each row that the page's list shows. The first is only the id."""
+    return page.evaluate(
+        """[...document.querySelectorAll("#list > tbody:not([hidden]) > tr:first-child")].map(
+            row => [...row.cells].map(cell => (cell.firstElementChild ?? cell).textContent))"""
+    )
+
+
+def sort_by(page, heading):
+    page.locator("#list > thead").get_by_role("button", name=heading).click()
+
+
+def open_row(page, text):
+    entry = page.locator("#list > tbody:not([hidden])", has_text=text).first
+    entry.get_by_role("button").first.click()
+    return entry
+
+
+def legend_at(chart, share):
+    """Point at a share of a chart's width, and return the lines of its legend."""
+    area = chart.locator(".u-over")
+    area.hover(position={"x": 2 + share * (area.bounding_box()["width"] - 4), "y": 50})
+    next_frames(chart.page)
+    return [" ".join(text.split()) for text in chart.locator("tr:visible").all_inner_texts()]
+
+
 def play_all(page):
+    for button in page.locator("#list [aria-expanded=false]").element_handles():
+        button.click()
+        for video in page.locator("#list video").element_handles():
+            video.scroll_into_view_if_needed()
+            page.wait_for_function("video => video.currentTime > 0", arg=video)
+        button.click()
     for video in page.locator("video").element_handles():
         video.scroll_into_view_if_needed()
         page.wait_for_function("video => video.currentTime > 0", arg=video)
@@ -69,7 +101,8 @@ def is_in_view(element):
 def broken_words(page):
     """The words in the tables of scores that are split over two lines. A long name may be."""
     return page.evaluate(
-        """[...document.querySelectorAll(".tables :is(th, td)")].flatMap(({ firstChild: text }) =>
+        """[...document.querySelectorAll(".tables :is(th, td), #list > thead button")]
+            .flatMap(({ firstChild: text }) =>
             [...(text?.data ?? "").matchAll(/\\b[A-Za-z]+\\b/g)].filter(word => {
                 const range = new Range();
                 range.setStart(text, word.index);
@@ -81,7 +114,7 @@ def broken_words(page):
 
 def cut_off(page):
     """The text of each cell or caption that is too wide for its box, or for the window."""
-    page.add_style_tag(content="article { content-visibility: visible }")
+    page.add_style_tag(content="#list > tbody { content-visibility: visible }")
     return page.evaluate(
         """[...document.querySelectorAll("th, td, caption, figure, dd, .headline, label")]
             .filter(e => e.getBoundingClientRect().right > innerWidth
