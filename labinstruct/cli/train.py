@@ -76,7 +76,7 @@ def run(
     """
     if dry_run and smoke:
         raise InputError("--dry-run loads no weights, and --smoke does. Give one of them.")
-    gpus, overrides = hardware_of(hardware, dry_run), given(keys)
+    gpus, overrides = hardware_of(hardware, dry_run), trial_keys(given(keys))
     if device:
         overrides["model.device"] = device
     if print_recipe:
@@ -87,7 +87,7 @@ def run(
         print(recipe_text(recipe), end="")
         return 0
     require_extra("train", "Training")
-    out, overrides = trial_folder(out), overrides | trial_keys()
+    out = trial_folder(out)
     settings = load_recipe(recipe, overrides)
     job = Job(processes, settings.model, out, settings.judges_by_table)
     if dry_run:

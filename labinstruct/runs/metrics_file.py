@@ -50,7 +50,8 @@ class MetricsFile:
         """Later scores of a round go into its row, and replace those of the same split."""
         if _has_scores(row) and (earlier := self.evaluation(int(row["round"]))):
             splits = [key.removesuffix("/judged") for key in row if key.endswith("/judged")]
-            replaced = tuple(f"{split}/{view}/" for split in splits for view in VIEWS)
+            groups = (*VIEWS, "discipline", "domain")
+            replaced = tuple(f"{split}/{group}/" for split in splits for group in groups)
             for key in [key for key in earlier if key.startswith(replaced)]:
                 del earlier[key]
             earlier.update(row)

@@ -54,17 +54,16 @@ class HeldOutEvaluator:
         run, final = self.plan.folder, self.plan.final
         if why := self.world.broadcast(partial(why_no_choice, run)):
             raise RunStopped(why)
-        if (chosen := self.world.broadcast(partial(best_round, run))) is None:
-            if self.world.is_main and any(map(run.alarms, run.saved_rounds)):
-                logger.info("No round is chosen, because each has an alarm.")
-            return
+        chosen = self.world.broadcast(partial(best_round, run))
+        if chosen is None and self.world.is_main and any(map(run.alarms, run.saved_rounds)):
+            logger.info("No round is chosen, because each has an alarm.")
         for split in ("test", FINAL) if final else ("test",):
-            if not self.world.broadcast(partial(run.has_scores, chosen, split)):
+            if chosen and not self.world.broadcast(partial(run.has_scores, chosen, split)):
                 self._evaluate_earlier(chosen, [split], unscored=[split])
                 if self.run_logger:
                     self.run_logger.write_report()
-        if self.run_logger and final:
-            self.run_logger.result(chosen)
+        if self.run_logger:
+            self.run_logger.finish()
 
     def _unfinished(self, round_: int, planned: EvaluationPlan) -> tuple[list[str], list[str]]:
         """Return the round's splits unless all are fully judged, and those that need videos."""

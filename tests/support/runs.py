@@ -80,7 +80,8 @@ class Run:
 
     @property
     def untimed_rows(self):
-        return [{k: v for k, v in row.items() if not k.startswith("time/")} for row in self.rows]
+        spent = ("time/", "cost/")
+        return [{k: v for k, v in row.items() if not k.startswith(spent)} for row in self.rows]
 
     def checkpoint(self, round_=1):
         return self.path / "checkpoints" / f"round-{round_:04}"

@@ -108,7 +108,9 @@ def test_every_result_shows_the_final_scores_and_the_curves_do_not(original, pro
     assert (result.best_round, list(result.final)) == (1, [0, 1])
     assert result.final[1].pooled.overall == 100 > result.test[1].pooled.overall
     assert ["2 steps" in each[1].labels for each in (result.test, result.final)] == [True, False]
-    assert original.summary["result/round"] == 1
+    assert (original.summary["result/round"], original.summary["result/split"]) == (1, "final")
+    tokens = [row["cost/judge_tokens"] for row in run.evaluations]  # round 1's final came last
+    assert tokens[0] < tokens[1] < tokens[2] < original.summary["cost/judge_tokens"]
     assert original.summary["result/after/pooled/overall"] == 100
     assert [row.get("final/pooled/overall") for row in run.evaluations] == [100, 100, None]
     assert all(row["test/pooled/overall"] < 100 for row in run.evaluations)

@@ -18,6 +18,7 @@ from tests.support.data import reply
 from tests.support.processes import start
 from tests.support.runs import arbitrary, assert_same_training, requests_to
 from tests.support.server import completion
+from tests.support.wandb_service import WandbService
 
 pytestmark = pytest.mark.thorough
 
@@ -96,8 +97,11 @@ def test_killed_again_and_again_grpo_ends_bit_for_bit_as_an_unbroken_run(
     assert_same_training(run, expected, 2)
     assert requests_to(server) == requests
     assert list(run.path.glob("checkpoints/**/.*")) == []
-    attempts = [folder.name.split("-")[3] for folder in run.path.glob("wandb/offline-run-*")]
-    assert (len(attempts) > 1, len(set(attempts))) == (True, 1)
+    with WandbService() as service:
+        assert "ERROR" not in service.sync(run.path, run.path.parent)
+    assert len(service.ids) == 1
+    for row in run.untimed_rows:
+        assert any(sent.items() >= row.items() for sent in service.history)
 
 
 def test_a_lagging_sampler_replays_exactly_and_outlasts_a_kill_as_the_revisits_do(

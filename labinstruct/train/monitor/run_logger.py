@@ -1,29 +1,38 @@
 """Turn steps and evaluations into metrics, for metrics.jsonl, W&B, the terminal and the report."""
 
 import logging
+import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from datetime import timedelta
 from statistics import fmean, pstdev
 from typing import Any
 
+from labinstruct import migrations
+from labinstruct.caveats import is_contaminated
 from labinstruct.errors import InputError
 from labinstruct.eval.reader import Reader
-from labinstruct.eval.result import EvalResult
+from labinstruct.eval.result import CONTAMINATED_LABEL, EvalResult
 from labinstruct.eval.samples import percent
-from labinstruct.eval.summary import MAX_POINTS_OPEN, VIEWS, mean_metrics
+from labinstruct.eval.summary import VIEWS, Summary, bounds_of, mean_metrics
+from labinstruct.llm.meter import used_so_far
 from labinstruct.progress import printable
 from labinstruct.report.run_report import write_run_report
+from labinstruct.reward.judges.settings import USAGE_FOLDER
 from labinstruct.reward.terms import Reward
-from labinstruct.runs.folder import FINAL
+from labinstruct.runs.folder import FINAL, SECOND_JUDGE, TEST_JUDGE
 from labinstruct.runs.metrics_file import MetricsFile, Row, seconds_of, steps_in
 from labinstruct.runs.stops_file import Stop
+from labinstruct.train.monitor.wandb_charts import charts
 from labinstruct.train.monitor.wandb_logger import (
+    Figure,
     WandbLogger,
     groups_table,
     histogram,
     sample_table,
 )
+from labinstruct.train.monitor.wandb_results import log_artifacts, summary_of
 from labinstruct.train.plan import Plan
 from labinstruct.train.rollout import GroupRewards
 from labinstruct.train.update import has_signal
@@ -31,6 +40,7 @@ from labinstruct.train.update import has_signal
 logger = logging.getLogger(__name__)
 
 RECENT_STEPS = 20
+EVALUATION_SECONDS = ("time/evaluation", "time/final_evaluation")
 SAMPLE_TABLES = {"test": "samples", FINAL: "final_samples"}
 
 
@@ -48,6 +58,13 @@ class RunLogger:
     metrics_file: MetricsFile
     wandb: WandbLogger
     gpus: int
+
+    def __post_init__(self) -> None:
+        """A resumed run defines its metrics again, and makes up for what a kill has lost."""
+        rows, earlier = self.metrics_file.rows, self.wandb.earlier
+        self.wandb.define(key for row in rows for key in row)
+        for row in earlier.lost(rows) if earlier else ():
+            self.wandb.log(row, {} if steps_in([row]) else self._charts())
 
     def step(
         self,
@@ -70,8 +87,9 @@ class RunLogger:
             }
         row: Row = {"round": round_, "step": step} | _prefixed("train", metrics | update_metrics)
         row |= _prefixed("time", asdict(seconds) | {"gpus": self.gpus})
+        row |= self._costs(row)
         self.metrics_file.add(row)
-        self.wandb.log(row | self._media(round_, step, groups))
+        self.wandb.log(row, self._media(round_, step, groups))
 
         logger.info(self._step_line(row))
         if failures := [reason for group in groups for reason in group.failures]:
@@ -84,14 +102,18 @@ class RunLogger:
         row: Row = {"round": round_, "step": round_ * self.plan.recipe.train.steps_per_round}
         for split, result in results.items():
             row |= _prefixed(split, _evaluation_metrics(result))
-        row |= extra
+        earlier = self.metrics_file.evaluation(round_) or {}
+        row |= extra | {"time/gpus": self.gpus}
+        # Scores that come later still stand at what it cost to reach their round.
+        row |= {key: earlier.get(key, cost) for key, cost in self._costs(row).items()}
+        row |= {key: row[key] + earlier.get(key, 0) for key in EVALUATION_SECONDS if key in row}
         self.metrics_file.add(row)
         tables = {
             name: sample_table(round_, results[split], self.plan.evaluation(round_, split).videos)
             for split, name in SAMPLE_TABLES.items()
-            if split in results
+            if split in results and self.wandb.is_on
         }
-        self.wandb.log(row | tables)
+        self.wandb.log(row, tables | self._charts())
 
         overalls = (
             f"{split} {result.views['pooled'].number()} "
@@ -110,24 +132,46 @@ class RunLogger:
                 logger.info(stop.text)
         self.write_report()
 
-    def result(self, chosen: int) -> None:
-        """Put the final scores in W&B's summary. Its own last values may be of another round."""
-        summary: Row = {"round": chosen}
-        for name, round_ in (("before", 0), ("after", chosen)):
-            row = self.metrics_file.evaluation(round_) or {}
-            final = (key for key in row if key.startswith(f"{FINAL}/"))
-            summary |= {name + key.removeprefix(FINAL): row[key] for key in final}
-        self.wandb.summarise(_prefixed("result", summary))
+    def finish(self) -> None:
+        self._summarise(self._costs())
+        if self.wandb.is_on:
+            log_artifacts(self.wandb, self.plan)
 
     def write_report(self) -> None:
+        if self.wandb.is_on:
+            self._summarise({})
         try:
             write_run_report(self.plan.folder, self.plan.folder.report, Reader())
         except InputError as error:  # a page that cannot be written must not end a run
             logger.warning(printable(f"The report was not written: {error}"))
 
+    def _summarise(self, more: Row) -> None:
+        with suppress(InputError):  # the report reads the same files, and names the problem
+            self.wandb.summarise(summary_of(self.plan.folder) | more)
+
+    def _costs(self, *new: Row) -> Row:
+        """Return the sums over the whole run, with rows that are not yet in its file."""
+        judges = (self.plan.folder.path / name for name in ("", SECOND_JUDGE, TEST_JUDGE))
+        gpu_seconds = sum(
+            (seconds_of(row) + sum(row.get(key, 0) for key in EVALUATION_SECONDS))
+            * row.get("time/gpus", self.gpus)
+            for row in (*self.metrics_file.rows, *new)
+        )
+        return {
+            "cost/judge_tokens": sum(used_so_far(each / USAGE_FOLDER).tokens for each in judges),
+            "cost/gpu_hours": gpu_seconds / 3600,
+        }
+
+    def _charts(self) -> dict[str, Figure]:
+        if not self.wandb.is_on:
+            return {}
+        rows = [migrations.charted_metrics(row) for row in self.metrics_file.rows]
+        marks = [CONTAMINATED_LABEL] if is_contaminated(self.plan.caveats) else []
+        return {key: Figure(figure) for key, figure in charts(rows, marks).items()}
+
     def _media(self, round_: int, step: int, groups: Sequence[GroupRewards]) -> dict[str, Any]:
         """What only W&B gets: each step's rewards, and a few groups' videos once in a round."""
-        if not groups:
+        if not (groups and self.wandb.is_on):
             return {}
         rewards = [total for group in groups for total in group.totals if total is not None]
         media: dict[str, Any] = {"train/reward_histogram": histogram(rewards)}
@@ -196,11 +240,10 @@ def _video_metrics(groups: Sequence[GroupRewards]) -> Row:
 def _rollout_scores(groups: Sequence[GroupRewards]) -> Row:
     """Return the means, or the bounds of Overall if the unjudged videos leave it open."""
     scores = [percent(score) for group in groups for score in group.scores]
-    videos = sum(len(group.rewards) for group in groups)
-    least = sum(score["overall"] for score in scores) / videos
-    if (open_points := 100 * (videos - len(scores)) / videos) > MAX_POINTS_OPEN:
-        return {"overall_min": least, "overall_max": least + open_points}
-    return dict(mean_metrics(scores) or {})
+    videos, mean = sum(len(group.rewards) for group in groups), mean_metrics(scores)
+    low, high = (end["overall"] for end in bounds_of(mean, len(scores) / videos))
+    summary = Summary(len(scores), videos, mean, bounds={"overall": (low, high)})
+    return dict(summary.metrics or {"overall_min": low, "overall_max": high})
 
 
 def _ties_by_passing(group: GroupRewards) -> bool:
@@ -217,6 +260,11 @@ def _evaluation_metrics(result: EvalResult) -> Row:
         if overall.value is None and overall.bounds:
             figures["overall_min"], figures["overall_max"] = overall.bounds
         row |= _prefixed(view, figures)
+    for kind, groups in result.breakdowns.items():
+        for name, summary in groups.items():
+            if summary.metrics:  # W&B gives a meaning to dots, slashes and stars in a key
+                row[f"{kind}/{re.sub(r'[./*]', '_', name)}/overall"] = summary.metrics["overall"]
+    row["paper_protocol"] = int(not result.departures)
     return row | {"judged": len(result.judged), "judge_failures": len(result.unjudged)}
 
 

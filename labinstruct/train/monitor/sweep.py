@@ -2,9 +2,12 @@
 
 import ast
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 from labinstruct.schema import flatten
+
+UNSET = "<unset>"  # the parser takes the word None for a flag that was not given
 
 
 def trial_id() -> str | None:
@@ -18,12 +21,13 @@ def trial_folder(out: Path | None) -> Path | None:
     return (out or Path("runs", os.environ["WANDB_SWEEP_ID"])) / trial
 
 
-def trial_keys() -> dict[str, str]:
+def trial_keys(flags: Mapping[str, str]) -> dict[str, str | None]:
     """The recipe records the sweep's project, so that a trial can be resumed without the agent."""
-    found = {
-        f"wandb.{key}": os.environ.get(f"WANDB_{key.upper()}") for key in ("project", "entity")
-    }
-    return {key: value for key, value in found.items() if value and trial_id()}
+    keys = {key: None if value == UNSET else value for key, value in flags.items()}
+    for name in ("project", "entity"):
+        if trial_id() and (value := os.environ.get(f"WANDB_{name.upper()}")):
+            keys[f"wandb.{name}"] = value
+    return keys
 
 
 def as_typed(argument: str) -> list[str]:
@@ -35,5 +39,7 @@ def as_typed(argument: str) -> list[str]:
         values = flatten({name: ast.literal_eval(text)})
     except (ValueError, SyntaxError):  # it is a text that begins with a bracket
         return [argument]
-    lists = {key: each if isinstance(each, list) else [each] for key, each in values.items()}
-    return [f"{k}={','.join(str(v) for v in each if v is not None)}" for k, each in lists.items()]
+    return [
+        f"{key}={','.join(map(str, v)) if isinstance(v, list) else UNSET if v is None else v}"
+        for key, v in values.items()
+    ]
