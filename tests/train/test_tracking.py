@@ -106,7 +106,6 @@ def test_the_summary_has_the_chosen_round_the_costs_and_the_media_and_no_more(tr
     }
     expected |= {"result/round": chosen["round"], "result/dev": chosen["dev/pooled/overall"]}
     expected |= {"result/split": "test", "result/gain": change, "round": 2, "step": 4}
-    expected |= {"result/gain_low": None, "result/gain_high": None}  # two tasks are too few
     expected |= {key: value for key, value in run.rows[-1].items() if key.startswith("cost/")}
     figures = {k: v for k, v in summary.items() if not (k[0] == "_" or isinstance(v, dict))}
     assert figures == pytest.approx(expected)

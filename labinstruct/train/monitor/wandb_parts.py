@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from google.protobuf.message import DecodeError
 from wandb.proto.wandb_internal_pb2 import Record
 
 from labinstruct.runs.metrics_file import Row
@@ -58,7 +59,10 @@ def whole_records(file: Path) -> tuple[list[Any], int]:
             break
         chunks.append(content[at - size : at])
         if kind in (WHOLE, LAST):
-            records.append(Record.FromString(b"".join(chunks)))
+            try:
+                records.append(Record.FromString(b"".join(chunks)))
+            except DecodeError:  # a node that loses power may leave other bytes
+                break
             chunks, end = [], at
         if -at % BLOCK < CHUNK.size:  # padding
             at += -at % BLOCK
