@@ -92,9 +92,10 @@ def _run(name: str, arguments: list[str], debug: bool) -> int:
 
     command = import_module(f"labinstruct.cli.{name.replace(' ', '_')}").run
     if name == "train":
+        from labinstruct.cli.own_keys import gather_own_keys
         from labinstruct.train.monitor.sweep import as_typed
 
-        arguments = [word for argument in arguments for word in as_typed(argument)]
+        arguments = gather_own_keys([word for each in arguments for word in as_typed(each)])
     config = (tyro.conf.FlagCreatePairsOff,)
     with sigterm_interrupts(), logging_to_console(debug):
         result = tyro.cli(command, args=arguments, prog=f"labinstruct {name}", config=config)

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from labinstruct.analysis.comparison import paired
 from labinstruct.cli.flags import HardwareFlags, flags_for, given, hardware_of
 from labinstruct.cli.job import Job
+from labinstruct.cli.own_keys import spread_own_keys
 from labinstruct.cli.printing import Output, list_unjudged, print_either, print_usage
 from labinstruct.errors import InputError
 from labinstruct.estimate.dry_run import dry_run_training
@@ -76,7 +77,7 @@ def run(
     """
     if dry_run and smoke:
         raise InputError("--dry-run loads no weights, and --smoke does. Give one of them.")
-    gpus, overrides = hardware_of(hardware, dry_run), trial_keys(given(keys))
+    gpus, overrides = hardware_of(hardware, dry_run), trial_keys(spread_own_keys(given(keys)))
     if device:
         overrides["model.device"] = device
     if print_recipe:
