@@ -8,6 +8,10 @@ from labinstruct.sim import questions
 from labinstruct.sim.world import GLASS
 
 STEP = re.compile(f"(fill|empty) the ({'|'.join(GLASS)}) beaker")
+THROUGHOUT = (
+    *(questions.SAME_BEAKERS, questions.ONE_PIPETTE, questions.SAME_WALL),
+    *(questions.CAUSED, questions.DRY),
+)
 
 
 def plan(instruction: str) -> dict[str, Any]:
@@ -19,9 +23,8 @@ def _segment(step: str) -> dict[str, Any]:
         raise BadReply("the simulated planner knows only the simulated lab's instructions")
     verb, colour = match.groups()
     result = questions.FILLED if verb == "fill" else questions.EMPTIED
-    asked = (questions.PIPETTED, result, questions.OTHER_THREE_UNTOUCHED, questions.SAME_BEAKERS)
     items = [
         {"question": q.wording.format(colour), "dimension": q.dimension, "importance": q.importance}
-        for q in (*asked, questions.DRY)
+        for q in (questions.PIPETTED, result, questions.OTHER_THREE_UNTOUCHED, *THROUGHOUT)
     ]
     return {"instruction": step, "questions": items}
