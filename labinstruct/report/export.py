@@ -26,7 +26,7 @@ from labinstruct.models.frozen_lora import FrozenLora
 from labinstruct.models.hub import is_folder
 from labinstruct.models.registry import full_name
 from labinstruct.models.settings import GenerationSettings
-from labinstruct.plugins import without_folder
+from labinstruct.plugins import table_of_objective, without_folder
 from labinstruct.progress import printable_lines
 from labinstruct.report.document import VIEW_TITLES, labelled
 from labinstruct.report.formats import markdown_code, markdown_text
@@ -214,7 +214,8 @@ def _model_card(run: RunFolder, record: RunRecord, export: Export, split: str | 
 
 
 def _published_recipe(recipe: dict[str, Any], objective: str) -> dict[str, Any]:
-    shown = {table: recipe[table] for table in (*SHOWN_TABLES, objective)}
+    shown = {table: recipe[table] for table in (*SHOWN_TABLES, table_of_objective(objective))}
+    shown["train"]["objective"] = without_folder(objective)
     for judge in filter(recipe.get, ("judge", "test_judge", "planner")):
         shown[judge] = {key: recipe[judge].get(key) for key in SHOWN_JUDGE_KEYS}
         if not (recipe[judge].get("base_url") or recipe[judge].get("serve")):

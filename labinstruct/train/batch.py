@@ -12,7 +12,7 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from labinstruct.data.task import Task
-from labinstruct.distributed.torch_world import TorchWorld
+from labinstruct.distributed.torch_world import CPU, TorchWorld, copied_to
 from labinstruct.distributed.world import Job, video_cost
 from labinstruct.errors import RunStopped
 from labinstruct.files import digest, write_bytes
@@ -79,7 +79,8 @@ class Batch:
             )
 
     def _keep(self, slot: int, first_member: int, examples: Sequence[Example]) -> None:
-        for number, example in enumerate(examples):
+        """The examples wait on the host, since those of a whole step can fill a GPU."""
+        for number, example in enumerate(copied_to(examples, CPU)):
             order, cost = (slot, first_member, number), example.batch_size * self._cost(slot)
             self._examples.append(Job(order, cost, example.passes, (slot, example)))
 

@@ -12,14 +12,9 @@ from labinstruct.models.settings import LoadingSettings, SegmentSettings, Stepwi
 from labinstruct.reward.judges.settings import JudgeSettings
 from labinstruct.reward.terms import RewardSettings
 from labinstruct.schema import Names, Settings
-from labinstruct.train.objective_settings import OBJECTIVES
+from labinstruct.train.objective_settings import OBJECTIVES, ObjectiveName
 
 FORMAT = 1
-
-if TYPE_CHECKING:
-    ObjectiveName = str
-else:
-    ObjectiveName = Literal[tuple(OBJECTIVES)]
 
 
 class ModelSettings(LoadingSettings):
@@ -164,7 +159,8 @@ class TrainSettings(Settings):
     """These keys set the objective, the length of the run and the optimiser."""
 
     objective: ObjectiveName = "grpo"
-    """The training objective. Its own keys are in the table of the same name."""
+    """The training objective, whose keys are in the table of the same name. It may also be your own
+    class, as file.py:Name or package.module:Name."""
     rounds: int = Field(10, ge=1, le=9999)
     """Number of rounds. Each ends with a checkpoint and an evaluation."""
     steps_per_round: int = Field(20, ge=1)
@@ -299,6 +295,8 @@ class CommonRecipe(Settings):
     eval: EvalSettings = EvalSettings()
     final_eval: FinalEvalSettings | None = None
     wandb: WandbSettings = WandbSettings()
+    objective: dict[str, Any] | None = None
+    """The table with the keys of your own objective. As a flag, each is --objective.KEY VALUE."""
 
     @model_validator(mode="after")
     def _only_supervised_training_has_clips(self) -> Self:
@@ -328,7 +326,8 @@ class CommonRecipe(Settings):
 
     @property
     def is_supervised(self) -> bool:
-        return OBJECTIVES[self.train.objective].is_supervised
+        entry = OBJECTIVES.get(self.train.objective)
+        return entry is not None and entry.is_supervised
 
     @property
     def objective_settings(self) -> Any:

@@ -11,7 +11,6 @@ from labinstruct.data.contamination import caveats_of, reasons_in
 from labinstruct.data.folder import (
     load_tasks,
     prepared,
-    reference_clip,
     require_inputs,
     spread,
 )
@@ -53,7 +52,7 @@ from labinstruct.train.config import (
     ModelSettings,
     Recipe,
 )
-from labinstruct.train.objectives import objective_class
+from labinstruct.train.objectives.loading import objective_class, objective_code, with_objective
 from labinstruct.train.recipe_file import VIDEO_TABLES
 from labinstruct.train.window import with_window
 
@@ -131,7 +130,7 @@ class Plan:
         assumed: Mapping[str, list[Task]] | None = None,
     ) -> Self:
         """`assumed` tasks stand in for the splits that a dry run does not have yet."""
-        objective_class(recipe.train.objective)
+        recipe = with_objective(recipe)
         reward_function = RewardFunction(recipe.reward)
         folder, data, assumed = RunFolder(out.resolve()), recipe.data, assumed or {}
 
@@ -407,7 +406,7 @@ def _fingerprints(
     clips: Clips | None,
 ) -> dict[str, str]:
     inputs = {f"data.{name}": _digest_of_tasks(splits[name]) for name in splits}
-    inputs[WEIGHTS] = model.revision
+    inputs |= {WEIGHTS: model.revision, **objective_code(recipe)}
     if clips:
         inputs[REFERENCE_CLIPS] = digest(*map(sampled_digest, clips.files.values()))
     if model.family_code:

@@ -26,13 +26,14 @@ from labinstruct.train.checkpoint import furthest_state
 from labinstruct.train.config import Recipe
 from labinstruct.train.monitor.sweep import trial_id
 from labinstruct.train.objective_settings import OBJECTIVES
-from labinstruct.train.objectives import objective_class
+from labinstruct.train.objectives.loading import OBJECTIVE, objective_class
 from labinstruct.train.plan import REFERENCE_CLIPS, Plan
 from labinstruct.train.recipe_file import IMPORT_PATHS, save_recipe
 
 # These leave the base model's evaluation valid, which may have taken hours.
 FREE_UNTIL_FIRST_STEP = (
     *(f"{table}." for table in ("rollout", "train", "reward", *OBJECTIVES)),
+    "objective",
     "data.level",
 )
 # A run that stopped itself may change the others, but its saved state depends on these.
@@ -205,8 +206,8 @@ def _changed_inputs(plan: Plan, record: RunRecord) -> list[str]:
     changed = [what for what in old | new if not same_code(old.get(what), new.get(what))]
     if record.clips_content not in (None, plan.clips_content) and REFERENCE_CLIPS not in changed:
         changed.append(REFERENCE_CLIPS)
-    if not plan.folder.has_trained:  # like the objective, which decides whether they are used
-        changed = [what for what in changed if what != REFERENCE_CLIPS]
+    if not plan.folder.has_trained:  # the objective may change, and it decides about the clips
+        changed = [what for what in changed if what not in (OBJECTIVE, REFERENCE_CLIPS)]
     if record.model_content not in (None, plan.model.content) and WEIGHTS not in changed:
         changed.append(WEIGHTS)
     changes = [f"the content of {key} changed" for key in changed]

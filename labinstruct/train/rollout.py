@@ -9,13 +9,10 @@ from pathlib import Path
 from random import Random
 from typing import Any, cast
 
-import av
-import numpy as np
-
 from labinstruct.background import Background
 from labinstruct.data.task import Level
+from labinstruct.distributed.torch_world import CPU, copied_to
 from labinstruct.distributed.world import Job
-from labinstruct.errors import RunStopped
 from labinstruct.files import write_bytes
 from labinstruct.models.base import GenerationFailed
 from labinstruct.reward.evaluator import Evaluator, Outcome
@@ -139,7 +136,7 @@ class Rollouts(Batch):
             group_seed = derive_seed(seed, "first noise", self.step, slot)
             seeds = [derive_seed(seed, "rollout", self.step, slot, member) for member in members]
             batches = self._objective.start_group(self.flow(slot), group_seed, seeds)
-            for batch in () if is_padding else batches:
+            for batch in () if is_padding else copied_to(batches, CPU):
                 size = len(batch.members)
                 order = (slot, batch.members.start)
                 started.append(Job(order, size * self._cost(slot), size, (slot, batch)))
