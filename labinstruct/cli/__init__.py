@@ -91,14 +91,15 @@ def _run(name: str, arguments: list[str], debug: bool) -> int:
     from labinstruct.progress import logging_to_console
 
     command = import_module(f"labinstruct.cli.{name.replace(' ', '_')}").run
+    words = arguments  # a job's processes get the arguments as they were given
     if name == "train":
         from labinstruct.cli.own_keys import gather_own_keys
         from labinstruct.train.monitor.sweep import as_typed
 
-        arguments = gather_own_keys([word for each in arguments for word in as_typed(each)])
+        words = gather_own_keys([word for each in arguments for word in as_typed(each)])
     config = (tyro.conf.FlagCreatePairsOff,)
     with sigterm_interrupts(), logging_to_console(debug):
-        result = tyro.cli(command, args=arguments, prog=f"labinstruct {name}", config=config)
+        result = tyro.cli(command, args=words, prog=f"labinstruct {name}", config=config)
         if isinstance(result, int):
             return result
         return int(result.run([name, *arguments, *(["--debug"] if debug else [])]))  # a `Job`
