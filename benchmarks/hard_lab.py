@@ -21,7 +21,7 @@ BOTH = (ONE_SHOT, STEPWISE)
 WHOLE: Changes = {"rollout.stepwise": False}
 EARLIER_RECIPE = WHOLE | {
     **{"rollout.steps": 4, "rollout.shift": None, "rollout.solver": None},
-    "rollout.tasks_per_step": 16,
+    **{"rollout.tasks_per_step": 16, "train.updates_per_step": 8},
 }
 BASELINE, BY_STEPS, WHOLE_VIDEOS = "Baseline", "By steps", "Whole videos"
 SMALL, STUDENT, CONTROL = "Small student", "Student", "Student of one-shot videos"

@@ -10,14 +10,12 @@ from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import fmean
-from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
 import numpy as np
 import torch
 from diffusers import AutoencoderKLWan, WanTransformer3DModel
-from PIL import Image
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import UMT5EncoderModel
@@ -122,20 +120,30 @@ def _overalls(plan: Plan, policy: Policy, tasks: Sequence[Task], way: str) -> li
         texts = [*zip(*(task.instruction.split(" then ") for task in tasks), strict=True)]
     videos = np.stack([task.photo() for task in tasks])[:, None]
     for number, instructions in enumerate(texts):
-        encodings = [
-            policy.family.encode(SimpleNamespace(instruction=text, photo=photo.copy), params)
-            for text, photo in zip(instructions, map(Image.fromarray, videos[:, -1]), strict=True)
-        ]
-        # A flow is conditioned on one task, but its tensors can hold a batch of them.
-        flow = policy.family.flow(tasks[0], params, encodings[0])
-        flow._texts = torch.stack([each["texts"] for each in encodings]).unbind(1)
-        flow._photo_latents = torch.cat([each["photo"] for each in encodings])
+        flow = _flow_of_all(policy, tasks[0], params, instructions, videos[:, -1])
         seeds = [derive_seed(plan.recipe.eval.seed, task.id, number) for task in tasks]
         clips = flow.decode(denoise(flow, sample_noise(flow, seeded(seeds))))
         pixels = np.stack([clip.pixels for clip in clips])
         videos = np.concatenate([videos, pixels[:, 1:]], axis=1) if number else pixels
     frames = (sample(Clip(video, params.fps)) for video in videos)
     return [100 * score(each).overall for each in map(SimJudge().answer, tasks, frames)]
+
+
+@torch.no_grad()
+def _flow_of_all(
+    policy: Policy, first: Task, params: Any, instructions: Sequence[str], photos: np.ndarray
+) -> Any:
+    """A flow is conditioned on one task, but its tensors can hold a batch of them."""
+    family = policy.family
+    flow = family.flow(first, params, family.encode(first, params))
+    flow._texts = family.pipeline.encode_prompt(
+        list(instructions), params.negative_prompt, max_sequence_length=params.text_tokens
+    )
+    videos = torch.zeros(len(photos), 3, params.frames, params.height, params.width)
+    videos[:, :, 0] = torch.from_numpy(photos).permute(0, 3, 1, 2) / 127.5 - 1
+    mask = flow._photo_latents[:, :4].expand(len(photos), -1, -1, -1, -1)
+    flow._photo_latents = torch.cat([mask, family.encode_video(flow, videos)], dim=1)
+    return flow
 
 
 _FLOPS_BY_KIND: dict[Any, int] = {}
