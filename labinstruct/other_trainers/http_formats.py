@@ -147,7 +147,7 @@ class Formats:
             for n, picture in enumerate(map(_picture, frames)):
                 if picture.size != size:
                     raise InputError("Its frames differ in size.")
-                pixels[n] = picture.convert("RGB")
+                pixels[n] = np.asarray(picture.convert("RGB"))
             return Rollout(task, Clip(pixels, fps).to_mp4(), size)
 
         return decode

@@ -68,7 +68,9 @@ def _begun_with(photo: Image.Image, tasks: Sequence[Task]) -> list[Task]:
     differences = np.abs(own - _cells(photo)).max(axis=2).min(axis=1)
     least = differences.min()
     rivals = {tasks[n].checklist for n in np.flatnonzero(differences <= 2 * least + 2)}
-    return [tasks[differences.argmin()]] if least <= MAX_DIFFERENCE and len(rivals) == 1 else []
+    return (
+        [tasks[int(differences.argmin())]] if least <= MAX_DIFFERENCE and len(rivals) == 1 else []
+    )
 
 
 @lru_cache(maxsize=2**14)

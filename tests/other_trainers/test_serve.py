@@ -20,6 +20,7 @@ from labinstruct.video.clip import Clip
 from tests.conftest import OFFICIAL
 from tests.support.data import edit_json, numbered_frames, scene, write_video
 from tests.support.server import error
+from tests.support.serving import assert_nothing_is_left
 
 VIDEOS = [numbered_frames(16 * n + 17)[16 * n :] for n in range(4)]
 LONG = numbered_frames(49)
@@ -123,6 +124,7 @@ def test_the_photo_decides_between_tasks_with_one_instruction(serve, small_recip
         assert "no photo tells them apart" in judged(unclear, LONG)
 
 
+@pytest.mark.thorough
 def test_answers_and_spending_outlast_a_restart(serve, small_recipe, server):
     flags = ("--recipe", small_recipe, "--judge.max-total-tokens", 4000)
     first = serve(*flags)
@@ -132,6 +134,14 @@ def test_answers_and_spending_outlast_a_restart(serve, small_recipe, server):
     assert "max_total_tokens" in second.post("/compute", frames(VIDEOS[3:])).json()["error"]
     assert second.post("/compute", frames(VIDEOS[:3])).json() == paid
     assert len(server.requests) == 3
+
+
+@pytest.mark.thorough
+def test_a_judge_with_a_server_is_started_and_stopped(serve, small_recipe, served, tmp_path):
+    serving = serve("--recipe", small_recipe, *served.flags)
+    assert len(serving.post("/compute", frames(VIDEOS[:1])).json()["rewards"]) == 1
+    assert (serving.stop(), len(served.starts())) == (0, 1)
+    assert_nothing_is_left(tmp_path)
 
 
 def test_a_token_stands_in_the_path_or_a_header_and_a_rate_is_not_guessed(
