@@ -52,7 +52,7 @@ def _write_missing(folder: Path, video: Path, cut: Cut) -> bool:
             "Set its initial_image to a path inside that folder."
         )
     with TemporaryDirectory() as scratch:  # a clip that is already there may be from elsewhere
-        cut_clip(video, cut.start, cut.end, fresh := Path(scratch, clip.name))
+        (fresh := Path(scratch, clip.name)).write_bytes(cut_clip(video, cut.start, cut.end))
         if not clip.exists():
             write_bytes(clip, fresh.read_bytes())
         if not photo.exists():

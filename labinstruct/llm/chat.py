@@ -107,12 +107,7 @@ class ChatClient:
                     self._quote(reason), retry_after=0, max_retries=MAX_PAID_RETRIES
                 ) from error
 
-        try:
-            return self._retry_policy.call(attempt, self.meter.sleep, self.meter.pause_all)
-        except RetryableError as error:
-            if error.max_retries is None:
-                self._seems_down = True
-            raise ChatError(str(error), isinstance(error.__cause__, Declined)) from None
+        return self._with_retries(attempt)
 
     def check(self) -> None:
         """Test the URL and the key with a free request for the list of models."""
@@ -124,33 +119,47 @@ class ChatClient:
                 "Start it, or correct the URL."
             ) from None
         except openai.APIStatusError as failure:
-            _, refusal = read_response(failure.response)
+            _, refusal = _read_response(failure.response)
             # Any other status may only mean that there is no list.
             if refusal and refusal.status == 401 and not refusal.forbids_only_the_model_list:
                 raise self._classify(refusal) from None
 
-    def _complete(self, messages: list[Any], estimate: Usage, options: dict[str, Any]) -> Any:
-        """Send one request, record what it used, and return the body of a successful response."""
-        sent = {self._option_names.get(name, name): value for name, value in options.items()}
-        was_accepted = self._has_replied
+    def _with_retries(self, attempt: Callable[[], T]) -> T:
+        try:
+            return self._retry_policy.call(attempt, self.meter.sleep, self.meter.pause_all)
+        except RetryableError as error:
+            self._seems_down |= error.max_retries is None
+            raise ChatError(str(error), isinstance(error.__cause__, Declined)) from None
+
+    def _send(
+        self, request: Callable[[], Any], estimate: Usage, used: Callable[[Any], Usage | None]
+    ) -> tuple[Any, ServerError | None]:
+        """Send one request, and record what it used: what its body says, or else the estimate."""
         with self.meter.request(estimate) as record_usage:
             try:
-                response = self._client.chat.completions.with_raw_response.create(
-                    model=self._model, messages=messages, **sent
-                ).http_response
+                response = request().http_response
             except openai.APIStatusError as failure:
                 response = failure.response
             except openai.APIConnectionError as failure:
                 if isinstance(failure, openai.APITimeoutError):
                     record_usage(estimate)  # the server may have finished, and charged for it
                 raise self._no_response(failure) from None
-            body, error = read_response(response)
-            usage = usage_of(body)
-            if usage or not error:
+            body, error = _read_response(response)
+            if (usage := used(body)) or not error:
                 record_usage(usage or estimate)
-
         if not error:
             self._has_replied, self._seems_down = True, False
+        return body, error
+
+    def _complete(self, messages: list[Any], estimate: Usage, options: dict[str, Any]) -> Any:
+        """Return the body of a successful response."""
+        sent = {self._option_names.get(name, name): value for name, value in options.items()}
+        was_accepted = self._has_replied
+        create = self._client.chat.completions.with_raw_response.create
+        body, error = self._send(
+            lambda: create(model=self._model, messages=messages, **sent), estimate, usage_of
+        )
+        if not error:
             return body
         if "max_completion_tokens" in sent and error.rejects_max_completion_tokens:
             self._option_names["max_completion_tokens"] = "max_tokens"  # as Mistral calls it
@@ -158,7 +167,7 @@ class ChatClient:
         # Once the server has accepted it, an error that mentions the format is about this request.
         if error.rejects_json_request and self._format and not was_accepted:
             raise FormatRefused(f"{self._refusal(error)} {NO_JSON_REQUEST}")
-        raise self._classify(error, was_charged=usage is not None)
+        raise self._classify(error, was_charged=usage_of(body) is not None)
 
     def _no_response(self, failure: openai.APIConnectionError) -> RetryableError:
         message = f"{self._base_url}: {self._cause(failure)}"
@@ -212,7 +221,7 @@ class ChatClient:
         return " ".join(printable(self._key.redact(words)).split())[:MAX_QUOTED_LENGTH]
 
 
-def read_response(response: httpx2.Response) -> tuple[Any, ServerError | None]:
+def _read_response(response: httpx2.Response) -> tuple[Any, ServerError | None]:
     """Return the body, as JSON if it is that, and the error that the response reports."""
     try:
         body = json.loads(response.content)

@@ -3,12 +3,9 @@
 import base64
 from typing import Any
 
-import openai
-
 from labinstruct.errors import InputError
-from labinstruct.llm.chat import ChatClient, ChatError, read_response
+from labinstruct.llm.chat import ChatClient, ChatError
 from labinstruct.llm.replies import as_text
-from labinstruct.llm.retries import RetryableError
 from labinstruct.llm.usage import Usage
 
 ONE_IMAGE = Usage(images=1)
@@ -26,13 +23,7 @@ class ImageClient(ChatClient):
 
     def draw(self, prompt: str, size: str) -> bytes:
         """Return the picture's file, or raise ChatError."""
-        try:
-            body = self._retry_policy.call(
-                lambda: self._generate(prompt, size), self.meter.sleep, self.meter.pause_all
-            )
-        except RetryableError as error:
-            self._seems_down |= error.max_retries is None
-            raise ChatError(str(error)) from None
+        body = self._with_retries(lambda: self._generate(prompt, size))
         match body:
             case {"data": [{"b64_json": str(data)}, *_]} if data:
                 try:
@@ -47,23 +38,14 @@ class ImageClient(ChatClient):
         raise ChatError(f"the reply holds no picture: {self._quote(as_text(body))}")
 
     def _generate(self, prompt: str, size: str) -> Any:
-        options = self._as_data
-        with self.meter.request(ONE_IMAGE) as record_usage:
-            try:
-                response = self._client.images.with_raw_response.generate(
-                    model=self._model, prompt=prompt, size=size, **options
-                ).http_response
-            except openai.APIStatusError as failure:
-                response = failure.response
-            except openai.APIConnectionError as failure:
-                if isinstance(failure, openai.APITimeoutError):
-                    record_usage(ONE_IMAGE)  # the server may have finished, and charged for it
-                raise self._no_response(failure) from None
-            body, error = read_response(response)
-            if not error:
-                record_usage(ONE_IMAGE)
-                self._has_replied, self._seems_down = True, False
-                return body
+        options, generate = self._as_data, self._client.images.with_raw_response.generate
+        body, error = self._send(
+            lambda: generate(model=self._model, prompt=prompt, size=size, **options),
+            ONE_IMAGE,
+            used=lambda _: None,
+        )
+        if not error:
+            return body
         if options and error.rejects_json_request:
             self._as_data = {}
             return self._generate(prompt, size)

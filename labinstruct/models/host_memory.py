@@ -10,7 +10,7 @@ import atexit
 import logging
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -94,7 +94,7 @@ def dtype_name(model: Model, loading: LoadingSettings) -> str:
 def require_room(model: Model, dtype: str, loading: LoadingSettings) -> None:
     """Refuse a model that is too large for a CPU, or for the host's memory."""
     device = device_for(loading)
-    parameters = _parameters_by_component(model)
+    parameters = _parameters(model, {*model.spec.offloadable} - {"vae"})
     if device.type == "cpu" and loading.device != "cpu":
         _require_small(model)
     sizes = {name: n * precision(dtype, device).itemsize for name, n in parameters.items()}
@@ -108,25 +108,22 @@ def require_room(model: Model, dtype: str, loading: LoadingSettings) -> None:
         )
 
 
-def _parameters_by_component(model: Model) -> dict[str, int]:
-    """Count the transformers and the encoders, which gives a lower bound.
+def _parameters(model: Model, encoders: Iterable[str] = ()) -> dict[str, int]:
+    """Count the transformers and these encoders, which gives a lower bound.
 
     A checkpoint may hold components that are never loaded, and families choose their VAE's dtype.
     """
     folder = configuration_folder(model.name, model.commit)
     experts = (part.name for part in folder.glob("transformer_[2-9]"))
-    names = {"transformer", *experts, *model.spec.offloadable} - {"vae"}
     return {
         name: stored_parameters(model, folder / name)
-        for name in names
+        for name in {"transformer", *experts, *encoders}
         if (folder / name / "config.json").exists()
     }
 
 
 def _transformer_parameters(model: Model) -> int:
-    folder = configuration_folder(model.name, model.commit)
-    parts = (folder / "transformer", *folder.glob("transformer_[2-9]"))
-    return sum(stored_parameters(model, part) for part in parts if (part / "config.json").exists())
+    return sum(_parameters(model).values())
 
 
 def _require_small(model: Model) -> None:

@@ -33,8 +33,8 @@ STILL_SECONDS = Fraction(1, 4)
 MAX_STILL_FPS = 30
 
 
-def cut_clip(source: Path, start: float, end: float, out: Path) -> None:
-    """Write what a player shows from `start` until `end` seconds, as H.264 without audio."""
+def cut_clip(source: Path, start: float, end: float) -> bytes:
+    """Return what a player shows from `start` until `end` seconds, as a silent H.264 MP4."""
     length = duration(source)
     with _decoded_from_before(source, start) as (container, frames):
         if end > length + END_SLACK_SECONDS:
@@ -45,7 +45,7 @@ def cut_clip(source: Path, start: float, end: float, out: Path) -> None:
         # H.264 needs an even width and height.
         steps = [("crop", "trunc(iw/2)*2:trunc(ih/2)*2:0:0"), ("format", "yuv420p")]
         part = _between(frames, start, end, rate)
-        _encode(filtered(part, [], steps, pixel_aspect(container)), rate, out)
+        return _encode(filtered(part, [], steps, pixel_aspect(container)), rate)
 
 
 def first_frame(clip: Path) -> bytes:
@@ -139,10 +139,10 @@ def _between(
         now, frame = max(now, shown.stop), following
 
 
-def _encode(frames: Iterator[av.VideoFrame], rate: Fraction | None, out: Path) -> None:
+def _encode(frames: Iterator[av.VideoFrame], rate: Fraction | None) -> bytes:
     first = next(frames)
     origin = first.pts or 0
-    with av.open(str(out), "w", format="mp4") as container:
+    with av.open(file := io.BytesIO(), "w", format="mp4") as container:
         stream = container.add_stream("libx264", rate, H264)
         codec = stream.codec_context
         codec.width, codec.height, codec.pix_fmt = first.width, first.height, "yuv420p"
@@ -154,3 +154,4 @@ def _encode(frames: Iterator[av.VideoFrame], rate: Fraction | None, out: Path) -
             frame.pict_type = av.video.frame.PictureType.NONE  # let x264 choose the frame types
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
+    return file.getvalue()

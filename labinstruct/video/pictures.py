@@ -36,6 +36,11 @@ def read_photo(path: Path, at_least: int | None = None) -> Image.Image:
         raise InputError(f"{path} is not a readable picture ({error}). Replace it.") from None
 
 
+def jpeg_of(picture: Image.Image) -> bytes:
+    picture.save(file := io.BytesIO(), "JPEG", quality=95, subsampling=0)
+    return file.getvalue()
+
+
 def _in_8_bits(image: Image.Image) -> Image.Image:
     """Pillow reduces 16-bit colour by itself, but would cut off deep grey values at 255."""
     if image.mode in ("I", "F"):

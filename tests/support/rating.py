@@ -37,7 +37,7 @@ def fetch(url, answer=None, **headers):
 
 def rate_all(url, **verdicts):
     """Every verdict is `yes` unless given."""
-    for position in range(len(json.loads(fetch(f"{url}videos")[1])["done"])):
+    for position in range(len(json.loads(fetch(f"{url}videos")[1])["states"])):
         for item in json.loads(fetch(f"{url}videos/{position}")[1])["items"]:
             answer = {"qa_id": item["id"], "verdict": verdicts.get(item["id"], "yes")}
             assert fetch(f"{url}videos/{position}", answer)[0] == 200

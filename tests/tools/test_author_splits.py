@@ -59,7 +59,7 @@ def test_splits_json_cannot_put_a_recording_on_both_sides(author, tmp_path):
 def test_any_part_of_a_held_out_task_keeps_its_recording_out(author, tmp_path, part):
     test = write_tasks(tmp_path / "test", "t", ["L1"])
     recording, _ = (write_footage(tmp_path / f"{n}.mp4", seed, 4) for seed, n in enumerate("ab"))
-    cut_clip(recording, 2.5, 4, clip := tmp_path / "clip.mp4")
+    (clip := tmp_path / "clip.mp4").write_bytes(cut_clip(recording, 2.5, 4))
     if part == "photo":
         (test / "first_frames/t1_L1.jpg").write_bytes(first_frame(clip))
     else:

@@ -203,7 +203,7 @@ def test_a_damaged_video_takes_no_answers_and_the_study_can_end(cli, flags, stud
     with rating(*flags, "--rater", "a") as url:
         rate_all(url)
         progress = json.loads(fetch(f"{url}videos")[1])
-        assert (progress["done"], progress["states"].count("skipped")) == ([True] * 6, 2)
+        assert sorted(progress["states"]) == ["rated"] * 4 + ["skipped"] * 2
         skipped = f"{url}videos/{progress['states'].index('skipped')}"
         replies = [fetch(skipped), fetch(skipped, {"qa_id": "q01", "verdict": "no"})]
     assert [(status, b"wan-" in body) for status, body in replies] == [(200, False), (500, False)]

@@ -68,7 +68,7 @@ def encode(path, frames, options=H264, rate=25):
 
 
 def cut(source, start, end):
-    cut_clip(source, start, end, clip := source.with_name("clip.mp4"))
+    (clip := source.with_name("clip.mp4")).write_bytes(cut_clip(source, start, end))
     return clip
 
 

@@ -1,7 +1,6 @@
 """A hosted model as a generator. It turns each task into a submission to the vendor."""
 
 import base64
-import io
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -24,6 +23,7 @@ from labinstruct.models.hosted.settings import Hosting
 from labinstruct.models.hosted.vendors import VENDORS, Submission, Vendor
 from labinstruct.models.settings import GenerationParams, GenerationSettings
 from labinstruct.models.sizes import photo_size
+from labinstruct.video.pictures import jpeg_of
 
 PAPER_SECONDS = {Level.L1: 4, Level.L2: 12}
 SEED_LIMIT = 2**31
@@ -126,12 +126,11 @@ class HostedGenerator:
         return JobFile(request.folder / "job.json", self._job(request.task) | sent)
 
     def _submission(self, request: VideoRequest) -> Submission:
-        jpeg = io.BytesIO()
-        _photo(request.task).save(jpeg, "JPEG", quality=95, subsampling=0)
+        jpeg = jpeg_of(_photo(request.task))
         return Submission(
             model_id=self.model_id,
             instruction=request.task.instruction,
-            photo_url=f"data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}",
+            photo_url=f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}",
             resolution=self.hosting.resolution,
             seconds=self.seconds[request.task.level],
             seed=request.seed % SEED_LIMIT,

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from labinstruct.errors import InputError
-from labinstruct.files import check_format, read_json, staged
-from labinstruct.schema import Record, validate
+from labinstruct.files import staged
+from labinstruct.schema import Record, read_record
 
 FORMAT = 1
 
@@ -30,8 +30,7 @@ class JobFile:
     def read(self) -> JobRecord | None:
         if not self.path.exists():
             return None
-        record = validate(JobRecord, read_json(self.path), self.path)
-        check_format(self.path, record.format, FORMAT)
+        record = read_record(JobRecord, self.path, FORMAT)
         old, new = record.origin, self.origin
         unlike = (f"{k} {old.get(k)!r}, not {new[k]!r}" for k in new if old.get(k) != new[k])
         if changed := "; ".join(unlike):

@@ -13,11 +13,11 @@ from labinstruct.files import read_json, sampled_digest, write_json
 from labinstruct.schema import Record, validate
 from labinstruct.tools.author import prompts
 from labinstruct.tools.author.documents import MAX_STEP_SECONDS, MIN_STEP_SECONDS, raise_if_any
-from labinstruct.tools.author.drawing import jpeg_of
 from labinstruct.tools.author.model_requests import REPLY
 from labinstruct.tools.author.writer import Writer
 from labinstruct.video.cutting import duration, frame_rate
 from labinstruct.video.decoding import decode, jpegs, opened, pixel_aspect
+from labinstruct.video.pictures import jpeg_of
 from labinstruct.video.sampling import JPEG_QSCALE, Frames, shrunk
 
 MAX_RECORDING_SECONDS = 4 * 3600

@@ -7,7 +7,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from labinstruct import fingerprints
@@ -31,7 +30,6 @@ from labinstruct.tools.author.draft import (
     Draft,
     failing_this_task_only,
 )
-from labinstruct.tools.author.drawing import jpeg_of
 from labinstruct.tools.author.model_requests import (
     checklist_prompt,
     request_checklist,
@@ -47,7 +45,7 @@ from labinstruct.tools.author.settings import Options
 from labinstruct.tools.author.writer import DraftFailed
 from labinstruct.video.cutting import cut_clip, duration, first_frame
 from labinstruct.video.decoding import VideoError
-from labinstruct.video.pictures import read_photo
+from labinstruct.video.pictures import jpeg_of, read_photo
 from labinstruct.video.sampling import Frames, sample, shrunk
 
 
@@ -161,10 +159,7 @@ class Stages:
 
     def _cut(self) -> bytes:
         task_input = self.draft.input
-        start, end = task_input.cut or (0, duration(task_input.file))
-        with TemporaryDirectory() as folder:
-            cut_clip(task_input.file, start, end, clip := Path(folder, CLIP))
-            return clip.read_bytes()
+        return cut_clip(task_input.file, *(task_input.cut or (0, duration(task_input.file))))
 
     def _draw(self, bench: Bench) -> bytes:
         """Draw until the model confirms a picture. A later run goes on with new seeds."""

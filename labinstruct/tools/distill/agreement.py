@@ -17,6 +17,11 @@ TITLES = {
     "commonest": "Baseline: the most common answer",
     "commonest_by_question": "Baseline: each question's most common answer",
 }
+# The groups in which each baseline counts answers. A new question falls back to a wider group.
+BASELINES: dict[str, Callable[[Item], list[Hashable]]] = {
+    "commonest": lambda item: [None],
+    "commonest_by_question": lambda item: [item.question, item.dimension, None],
+}
 NOT_LEARNT = (
     "The distilled judge does not beat the baselines, which never see the video, so `train` "
     "refuses it. Distil again with more rollouts, more --epochs, --audits, or --tune all."
@@ -32,14 +37,12 @@ def agreement_with_teacher(
         name: [answer.verdict for answers in videos for answer in answers]
         for name, videos in students.items()
     }
-    for name, groups_of in (("commonest", _one_group), ("commonest_by_question", _question_groups)):
-        predicted[name] = list(
-            map(_majority_baseline(dataset, groups_of), (answer.item for answer in expected))
-        )
+    for name, groups_of in BASELINES.items():
+        predicted[name] = _commonest(dataset, groups_of, [answer.item for answer in expected])
 
     metrics = {name: _measures(expected, verdicts) for name, verdicts in predicted.items()}
     kappas = {name: row["kappa"] or 0 for name, row in metrics.items()}
-    has_learnt = kappas["after"] > max(kappas["commonest"], kappas["commonest_by_question"])
+    has_learnt = kappas["after"] > max(kappas[name] for name in BASELINES)
     by_dimension = _by_dimension(expected, predicted["after"])
     counts = {
         "training_videos": len(dataset.training),
@@ -104,19 +107,9 @@ def _dimensions_table(by_dimension: Mapping[str, Mapping[str, float | None]]) ->
     return Table("The distilled judge, by dimension", header, rows)
 
 
-def _one_group(_: Item) -> list[Hashable]:
-    """Put all items in one group."""
-    return [None]
-
-
-def _question_groups(item: Item) -> list[Hashable]:
-    """Group by question. For a new question, fall back to its dimension, then to all items."""
-    return [item.question, item.dimension, None]
-
-
-def _majority_baseline(
-    dataset: DistillDataset, groups_of: Callable[[Item], list[Hashable]]
-) -> Callable[[Item], Verdict]:
+def _commonest(
+    dataset: DistillDataset, groups_of: Callable[[Item], list[Hashable]], items: Sequence[Item]
+) -> list[Verdict]:
     """Predict the most common training verdict in the first of an item's groups that has one."""
     counts: dict[Hashable, Counter[Verdict]] = defaultdict(Counter)
     # An audit's clips fail far more often than the rollouts, on which the baselines are tested.
@@ -124,4 +117,5 @@ def _majority_baseline(
     for answer in (answer for example in rollouts for answer in example.answers):
         for group in groups_of(answer.item):
             counts[group][answer.verdict] += 1
-    return lambda item: next(counts[k] for k in groups_of(item) if k in counts).most_common(1)[0][0]
+    groups = (next(key for key in groups_of(item) if key in counts) for item in items)
+    return [counts[group].most_common(1)[0][0] for group in groups]

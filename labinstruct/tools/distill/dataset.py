@@ -1,7 +1,7 @@
 """The dataset for distillation: a run's rollouts with their verdicts, split by source video."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -14,14 +14,15 @@ from labinstruct.data.leaks import Split, find_leaks
 from labinstruct.data.splits import split_sources
 from labinstruct.data.task import Task
 from labinstruct.errors import InputError
+from labinstruct.eval.audit_folder import BORROWING_CONTROLS, ORIGINAL, AuditFolder
 from labinstruct.eval.rating_study import STUDY, Study
+from labinstruct.eval.samples import verdict_file
 from labinstruct.files import sampled_digest
 from labinstruct.reward.judges import Identity, distinct
 from labinstruct.reward.verdict_files import VerdictFile
 from labinstruct.reward.verdicts import Answer, JudgeError
 from labinstruct.runs.folder import RunFolder, kept_rollouts
 from labinstruct.seeds import derive_seed
-from labinstruct.tools.distill.audit_clips import audit_clips
 from labinstruct.video.decoding import VideoError
 from labinstruct.video.sampling import sample
 
@@ -103,9 +104,9 @@ class DistillDataset:
         dataset = cls(training, unseen, stale)
         tasks = {task.id: task for task, _ in others}
         for folder in dict.fromkeys(folder.resolve() for folder in audits):
-            for clip in audit_clips(folder, tasks, dataset.teacher):
-                if example := _example(clip.video, clip.verdicts, stale):
-                    training.append(replace(example, variant=clip.variant))
+            for variant, video, verdicts in _audit_clips(folder, tasks, dataset.teacher):
+                if example := _example(video, verdicts, stale):
+                    training.append(replace(example, variant=variant))
         return dataset
 
     @property
@@ -168,6 +169,32 @@ def _checked_rollouts(run: RunFolder) -> tuple[list[tuple[Task, Path]], Split]:
             f"These rollouts share material with held-out tasks:\n{leaks}\n{WHY_REFUSED}"
         )
     return rollouts, tasks
+
+
+def _audit_clips(
+    folder: Path, tasks: Mapping[str, Task], teacher: Identity
+) -> list[tuple[str, Path, VerdictFile]]:
+    """Return the judged clips that show only the student's training `tasks`, by variant."""
+    audit = AuditFolder(folder)
+    record, clips = audit.record(), []
+    for variant in (ORIGINAL, *record.controls):
+        for task in tasks.values():
+            if variant in BORROWING_CONTROLS and record.borrowed_from.get(task.id) not in tasks:
+                continue
+            file = verdict_file(audit.verdicts(variant), task)
+            if stored := file.read():
+                if stored.identity != teacher:
+                    raise InputError(
+                        f"{folder} is an audit of {stored.identity}, but the run's judge is "
+                        f"{teacher}. Give an audit of the run's judge."
+                    )
+                clips.append((variant, audit.video(variant, task.id), file))
+    if not clips:
+        raise InputError(
+            f"{folder} has no judged clip of the student's training tasks, and its tasks may be "
+            "held-out. Run `labinstruct audit` on the run's data.train, with a new --out."
+        )
+    return clips
 
 
 def _judged(rollouts: Sequence[tuple[Task, Path]], stale: list[Path]) -> Iterator[Example]:

@@ -7,15 +7,16 @@ For the same reason, no refusal names a file.
 from enum import StrEnum
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from labinstruct.eval.rating_study import Study
 from labinstruct.files import digest
 from labinstruct.local_server import Change, ChangeGuard, Refused
 from labinstruct.reward.verdicts import Result
 from labinstruct.seeds import derive_seed
-from labinstruct.tools.rating.blinding import BlindCopy, blind_copy
+from labinstruct.video.cutting import cut_clip, duration, frame_rate
 from labinstruct.video.decoding import VideoError
+from labinstruct.video.sampling import MAX_SECONDS
 
 VIDEOS_IN_MEMORY = 4
 
@@ -28,6 +29,20 @@ class State(StrEnum):
 
 class SentAnswer(Result, Change):
     """Its `version` is the verdict that it replaces, or empty."""
+
+
+class BlindCopy(NamedTuple):
+    mp4: bytes
+    fps: float
+
+
+def blind_copy(video: Path) -> BlindCopy:
+    """Encode the frames again as H.264, which browsers play. A damaged video raises VideoError.
+
+    Only the frames are kept, because tags, sound and messages inside the video stream can all name
+    the model.
+    """
+    return BlindCopy(cut_clip(video, 0, duration(video) or MAX_SECONDS), frame_rate(video))
 
 
 class RatingSession:
@@ -60,9 +75,7 @@ class RatingSession:
         return {file.video.path: why for file in self._files if (why := file.why_skipped())}
 
     def progress(self) -> dict[str, Any]:
-        states = self.states()
-        done = [state is not State.UNFINISHED for state in states]
-        return {"rater": self._rater, "done": done, "states": states}
+        return {"rater": self._rater, "states": self.states()}
 
     def video(self, position: int) -> bytes:
         return self._open(position).mp4
