@@ -1,5 +1,6 @@
 """Training with a GPU's rules on devices and precisions, which a CPU does not have."""
 
+import gc
 import subprocess
 import sys
 
@@ -52,6 +53,20 @@ def test_so_do_art_and_supervised_training(train_on_accelerator, run, recipe, na
     result = train_on_accelerator(name, "--train.objective", objective, *slowed)
     assert result.status == 0, result.err
     assert [row["train/updates"] for row in run.steps] == [1]
+
+
+@pytest.mark.parametrize("objective", ["art", slow("grpo"), slow("nft")])
+def test_a_steps_rollouts_wait_on_the_host(train, tmp_path, monkeypatch, objective):
+    monkeypatch.setattr("labinstruct.train.rollout.group_advantages", lambda *_: [1.0, -1.0])
+    flags = [*SMALL.split(), "--train.objective", objective, "--train.updates-per-step", 1]
+    peaks = []
+    for groups in (2, 3):
+        gc.collect()
+        with on_fake_accelerator() as accelerator:
+            result = train(*flags, "--rollout.tasks-per-step", groups, out=tmp_path / str(groups))
+        assert result.status == 0, result.err
+        peaks.append(accelerator.peak_bytes)
+    assert peaks[0] == peaks[1]
 
 
 def test_a_run_resumes_on_it(train_on_accelerator, run):
