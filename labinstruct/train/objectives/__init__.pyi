@@ -6,7 +6,6 @@ from .base import Sampling as Sampling
 from .base import Settings as Settings
 from .base import Trajectory as Trajectory
 from .base import velocity_error as velocity_error
-from .loading import objective_class as objective_class
 from .sampling import denoise as denoise
 from .sampling import from_own_noise as from_own_noise
 from .sampling import sample_noise as sample_noise
