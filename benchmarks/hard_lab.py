@@ -31,11 +31,13 @@ COLOURS = ("#000000", "#0072b2", "#56b4e9", "#e69f00", "#d55e00", "#009e73", "#9
 Curves = dict[str, list[Point]]
 METHODS: dict[str, Callable[[Lab, str, Curves], list[Point]]] = {
     BASELINE: lambda lab, name, _: lab.curve(name, EARLIER_RECIPE, {0: BOTH, 8: BOTH, 16: BOTH}),
-    BY_STEPS: lambda lab, name, _: lab.curve(name, {}, {10: [STEPWISE], 20: BOTH, 32: [STEPWISE]}),
+    BY_STEPS: lambda lab, name, _: lab.curve(
+        name, {}, {10: [STEPWISE], 16: [STEPWISE], 20: BOTH, 32: [STEPWISE]}
+    ),
     SMALL: lambda lab, name, done: lab.student(
         name, done[BY_STEPS][0], {"train.updates_per_step": 4}, tasks=160, steps=[18]
     ),
-    STUDENT: lambda lab, name, done: lab.student(name, done[BY_STEPS][1], {}, None, [92]),
+    STUDENT: lambda lab, name, done: lab.student(name, done[BY_STEPS][2], {}, None, [92]),
     WHOLE_VIDEOS: lambda lab, name, _: lab.curve(name, WHOLE, {20: BOTH}),
     CONTROL: lambda lab, name, done: lab.student(
         name, done[WHOLE_VIDEOS][0], WHOLE | {"sft.best_share": 0.2}, None, [68]

@@ -91,13 +91,12 @@ class Lab:
     ) -> list[Point]:
         """Its cost includes the teacher's training, and its videos and verdicts on `tasks`."""
         adapter, videos = Path(teacher["adapter"]), self._folder / name / "teacher"
-        recipe, cost = load_recipe(HARD.recipe, self._keys | changes), Counter(teacher["cost"])
+        changes, cost = student_keys(adapter, videos) | changes, Counter(teacher["cost"])
         if videos.exists():
             raise SystemExit(f"Remove {videos.parent}, since its videos would cost nothing now.")
         with counting(cost):
-            evaluate_teacher(recipe, adapter, videos, tasks)
+            evaluate_teacher(load_recipe(HARD.recipe, self._keys | changes), adapter, videos, tasks)
         cost["verdicts"] += len([*videos.glob("verdicts/*.json")])
-        changes = student_keys(adapter, videos) | changes
         return self.curve(name, changes, dict.fromkeys(steps, (ONE_SHOT,)), cost)
 
 
