@@ -97,7 +97,7 @@ def pairs_tables(pairs: Sequence[Comparison]) -> list[Table]:
         ]
         for pair, each in zip(pairs, shown, strict=True)
     ]
-    header = ["", *(VIEW_TITLES[view] for view in views), "Judged in both"]
+    header = ["", *(VIEW_TITLES[view] for view in views), "Judged"]
     return [Table("Differences in Overall, task by task", header, rows)] if rows else []
 
 

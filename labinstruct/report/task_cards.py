@@ -111,7 +111,5 @@ def median_card(cards: Sequence[TaskCard], metrics: Mapping[str, Metrics]) -> Ta
 
 
 def _link(result: EvalResult, sample: Sample, videos: PageVideos) -> str | None:
-    if not result.videos:
-        return None
-    video = find_video(sample_folder(result.videos, sample.number), sample.task)
-    return videos.link(video, sample.task.id)
+    folder = result.videos and sample_folder(result.videos, sample.number)
+    return videos.link(find_video(folder, sample.task), sample.task.id) if folder else None
