@@ -71,7 +71,7 @@ def test_an_objective_that_cannot_be_imported_breaks_no_other(recipe):
     )
     done = subprocess.run([sys.executable, "-c", program, recipe], capture_output=True, text=True)
     assert done.stdout == "grpo\n"
-    assert "train.objective is nft, but that objective cannot be imported" in done.stderr
+    assert "importing labinstruct.train.objectives.nft failed" in done.stderr
 
 
 def test_debug_shows_the_traceback_and_keeps_the_exit_status(cli, tmp_path):

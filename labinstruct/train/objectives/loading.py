@@ -1,7 +1,6 @@
 """Find a recipe's objective. This imports a user's code, so reading a run never comes here."""
 
 import inspect
-import pkgutil
 from typing import TYPE_CHECKING, Any
 
 from labinstruct.errors import InputError
@@ -19,19 +18,10 @@ ARGUMENTS = ("settings", "rollout", "lora", "velocity_tolerance")
 
 
 def objective_class(name: str) -> "type[Objective[Any]]":
-    objective: type[Objective[Any]]
-    if name not in OBJECTIVES:
-        objective = load_object(name, OBJECTIVE)
-        if fault := _fault_of(objective):
-            raise InputError(f"{OBJECTIVE} is {name!r}, but {fault}. See docs/extending.md.")
-        return objective
-    try:
-        objective = pkgutil.resolve_name(OBJECTIVES[name].import_path)
-    except Exception as error:  # a new objective's module may raise anything
-        raise InputError(
-            f"{OBJECTIVE} is {name}, but that objective cannot be imported: "
-            f"{type(error).__name__}: {error}"
-        ) from error
+    path = OBJECTIVES[name].import_path if name in OBJECTIVES else name
+    objective: type[Objective[Any]] = load_object(path, OBJECTIVE)
+    if name not in OBJECTIVES and (fault := _fault_of(objective)):
+        raise InputError(f"{OBJECTIVE} is {name!r}, but {fault}. See docs/extending.md.")
     return objective
 
 
