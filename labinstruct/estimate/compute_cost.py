@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from pydantic import Field
 
@@ -37,6 +38,13 @@ class Hardware(Settings):
         return flops / (self.tflops * 1e12) / 3600
 
 
+class Overlap(NamedTuple):
+    """The GPUs make videos for these hours, and then wait for the last verdict, so many times."""
+
+    hours: float
+    waits: int
+
+
 @dataclass(frozen=True)
 class ComputeCost:
     """The hours are wall-clock time, which includes waiting for other GPUs."""
@@ -49,6 +57,8 @@ class ComputeCost:
     flops: Mapping[str, float] = field(default_factory=dict)
     """The FLOPs of each phase, over all GPUs. Only a rehearsal counts them."""
     notes: Sequence[str] = ()
+    overlaps: Mapping[str, Overlap] = field(default_factory=dict)
+    """By the part of the judge's usage."""
 
     @property
     def wall_hours(self) -> float:
@@ -65,7 +75,9 @@ class ComputeCost:
         return max(0, 1 - self.gpu_hours(hardware) / hardware.gpus / self.wall_hours)
 
 
-def describe_rehearsal(cost: ComputeCost, hardware: Hardware) -> Printout:
+def describe_rehearsal(cost: ComputeCost | None, hardware: Hardware) -> Printout:
+    if not cost:
+        return Printout({"rehearsal": None})
     fits, advice = cost.peak_gb <= hardware.gpu_memory, None
     if not fits:
         advice = TRAINING_ADVICE if cost.training_hours else EVALUATION_ADVICE

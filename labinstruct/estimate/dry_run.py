@@ -14,9 +14,15 @@ from labinstruct.errors import InputError
 from labinstruct.estimate import Printout
 from labinstruct.estimate.assumptions import assuming
 from labinstruct.estimate.compute_cost import ComputeCost, Hardware, describe_rehearsal
-from labinstruct.estimate.judge_cost import LEFT_OUT, JudgeCost, describe_judging, describe_stepwise
-from labinstruct.estimate.served_judge import describe_serving
-from labinstruct.estimate.workload import describe_workload, judge_costs
+from labinstruct.estimate.judge_cost import (
+    LEFT_OUT,
+    JudgeCost,
+    add_plans,
+    briefs_of,
+    describe_judging,
+)
+from labinstruct.estimate.served_judge import describe_hours
+from labinstruct.estimate.workload import briefs_of_run, describe_workload, judge_costs
 from labinstruct.eval.evaluation import Evaluation
 from labinstruct.eval.generating import resume_info_in
 from labinstruct.eval.run import EvalOptions, prepare, tasks_to_generate
@@ -33,8 +39,6 @@ if TYPE_CHECKING:
     from labinstruct.models.pipeline_generator import PipelineGenerator
 
 logger = logging.getLogger(__name__)
-
-NOT_REHEARSED = Printout({"rehearsal": None})
 
 
 def dry_run_training(
@@ -56,12 +60,7 @@ def dry_run_training(
         on_servers = _notes_on_servers(recipe.judges)
 
         costs, notes = judge_costs(plan), [*assumptions.notes, LEFT_OUT]
-        stepwise = Printout({})
-        if plan.planner:
-            asked = ((t, each.settings) for each in plan.evaluation_plans for t in each.tasks)
-            stepwise = describe_stepwise(
-                costs["judge"], costs["judge"].add_plans(plan.planner, asked)
-            )
+        stepwise, planning = add_plans(costs["judge"], plan.planner, briefs_of_run(plan))
         for table, cost in costs.items():
             notes += cost.notes_on_cap(table, is_whole_job=True)
         if plan.folder.latest.exists():
@@ -69,12 +68,12 @@ def dry_run_training(
         if recipe.eval.reuse_base:
             notes.append("The videos that eval.reuse_base provides are not included.")
 
-        rehearsed, on_rehearsal = _rehearse(lambda: project_training(plan, hardware), hardware)
+        compute, on_rehearsal = _rehearse(lambda: project_training(plan, hardware))
         notes += plan.clips.describe() if plan.clips else []
         notes += [*plan.notes, *overruled, *on_rehearsal, *on_servers]
-        figures = describe_workload(plan, costs) + stepwise + rehearsed
-        figures += describe_serving(costs["judge"], hardware)
-        return figures + Printout({"notes": notes}, notes)
+        figures = describe_workload(plan, costs) + stepwise + describe_rehearsal(compute, hardware)
+        figures += Printout({"notes": notes}, notes)
+        return figures + describe_hours(costs | planning, compute, hardware)
 
 
 def dry_run_evaluation(
@@ -118,37 +117,31 @@ def dry_run_evaluation(
             second = JudgeCost(options.second_judge, evaluation.second.folder)
             second.add_evaluation(evaluation.second, generator.params)
 
-        inner, stepwise = generator, Printout({})
+        inner, planner, briefs = generator, None, []
         if isinstance(generator, StepwiseGenerator):
-            inner, stepwise = generator.inner, _add_stepwise(cost, generator, evaluation)
+            inner, planner, settings = generator.inner, generator.planner, generator.settings
+            folders = [videos for videos, _ in evaluation.by_sample.values()]
+            missing = [t for each in folders for t in tasks if not video_path(each, t).exists()]
+            for task in missing:
+                cost.add_picks(task, generator.params(task), settings)
+            briefs = briefs_of((task, settings) for task in missing)
+        stepwise, planning = add_plans(cost, planner, briefs)
 
-        rehearsed = NOT_REHEARSED
+        compute = None
         notes = [*assumptions.notes, *printed(evaluation.caveats)]
         if not is_hosted(model):
             from labinstruct.estimate.projection import project_evaluation  # needs torch
 
             local = cast("PipelineGenerator", inner)
-            rehearsed, on_rehearsal = _rehearse(
-                lambda: project_evaluation(local, options, lora, tasks, samples, judge, hardware),
-                hardware,
+            compute, on_rehearsal = _rehearse(
+                lambda: project_evaluation(local, options, lora, tasks, samples, judge, hardware)
             )
             notes += on_rehearsal
         notes += _notes_on_servers(options.judges.values(), reach=False)
-        figures = describe_judging(cost, second) + stepwise + rehearsed
-        figures += describe_serving(cost, hardware)
-        return figures + Printout({"notes": notes}, notes)
-
-
-def _add_stepwise(
-    cost: JudgeCost, generator: StepwiseGenerator, evaluation: Evaluation
-) -> Printout:
-    settings, folders = generator.settings, [each for each, _ in evaluation.by_sample.values()]
-    missing = [t for each in folders for t in evaluation.tasks if not video_path(each, t).exists()]
-    for task in missing:
-        cost.add_picks(task, generator.params(task), settings)
-    return describe_stepwise(
-        cost, cost.add_plans(generator.planner, ((t, settings) for t in missing))
-    )
+        figures = describe_judging(cost, second) + stepwise + describe_rehearsal(compute, hardware)
+        figures += Printout({"notes": notes}, notes)
+        costs = {"judge": cost} | ({"second_judge": second} if second else {})
+        return figures + describe_hours(costs | planning, compute, hardware)
 
 
 def _notes_on_servers(judges: Iterable[JudgeSettings], reach: bool = True) -> list[str]:
@@ -169,7 +162,7 @@ def _notes_on_servers(judges: Iterable[JudgeSettings], reach: bool = True) -> li
     return notes
 
 
-def _rehearse(project: Callable[[], ComputeCost], hardware: Hardware) -> tuple[Printout, list[str]]:
+def _rehearse(project: Callable[[], ComputeCost]) -> tuple[ComputeCost | None, list[str]]:
     """Return the figures and their notes, or a note on why there are none."""
     try:
         logger.info("Rehearsing the model without its weights. At real size, this takes minutes.")
@@ -178,8 +171,8 @@ def _rehearse(project: Callable[[], ComputeCost], hardware: Hardware) -> tuple[P
     except Exception as error:  # a library may raise anything, and the judge's cost is still useful
         logger.debug("The rehearsal failed.", exc_info=True)
         reason = printable(f"{type(error).__name__}: {error}")[:400].rstrip(".")
-        return NOT_REHEARSED, [
+        return None, [
             f"This model could not be rehearsed ({reason}). Its memory and hours are "
             "unconfirmed: measure them with train --smoke."
         ]
-    return describe_rehearsal(cost, hardware), list(cost.notes)
+    return cost, list(cost.notes)

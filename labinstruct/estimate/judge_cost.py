@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 from labinstruct.data.task import Dimension, Importance, Task
 from labinstruct.estimate import Printout
 from labinstruct.eval.evaluation import Evaluation
-from labinstruct.eval.planner import PLANNER, Planner, Question, segment_task
+from labinstruct.eval.planner import PLANNER, Brief, Planner, Question, segment_task
 from labinstruct.eval.samples import find_video, verdict_file
 from labinstruct.eval.stepwise import brief_of
 from labinstruct.llm.meter import used_so_far
 from labinstruct.llm.usage import Usage, estimate
-from labinstruct.models.settings import GenerationParams, StepwiseSettings
+from labinstruct.models.settings import GenerationParams, SegmentSettings, StepwiseSettings
 from labinstruct.progress import track
 from labinstruct.reward.cache import VerdictCache, cache_keys
 from labinstruct.reward.judges import Identity
@@ -26,7 +26,7 @@ from labinstruct.video.sampling import frame_count, sample
 if TYPE_CHECKING:
     from labinstruct.reward.judges.api import ApiJudge
 
-EVALUATION, PLANS, PICKS = "evaluation", "plans", "picks"
+TRAINING, EVALUATION, PLANS, PICKS = "training", "evaluation", "plans", "picks"
 LEFT_OUT = "This estimate leaves out trial requests, retries and a model's hidden reasoning tokens."
 TYPICAL_QUESTIONS = [
     Question(
@@ -61,9 +61,8 @@ class JudgeCost:
         self, task: Task, params: GenerationParams, count: int = 1, part: str = EVALUATION
     ) -> None:
         """Add videos that have not been generated yet."""
-        frames, size = frame_count(params.frames / params.fps), (params.width, params.height)
         self.videos += count
-        self.parts[part] += self.of_video(task, frames, size) * self.judge.votes * count
+        self._add(task, params, count, part)
 
     def add_videos(self, videos: Iterable[tuple[Task, Path]], verdicts: Path) -> None:
         """Add videos that exist. A video with stored or cached verdicts costs nothing."""
@@ -99,24 +98,18 @@ class JudgeCost:
         self, task: Task, params: GenerationParams, settings: StepwiseSettings, videos: int = 1
     ) -> None:
         if settings.candidates > 1:
-            clip, step = settings.of_a_clip(params), segment_task(task, 1, "", TYPICAL_QUESTIONS)
-            usage = self.of_video(
-                step, frame_count(clip.frames / clip.fps), (clip.width, clip.height)
-            )
-            self.parts[PICKS] += usage * self.judge.votes * settings.clips_of(task) * videos
+            clips = settings.clips_of(task) * videos
+            self._add(typical_segment(task), settings.of_a_clip(params), clips, PICKS)
 
-    def add_plans(
-        self, planner: Planner, tasks: Iterable[tuple[Task, StepwiseSettings]]
-    ) -> "JudgeCost":
-        """Add the plans that are not cached, and return the cost that they count towards."""
-        payer = JudgeCost(planner.settings, self.out / PLANNER) if planner.has_own_limits else self
-        for _, brief in {(task.id, brief_of(task, settings)) for task, settings in tasks}:
-            if brief and not planner.cached(brief):
-                payer.parts[PLANS] += planner.estimate(brief)
-        return payer
+    def _add(self, task: Task, params: GenerationParams, count: int, part: str) -> None:
+        frames, size = frame_count(params.frames / params.fps), (params.width, params.height)
+        self.parts[part] += self.of_video(task, frames, size) * self.judge.votes * count
 
-    def to_record(self, part: str | None = None) -> dict[str, Any]:
-        return self.judge.to_record(self.parts[part] if part else self.usage)
+    def usage_of(self, *parts: str) -> Usage:
+        return sum((self.parts[part] for part in parts), Usage())
+
+    def to_record(self, *parts: str) -> dict[str, Any]:
+        return self.judge.to_record(self.usage_of(*parts) if parts else self.usage)
 
     def describe(self) -> str:
         return self.judge.describe(self.usage)
@@ -138,15 +131,34 @@ class JudgeCost:
         return self.judge.hosted()
 
 
-def describe_stepwise(judge: JudgeCost, planner: JudgeCost) -> Printout:
-    """The two are one, unless the planner has limits of its own."""
-    plans, picks = planner.judge.describe(planner.parts[PLANS]), judge.parts[PICKS]
-    lines = [f"The judge's total includes the plans: {plans}."]
-    if planner is not judge:
-        lines = [f"The planner adds {plans}.", *planner.notes_on_cap("planner")]
-    if picks.requests:
+def typical_segment(task: Task) -> Task:
+    return segment_task(task, 1, "", TYPICAL_QUESTIONS)
+
+
+def briefs_of(tasks: Iterable[tuple[Task, SegmentSettings]]) -> list[Brief]:
+    """Assumed tasks share their photo and instruction, so their ids keep them apart."""
+    distinct = {(task.id, brief_of(task, settings)) for task, settings in tasks}
+    return [brief for _, brief in distinct if brief]
+
+
+def add_plans(
+    judge: JudgeCost, planner: Planner | None, briefs: Iterable[Brief]
+) -> tuple[Printout, dict[str, JudgeCost]]:
+    """Count the plans that are not cached. Describe them, and return their cost by its table."""
+    if not planner:
+        return Printout({}), {}
+    own = JudgeCost(planner.settings, judge.out / PLANNER)
+    own.parts[PLANS] = sum((planner.estimate(b) for b in briefs if not planner.cached(b)), Usage())
+    if planner.has_own_limits:
+        payer, lines = own, [f"The planner adds {own.describe()}.", *own.notes_on_cap("planner")]
+    else:
+        judge.parts[PLANS] = own.usage
+        payer = judge
+        lines = [f"The judge's total includes the plans: {judge.judge.describe(own.usage)}."]
+    if (picks := judge.parts[PICKS]).requests:
         lines.append(f"The judge's total includes its picks: {judge.judge.describe(picks)}.")
-    return Printout({PLANS: planner.to_record(PLANS), PICKS: judge.to_record(PICKS)}, lines)
+    document = {PLANS: payer.to_record(PLANS), PICKS: judge.to_record(PICKS)}
+    return Printout(document, lines), {"planner": own}
 
 
 def describe_judging(cost: JudgeCost, second: JudgeCost | None = None) -> Printout:

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import TypeVar
 
 from labinstruct.data.task import Level, Task
-from labinstruct.estimate.compute_cost import GB, ComputeCost, Hardware
+from labinstruct.estimate.compute_cost import GB, ComputeCost, Hardware, Overlap
+from labinstruct.estimate.judge_cost import EVALUATION, TRAINING
 from labinstruct.estimate.rehearsal import Rehearsal, rehearsing_evaluation, rehearsing_training
 from labinstruct.estimate.schedule import Schedule
-from labinstruct.estimate.weightless import local_judge_bytes, weight_bytes
+from labinstruct.estimate.weightless import weight_bytes, weightless_judge
 from labinstruct.estimate.workload import evaluations_of
 from labinstruct.models.adapter_files import largest_rank
 from labinstruct.models.host_memory import HostMemory
@@ -19,6 +20,7 @@ from labinstruct.models.pipeline_generator import PipelineGenerator
 from labinstruct.models.placement import networks
 from labinstruct.models.settings import GenerationParams, StepwiseSettings, largest
 from labinstruct.reward.judges.settings import JudgeSettings
+from labinstruct.train.branching import prefix_length
 from labinstruct.train.curriculum import tasks_of_run
 from labinstruct.train.plan import Plan
 
@@ -44,12 +46,19 @@ def project_training(plan: Plan, hardware: Hardware) -> ComputeCost:
     def video_flops(table: str, task: Task) -> float:
         return videos[table][task.level].flops * int(getattr(recipe, table).clips_of(task))
 
-    drawn = tasks_of_run(plan)
-    encoded = {task.id: task for task in drawn}.values() if recipe.rollout.keep_encodings else drawn
+    drawn, rollout, count = tasks_of_run(plan), recipe.rollout, recipe.rollout.tasks_per_step
+    kept = {t.id: t for t in rollout.given_whole(drawn)} if rollout.keep_encodings else {}
+    encoded = [*kept.values(), *(task for task in drawn if task.id not in kept)]
     encoding = sum(groups[task.level].encoding.flops for task in encoded)
+    prefixes = sum(
+        prefix_length(recipe, task, n // count + 1, n % count)
+        * groups[task.level].pieces.prefix.duration
+        for n, task in enumerate(drawn)
+    )
     counted = [(n, groups[level]) for level, n in Counter(task.level for task in drawn).items()]
+    sampling = sum(n * group.sampling.flops for n, group in counted)
     flops = {
-        "rollouts": encoding + sum(n * group.sampling.flops for n, group in counted),
+        "rollouts": encoding + prefixes + sampling,
         "updates": sum(n * group.update.flops for n, group in counted),
         "decoding": sum(n * group.decoding.flops for n, group in counted),
         "evaluation": sum(
@@ -62,7 +71,11 @@ def project_training(plan: Plan, hardware: Hardware) -> ComputeCost:
     schedule = Schedule(hardware.gpus, sharded=recipe.model.shard and hardware.gpus > 1)
     steps = plan.steps * schedule.step(plan, lambda task: groups[task.level].pieces)
     training_hours = hardware.hours(steps + encoding / hardware.gpus)
-    evaluation_hours = hardware.hours(schedule.evaluations(plan, video_flops))
+    evaluations = schedule.evaluations(plan, lambda *video: hardware.hours(video_flops(*video)))
+    evaluation_hours = sum(each.hours for each in evaluations.values())
+    making = Overlap(hardware.hours(sampling + flops["decoding"]) / hardware.gpus, plan.steps)
+    # With a judge of its own, test is generated only after dev's last verdict.
+    overlaps = {TRAINING: making} | ({} if recipe.test_judge else evaluations)
 
     works = {
         "rollouts": [work for g in groups.values() for work in (g.encoding, g.sampling)],
@@ -75,10 +88,10 @@ def project_training(plan: Plan, hardware: Hardware) -> ComputeCost:
     for phase, of_phase in works.items():
         held = step.state_bytes + (0 if phase == "evaluation" else turn_bytes)
         peaks[phase] = held + max(work.peak_bytes for work in of_phase)
-    sizes, count = [groups[task.level].host_bytes for task in drawn], recipe.rollout.tasks_per_step
+    sizes = [groups[task.level].host_bytes for task in drawn]
     waiting = max(sum(sizes[first : first + count]) for first in range(0, len(sizes), count))
     memory, host, notes = _memory(rehearsal, peaks, recipe.judges, hardware, waiting)
-    return ComputeCost(training_hours, evaluation_hours, memory, host, flops, notes)
+    return ComputeCost(training_hours, evaluation_hours, memory, host, flops, notes, overlaps)
 
 
 def project_evaluation(
@@ -105,7 +118,7 @@ def project_evaluation(
     hours = hardware.hours(schedule.videos([*tasks] * samples, settings, video_flops))
     peaks = {"evaluation": max(work.peak_bytes for work in videos.values())}
     memory, host, notes = _memory(rehearsal, peaks, [judge], hardware)
-    return ComputeCost(0, hours, memory, host, flops, notes)
+    return ComputeCost(0, hours, memory, host, flops, notes, {EVALUATION: Overlap(hours, 1)})
 
 
 def _by_level(
@@ -129,7 +142,7 @@ def _memory(
     loading, judge_bytes, notes = rehearsal.loading, 0, []
     for judge in judges:
         if judge.is_local and not judge.has_own_device:
-            judge_bytes += (size := local_judge_bytes(judge.model))
+            judge_bytes += (size := weight_bytes(weightless_judge(judge.model)))
             notes.append(
                 f"The peak includes {size / GB:.1f} GB for the weights of the local judge "
                 f"{judge.model}, but not its activations."

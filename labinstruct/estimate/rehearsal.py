@@ -26,6 +26,7 @@ from labinstruct.models.settings import GenerationParams, LoadingSettings
 from labinstruct.models.speed import store_in_float8
 from labinstruct.train.config import Recipe
 from labinstruct.train.objectives.base import Example, Pooling
+from labinstruct.train.objectives.sampling import denoise, sample_noise, seeded
 from labinstruct.train.policy import add_adapter, objective_of
 from labinstruct.train.update import Updater
 
@@ -196,7 +197,11 @@ class Step:
             update.flops *= rollout.steps_per_update / rollout.window_size
             drawn = rollout.window[-rollout.steps_per_update :]
             parts = [part for part, e in zip(parts, examples, strict=True) if e.step in drawn]
-        pieces = GroupPieces(Piece(start.flops), sampled, parts)
+        with accelerator.work() as prefix:
+            if rollout.segments_of(task) > 1:
+                denoise(flow, sample_noise(flow, seeded([0])))
+        segment = Piece(encoding.flops + prefix.flops + per_video)
+        pieces = GroupPieces(Piece(start.flops), sampled, parts, segment)
         turn_bytes = max(self._size(batches), self._size((batches[0], trajectories[0])))
         host_bytes = self._size(batches) + self._size(examples)
         return GroupWork(encoding, sampling, decoding, update, turn_bytes, host_bytes, pieces)
@@ -210,7 +215,7 @@ class Step:
             del video
         examples = self._objective.examples(flow, x_0, 0, 0)
         update, parts = self._update(flow, examples)
-        pieces, size = GroupPieces(Piece(0), [], parts), self._size(examples)
+        pieces, size = GroupPieces(Piece(0), [], parts, Piece(0)), self._size(examples)
         return GroupWork(encoding, Work(), Work(), update, size, size, pieces)
 
     def _size(self, job: object) -> int:

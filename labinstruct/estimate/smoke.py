@@ -20,19 +20,21 @@ from labinstruct.estimate import Printout
 from labinstruct.estimate.compute_cost import GB, ComputeCost
 from labinstruct.estimate.contact_sheet import write_contact_sheet
 from labinstruct.estimate.schedule import GroupPieces, Piece, Schedule
+from labinstruct.estimate.workload import briefs_of_run
 from labinstruct.eval.evaluation import Evaluation
 from labinstruct.eval.generating import VideoFolder, generate_videos
 from labinstruct.eval.judging import try_judge
 from labinstruct.eval.routine import complete, survey
+from labinstruct.eval.stepwise import planned_segments
 from labinstruct.files import locked
 from labinstruct.models.pipeline_generator import PipelineGenerator
-from labinstruct.models.settings import GenerationSettings
 from labinstruct.reward.evaluator import Evaluator
 from labinstruct.reward.judges import Judge
 from labinstruct.reward.judges.served import serving
 from labinstruct.reward.judges.settings import CACHE
 from labinstruct.reward.judges.shared import open_judge
 from labinstruct.runs.folder import TEST_JUDGE, RunFolder
+from labinstruct.train.branching import Branching, prefix_length
 from labinstruct.train.config import Recipe
 from labinstruct.train.plan import EvaluationPlan, Plan
 from labinstruct.train.policy import Policy
@@ -53,6 +55,8 @@ class GroupTimes(NamedTuple):
     judge: float
     update: float
     unjudged: dict[str, str]
+    prefix: float = 0
+    """One segment of a prefix."""
 
 
 class VideoTimes(NamedTuple):
@@ -98,10 +102,13 @@ def _measure(plan: Plan, judge: Judge, world: TorchWorld) -> Printout:
     recipe, run = plan.recipe, plan.folder.path
     folders = (run / f"smoke-{number}" for number in count(1))
     folder = world.broadcast(lambda: next(path for path in folders if not path.exists()))
-    plan = replace(plan, folder=RunFolder(folder))
-    settings = recipe.judge.model_copy(update={"cache": str(folder / CACHE)})
-    with settings.evaluator(judge, run, world.size) as evaluator:
+    plan, cache = replace(plan, folder=RunFolder(folder)), {"cache": str(folder / CACHE)}
+    if planner := plan.planner:
+        planner = replace(planner, settings=planner.settings.model_copy(update=cache))
+        plan = replace(plan, planner=planner)
+    with recipe.judge.model_copy(update=cache).evaluator(judge, run, world.size) as evaluator:
         world.broadcast(lambda: try_judge(evaluator, plan.example_videos(recipe.judge)))
+        planning = _planning_seconds(plan, evaluator, world)
         policy = Policy.load(plan, world)
         preflight(plan, policy, world)
         measure_step = _one_clip_each if recipe.is_supervised else _one_group_each
@@ -112,7 +119,20 @@ def _measure(plan: Plan, judge: Judge, world: TorchWorld) -> Printout:
         }
     if world.is_main:
         write_contact_sheet(folder / CONTACT_SHEET, folder)
-    return _describe(plan, group, videos, _project(plan, group, videos, world))
+    return _describe(plan, group, videos, _project(plan, group, videos, world), planning / 3600)
+
+
+def _planning_seconds(plan: Plan, evaluator: Evaluator, world: TorchWorld) -> float:
+    """Make the plans that the smoke run needs, and project the time of all the run's plans."""
+    if not (planner := plan.planner):
+        return 0
+    needed, slowest = [([_longest_task(p)], p.settings) for p in plan.evaluation_plans], 0.0
+    for tasks, settings in [*needed, (_longest_tasks(plan, world), plan.recipe.rollout)]:
+        started = perf_counter()
+        planned_segments(tasks, plan.model, settings, planner, evaluator, world)
+        slowest = max(slowest, perf_counter() - started)
+    at_once = world.size * planner.settings.concurrency
+    return slowest * math.ceil(len(briefs_of_run(plan)) / at_once)
 
 
 def _project(
@@ -125,19 +145,18 @@ def _project(
         # Judging overlaps generation, so the slower of the two sets the pace.
         video = videos[each.table]
         pace = max(video.making, video.judging / plan.recipe.judge.concurrency)
-        by_table[each.table] = _by_frames(pace, each.tasks, each.settings)
-    evaluation_seconds = schedule.evaluations(plan, lambda table, task: by_table[table](task))
+        by_table[each.table] = _by_frames(pace / 3600, each.tasks, each.settings.frames_of)
+    evaluations = schedule.evaluations(plan, lambda table, task: by_table[table](task))
+    evaluation_hours = sum(each.hours for each in evaluations.values())
     gpu, host = map(max, zip(*world.gather([_peak_gb(world.device)]), strict=True))
-    return ComputeCost(
-        plan.steps * step_seconds / 3600, evaluation_seconds / 3600, {"all": gpu}, host
-    )
+    return ComputeCost(plan.steps * step_seconds / 3600, evaluation_hours, {"all": gpu}, host)
 
 
 def _describe(
-    plan: Plan, group: GroupTimes, videos: dict[str, VideoTimes], cost: ComputeCost
+    plan: Plan, group: GroupTimes, videos: dict[str, VideoTimes], cost: ComputeCost, planning: float
 ) -> Printout:
     folder, group_seconds = plan.folder.path, group.rollouts + group.judge + group.update
-    step_seconds = cost.training_hours * 3600 / plan.steps
+    step_seconds, hours = cost.training_hours * 3600 / plan.steps, cost.wall_hours + planning
     video, final = videos["eval"].making, videos["final_eval"].making if plan.final else None
     unjudged = dict(group.unjudged)
     for times in videos.values():
@@ -151,7 +170,8 @@ def _describe(
         "final_video_seconds": final,
         "training_hours": cost.training_hours,
         "evaluation_hours": cost.evaluation_hours,
-        "projected_hours": cost.wall_hours,
+        "planning_hours": planning,
+        "projected_hours": hours,
         "peak_gpu_gb": cost.peak_gb or None,
         "peak_host_gb": cost.host_gb,
         "unjudged": unjudged,
@@ -162,7 +182,7 @@ def _describe(
         f"One group took {group_seconds:,.1f} s, and one evaluation video {video:,.1f} s."
         + of_final,
         f"Peak memory of a process: {on_gpu}{cost.host_gb:.1f} GB on the host.",
-        f"Projected: {step_seconds:,.1f} s a step, and {cost.wall_hours:,.2f} hours in all, "
+        f"Projected: {step_seconds:,.1f} s a step, and {hours:,.2f} hours in all, "
         f"of which {cost.evaluation_hours:,.2f} are evaluation.",
         f"Look at {folder / CONTACT_SHEET}: the rollouts must show a bench as clearly as the "
         "evaluation video does. No weights were saved.",
@@ -174,9 +194,14 @@ def _one_group_each(
     plan: Plan, policy: Policy, evaluator: Evaluator, world: TorchWorld
 ) -> GroupTimes:
     """Time a group of the longest videos, which need the most memory."""
-    rollouts = Rollouts(plan, policy, world, 1, _longest_tasks(plan, world), evaluator, round=1)
-    updater = _in_one_update(plan, policy, world)
+    tasks, updater = _longest_tasks(plan, world), _in_one_update(plan, policy, world)
+    # In this step, the first group branches at its last segment, where any drift shows most.
+    depth = plan.recipe.rollout.segments_of(tasks[0]) - 1
+    step = next(n for n in count(1) if prefix_length(plan.recipe, tasks[0], n, 0) == depth)
 
+    begun = perf_counter()
+    branches, lost = Branching(plan, policy, world, evaluator).branch(step, tasks)
+    rollouts = Rollouts(plan, policy, world, 1, branches, evaluator, round=1, lost=lost)
     started = perf_counter()
     rollouts.sample()
     world.barrier()
@@ -187,7 +212,8 @@ def _one_group_each(
     rewarded = perf_counter()
     updater.update(1, rollouts, [_with_signal(group.advantages) for group in rewards])
     failed = {f"{len(g.failures)} of group {g.slot}": g.failures[0] for g in rewards if g.failures}
-    return GroupTimes(sampled - started, rewarded - sampled, perf_counter() - rewarded, failed)
+    updating, prefix = perf_counter() - rewarded, (started - begun) / max(1, depth)
+    return GroupTimes(sampled - started, rewarded - sampled, updating, failed, prefix)
 
 
 def _one_clip_each(
@@ -208,6 +234,10 @@ def _longest_tasks(plan: Plan, world: TorchWorld) -> list[Task]:
     return list(islice(cycle(longest), world.size))
 
 
+def _longest_task(planned: EvaluationPlan) -> Task:
+    return max(planned.tasks, key=planned.settings.frames_of)
+
+
 def _in_one_update(plan: Plan, policy: Policy, world: TorchWorld) -> Updater:
     settings = plan.recipe.train.model_copy(update={"updates_per_step": 1})
     return Updater(policy.lora, policy.objective, settings, world)
@@ -217,21 +247,22 @@ def _pieces(plan: Plan, longest: GroupTimes) -> Callable[[Task], GroupPieces]:
     """Divide the measured times evenly among a group's batches."""
     settings = plan.recipe.rollout
     count = 1 if plan.recipe.is_supervised else math.ceil(settings.group_size / settings.batch_size)
-    sampling = _by_frames(longest.rollouts / count, plan.training_tasks, settings)
-    update = _by_frames(longest.update / count, plan.training_tasks, settings)
+    sampling = _by_frames(longest.rollouts / count, plan.training_tasks, settings.clip_frames)
+    update = _by_frames(longest.update / count, plan.training_tasks, settings.clip_frames)
 
     def pieces(task: Task) -> GroupPieces:
-        return GroupPieces(Piece(0), [Piece(sampling(task))] * count, [Piece(update(task))] * count)
+        batches, examples = [Piece(sampling(task))] * count, [Piece(update(task))] * count
+        return GroupPieces(Piece(0), batches, examples, Piece(longest.prefix))
 
     return pieces
 
 
 def _by_frames(
-    seconds_of_longest: float, tasks: Sequence[Task], video: GenerationSettings
+    of_longest: float, tasks: Sequence[Task], frames: Callable[[Task], int]
 ) -> Callable[[Task], float]:
     """Scale a time by the frames. Attention is quadratic, so this overestimates shorter videos."""
-    most = max(map(video.frames_of, tasks))
-    return lambda task: seconds_of_longest * video.frames_of(task) / most
+    most = max(map(frames, tasks))
+    return lambda task: of_longest * frames(task) / most
 
 
 def _with_signal(advantages: Advantages) -> Advantages:
@@ -244,7 +275,7 @@ def _with_signal(advantages: Advantages) -> Advantages:
 def _longest_video(
     plan: Plan, planned: EvaluationPlan, policy: Policy, evaluator: Evaluator, world: TorchWorld
 ) -> VideoTimes:
-    task = max(planned.tasks, key=planned.settings.frames_of)
+    task = _longest_task(planned)
     evaluation = Evaluation(plan.folder.path / planned.table, [task])
     generator = PipelineGenerator(
         plan.model, planned.settings, "smoke", lambda: policy.family, plan.loading

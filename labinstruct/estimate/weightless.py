@@ -56,10 +56,6 @@ def weightless_judge(name: str) -> Any:
     return judge
 
 
-def local_judge_bytes(name: str) -> int:
-    return weight_bytes(weightless_judge(name))
-
-
 def weight_bytes(network: torch.nn.Module) -> int:
     return sum(weight.nbytes for weight in network.parameters())
 

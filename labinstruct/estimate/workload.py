@@ -3,13 +3,20 @@
 from collections import Counter
 
 from labinstruct.estimate import Printout
-from labinstruct.estimate.judge_cost import EVALUATION, PICKS, PLANS, JudgeCost
+from labinstruct.estimate.judge_cost import (
+    EVALUATION,
+    PICKS,
+    TRAINING,
+    JudgeCost,
+    briefs_of,
+    typical_segment,
+)
+from labinstruct.eval.planner import Brief
 from labinstruct.runs.folder import FINAL
 from labinstruct.train.base_evaluation import reused_splits
 from labinstruct.train.curriculum import tasks_of_run
 from labinstruct.train.plan import EvaluationPlan, Plan
 
-TRAINING = "training"
 OTHER_JUDGES = {"second_judge": "The second judge", "test_judge": "The test judge"}
 
 
@@ -32,6 +39,16 @@ def evaluations_of(plan: Plan) -> list[tuple[EvaluationPlan, int]]:
     return counted
 
 
+def part_of(planned: EvaluationPlan) -> str:
+    """Return the part of a judge's usage that these videos count towards."""
+    return FINAL if FINAL in planned.splits else EVALUATION
+
+
+def briefs_of_run(plan: Plan) -> list[Brief]:
+    evaluated = [(task, each.settings) for each in plan.evaluation_plans for task in each.tasks]
+    return briefs_of([*evaluated, *((task, plan.recipe.rollout) for task in tasks_of_run(plan))])
+
+
 def judge_costs(plan: Plan) -> dict[str, JudgeCost]:
     """Return the cost of each judge, by its table in the recipe."""
     recipe, judges = plan.recipe, plan.recipe.judges_by_table
@@ -40,12 +57,13 @@ def judge_costs(plan: Plan) -> dict[str, JudgeCost]:
     groups = Counter(task.id for task in tasks_of_run(plan) if not recipe.is_supervised)
     for task in plan.training_tasks:
         if videos := groups[task.id] * recipe.rollout.group_size:
-            costs["judge"].add_planned(task, plan.rollout_params(task), videos, TRAINING)
+            judged = typical_segment(task) if recipe.rollout.segments_of(task) > 1 else task
+            costs["judge"].add_planned(judged, plan.rollout_params(task), videos, TRAINING)
     for planned, videos in evaluations_of(plan):
         for split, tasks in planned.splits.items():
             table = "test_judge" if recipe.test_judge and split != "dev" else "judge"
             for task in tasks:
-                costs[table].add_planned(task, planned.params(task), videos)
+                costs[table].add_planned(task, planned.params(task), videos, part_of(planned))
                 costs["judge"].add_picks(task, planned.params(task), planned.settings, videos)
     if recipe.second_judge:
         videos = (recipe.train.rounds + 1) * recipe.eval.samples
@@ -59,7 +77,7 @@ def describe_workload(plan: Plan, costs: dict[str, JudgeCost]) -> Printout:
     rollouts = 0 if recipe.is_supervised else len(tasks_of_run(plan)) * recipe.rollout.group_size
     videos = sum(count * len(planned.tasks) for planned, count in evaluations)
     final = sum(count * len(planned.splits.get(FINAL, ())) for planned, count in evaluations)
-    evaluating = cost.parts[EVALUATION] + cost.parts[PLANS] + cost.parts[PICKS]
+    evaluating = cost.usage_of(EVALUATION, FINAL, PICKS)
     share = {
         "requests": evaluating.requests / cost.usage.requests,
         "tokens": evaluating.tokens / cost.usage.tokens,
@@ -70,7 +88,8 @@ def describe_workload(plan: Plan, costs: dict[str, JudgeCost]) -> Printout:
         "evaluation_videos": videos,
         "final_evaluation_videos": final,
         **cost.to_record(),
-        **{part: cost.to_record(part) for part in (TRAINING, EVALUATION)},
+        TRAINING: cost.to_record(TRAINING),
+        EVALUATION: cost.to_record(EVALUATION, FINAL),
         **{table: costs[table].to_record() if table in costs else None for table in OTHER_JUDGES},
         "evaluation_share": share,
     }
