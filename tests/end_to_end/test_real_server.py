@@ -16,7 +16,7 @@ from tests.support.llama import SMOLVLM, server_command
 from tests.support.pipelines import transformer
 from tests.support.processes import ON_CPU_AND_LOOPBACK, command_lines
 from tests.support.runs import Run
-from tests.support.wan_loras import seko_v1_repository
+from tests.support.wan_loras import seko_v1_repository, write_seko_v1
 from tests.support.wheel import install_wheel
 
 
@@ -31,6 +31,41 @@ def test_under_a_schema_even_a_tiny_judge_gives_a_valid_verdict(cli, data, tmp_p
     assert result.status == 0, result.err
     assert result.json["coverage"] == {"judged": 1, "total": 1}
     assert "1 requests" in result.err and "estimated" not in result.err
+
+
+@pytest.mark.slow
+def test_the_night_recipe_runs_with_a_real_planner_and_judge(cli, tiny_wan, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder, level in {"lab/train": "L2", "lab/dev": "L1", "data": "L2"}.items():
+        tasks = write_tasks(tmp_path / folder, folder.removeprefix("lab/"), [level])
+        [checklist] = tasks.glob("checklists/*")
+        edit_json(checklist, lambda file: file.update(items=file["items"][2:3]))
+    flags = ["--model.path", tiny_wan("a14b"), "--lora.rank", 4, "--wandb.mode", "disabled"]
+    for table in ("rollout", "eval", "final-eval"):
+        flags += [f"--{table}.height=32", f"--{table}.width=32", f"--{table}.text-tokens=512"]
+    flags += ["--rollout.tasks-per-step", 1, "--rollout.group-size", 2]
+    flags += ["--train.rounds", 1, "--train.steps-per-round", 1]
+    flags += ["--seed", 1]  # the group then branches at the second of its two segments
+    flags += ["--reward.terms", "passed_share=1,motion=1"]  # this judge may not tell two apart
+    flags += ["--judge.model", SMOLVLM, "--judge.serve", shlex.join(server_command())]
+    flags += ["--judge.concurrency", 1, "--judge.timeout", 3000, "--judge.retries", 0]
+    flags += ["--model.frozen-lora", write_seko_v1(tmp_path / "pair", transformer())]
+    result = cli("train", "wan2.2-night", "--out", "run", *flags)
+    assert result.status == 0, result.err
+
+    run = Run(tmp_path / "run")
+    [group] = json.loads(next(run.path.rglob("rewards.json")).read_bytes())["groups"]
+    plans = [json.loads(file.read_bytes()) for file in run.path.glob(".judge/cache/plans/*/*")]
+    planned = {
+        plan["segments"][1]["instruction"]: len(plan["segments"][1]["questions"]) for plan in plans
+    }
+    verdicts = [json.loads(file.read_bytes()) for file in run.path.glob("rollouts/**/0??.json")]
+    assert (len(plans), group["task"]) == (2, "train1_L2, segment 2")
+    assert [len(each["qa_results"]) for each in verdicts] == [planned[group["instruction"]]] * 2
+    assert run.steps[0]["train/updates"] == 1
+    for round_ in (0, 1):
+        scores = json.loads((run.path / f"eval/round-{round_:04}/final/scores.json").read_bytes())
+        assert (scores["coverage"]["judged"], "stepwise" in scores["labels"]) == (1, True)
 
 
 @pytest.mark.slow

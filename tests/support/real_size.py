@@ -15,6 +15,19 @@ from tests.support.data import write_json
 UMT5_XXL = transformers.UMT5Config(
     vocab_size=256384, d_model=4096, d_kv=64, d_ff=10240, num_layers=24, num_heads=64
 )
+# The recipes' judge. These sizes are those with which open inference engines load it.
+QWEN_3_5_27B = transformers.Qwen3_5Config(
+    text_config={
+        "hidden_size": 5120,
+        "intermediate_size": 17408,
+        "num_hidden_layers": 64,
+        "num_attention_heads": 24,
+        "num_key_value_heads": 4,
+        "linear_num_value_heads": 48,
+    },
+    vision_config={"out_hidden_size": 5120},
+    dtype="bfloat16",
+)
 CLIP_VIT_H = transformers.CLIPVisionConfig(
     hidden_size=1280,
     intermediate_size=5120,

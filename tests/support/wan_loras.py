@@ -77,3 +77,11 @@ def seko_v1_repository(transformer):
         for seed, folder in ((0, SEKO_V1), (2, "Wan2.2-T2V-A14B-4steps-lora-rank64-Seko-V1"))
         for n, noise in enumerate(("high", "low"))
     }
+
+
+def write_seko_v1(folder, transformer):
+    folder.mkdir()
+    for name, content in seko_v1_repository(transformer).items():
+        if name.startswith(SEKO_V1):
+            (folder / name.removeprefix(f"{SEKO_V1}/")).write_bytes(content)
+    return folder
