@@ -19,6 +19,7 @@ MODELS = {name: name for name in PIPELINES} | {
     "wan2.1-i2v-14b-lightx2v": "wan2.1-i2v-14b",
     "wan2.2-i2v-a14b-4step": "wan2.2-i2v-a14b",
     "first-run": "wan2.2-i2v-a14b",
+    "wan2.2-night": "wan2.2-i2v-a14b",
 }
 """The architecture of each recipe that can be rehearsed on a node."""
 ALL_MODELS = MODELS | {"one-gpu": "wan2.2-ti2v-5b"}

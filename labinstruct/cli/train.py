@@ -58,8 +58,7 @@ def run(
 
     Args:
         recipe: A TOML file with the run's settings, or the name of a shipped recipe, such as
-            wan2.2-i2v-a14b-4step or first-run. A shipped recipe finds its data in the working
-            directory.
+            wan2.2-night. A shipped recipe finds its data in the working directory.
         out: The run's folder. It is required, except for a dry run. In a W&B sweep, each trial
             gets a folder within it.
         dry_run: Check the settings, estimate the judge's bill, and rehearse the GPUs' memory and

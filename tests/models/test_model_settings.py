@@ -20,7 +20,7 @@ RECIPES = Path(__file__).parents[2] / "recipes"
 FULL_RECIPES = [
     file
     for file in RECIPES.glob("*.toml")
-    if not file.stem.endswith(("first-run", "lightx2v", "4step", "one-gpu"))
+    if not file.stem.endswith(("first-run", "lightx2v", "4step", "one-gpu", "night"))
 ]
 COMMIT = "5" * 40
 HUB = {
