@@ -89,3 +89,9 @@ def test_kappa():
     assert cohens_kappa(pairs) == pytest.approx((0.7 - 0.5) / (1 - 0.5))
     assert cohens_kappa([("y", "y"), ("y", "n")]) == 0
     assert cohens_kappa([("y", "y")] * 3) is None
+
+
+def test_the_interval_of_two_paired_seeds_covers_95_percent():
+    random = np.random.default_rng(0)
+    gains = random.normal(0, 30, (2, 200, 4000)) + random.normal(0, 4, (2, 1, 4000))
+    assert coverage(mean_intervals(gains.mean(0), own_clusters(200), [gains]), 0) > 0.945
