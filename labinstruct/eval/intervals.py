@@ -35,7 +35,7 @@ def mean_intervals(
     if len(set(clusters)) < MIN_CLUSTERS:
         return None
     mean, margin = np.mean(np.asarray(values), axis=0), _Clusters(clusters).margin(values, seeds)
-    if len(seeds) == 1 and len(means := np.mean(seeds[0], axis=1)) > 1:
+    if len(seeds) == 1 and len(means := np.asarray(seeds[0]).mean(1)) > 1:
         # Paired seeds have too few degrees of freedom to estimate the luck that `margin` takes off.
         error = means.std(0, ddof=1) / np.sqrt(len(means))
         margin = np.maximum(margin, student_t(len(means) - 1) * error)

@@ -67,7 +67,7 @@ def _begun_with(photo: Image.Image, tasks: Sequence[Task]) -> list[Task]:
     own = np.array([_resized(task.first_frame, photo.size) for task in tasks])
     differences = np.abs(own - _cells(photo)).max(axis=2).min(axis=1)
     least = differences.min()
-    rivals = {tasks[n].checklist for n in np.flatnonzero(differences <= 2 * least + 2)}
+    rivals = {tasks[int(n)].checklist for n in np.flatnonzero(differences <= 2 * least + 2)}
     return (
         [tasks[int(differences.argmin())]] if least <= MAX_DIFFERENCE and len(rivals) == 1 else []
     )

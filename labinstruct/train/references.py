@@ -10,7 +10,7 @@ from torch import Tensor
 
 from labinstruct.data.task import Task
 from labinstruct.errors import InputError, RunStopped
-from labinstruct.models.base import EncodesVideos, Encoding, GenerationFailed
+from labinstruct.models.base import EncodesVideos, Encoding
 from labinstruct.seeds import derive_seed
 from labinstruct.train.batch import Batch
 from labinstruct.train.clips import Clips
