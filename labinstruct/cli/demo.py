@@ -36,17 +36,13 @@ def run(
         json: Print the test scores of the round that dev chose, as one JSON document.
     """
     require_extra("train", "The demo")
-    recipe, overrides = (
-        LABS[lab].recipe,
-        prepare_demo(out, seed, given(training, "train."), LABS[lab]),
-    )
+    recipe = LABS[lab].recipe
+    overrides = prepare_demo(out, seed, given(training, "train."), LABS[lab])
     result = train(recipe, out=out, overrides=overrides)
     if LABS[lab].has_student:
-        folder = out / f"student-of-round-{result.best_round}"
+        folder, teacher = out / f"student-of-round-{result.best_round}", result.checkpoint
         logger.info(f"A student now learns this model's best stepwise videos, in {folder}.")
-        videos = evaluate_teacher(
-            load_recipe(recipe, overrides), result.checkpoint, folder / "teacher"
-        )
-        overrides |= student_keys(result.checkpoint, videos.folder)
+        videos = evaluate_teacher(load_recipe(recipe, overrides), teacher, folder / "teacher")
+        overrides |= student_keys(teacher, videos.folder)
         result = train(recipe, out=folder, overrides=overrides)
     return print_result(result, json)
