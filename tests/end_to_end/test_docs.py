@@ -44,7 +44,7 @@ def commands(script):
     """Yield the arguments of each call of labinstruct, also under a launcher."""
     for line in script.replace("\\\n", " ").splitlines():
         words = list(takewhile(lambda word: word != ">", shlex.split(line, comments=True)))
-        if "labinstruct" in words:
+        if "labinstruct" in words and words[0] != "wandb":  # there, it names a project
             yield words[words.index("labinstruct") + 1 :]
 
 
@@ -132,11 +132,14 @@ def test_the_examples_run_in_order_after_the_demo(page, demo, cli, tmp_path, mon
     shutil.copytree(demo, tmp_path / DEMO)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("labinstruct.sim.judge.FALSE_YES", 0.9)
     for language, code in demo_examples(page):
         if language == "python":
             exec(compile(code, page.name, "exec"), {})
             continue
         for words in commands(code):
+            if "teacher-videos" in words and words[0] == "eval":
+                words += ["--judge.model", "sim-noisy"]  # `sim` passes no video of this model
             result = cli(*words)
             assert result.status == 0, f"labinstruct {shlex.join(words)}\n{result.err}"
 

@@ -16,9 +16,10 @@ from labinstruct.train.monitor.run_logger import RunLogger
 from labinstruct.train.update import Updater
 from tests.support.data import reply
 from tests.support.processes import start
-from tests.support.runs import arbitrary, assert_same_training, requests_to
+from tests.support.runs import Run, arbitrary, assert_same_training, requests_to
 from tests.support.server import completion
 from tests.support.wandb_service import WandbService
+from tests.train.test_by_steps import LONG_ONLY, script
 
 pytestmark = pytest.mark.thorough
 
@@ -115,6 +116,20 @@ def test_a_lagging_sampler_replays_exactly_and_outlasts_a_kill_as_the_revisits_d
     expected, requests = unbroken(*flags)
     assert_same_training(run, expected, 2)
     assert requests_to(server) == requests
+
+
+def test_training_by_steps_outlasts_kills_and_pays_for_nothing_twice(
+    kill, train, run, server, tmp_path
+):
+    server.respond, whole = script, Run(tmp_path / "unbroken")
+    kill("rollout", 2, 0, *LONG_ONLY)  # among the prefixes
+    kill("update", 1, 0, *LONG_ONLY)
+    kill("saving", 2, 2, *LONG_ONLY)
+    assert train(*LONG_ONLY).status == 0
+    paid = len(server.requests)
+    assert train(*LONG_ONLY, out=whole.path).status == 0
+    assert_same_training(run, whole, 1)
+    assert len(server.requests) == 2 * paid
 
 
 @pytest.mark.parametrize(("place", "call"), [("rollout", 6), ("saving", 1)])
