@@ -116,7 +116,7 @@ def _as_bytes_on_device(tensor: Any) -> NDArray[np.uint8]:
 def _require_unit_range(video: Any, is_float: bool) -> None:
     low, high = video.min().item(), video.max().item()
     if not np.isfinite([low, high]).all():
-        raise NotFinite(f"A video has values that are not finite, from {low:g} to {high:g}.")
+        raise NotFinite("A video has values that are not finite: NaN or infinity.")
     if not is_float or not -FLOAT_TOLERANCE <= low <= high <= 1 + FLOAT_TOLERANCE:
         raise BadFrames(
             f"A video has {video.dtype} values from {low:g} to {high:g}. Pass uint8, or floats "

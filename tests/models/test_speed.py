@@ -305,11 +305,13 @@ def test_a_tensor_gives_the_same_bytes_as_an_array(dtype, axes):
     assert torch.equal(halves, before)
 
 
-@pytest.mark.parametrize("value", [-1, 255, float("nan")])
-def test_a_tensor_outside_the_unit_range_is_refused(value):
+@pytest.mark.parametrize(
+    ("value", "cause"), [(-1, "from 0 to 1"), (255, "from 0 to 1"), (float("nan"), "not finite")]
+)
+def test_a_tensor_outside_the_unit_range_is_refused(value, cause):
     video = torch.zeros(2, 4, 4, 3)
     video[1, 2, 3, 0] = value
-    with pytest.raises(InputError, match="floats from 0 to 1"):
+    with pytest.raises(InputError, match=cause):
         Clip.of(video, 8)
 
 
