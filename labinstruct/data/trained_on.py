@@ -179,7 +179,7 @@ class Seen:
 
 def history_of(adapter: Path) -> History:
     """It has no runs for an adapter that another tool trained. An evaluation has its adapter's."""
-    if (adapter / FILE).is_file():
+    if (adapter / FILE).is_file() and not _files_of(adapter):
         return _parsed((adapter / FILE).read_bytes(), adapter / FILE)
     in_files = ((file, _in_header(file)) for file in _files_of(adapter))
     found = [_parsed(text, file) for file, text in in_files if text]

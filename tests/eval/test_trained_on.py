@@ -114,6 +114,14 @@ def test_a_checkpoint_in_its_run_also_knows_edited_copies(begin, run, tmp_path, 
     assert known(checkpoint, tmp_path / "test") == known(checkpoint, tmp_path / "dev") == []
 
 
+def test_an_evaluation_in_its_folder_does_not_speak_for_an_adapter(tmp_path):
+    own, other = with_photos(tmp_path / "own", scene(1)), with_photos(tmp_path / "other", scene(2))
+    file = write_adapter(tmp_path / "adapter")
+    History.of(split_in(own), Split([]), [], rounds=1).stamp(file)
+    History.of(split_in(other), Split([]), [], rounds=1).save_in(file.parent)
+    assert (known(file.parent, own), known(file.parent, other)) == (["own1_L1"], [])
+
+
 @pytest.mark.parametrize(("rounds", "marks"), [(1, []), (2, [CHOSEN_BY_TEST])])
 def test_dev_cannot_score_a_round_that_it_may_have_chosen(begin, run, tmp_path, rounds, marks):
     checkpoint = begin(run.path, **{"train.rounds": rounds})
