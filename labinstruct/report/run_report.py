@@ -127,6 +127,7 @@ def _recipe_summary(record: RunRecord, has_rollouts: bool) -> str:
     )
     if has_rollouts:
         summary += f", {rollout['tasks_per_step']} groups of {rollout['group_size']} videos a step"
+        summary += ", long tasks one segment at a time" if rollout["stepwise"] else ""
     return summary
 
 

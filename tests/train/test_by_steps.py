@@ -71,6 +71,7 @@ def test_a_group_branches_where_its_prefix_ended_and_has_that_segments_questions
     assert all(STEPS[int(each.task[-1]) - 1] in each.text for each in judged)
     assert sum(map(is_plan, server.requests)) == 1
     assert not (run.path / "encodings/segments").exists()
+    assert "one segment at a time" in (run.path / "report.html").read_text()
 
 
 @pytest.mark.parametrize("objective", ["grpo", "nft", "art"])
