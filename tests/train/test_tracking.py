@@ -79,6 +79,7 @@ def test_without_a_login_wandb_is_offline_and_keeps_all_in_the_run(tracked):
     run, first = tracked.run.path, tracked.first
     assert json.loads(first.stdout)["coverage"]["judged"] == 2
     assert f"W&B is offline. To upload: wandb sync {run}/wandb/offline-run-*" in first.stderr
+    assert "Weave" not in first.stderr
     described = records(run, "run")[0]
     assert (described.run_group, list(described.tags)) == ("trials", ["a", "b"])
     staged = list(tracked.home.rglob("artifacts/staging/*"))

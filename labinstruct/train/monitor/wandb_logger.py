@@ -44,6 +44,7 @@ class WandbLogger:
         self._cleanup = ExitStack()
         self._defined: set[str] = set()
         self.earlier = None
+        os.environ.setdefault("WANDB_DISABLE_WEAVE", "true")  # or it advertises, despite `silent`
         try:
             mode = _usual_mode() if settings.mode == "auto" else settings.mode
             self.is_on = mode != "disabled"
