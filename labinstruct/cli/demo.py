@@ -7,7 +7,7 @@ import tyro
 from labinstruct.cli.flags import flags_for, given
 from labinstruct.cli.train import print_result
 from labinstruct.extras import require_extra
-from labinstruct.sim.demo import evaluate_teacher, prepare_demo, student_keys
+from labinstruct.sim.demo import TEACHER_KEYS, evaluate_teacher, prepare_demo, student_keys
 from labinstruct.sim.labs import LABS
 from labinstruct.train import train
 from labinstruct.train.config import TrainSettings
@@ -36,10 +36,10 @@ def run(
         json: Print the test scores of the round that dev chose, as one JSON document.
     """
     require_extra("train", "The demo")
-    recipe = LABS[lab].recipe
+    recipe, has_student = LABS[lab].recipe, LABS[lab].has_student
     overrides = prepare_demo(out, seed, given(training, "train."), LABS[lab])
-    result = train(recipe, out=out, overrides=overrides)
-    if LABS[lab].has_student:
+    result = train(recipe, out=out, overrides=overrides | (TEACHER_KEYS if has_student else {}))
+    if has_student:
         folder, teacher = out / f"student-of-round-{result.best_round}", result.checkpoint
         logger.info(f"A student now learns this model's best stepwise videos, in {folder}.")
         videos = evaluate_teacher(load_recipe(recipe, overrides), teacher, folder / "teacher")

@@ -17,6 +17,7 @@ from labinstruct.train.recipe_file import load_recipe
 logger = logging.getLogger(__name__)
 
 FORMAT = 1
+TEACHER_KEYS = {"eval.limit": 64}  # stepwise videos are slow, and the student gets all of test
 
 
 def prepare_demo(
@@ -68,6 +69,7 @@ def student_keys(adapter: Path, evaluation: Path) -> dict[str, Any]:
         "train.steps_per_round": 46,
         "train.updates_per_step": 2,
         "eval.stepwise": False,
+        "eval.test_every": 2,
     }
 
 
