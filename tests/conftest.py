@@ -182,4 +182,7 @@ def page():
     if not (chromium := shutil.which("chromium")) and not os.environ.get("CI"):
         pytest.skip("needs chromium")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium).new_page()
+        context = playwright.chromium.launch(executable_path=chromium).new_context()
+        # Intercept from the start: a request can slip past a first route on a page that is open.
+        context.route("no request matches this", lambda route: route.continue_())
+        yield context.new_page()

@@ -1,7 +1,6 @@
 """The rating page in Chromium."""
 
 import io
-import os
 import re
 import shutil
 import signal
@@ -10,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests.support.data import TASKS, edit_json, frame_number, write_tasks, write_video
 from tests.support.rating import answers, fetch, rate_all, rating
@@ -19,20 +18,6 @@ MARKUP = "<img src=x onerror=\"document.title='run'\">"
 QUESTIONS, FILE = re.compile(r"/videos/\d+$"), re.compile(r"/file$")
 # A phone upright and sideways, a tablet, and a small laptop.
 SCREENS = [(390, 664), (844, 390), (820, 1100), (1366, 650)]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium")) and not os.environ.get("CI"):
-        pytest.skip("needs chromium")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
-
-
-@pytest.fixture
-def page(browser):
-    with browser.new_context() as context:
-        yield context.new_page()
 
 
 @dataclass
@@ -197,6 +182,7 @@ def test_a_request_that_hangs_cannot_undo_a_correction(study, page):
     expect(page.locator("#notice")).to_have_text("Saving 1 answer.")
     expect(page.locator("[aria-pressed=true]")).to_have_text("No N", timeout=20_000)
     late = held[0].request
+    assert late.post_data_json["verdict"] == "yes"
     assert fetch(late.url, late.post_data_json)[0] == 409
     assert study.answers == ["n"]
 
