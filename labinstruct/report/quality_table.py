@@ -8,6 +8,7 @@ import numpy as np
 
 from labinstruct.analysis.quality.measures import MEASURES
 from labinstruct.analysis.quality.meter import QualityMeter
+from labinstruct.analysis.seeds import paired_seeds
 from labinstruct.data.groups import source_of
 from labinstruct.errors import InputError
 from labinstruct.eval.intervals import Array, mean_intervals
@@ -60,7 +61,8 @@ def with_quality(
         json |= columns[0].to_json()
     else:
         difference = sides[1].mean(0) - sides[0].mean(0)
-        columns.append(Column.of("Difference", difference, sources, sides, "+.2f"))
+        seeds = [sides[1] - sides[0]] if paired_seeds(*results) else sides
+        columns.append(Column.of("Difference", difference, sources, seeds, "+.2f"))
         keys = ("first", "second", "difference")
         json |= {key: column.to_json() for key, column in zip(keys, columns, strict=True)}
 

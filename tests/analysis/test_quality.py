@@ -99,6 +99,27 @@ def test_the_interval_includes_the_spread_of_seeds(quality, evaluation):
     assert difference["intervals"]["flicker"][0] < 0
 
 
+def test_equal_seeds_are_paired_as_for_the_scores(quality, evaluation):
+    """Seed 2 flickers on both sides, so the sides are alike within each seed."""
+    folders = {
+        (side, seed): evaluation(f"{side}{seed}", kind, zeros(seed))
+        for side in "ab"
+        for seed, kind in ((1, "still"), (2, "flashing"))
+    }
+
+    def margin(seeds_of_b):
+        for (side, seed), folder in folders.items():
+            meta = {"format": 3, "seed": seeds_of_b[seed - 1] if side == "b" else seed}
+            for video in (folder / "videos").iterdir():
+                write_json(video / "meta.json", meta)
+        rows = (f"{folders['a', 1]},{folders['a', 2]}", f"{folders['b', 2]},{folders['b', 1]}")
+        low, high = quality("compare", *rows).json["quality"]["difference"]["intervals"]["flicker"]
+        return (high - low) / 2
+
+    assert margin([1, 2]) == pytest.approx(0, abs=0.01)
+    assert margin([3, 4]) > STEP
+
+
 def test_what_cannot_be_measured_is_named(quality, evaluation, tmp_path):
     folder = evaluation("base", "still")
     write_json(tmp_path / "clip" / "config.json", {"model_type": "clip"})
