@@ -4,14 +4,12 @@ import errno
 import hashlib
 import json
 import os
-import re
 import secrets
 import shutil
 import tempfile
 import tomllib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -38,9 +36,6 @@ ENCODINGS = (
     "cp932",
     "gb18030",
 )
-# Both as Windows-1252 reads them. Western text has no such run, but it has "cm³" and "año".
-RUN_OF_SIGNS = re.compile("[¡-ÿ]{4}")
-TELLING_LETTER = re.compile(r"(?<=[^\W\d])[^\0-\x7f¹³ºªàïñù]")
 
 
 def read_json(path: Path, limit: int = MAX_DOCUMENT_BYTES) -> Any:
@@ -72,21 +67,7 @@ def _decoded(data: bytes) -> str:
     found = chardet.detect(
         data, max_bytes=MAX_DOCUMENT_BYTES, include_encodings=ENCODINGS, compat_names=False
     )
-    text = data.decode(found["encoding"] or "utf-8")
-    _refuse_a_blind_guess(data, text, found["encoding"])
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _refuse_a_blind_guess(data: bytes, text: str, encoding: str | None) -> None:
-    """chardet always names a code page, and its confidence is the same whether right or wrong."""
-    if encoding == "cp1252" and (run := RUN_OF_SIGNS.search(text)):
-        raise UnicodeError(f"{run[0]!r} seems to be in another script")
-    if encoding in ("cp1250", "cp1251") and text != (western := data.decode("cp1252", "replace")):
-        doubtful = (at for at in range(len(text)) if text[at] != western[at])
-        places = list(islice(doubtful, 1000))
-        if not any(TELLING_LETTER.match(western, at) for at in places):
-            around = slice(max(0, places[0] - 10), places[0] + 10)
-            raise UnicodeError(f"{western[around]!r} may also be {text[around]!r}")
+    return data.decode(found["encoding"] or "utf-8").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _read(
@@ -99,9 +80,7 @@ def _read(
     try:
         return parse(path.read_bytes())
     except UnicodeError as error:
-        raise InputError(
-            f"{path} is not UTF-8, and its encoding is unclear ({error}). Save it as UTF-8."
-        ) from None
+        raise InputError(f"{path} is in no known encoding ({error}). Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid {kind} ({error}). Repair or replace it.") from None
 

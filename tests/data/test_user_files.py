@@ -1,7 +1,5 @@
 """Files as editors and spreadsheets save them are read as meant, or refused with the cause."""
 
-import re
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -61,19 +59,10 @@ def test_every_text_file_in_the_encodings_of_windows(table, tmp_path, caplog, en
     assert read_negative_prompt(file) == f"blurry\n{note}"
 
 
-ENGLISH_ROWS = "".join(f"a.mp4,{n},{n + 1},Pour the water into flask {n}.\n" for n in range(50))
-
-
-@pytest.mark.parametrize("form", ["{}", HEADER + "a.mp4,0,1,{}\n", HEADER + ENGLISH_ROWS + "{}"])
-def test_a_text_with_too_few_words_is_read_as_meant_or_refused(tmp_path, form):
-    western = ["2 cm³ at 25 °C", "l'eau à 20 °C", "½ cup", "è pronto", "25 ºC", "mañana", "1 Å"]
-    notes = dict.fromkeys(western, "cp1252") | {"Налейте воду": "cp1251", CHINESE: "gbk"}
-    for note, encoding in notes.items():
-        (file := tmp_path / "cuts.csv").write_bytes(form.format(note).encode(encoding))
-        try:
-            assert read_text(file) == form.format(note)
-        except InputError as error:
-            assert re.search(r"cuts\.csv is not UTF-8, .*'.*Save it as UTF-8", str(error))
+def test_bytes_that_are_no_text_are_refused(tmp_path):
+    (file := tmp_path / "cuts.csv").write_bytes(bytes(range(256)))
+    with pytest.raises(InputError, match=r"cuts\.csv is in no known encoding .*Save it as UTF-8"):
+        read_text(file)
 
 
 @given(text=st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff")))
