@@ -19,7 +19,7 @@ if (($# < 2)); then
 fi
 
 # Each row is NAME=A1,A2,A3, with one result for each seed.
-base="Base=" best_of="Best of 4=" supervised="Supervised=" rl="RL="
+base="Base=" best_of="Picked=" supervised="Supervised=" rl="RL="
 
 for seed in $seeds; do
     labinstruct eval --model "$lab/base" --data "$lab/data/test" --judge.model sim \

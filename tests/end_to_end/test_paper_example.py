@@ -29,7 +29,7 @@ def test_the_script_makes_the_table_and_both_figures(tmp_path):
     lines = (out / "paper/table.md").read_text().splitlines()
     rows = [line.split(" | ") for line in lines if "simulated lab) |" in line]
     names = sorted(row[0].removeprefix("| ").partition(" (")[0] for row in rows)
-    assert names == ["Base", "Best of 4", "RL", "Supervised"]
+    assert names == ["Base", "Picked", "RL", "Supervised"]
     assert {(seeds, judged) for *_, seeds, judged, _rank, _tier in rows} == {("2", "4/4")}
     assert r"\toprule" in (out / "paper/table.tex").read_text()
     for figure in ("curves", "strips"):
